@@ -1,0 +1,17 @@
+# Finds a package, or stops with the line that installs it.
+macro(tonnage_require name debian_packages)
+  find_package(${name} CONFIG QUIET)
+  if(NOT ${name}_FOUND)
+    message(FATAL_ERROR "Tonnage needs ${name}. On Debian or Ubuntu, run `make deps`, or:\n"
+                        "  sudo apt-get install ${debian_packages}\n")
+  endif()
+endmacro()
+
+find_package(Threads REQUIRED)
+tonnage_require(hwy libhwy-dev)
+tonnage_require(fmt libfmt-dev)
+tonnage_require(nlohmann_json nlohmann-json3-dev)
+tonnage_require(CLI11 libcli11-dev)
+if(TONNAGE_BUILD_TESTS)
+  tonnage_require(GTest "libgtest-dev libgmock-dev")
+endif()

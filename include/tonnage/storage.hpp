@@ -1,0 +1,86 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <tonnage/allocator.hpp>
+#include <tonnage/device.hpp>
+#include <tonnage/dtype.hpp>
+#include <tonnage/export.hpp>
+#include <tonnage/scalar.hpp>
+#include <tonnage/span.hpp>
+#include <tonnage/stream.hpp>
+
+namespace tonnage {
+
+namespace detail {
+struct StorageBody;
+class Lease;
+}  // namespace detail
+
+/// A reference-counted handle to elements of one dtype on one device. Copies of a handle share
+/// the elements, and a const handle can still write them, as with a pointer.
+///
+/// A call without a stream runs after the work on the legacy default stream and on the streams
+/// that the storage remembers, and is complete when it returns. With one, it is ordered on that
+/// stream.
+class TONNAGE_API Storage {
+ public:
+  explicit Storage(DType dtype = DType::float32, Device device = Device::cpu());
+  /// The elements are not initialised.
+  Storage(std::size_t size, DType dtype, Device device = Device::cpu(), const Stream& stream = {});
+  Storage(std::size_t size, DType dtype, std::shared_ptr<Allocator> allocator,
+          const Stream& stream = {});
+  /// A converted copy of `values`.
+  Storage(const Span& values, DType dtype, Device device = Device::cpu(),
+          const Stream& stream = {});
+
+  // A move is a copy, so that no handle is ever null.
+  Storage(const Storage&) = default;
+  Storage& operator=(const Storage&) = default;
+  ~Storage() = default;
+
+  std::size_t size() const noexcept;
+  std::size_t nbytes() const noexcept;
+  bool empty() const noexcept { return size() == 0; }
+  DType dtype() const noexcept;
+  /// A GPU always has its index here.
+  Device device() const noexcept;
+  /// Valid until the next resize. May be null when the size is 0.
+  void* data() const noexcept;
+  bool is_view() const noexcept;
+
+  /// Waits for the value, with a stream too. Throws IndexError.
+  Scalar get(std::size_t index, const Stream& stream = {}) const;
+  /// Converts `value` to the storage's dtype. Throws IndexError.
+  void set(std::size_t index, const Scalar& value, const Stream& stream = {}) const;
+  void fill(const Scalar& value, const Stream& stream = {}) const;
+
+  /// A range of the same memory, which it keeps alive. Throws IndexError.
+  Storage view(std::size_t offset, std::size_t size) const;
+  /// The same bytes as another dtype. Throws ValueError if their size or alignment doesn't suit.
+  Storage view(DType dtype) const;
+
+  /// Changes the number of elements and keeps the leading ones. Every handle sees the change.
+  /// Throws StateError, changing nothing, on a view, and while a view, an Array or a running call
+  /// uses the storage.
+  void resize(std::size_t size, const Stream& stream = {}) const;
+
+  /// An independent copy, from the same allocator.
+  Storage clone(const Stream& stream = {}) const;
+  /// A converted copy, or this storage itself if it has that device and dtype already.
+  Storage to(Device device, DType dtype, const Stream& stream = {}) const;
+  Storage to(Device device, const Stream& stream = {}) const { return to(device, dtype(), stream); }
+  Storage to(DType dtype, const Stream& stream = {}) const { return to(device(), dtype, stream); }
+
+  /// Declares that the caller's own work on `stream` uses this memory. It is not reused until
+  /// that work is done, and calls without a stream wait for it.
+  void record_stream(const Stream& stream) const;
+
+ private:
+  friend class detail::Lease;
+  explicit Storage(std::shared_ptr<detail::StorageBody> body);
+
+  std::shared_ptr<detail::StorageBody> body_;
+};
+
+}  // namespace tonnage

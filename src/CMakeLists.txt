@@ -1,0 +1,60 @@
+# Everything but the definition of backend(), which the tests replace with a simulated device.
+add_library(
+  tonnage_common OBJECT
+  core/device.cpp
+  core/dtype.cpp
+  core/scalar.cpp
+  core/sizes.cpp
+  core/span.cpp
+  core/stream.cpp
+  core/text.cpp
+  cpu/convert.cpp
+  cpu/file.cpp
+  cpu/kernels.cpp
+  cpu/pages.cpp
+  cpu/workers.cpp
+  memory/block.cpp
+  memory/default_allocators.cpp
+  memory/deferred.cpp
+  memory/pinned_pages.cpp
+  transfer/chunks.cpp
+  transfer/host.cpp
+  transfer/pipeline.cpp
+  transfer/plan.cpp
+  transfer/source.cpp
+  transfer/staging.cpp
+  transfer/transfer.cpp
+  storage/array.cpp
+  storage/body.cpp
+  storage/copy.cpp
+  storage/storage.cpp
+  io/checkpoint.cpp
+  io/load_dtype.cpp
+  io/safetensors.cpp
+  io/safetensors_header.cpp)
+target_include_directories(tonnage_common PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(
+  tonnage_common
+  PUBLIC fmt::fmt hwy::hwy Threads::Threads
+  PRIVATE nlohmann_json::nlohmann_json)
+
+add_library(tonnage_backend OBJECT)
+target_link_libraries(tonnage_backend PUBLIC tonnage_common)
+if(TONNAGE_HAS_CUDA)
+  target_sources(tonnage_backend PRIVATE cuda/backend.cpp cuda/convert.cu cuda/driver.cpp cuda/fill.cu)
+  target_link_libraries(tonnage_backend PUBLIC CUDA::cudart_static ${CMAKE_DL_LIBS})
+else()
+  target_sources(tonnage_backend PRIVATE cuda/absent.cpp)
+endif()
+
+# For the command and the tests, which also reach names that aren't exported.
+add_library(tonnage_internal STATIC)
+target_link_libraries(tonnage_internal PUBLIC tonnage_common tonnage_backend)
+
+add_library(tonnage SHARED)
+add_library(tonnage::tonnage ALIAS tonnage)
+target_include_directories(tonnage PUBLIC ${PROJECT_SOURCE_DIR}/include)
+target_compile_features(tonnage INTERFACE cxx_std_20)
+target_link_libraries(tonnage PRIVATE tonnage_common tonnage_backend)
+# Worker threads never end, so their code must never be unloaded.
+target_link_options(tonnage PRIVATE LINKER:-z,nodelete LINKER:--exclude-libs,ALL)

@@ -1,0 +1,105 @@
+// All that the library asks of a GPU.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <tonnage/device.hpp>
+#include <tonnage/scalar.hpp>
+#include <tonnage/span.hpp>
+#include <tonnage/stream.hpp>
+
+namespace tonnage::detail {
+
+// CUDA's handles for its two default streams.
+inline void* const legacy_handle = reinterpret_cast<void*>(1);      // NOLINT(*-int-to-ptr)
+inline void* const per_thread_handle = reinterpret_cast<void*>(2);  // NOLINT(*-int-to-ptr)
+
+struct StreamRef {
+  int device;
+  void* handle;
+};
+
+struct EventRef {
+  int device;
+  void* handle;
+};
+
+struct GpuInfo {
+  std::string name;
+  std::string architecture;
+  std::size_t memory_bytes;
+};
+
+/// Calls are safe from any thread, leave its current device alone, and throw DeviceError.
+class Backend {
+ public:
+  Backend() = default;
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+  virtual ~Backend() = default;
+
+  /// At least 1.
+  virtual int device_count() = 0;
+  virtual int current_device() = 0;
+  virtual GpuInfo info(int device) = 0;
+  virtual std::size_t free_bytes(int device) = 0;
+
+  /// Memory for work on `stream`, aligned to 256 bytes. Null if the device is full.
+  virtual void* allocate(std::size_t bytes, StreamRef stream) = 0;
+  /// Frees after the work queued on `stream`.
+  virtual void deallocate(void* data, StreamRef stream) = 0;
+  /// Lets every GPU reach host pages at their own address. False if the system refuses.
+  /// `device` is one that the caller uses anyway, so that no other gets a context.
+  virtual bool pin(void* data, std::size_t bytes, int device) = 0;
+  virtual void unpin(void* data, int device) = 0;
+
+  /// Loads the kernels, once for each GPU. CUDA would load each at its first launch, and that
+  /// waits for the GPU's earlier work.
+  virtual void load_kernels(int device) = 0;
+
+  /// The stream doesn't synchronise with the legacy one. Its work outlives its destruction.
+  virtual StreamRef create_stream(int device) = 0;
+  virtual void destroy(StreamRef stream) = 0;
+  virtual bool idle(StreamRef stream) = 0;
+  virtual void synchronize(StreamRef stream) = 0;
+
+  virtual EventRef create_event(int device) = 0;
+  virtual void destroy(EventRef event) = 0;
+  virtual void record(EventRef event, StreamRef stream) = 0;
+  virtual void wait(StreamRef stream, EventRef event) = 0;
+  virtual bool done(EventRef event) = 0;
+  virtual void synchronize(EventRef event) = 0;
+
+  // Queued work. Sizes match and are not 0, and ranges don't overlap.
+
+  /// Copies bytes. One side is on the stream's GPU, and the other is anywhere.
+  virtual void copy(const Span& dst, const Span& src, StreamRef stream) = 0;
+  /// Launches a kernel. Each side is pinned or on the stream's GPU.
+  virtual void convert(const Span& dst, const Span& src, StreamRef stream) = 0;
+  /// Launches a kernel. `value` has the dtype of `dst`, which is pinned or on the stream's GPU.
+  virtual void fill(const Span& dst, const Scalar& value, StreamRef stream) = 0;
+};
+
+/// The process's backend. Throws a DeviceError that says why, if no GPU can be used.
+///
+/// The linker chooses the definition: src/cuda has one with CUDA and one without, and the tests
+/// have a simulated device.
+Backend& backend();
+
+/// Gives `cuda` its index. Throws DeviceError if the device needs a GPU that isn't there.
+Device resolve(Device device);
+
+inline StreamRef native(const Stream& stream) { return {stream.device().index(), stream.handle()}; }
+
+/// Queues a copy between sides that the stream's GPU can reach. The copy engine takes it if it
+/// can, which leaves the multiprocessors to the caller's work.
+inline void enqueue(const Span& dst, const Span& src, StreamRef stream) {
+  if (dst.dtype() == src.dtype()) {
+    backend().copy(dst, src, stream);
+  } else {
+    backend().convert(dst, src, stream);
+  }
+}
+
+}  // namespace tonnage::detail

@@ -1,0 +1,68 @@
+#include <fmt/format.h>
+
+#include <charconv>
+#include <tonnage/device.hpp>
+#include <tonnage/error.hpp>
+
+#include "core/backend.hpp"
+#include "core/text.hpp"
+
+namespace tonnage {
+
+Device Device::cuda(int index) {
+  if (index < 0) {
+    throw ValueError(fmt::format("a GPU's index can't be negative, and {} is", index));
+  }
+  return {Kind::cuda, index};
+}
+
+Device Device::parse(std::string_view text) {
+  for (const Device device : {cpu(), pinned(), cuda()}) {
+    if (text == device.name()) {
+      return device;
+    }
+  }
+  constexpr std::string_view prefix = "cuda:";
+  if (text.starts_with(prefix)) {
+    int index = 0;
+    const char* const last = text.data() + text.size();
+    const auto [end, error] = std::from_chars(text.data() + prefix.size(), last, index);
+    if (error == std::errc{} && end == last) {
+      return cuda(index);
+    }
+  }
+  throw ValueError(fmt::format("unknown device {}; the devices are cpu, pinned, cuda and cuda:N",
+                               detail::quote(text)));
+}
+
+std::string Device::name() const {
+  if (kind_ != Kind::cuda) {
+    return kind_ == Kind::cpu ? "cpu" : "pinned";
+  }
+  return index_ < 0 ? "cuda" : fmt::format("cuda:{}", index_);
+}
+
+int cuda_device_count() noexcept {
+  try {
+    return detail::backend().device_count();
+  } catch (const std::exception&) {
+    return 0;
+  }
+}
+
+Device detail::resolve(Device device) {
+  if (device == Device::cpu()) {
+    return device;
+  }
+  Backend& gpus = backend();
+  if (device == Device::cuda()) {
+    return Device::cuda(gpus.current_device());
+  }
+  if (device.index() >= gpus.device_count()) {
+    throw DeviceError(fmt::format("{}: no such GPU; the last one is cuda:{}", device.name(),
+                                  gpus.device_count() - 1));
+  }
+  return device;
+}
+
+}  // namespace tonnage

@@ -1,0 +1,32 @@
+#include "core/sizes.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <tonnage/error.hpp>
+
+namespace tonnage::detail {
+
+std::size_t byte_size(std::size_t size, DType dtype) {
+  if (size > max_bytes / element_size(dtype)) {
+    throw ValueError(
+        fmt::format("{} elements of {} overflow the limit of 2^63 - 1 bytes", size, name(dtype)));
+  }
+  return size * element_size(dtype);
+}
+
+std::optional<std::size_t> element_count(std::span<const std::size_t> shape, DType dtype) {
+  if (std::find(shape.begin(), shape.end(), 0) != shape.end()) {
+    return 0;
+  }
+  std::size_t count = 1;
+  for (const std::size_t length : shape) {
+    if (length > max_bytes / element_size(dtype) / count) {
+      return std::nullopt;
+    }
+    count *= length;
+  }
+  return count;
+}
+
+}  // namespace tonnage::detail

@@ -1,0 +1,36 @@
+// Checked arithmetic on sizes and ranges.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <tonnage/dtype.hpp>
+
+namespace tonnage::detail {
+
+inline constexpr std::size_t kib = 1024;
+inline constexpr std::size_t mib = 1024 * kib;
+
+/// No block is larger. That leaves room to round any size up without overflow.
+inline constexpr std::size_t max_bytes = PTRDIFF_MAX;
+
+constexpr std::size_t divide_up(std::size_t value, std::size_t unit) {
+  return value / unit + (value % unit != 0 ? 1 : 0);
+}
+
+constexpr std::size_t round_up(std::size_t value, std::size_t unit) {
+  return divide_up(value, unit) * unit;
+}
+
+inline std::uintptr_t address(const void* pointer) {
+  return reinterpret_cast<std::uintptr_t>(pointer);
+}
+
+/// The bytes in `size` elements. Throws ValueError above `max_bytes`.
+std::size_t byte_size(std::size_t size, DType dtype);
+
+/// The elements in a shape, or nothing if their bytes would exceed `max_bytes`.
+std::optional<std::size_t> element_count(std::span<const std::size_t> shape, DType dtype);
+
+}  // namespace tonnage::detail

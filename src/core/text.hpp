@@ -1,0 +1,20 @@
+// How names and sizes appear in messages.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+
+namespace tonnage::detail {
+
+/// `text` with its control characters escaped, so that it stays on one line and can't steer a
+/// terminal.
+std::string printable(std::string_view text);
+
+/// Printable, in double quotes, and cut short if it is very long.
+std::string quote(std::string_view text);
+
+/// Such as "512 B" or "4.0 GiB".
+std::string format_bytes(std::size_t bytes);
+
+}  // namespace tonnage::detail

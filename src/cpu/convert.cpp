@@ -1,0 +1,148 @@
+#include "cpu/convert.hpp"
+
+#include <hwy/cache_control.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "core/fill_pattern.hpp"
+#include "core/sizes.hpp"
+#include "cpu/default_float_mode.hpp"
+#include "cpu/kernels.hpp"
+
+namespace tonnage::cpu {
+namespace {
+
+constexpr std::size_t max_element_size = 16;
+/// Small enough to stay in the first-level cache, and for reads and writes to overlap in time.
+constexpr std::size_t block_bytes = 1024;
+static_assert(block_bytes % (group_size * max_element_size) == 0);
+
+/// The bytes before the first cache line boundary, at most `bytes`.
+std::size_t head_bytes(const std::byte* dst, std::size_t bytes) {
+  return std::min(bytes, (0 - detail::address(dst)) % line_bytes);
+}
+
+void stream_bytes(const Kernels& simd, std::byte* dst, const std::byte* src, std::size_t bytes) {
+  const std::size_t head = head_bytes(dst, bytes);
+  const std::size_t lines = (bytes - head) / line_bytes;
+  const std::size_t tail = head + lines * line_bytes;
+  std::memcpy(dst, src, head);
+  simd.stream_lines(dst + head, src + head, line_bytes, lines);
+  std::memcpy(dst + tail, src + tail, bytes - tail);
+}
+
+/// A kernel with the element sizes that it steps by.
+struct Conversion {
+  ConvertKernel kernel;
+  std::size_t dst_size;
+  std::size_t src_size;
+
+  /// Elements after the last whole group go through padded buffers, and so through the same code.
+  void cached(std::byte* dst, const std::byte* src, std::size_t count) const {
+    const std::size_t rest = count % group_size;
+    const std::size_t whole = count - rest;
+    kernel(dst, src, whole);
+    if (rest != 0) {
+      alignas(line_bytes) std::array<std::byte, group_size * max_element_size> in{};
+      alignas(line_bytes) std::array<std::byte, group_size * max_element_size> out;
+      std::memcpy(in.data(), src + whole * src_size, rest * src_size);
+      kernel(out.data(), in.data(), group_size);
+      std::memcpy(dst + whole * dst_size, out.data(), rest * dst_size);
+    }
+  }
+
+  void streaming(const Kernels& simd, std::byte* dst, const std::byte* src,
+                 std::size_t count) const {
+    std::size_t done = head_bytes(dst, count * dst_size) / dst_size;
+    cached(dst, src, done);
+    // A complex number that straddles the boundary leaves every block misaligned.
+    if (detail::address(dst + done * dst_size) % line_bytes == 0) {
+      alignas(line_bytes) std::array<std::byte, block_bytes> block;
+      const std::size_t step = block_bytes / dst_size;
+      for (; count - done >= step; done += step) {
+        kernel(block.data(), src + done * src_size, step);
+        simd.stream_lines(dst + done * dst_size, block.data(), line_bytes,
+                          block_bytes / line_bytes);
+      }
+    }
+    cached(dst + done * dst_size, src + done * src_size, count - done);
+  }
+};
+
+DType part_dtype(DType complex) {
+  return complex == DType::complex64 ? DType::float32 : DType::float64;
+}
+
+}  // namespace
+
+Stores stores_for(std::size_t bytes) {
+  return bytes >= 16 * detail::mib ? Stores::streaming : Stores::cached;
+}
+
+void convert(const Span& dst, const Span& src, Stores stores) {
+  if (dst.size() == 0) {
+    return;
+  }
+  const Kernels& simd = kernels();
+  auto* const out = static_cast<std::byte*>(dst.writable_data());
+  const auto* const in = static_cast<const std::byte*>(src.data());
+  DType to = dst.dtype();
+  DType from = src.dtype();
+  if (to == from) {
+    if (stores == Stores::streaming) {
+      stream_bytes(simd, out, in, dst.nbytes());
+    } else {
+      std::memcpy(out, in, dst.nbytes());
+    }
+  } else {
+    if (detail::layout(to).is_complex && detail::layout(from).is_complex) {
+      to = part_dtype(to);
+      from = part_dtype(from);
+    }
+    const Conversion conversion{simd.convert.at(detail::pair_index(to, from)), element_size(to),
+                                element_size(from)};
+    const std::size_t count = dst.nbytes() / conversion.dst_size;
+    const DefaultFloatMode mode;
+    if (stores == Stores::streaming) {
+      conversion.streaming(simd, out, in, count);
+    } else {
+      conversion.cached(out, in, count);
+    }
+  }
+  if (stores == Stores::streaming) {
+    hwy::FlushStream();
+  }
+}
+
+void fill(const Span& dst, const Scalar& value, Stores stores) {
+  if (dst.size() == 0) {
+    return;
+  }
+  auto* out = static_cast<std::byte*>(dst.writable_data());
+  const std::size_t head = head_bytes(out, dst.nbytes());
+  const auto line_at = [&](std::size_t offset) {
+    const auto pattern = detail::fill_pattern(value, offset);
+    return std::array{pattern, pattern, pattern, pattern};
+  };
+  std::memcpy(out, line_at(0).data(), head);
+  out += head;
+
+  alignas(line_bytes) const auto line = line_at(head);
+  static_assert(sizeof(line) == line_bytes);
+  const std::size_t lines = (dst.nbytes() - head) / line_bytes;
+  if (stores == Stores::streaming) {
+    kernels().stream_lines(out, line[0].data(), 0, lines);
+    hwy::FlushStream();
+  } else {
+    for (std::size_t index = 0; index < lines; ++index) {
+      std::memcpy(out + index * line_bytes, line.data(), line_bytes);
+    }
+  }
+  std::memcpy(out + lines * line_bytes, line.data(), (dst.nbytes() - head) % line_bytes);
+}
+
+std::string_view simd_target() { return kernels().target; }
+
+}  // namespace tonnage::cpu

@@ -1,0 +1,56 @@
+#include "cpu/file.hpp"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <tonnage/error.hpp>
+
+#include "core/text.hpp"
+
+namespace tonnage::cpu {
+
+// Delegating makes the destructor run if the body throws.
+File::File(const std::filesystem::path& path) : File() {
+  name_ = detail::printable(path.native());
+  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
+  descriptor_ = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  struct stat status {};
+  if (descriptor_ < 0 || fstat(descriptor_, &status) != 0) {
+    throw SystemError(name_, errno);
+  }
+  if (S_ISDIR(status.st_mode)) {
+    throw SystemError(name_, EISDIR);
+  }
+  if (!S_ISREG(status.st_mode)) {
+    throw ValueError(
+        fmt::format("{}: is a pipe or a device; save its contents to a file first", name_));
+  }
+  size_ = static_cast<std::uint64_t>(status.st_size);
+}
+
+File::~File() {
+  if (descriptor_ >= 0) {
+    static_cast<void>(close(descriptor_));  // Nothing was written, so nothing can be lost.
+  }
+}
+
+void File::read(void* dst, std::size_t bytes, std::uint64_t offset) const {
+  for (std::size_t done = 0; done < bytes;) {
+    const ssize_t got = pread(descriptor_, static_cast<std::byte*>(dst) + done, bytes - done,
+                              static_cast<off_t>(offset + done));
+    if (got > 0) {
+      done += static_cast<std::size_t>(got);
+    } else if (got == 0) {
+      throw FormatError(fmt::format(
+          "{}: the file shrank after it was opened: it had {} bytes, and byte {} is gone", name_,
+          size_, offset + done));
+    } else if (const int error = errno; error != EINTR) {
+      throw SystemError(fmt::format("{}: can't read at byte {}", name_, offset + done), error);
+    }
+  }
+}
+
+}  // namespace tonnage::cpu

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <string>
+
+namespace tonnage::cpu {
+
+/// A regular file, open for reading at any offset from any thread.
+class File {
+ public:
+  /// Throws SystemError, or ValueError for a pipe or a device.
+  explicit File(const std::filesystem::path& path);
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+  ~File();
+
+  /// The path, fit for a message.
+  const std::string& name() const { return name_; }
+  /// When it was opened.
+  std::uint64_t size() const { return size_; }
+
+  /// Reads all of a range within `size()`. Throws FormatError if the file has shrunk.
+  void read(void* dst, std::size_t bytes, std::uint64_t offset) const;
+
+ private:
+  File() = default;
+
+  std::string name_;
+  int descriptor_ = -1;
+  std::uint64_t size_ = 0;
+};
+
+}  // namespace tonnage::cpu

@@ -1,0 +1,83 @@
+#include "cpu/kernels.hpp"
+
+#include <algorithm>
+
+// clang-format off
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/kernels.cpp"
+#include <hwy/foreach_target.h>  // Includes this file again for each target.
+#include <hwy/highway.h>
+
+#include "cpu/stages-inl.hpp"
+// clang-format on
+
+HWY_BEFORE_NAMESPACE();
+namespace tonnage::cpu::HWY_NAMESPACE {
+namespace {
+
+/// Asks for the line one page ahead. The hardware's prefetcher stops at the end of each page.
+HWY_INLINE void prefetch_ahead(const std::byte* src) {
+  // NOLINTNEXTLINE(*-int-to-ptr): the address may lie past the array, where a pointer may not.
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(src) + 4096), 0, 2);
+}
+
+template <class To, class From>
+void convert_groups(std::byte* dst, const std::byte* src, std::size_t count) {
+  constexpr bool on_bits =
+      std::is_same_v<To, bool> || (std::is_integral_v<To> && std::is_integral_v<From>);
+  constexpr std::size_t lane_size =
+      std::max({sizeof(Part<To>), sizeof(Part<From>), std::size_t{on_bits ? 1 : 4}});
+  const hn::CappedTag<Bits<lane_size>, group_size> d;
+  for (std::size_t index = 0; index < count; index += hn::Lanes(d)) {
+    const std::byte* const from = src + index * sizeof(From);
+    prefetch_ahead(from);
+    if constexpr (detail::is_complex<From>) {
+      prefetch_ahead(from + sizeof(Part<From>) * hn::Lanes(d));
+    }
+    pack<To>(convert_vector<Part<To>, From>(d, from), dst + index * sizeof(To));
+  }
+}
+
+template <class To, class From>
+struct Convert {
+  static constexpr ConvertKernel value = &convert_groups<To, From>;
+};
+
+template <class To, class From>
+requires(std::is_same_v<To, From> ||
+         (detail::is_complex<To> && detail::is_complex<From>)) struct Convert<To, From> {
+  static constexpr ConvertKernel value = nullptr;
+};
+
+void stream_lines(std::byte* dst, const std::byte* src, std::size_t src_step, std::size_t lines) {
+  constexpr std::size_t words = line_bytes / sizeof(std::uint64_t);
+  const hn::CappedTag<std::uint64_t, words> d;
+  for (std::size_t line = 0; line < lines; ++line) {
+    const std::byte* const from = src + line * src_step;
+    auto* const to = reinterpret_cast<std::uint64_t*>(dst + line * line_bytes);
+    prefetch_ahead(from);
+    for (std::size_t word = 0; word < words; word += hn::Lanes(d)) {
+      hn::Stream(hn::LoadU(d, reinterpret_cast<const std::uint64_t*>(from) + word), d, to + word);
+    }
+  }
+}
+
+const Kernels* target_kernels() {
+  static const Kernels table{hwy::TargetName(HWY_TARGET), detail::pair_table<Convert>(),
+                             &stream_lines};
+  return &table;
+}
+
+}  // namespace
+}  // namespace tonnage::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace tonnage::cpu {
+
+HWY_EXPORT(target_kernels);
+
+const Kernels& kernels() { return *HWY_DYNAMIC_DISPATCH(target_kernels)(); }
+
+}  // namespace tonnage::cpu
+#endif

@@ -1,0 +1,29 @@
+// The loops that are compiled once for each SIMD target.
+#pragma once
+
+#include <array>
+#include <cstddef>
+
+#include "core/dtype_traits.hpp"
+
+namespace tonnage::cpu {
+
+/// Conversion kernels take a whole number of groups of this many elements.
+inline constexpr std::size_t group_size = 64;
+inline constexpr std::size_t line_bytes = 64;
+
+using ConvertKernel = void (*)(std::byte* dst, const std::byte* src, std::size_t count);
+
+struct Kernels {
+  const char* target;
+  /// By `pair_index`. Null for one dtype twice, and for two complex dtypes.
+  std::array<ConvertKernel, detail::dtype_count * detail::dtype_count> convert;
+  /// Writes whole, aligned cache lines past the caches. `src` advances by `src_step` for each.
+  void (*stream_lines)(std::byte* dst, const std::byte* src, std::size_t src_step,
+                       std::size_t lines);
+};
+
+/// Those of the best target that this processor supports.
+const Kernels& kernels();
+
+}  // namespace tonnage::cpu

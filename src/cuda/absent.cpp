@@ -1,0 +1,13 @@
+// Takes the place of this folder's other files in a build without the CUDA toolkit.
+#include <tonnage/error.hpp>
+
+#include "core/backend.hpp"
+
+namespace tonnage::detail {
+
+Backend& backend() {
+  throw DeviceError(
+      "cuda: this build of Tonnage has no CUDA support; install the CUDA toolkit and build again");
+}
+
+}  // namespace tonnage::detail

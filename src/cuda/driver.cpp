@@ -1,0 +1,94 @@
+#include "cuda/driver.hpp"
+
+#include <dlfcn.h>
+#include <fmt/format.h>
+#include <pthread.h>
+
+#include <tonnage/error.hpp>
+
+namespace tonnage::cuda {
+namespace {
+
+std::atomic<bool> forked = false;
+
+template <class Function>
+void look_up(void* library, const char* name, Function& function) {
+  function = reinterpret_cast<Function>(dlsym(library, name));
+  if (function == nullptr) {
+    throw DeviceError(fmt::format("cuda: the NVIDIA driver lacks {}; install a newer one", name));
+  }
+}
+
+[[noreturn]] void fail(bool out_of_memory, const char* reason, const char* call, int device) {
+  const std::string message = fmt::format("cuda:{}: {} failed: {}", device, call, reason);
+  if (out_of_memory) {
+    throw OutOfMemoryError(message);
+  }
+  throw DeviceError(message);
+}
+
+}  // namespace
+
+void check(cudaError_t status, const char* call, int device) {
+  if (status != cudaSuccess) {
+    fail(status == cudaErrorMemoryAllocation, cudaGetErrorString(status), call, device);
+  }
+}
+
+void check(CUresult status, const char* call, int device) {
+  if (status != CUDA_SUCCESS) {
+    const char* reason = nullptr;
+    const bool known = driver().get_error_string(status, &reason) == CUDA_SUCCESS;
+    fail(status == CUDA_ERROR_OUT_OF_MEMORY, known ? reason : "unknown error", call, device);
+  }
+}
+
+Driver::Driver() {
+  void* const library = dlopen("libcuda.so.1", RTLD_NOW);
+  if (library == nullptr) {
+    throw DeviceError("cuda: no usable GPU: the NVIDIA driver (libcuda.so.1) is not installed");
+  }
+  if (const cudaError_t status = cudaGetDeviceCount(&device_count); status != cudaSuccess) {
+    throw DeviceError(fmt::format("cuda: no usable GPU: {}", cudaGetErrorString(status)));
+  }
+  contexts = std::vector<std::atomic<CUcontext>>(static_cast<std::size_t>(device_count));
+  look_up(library, "cuGetErrorString", get_error_string);
+  look_up(library, "cuDevicePrimaryCtxRetain", retain_primary_context);
+  look_up(library, "cuCtxGetCurrent", get_context);
+  look_up(library, "cuCtxSetCurrent", set_context);
+  if (const int error = pthread_atfork(nullptr, nullptr, [] { forked = true; }); error != 0) {
+    throw SystemError("can't register a fork handler", error);
+  }
+}
+
+Driver& driver() {
+  if (forked) {
+    throw DeviceError(
+        "cuda: the GPU can't be used in a child made by fork after the parent used it; start the "
+        "child with spawn or exec");
+  }
+  static auto* const instance = new Driver;
+  return *instance;
+}
+
+OnDevice::OnDevice(int device) {
+  std::atomic<CUcontext>& primary = driver_.contexts.at(static_cast<std::size_t>(device));
+  CUcontext context = primary;
+  if (context == nullptr) {
+    check(driver_.retain_primary_context(&context, device), "cuDevicePrimaryCtxRetain", device);
+    primary = context;
+  }
+  check(driver_.get_context(&previous_), "cuCtxGetCurrent", device);
+  if (previous_ != context) {
+    check(driver_.set_context(context), "cuCtxSetCurrent", device);
+    switched_ = true;
+  }
+}
+
+OnDevice::~OnDevice() {
+  if (switched_) {
+    static_cast<void>(driver_.set_context(previous_));  // Fails only once the driver has shut down.
+  }
+}
+
+}  // namespace tonnage::cuda

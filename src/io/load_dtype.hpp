@@ -1,0 +1,13 @@
+// Which tensors of a file a load converts.
+#pragma once
+
+#include <tonnage/checkpoint.hpp>
+
+namespace tonnage::io {
+
+/// Throws TypeError unless the options' dtype is absent or a float.
+void check_load_dtype(const LoadOptions& options);
+
+DType load_dtype(const TensorInfo& tensor, const LoadOptions& options);
+
+}  // namespace tonnage::io

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <cstddef>
+
+namespace tonnage::memory {
+
+/// Fresh host pages that GPUs can reach. Registering huge pages that are already touched is
+/// several times faster than `cudaMallocHost`. Throws OutOfMemoryError.
+std::byte* map_pinned(std::size_t bytes, int device);
+
+void unmap_pinned(void* data, std::size_t bytes, int device) noexcept;
+
+}  // namespace tonnage::memory

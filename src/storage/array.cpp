@@ -1,0 +1,37 @@
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <tonnage/array.hpp>
+#include <tonnage/error.hpp>
+
+#include "core/sizes.hpp"
+#include "storage/body.hpp"
+
+namespace tonnage {
+namespace {
+
+std::size_t elements_in(const Shape& shape, DType dtype) {
+  const auto count = detail::element_count(shape, dtype);
+  if (!count) {
+    throw ValueError(
+        fmt::format("shape {} of {} overflows the limit of 2^63 - 1 bytes", shape, name(dtype)));
+  }
+  return *count;
+}
+
+}  // namespace
+
+Array::Array(const Shape& shape, DType dtype, Device device, const Stream& stream)
+    : Array(Storage(elements_in(shape, dtype), dtype, device, stream), shape) {}
+
+Array::Array(const Storage& storage, Shape shape)
+    : storage_(storage),
+      shape_(std::move(shape)),
+      lease_(std::make_shared<detail::Lease>(storage)) {
+  if (const std::size_t count = elements_in(shape_, dtype()); count != size()) {
+    throw ValueError(
+        fmt::format("shape {} has {} elements, but the storage has {}", shape_, count, size()));
+  }
+}
+
+}  // namespace tonnage

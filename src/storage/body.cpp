@@ -1,0 +1,35 @@
+#include "storage/body.hpp"
+
+#include <tonnage/error.hpp>
+
+namespace tonnage::detail {
+
+Lease::Lease(const Storage& storage)
+    : owner_(storage.is_view() ? storage.body_->viewed->owner_ : storage.body_),
+      span_(acquire(*owner_, *storage.body_)) {}
+
+Lease::~Lease() { --owner_->leases; }
+
+Span Lease::acquire(StorageBody& owner, const StorageBody& body) {
+  std::ptrdiff_t leases = owner.leases;
+  do {
+    if (leases == StorageBody::resizing) {
+      throw StateError("can't use a storage while another call resizes it");
+    }
+  } while (!owner.leases.compare_exchange_weak(leases, leases + 1));
+  try {
+    return {body.data.load(), body.size, body.dtype, body.device};
+  } catch (...) {
+    --owner.leases;
+    throw;
+  }
+}
+
+memory::Block& Lease::block() const { return *owner_->block; }
+
+const Span& Lease::ordered(const Stream& stream) const {
+  block().order(stream);
+  return span_;
+}
+
+}  // namespace tonnage::detail

@@ -1,0 +1,52 @@
+// What a Storage handle points to, and how calls hold it still.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <tonnage/storage.hpp>
+
+#include "memory/block.hpp"
+
+namespace tonnage::detail {
+
+/// Keeps a storage's memory alive and in place: `resize` is refused while one exists.
+class Lease {
+ public:
+  /// Throws StateError during a resize.
+  explicit Lease(const Storage& storage);
+  Lease(const Lease&) = delete;
+  Lease& operator=(const Lease&) = delete;
+  ~Lease();
+
+  const Span& span() const { return span_; }
+  memory::Block& block() const;
+
+  /// The span, once the storage is ready for a call with `stream`, or for one without.
+  const Span& ordered(const Stream& stream) const;
+
+ private:
+  static Span acquire(StorageBody& owner, const StorageBody& body);
+
+  std::shared_ptr<StorageBody> owner_;  // The storage itself, or the one that it views.
+  Span span_;
+};
+
+struct StorageBody {
+  static constexpr std::ptrdiff_t resizing = -1;
+
+  StorageBody(DType dtype, Device device) : dtype(dtype), device(device) {}
+
+  const DType dtype;
+  const Device device;
+  std::atomic<void*> data = nullptr;
+  std::atomic<std::size_t> size = 0;
+
+  // A body has either a block, or a lease on the body that has it.
+  std::unique_ptr<memory::Block> block;
+  std::optional<Lease> viewed;
+  std::atomic<std::ptrdiff_t> leases = 0;  // Or `resizing`.
+};
+
+}  // namespace tonnage::detail

@@ -1,0 +1,170 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <tonnage/copy.hpp>
+#include <tonnage/error.hpp>
+#include <tonnage/storage.hpp>
+
+#include "core/backend.hpp"
+#include "core/sizes.hpp"
+#include "storage/body.hpp"
+#include "transfer/transfer.hpp"
+
+namespace tonnage {
+namespace {
+
+using detail::Lease;
+using detail::StorageBody;
+
+std::shared_ptr<StorageBody> allocate_body(std::size_t size, DType dtype,
+                                           std::shared_ptr<Allocator> allocator,
+                                           const Stream& stream) {
+  if (!allocator) {
+    throw ValueError("a storage's allocator can't be null");
+  }
+  auto block =
+      std::make_unique<memory::Block>(std::move(allocator), detail::byte_size(size, dtype), stream);
+  const Span checked(block->data(), size, dtype, block->device());
+  auto body = std::make_shared<StorageBody>(dtype, checked.device());
+  body->data = block->data();
+  body->size = size;
+  body->block = std::move(block);
+  return body;
+}
+
+/// The caller holds a lease on `storage`, of which `span` is a part.
+std::shared_ptr<StorageBody> view_body(const Storage& storage, const Span& span) {
+  auto body = std::make_shared<StorageBody>(span.dtype(), span.device());
+  body->viewed.emplace(storage);
+  body->data = span.writable_data();
+  body->size = span.size();
+  return body;
+}
+
+Span element(const Span& span, std::size_t index) {
+  if (index >= span.size()) {
+    throw IndexError(
+        fmt::format("index {} is out of range for a storage of {} elements", index, span.size()));
+  }
+  return span.subspan(index, 1);
+}
+
+/// Keeps leases out while it lives.
+class Resizing {
+ public:
+  explicit Resizing(StorageBody& body) : body_(body) {
+    if (body.viewed) {
+      throw StateError("can't resize a view; clone it first");
+    }
+    std::ptrdiff_t leases = 0;
+    if (!body.leases.compare_exchange_strong(leases, StorageBody::resizing)) {
+      throw StateError("can't resize a storage while a view, an Array or a running call uses it");
+    }
+  }
+  Resizing(const Resizing&) = delete;
+  Resizing& operator=(const Resizing&) = delete;
+  ~Resizing() { body_.leases = 0; }
+
+ private:
+  StorageBody& body_;
+};
+
+}  // namespace
+
+Storage::Storage(std::shared_ptr<StorageBody> body) : body_(std::move(body)) {}
+
+Storage::Storage(DType dtype, Device device) : Storage(0, dtype, device) {}
+
+Storage::Storage(std::size_t size, DType dtype, Device device, const Stream& stream)
+    : Storage(size, dtype, default_allocator(device), stream) {}
+
+Storage::Storage(std::size_t size, DType dtype, std::shared_ptr<Allocator> allocator,
+                 const Stream& stream)
+    : body_(allocate_body(size, dtype, std::move(allocator), stream)) {}
+
+Storage::Storage(const Span& values, DType dtype, Device device, const Stream& stream)
+    : Storage(values.size(), dtype, device, stream) {
+  copy(*this, values, stream);
+}
+
+std::size_t Storage::size() const noexcept { return body_->size; }
+std::size_t Storage::nbytes() const noexcept { return size() * element_size(dtype()); }
+DType Storage::dtype() const noexcept { return body_->dtype; }
+Device Storage::device() const noexcept { return body_->device; }
+void* Storage::data() const noexcept { return body_->data; }
+bool Storage::is_view() const noexcept { return body_->viewed.has_value(); }
+
+Scalar Storage::get(std::size_t index, const Stream& stream) const {
+  const Lease lease(*this);
+  alignas(8) std::array<std::byte, 16> value{};
+  transfer::copy(Span(value.data(), 1, dtype()), element(lease.ordered(stream), index), stream);
+  return {dtype(), value.data()};
+}
+
+void Storage::set(std::size_t index, const Scalar& value, const Stream& stream) const {
+  const Lease lease(*this);
+  transfer::fill(element(lease.ordered(stream), index), value, stream);
+}
+
+void Storage::fill(const Scalar& value, const Stream& stream) const {
+  const Lease lease(*this);
+  transfer::fill(lease.ordered(stream), value, stream);
+}
+
+Storage Storage::view(std::size_t offset, std::size_t size) const {
+  const Lease lease(*this);
+  return Storage(view_body(*this, lease.span().subspan(offset, size)));
+}
+
+Storage Storage::view(DType dtype) const {
+  const Lease lease(*this);
+  if (nbytes() % element_size(dtype) != 0) {
+    throw ValueError(fmt::format("can't view {} bytes as {}, whose elements have {} each", nbytes(),
+                                 name(dtype), element_size(dtype)));
+  }
+  return Storage(view_body(*this, Span(data(), nbytes() / element_size(dtype), dtype, device())));
+}
+
+void Storage::resize(std::size_t size, const Stream& stream) const {
+  std::unique_ptr<memory::Block> block;  // The old one is freed after the storage is usable again.
+  const Resizing resizing(*body_);
+  if (size == this->size()) {
+    return;
+  }
+  block = std::make_unique<memory::Block>(body_->block->allocator(),
+                                          detail::byte_size(size, dtype()), stream);
+  const std::size_t kept = std::min(size, this->size());
+  body_->block->order(stream);
+  block->order(stream);
+  transfer::copy(Span(block->data(), kept, dtype(), device()),
+                 Span(data(), kept, dtype(), device()), stream);
+  body_->data = block->data();
+  body_->size = size;
+  body_->block.swap(block);
+}
+
+Storage Storage::clone(const Stream& stream) const {
+  const Lease lease(*this);
+  Storage result(size(), dtype(), lease.block().allocator(), stream);
+  copy(result, *this, stream);
+  return result;
+}
+
+Storage Storage::to(Device device, DType dtype, const Stream& stream) const {
+  if (detail::resolve(device) == this->device() && dtype == this->dtype()) {
+    return *this;
+  }
+  const Lease lease(*this);
+  Storage result(size(), dtype, device, stream);
+  copy(result, *this, stream);
+  return result;
+}
+
+void Storage::record_stream(const Stream& stream) const {
+  if (!stream) {
+    throw ValueError("record_stream needs a stream");
+  }
+  Lease(*this).ordered(stream);
+}
+
+}  // namespace tonnage

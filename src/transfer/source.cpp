@@ -1,0 +1,37 @@
+#include "transfer/source.hpp"
+
+#include <algorithm>
+#include <memory>
+
+#include "core/sizes.hpp"
+
+namespace tonnage::transfer {
+namespace {
+
+/// A file is read through a buffer that stays in the core's own cache. Even without a conversion
+/// that beats reading into a large destination, whose every line the kernel would first fetch.
+constexpr std::size_t file_buffer_bytes = 128 * detail::kib;
+
+}  // namespace
+
+void Source::read(const Span& dst, std::size_t first, cpu::Stores stores) const {
+  const std::size_t element = element_size(dtype_);
+  if (file_ == nullptr) {
+    cpu::convert(dst, Span(memory_ + first * element, dst.size(), dtype_), stores);
+    return;
+  }
+  if (dst.dtype() == dtype_ && stores == cpu::Stores::cached) {
+    file_->read(dst.writable_data(), dst.nbytes(), offset_ + first * element);
+    return;
+  }
+  const std::size_t step = std::min(dst.size(), file_buffer_bytes / element);
+  const auto buffer =
+      std::make_unique_for_overwrite<std::byte[]>(step * element);  // NOLINT(*-c-arrays)
+  for (std::size_t done = 0; done < dst.size(); done += step) {
+    const Span raw(buffer.get(), std::min(step, dst.size() - done), dtype_);
+    file_->read(buffer.get(), raw.nbytes(), offset_ + (first + done) * element);
+    cpu::convert(dst.subspan(done, raw.size()), raw, stores);
+  }
+}
+
+}  // namespace tonnage::transfer

@@ -1,0 +1,157 @@
+#include "transfer/staging.hpp"
+
+#include <array>
+#include <condition_variable>
+#include <map>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "core/cleanup.hpp"
+#include "memory/pinned_pages.hpp"
+
+namespace tonnage::transfer {
+
+using detail::backend;
+using detail::EventRef;
+using detail::StreamRef;
+
+struct SlotState {
+  std::byte* data = nullptr;
+  std::map<int, EventRef> events;   // By GPU.
+  std::optional<EventRef> pending;  // Follows the last work on `data`.
+};
+
+namespace {
+
+/// One stream leaves the link idle between chunks. More than this gain nothing.
+constexpr std::size_t streams_per_gpu = 4;
+
+class Staging {
+ public:
+  Staging() { free_.reserve(max_slots); }
+
+  SlotState* take() {
+    std::unique_lock lock(mutex_);
+    const std::uint64_t ticket = tickets_++;
+    changed_.wait(lock, [&] { return ticket == served_ && has_slot(); });
+    ++served_;
+    changed_.notify_all();
+    return pick();
+  }
+
+  SlotState* try_take() {
+    const std::lock_guard lock(mutex_);
+    return tickets_ == served_ && has_slot() ? pick() : nullptr;
+  }
+
+  void give_back(SlotState* slot) {
+    const std::lock_guard lock(mutex_);
+    free_.push_back(slot);
+    changed_.notify_all();
+  }
+
+  StreamRef stream(const SlotState* slot, int device) {
+    const auto index = static_cast<std::size_t>(slot - slots_.data()) % streams_per_gpu;
+    const std::lock_guard lock(mutex_);
+    std::vector<StreamRef>& streams = streams_[device];
+    while (streams.size() <= index) {
+      streams.push_back(backend().create_stream(device));
+    }
+    return streams[index];
+  }
+
+  std::vector<StreamRef> streams(int device) {
+    const std::lock_guard lock(mutex_);
+    return streams_[device];
+  }
+
+ private:
+  bool has_slot() const { return !free_.empty() || used_ < max_slots; }
+
+  /// The slot that has been free longest, or a new one rather than a wait for its work.
+  SlotState* pick() {
+    if (used_ < max_slots &&
+        (free_.empty() || (free_.front()->pending && !backend().done(*free_.front()->pending)))) {
+      return &slots_.at(used_++);
+    }
+    SlotState* const slot = free_.front();
+    free_.erase(free_.begin());
+    return slot;
+  }
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::array<SlotState, max_slots> slots_;
+  std::size_t used_ = 0;
+  std::vector<SlotState*> free_;
+  std::uint64_t tickets_ = 0;
+  std::uint64_t served_ = 0;
+  std::map<int, std::vector<StreamRef>> streams_;
+};
+
+Staging& staging() {
+  static auto* const instance = new Staging;  // Copies work during exit.
+  return *instance;
+}
+
+}  // namespace
+
+Slot Slot::acquire(int device) { return ready(staging().take(), device); }
+
+std::optional<Slot> Slot::try_acquire(int device) {
+  SlotState* const state = staging().try_take();
+  return state != nullptr ? std::optional(ready(state, device)) : std::nullopt;
+}
+
+Slot Slot::ready(SlotState* state, int device) {
+  Slot slot(state, device);
+  if (state->data == nullptr) {
+    state->data = memory::map_pinned(slot_bytes, device);
+  }
+  if (!state->events.contains(device)) {
+    state->events.emplace(device, backend().create_event(device));
+  }
+  slot.wait();
+  slot.stream_ = staging().stream(state, device);
+  return slot;
+}
+
+Slot::Slot(Slot&& other) noexcept
+    : state_(std::exchange(other.state_, nullptr)),
+      stream_(other.stream_),
+      submitted_(other.submitted_) {}
+
+Slot::~Slot() {
+  if (state_ == nullptr) {
+    return;
+  }
+  if (!submitted_ && stream_.handle != nullptr) {  // An error left work with no event after it.
+    detail::attempt([&] { backend().synchronize(stream_); });
+  }
+  staging().give_back(state_);
+}
+
+std::byte* Slot::data() const { return state_->data; }
+
+void Slot::submit() {
+  const EventRef event = state_->events.at(stream_.device);
+  backend().record(event, stream_);
+  state_->pending = event;
+  submitted_ = true;
+}
+
+void Slot::wait() {
+  if (state_->pending) {
+    backend().synchronize(*state_->pending);
+    state_->pending.reset();
+  }
+}
+
+void finish_staged_work(int device) {
+  for (const StreamRef stream : staging().streams(device)) {
+    backend().synchronize(stream);
+  }
+}
+
+}  // namespace tonnage::transfer

@@ -1,0 +1,21 @@
+// Runs copies and fills on spans, in the order that the public calls promise.
+#pragma once
+
+#include <span>
+#include <tonnage/scalar.hpp>
+#include <tonnage/span.hpp>
+#include <tonnage/stream.hpp>
+
+#include "transfer/source.hpp"
+
+namespace tonnage::transfer {
+
+void copy(const Span& dst, const Span& src, const Stream& stream);
+
+void fill(const Span& dst, const Scalar& value, const Stream& stream);
+
+/// Runs pieces whose destinations are all on `device` as one job, after the stream's earlier
+/// work. It is complete on return.
+void read(std::span<const Piece> pieces, Device device, const Stream& stream);
+
+}  // namespace tonnage::transfer
