@@ -1,0 +1,117 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <tonnage/copy.hpp>
+
+#include "bench/rows.hpp"
+#include "core/backend.hpp"
+
+namespace tonnage::cli {
+namespace {
+
+Span span_of(const Storage& storage) {
+  return {storage.data(), storage.size(), storage.dtype(), storage.device()};
+}
+
+/// One bare cudaMemcpyAsync and a wait for it.
+Speed measure_memcpy(const Storage& dst, const Storage& src) {
+  const Stream stream = Stream::legacy();
+  dst.fill(0);
+  const Speed speed = measure(src.nbytes(), [&] {
+    detail::backend().copy(span_of(dst), span_of(src), detail::native(stream));
+    stream.synchronize();
+  });
+  verify(dst, src);
+  return speed;
+}
+
+/// Queues `work` several times for each wait, as a kernel is too quick to time alone.
+Speed measure_queued(std::size_t bytes, const Stream& stream, const std::function<void()>& work) {
+  constexpr std::size_t repeats = 3;
+  return measure(repeats * bytes, [&] {
+    for (std::size_t repeat = 0; repeat < repeats; ++repeat) {
+      work();
+    }
+    stream.synchronize();
+  });
+}
+
+}  // namespace
+
+std::vector<Row> link_rows(const Storage& weights, const CachedCheckpoint& file) {
+  const std::size_t bytes = weights.nbytes();
+  const Device cuda = Device::cuda();
+  const Storage pinned = weights.to(Device::pinned());
+  const Storage gpu(weights.size(), DType::float32, cuda);
+  const Storage gpu_narrow(weights.size(), DType::bfloat16, cuda);
+  const Storage host(weights.size(), DType::float32);
+  return {
+      {"link", "Link: cudaMemcpy from pinned memory", measure_memcpy(gpu, pinned)},
+      {"link_down", "cudaMemcpy to pinned memory", measure_memcpy(pinned, gpu)},
+      {"cuda_upload", "cudaMemcpy from pageable memory", measure_memcpy(gpu, weights)},
+      {"cuda_download", "cudaMemcpy to pageable memory", measure_memcpy(host, gpu)},
+      {"upload", "Upload", measure_copy(bytes, gpu, weights), Target{0.85, 0.97}},
+      {"upload_narrow", "Upload float32 as bfloat16", measure_copy(bytes, gpu_narrow, weights),
+       Target{1.15, 1.8}},
+      {"upload_widen", "Upload bfloat16 as float32",
+       measure_copy(bytes, gpu, weights.to(DType::bfloat16)), Target{1.6, 1.9}},
+      {"download", "Download into existing memory", measure_copy(bytes, host, gpu),
+       Target{0.8, 0.97}},
+      {"load", "Load a cached file", file.measure_load({.device = cuda}), Target{0.75, 0.95}},
+      {"load_narrow", "Load a cached file as bfloat16",
+       file.measure_load({.device = cuda, .dtype = DType::bfloat16})},
+  };
+}
+
+std::vector<Row> gpu_memory_rows(const Storage& weights) {
+  const Stream stream(Device::cuda());
+  const Storage in = weights.to(Device::cuda());
+  const Storage out(in.size(), in.dtype(), in.device());
+  const Speed ceiling = measure_queued(2 * in.nbytes(), stream, [&] {
+    detail::backend().copy(span_of(out), span_of(in), detail::native(stream));
+  });
+  verify_samples(out, in);
+
+  Row worst{"gpu_convert_worst", "", {INFINITY, 0, 0}, Target{0.85, 0.95}};
+  Speed logs{};
+  double pairs = 0;
+  for (const DType from : all_dtypes) {
+    for (const DType to : all_dtypes) {
+      if (from == to) {
+        continue;
+      }
+      const std::size_t size = in.nbytes() / std::max(element_size(from), element_size(to));
+      const Storage src = in.view(from).view(0, size);
+      const Storage dst = out.view(to).view(0, size);
+      dst.fill(0);
+      const Speed speed =
+          measure_queued(src.nbytes() + dst.nbytes(), stream, [&] { copy(dst, src, stream); });
+      verify_samples(dst, src);
+      logs = {logs.median + std::log(speed.median), logs.low + std::log(speed.low),
+              logs.high + std::log(speed.high)};
+      ++pairs;
+      if (speed.median < worst.speed.median) {
+        worst.speed = speed;
+        worst.work = fmt::format("Convert, worst: {} to {}", name(from), name(to));
+      }
+    }
+  }
+  const Speed mean{std::exp(logs.median / pairs), std::exp(logs.low / pairs),
+                   std::exp(logs.high / pairs)};
+
+  const Speed fill =
+      measure_queued(out.nbytes(), stream, [&] { out.fill(weights.get(0), stream); });
+  const Storage filled(out.size(), out.dtype());
+  filled.fill(weights.get(0));
+  verify(out, filled);
+  return {
+      {"memory", "Memory: cudaMemcpy on the GPU", ceiling},
+      {"gpu_convert_mean", fmt::format("Convert, mean of {} pairs", pairs), mean,
+       Target{0.95, 0.95}},
+      worst,
+      {"gpu_fill", "Fill", fill},
+  };
+}
+
+}  // namespace tonnage::cli

@@ -1,0 +1,15 @@
+// The benchmark's rows. The first of each group is the ceiling for the others.
+#pragma once
+
+#include <vector>
+
+#include "bench/measure.hpp"
+
+namespace tonnage::cli {
+
+/// `weights` is pageable float32, and `file` holds the same values.
+std::vector<Row> host_rows(const Storage& weights, const CachedCheckpoint& file);
+std::vector<Row> link_rows(const Storage& weights, const CachedCheckpoint& file);
+std::vector<Row> gpu_memory_rows(const Storage& weights);
+
+}  // namespace tonnage::cli

@@ -1,0 +1,43 @@
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "core/text.hpp"
+#include "verbs.hpp"
+
+namespace tonnage::cli {
+
+Report inspect(const std::string& path) {
+  using detail::format_bytes;
+  using detail::printable;
+  const Checkpoint checkpoint(path);
+  constexpr std::size_t widest_column = 72;
+  std::size_t column = 0;
+  std::size_t bytes = 0;
+  for (const TensorInfo& tensor : checkpoint.tensors()) {
+    column = std::clamp(tensor.name.size(), column, widest_column);
+    bytes += tensor.nbytes;
+  }
+
+  Report report{{{"file", path},
+                 {"bytes", bytes},
+                 {"metadata", checkpoint.metadata()},
+                 {"tensors", Json::array()}},
+                fmt::format("{}: {} tensors, {}\n", printable(path), checkpoint.tensors().size(),
+                            format_bytes(bytes))};
+  for (const auto& [key, value] : checkpoint.metadata()) {
+    report.text += fmt::format("metadata {}: {}\n", printable(key), printable(value));
+  }
+  for (const TensorInfo& tensor : checkpoint.tensors()) {
+    report.json["tensors"].push_back({{"name", tensor.name},
+                                      {"dtype", name(tensor.dtype)},
+                                      {"shape", tensor.shape},
+                                      {"bytes", tensor.nbytes}});
+    report.text += fmt::format("{:{}}  {:13}  {:>10}  {}\n", printable(tensor.name), column,
+                               name(tensor.dtype), format_bytes(tensor.nbytes), tensor.shape);
+  }
+  return report;
+}
+
+}  // namespace tonnage::cli

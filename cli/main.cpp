@@ -1,0 +1,88 @@
+#include <fmt/format.h>
+
+#include <CLI/CLI.hpp>
+#include <cerrno>
+#include <cstdio>
+#include <tonnage/error.hpp>
+
+#include "core/sizes.hpp"
+#include "core/text.hpp"
+#include "verbs.hpp"
+
+namespace tonnage::cli {
+namespace {
+
+void print(const Report& report, bool as_json) {
+  // A path needn't be UTF-8, but JSON must be.
+  const std::string text =
+      as_json ? report.json.dump(2, ' ', true, Json::error_handler_t::replace) + "\n" : report.text;
+  if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
+    throw SystemError("can't write the output", errno);
+  }
+}
+
+int run(int argc, char** argv) {
+  CLI::App app("Typed storage for host and GPU memory.", "tonnage");
+  app.set_version_flag("--version", TONNAGE_VERSION);
+  app.require_subcommand(0, 1);
+
+  bool as_json = false;
+  const auto verb = [&](const char* name, const char* description, std::function<Report()> action) {
+    CLI::App* const command = app.add_subcommand(name, description);
+    command->add_flag("--json", as_json, "Print JSON");
+    command->callback([&as_json, action = std::move(action)] { print(action(), as_json); });
+    return command;
+  };
+
+  verb("info", "Show the devices, the SIMD level and the threads", info);
+
+  std::string path;
+  verb("inspect", "List a checkpoint's names, dtypes, shapes and metadata",
+       [&] { return inspect(path); })
+      ->add_option("FILE", path, "A safetensors file")
+      ->required();
+
+  LoadOptions options;
+  CLI::App* const loading = verb("load", "Load a checkpoint, and report bytes, time and speed",
+                                 [&] { return cli::load(path, options); });
+  loading->add_option("FILE", path, "A safetensors file")->required();
+  loading->add_option_function<std::string>(
+      "--device", [&](const std::string& text) { options.device = Device::parse(text); },
+      "cpu (the default), pinned, cuda or cuda:N");
+  loading->add_option_function<std::string>(
+      "--dtype", [&](const std::string& text) { options.dtype = parse_dtype(text); },
+      "A float dtype for the float16, bfloat16, float32 and float64 tensors");
+  loading->add_option("--keep", options.keep, "Don't convert tensors whose names match; repeatable")
+      ->type_name("GLOB")
+      ->allow_extra_args(false);
+
+  std::size_t mebibytes = 1024;
+  verb("bench", "Measure this machine's ceilings, beside Tonnage's speed",
+       [&] { return bench(mebibytes * detail::mib); })
+      ->add_option("--mib", mebibytes, "The size of each copy in MiB; the targets are for 1024")
+      ->check(CLI::Range(1, 1 << 20));
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& help) {
+    return app.exit(help);
+  }
+  if (app.get_subcommands().empty()) {
+    throw ValueError("no verb was given; `tonnage --help` lists them");
+  }
+  return 0;
+}
+
+}  // namespace
+}  // namespace tonnage::cli
+
+int main(int argc, char** argv) {
+  try {
+    return tonnage::cli::run(argc, argv);
+  } catch (const std::bad_alloc&) {
+    std::fputs("tonnage: out of host memory\n", stderr);
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "tonnage: %s\n", tonnage::detail::printable(error.what()).c_str());
+  }
+  return 1;
+}
