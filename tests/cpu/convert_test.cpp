@@ -1,0 +1,110 @@
+#include "cpu/convert.hpp"
+
+#include <hwy/targets.h>
+
+#include <cfenv>
+
+#include "support/storages.hpp"
+
+#ifdef __x86_64__
+#include <pmmintrin.h>
+#endif
+
+namespace tonnage::test {
+namespace {
+
+using cpu::Stores;
+
+Span span_of(const Storage& storage) { return {storage.data(), storage.size(), storage.dtype()}; }
+
+class OnEachTarget : public testing::TestWithParam<std::int64_t> {
+ protected:
+  void SetUp() override {
+    hwy::SetSupportedTargetsForTest(GetParam());
+    ASSERT_EQ(cpu::simd_target(), hwy::TargetName(GetParam()));
+  }
+  void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
+
+  static void check(const Cases& cases, std::size_t dst_offset, std::size_t src_offset,
+                    Stores stores) {
+    const Fenced input(cases.size(), cases.from, Device::cpu(), src_offset);
+    const Fenced output(cases.size(), cases.to, Device::cpu(), dst_offset);
+    copy(input.inside(), Span(cases.input.data(), cases.size(), cases.from));
+    cpu::convert(span_of(output.inside()), span_of(input.inside()), stores);
+    EXPECT_TRUE(cases.match(bytes_of(output.inside()))) << dst_offset << " " << src_offset;
+    EXPECT_TRUE(output.intact());
+  }
+};
+
+TEST_P(OnEachTarget, EveryPairConvertsByTheRules) {
+  for_every_pair([](const Cases& cases) {
+    for (const Stores stores : {Stores::cached, Stores::streaming}) {
+      check(cases, 0, 0, stores);
+      check(cases, 3, 1, stores);
+      for (const std::size_t size : {1, 63, 64, 65, 2049}) {
+        check(cases.resized(size), size % 7, size % 3, stores);
+      }
+    }
+  });
+}
+
+TEST_P(OnEachTarget, TheThreadsFloatModeChangesNoResult) {
+  for (const auto& [to, from] :
+       {std::pair{DType::float32, DType::float64}, std::pair{DType::float64, DType::bfloat16},
+        std::pair{DType::float16, DType::float32}, std::pair{DType::float32, DType::int64}}) {
+    const Cases cases = all_cases(to, from);
+    Bytes actual(cases.expected.size());
+    std::fenv_t saved;
+    ASSERT_EQ(std::fegetenv(&saved), 0);
+    ASSERT_EQ(std::fesetround(FE_UPWARD), 0);
+#ifdef __x86_64__
+    _mm_setcsr(_mm_getcsr() | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON);
+    const unsigned mode = _mm_getcsr();
+#endif
+    cpu::convert(Span(actual.data(), cases.size(), to),
+                 Span(cases.input.data(), cases.size(), from));
+#ifdef __x86_64__
+    EXPECT_EQ(_mm_getcsr(), mode);
+#endif
+    ASSERT_EQ(std::fesetenv(&saved), 0);
+    EXPECT_TRUE(cases.match(actual));
+  }
+}
+
+TEST_P(OnEachTarget, FillWritesEveryDtypeExactlyAtAnyOffset) {
+  const Bytes bits = random_bytes(16);
+  for (const DType dtype : all_dtypes) {
+    for (const std::size_t size : {0, 1, 7, 64, 1003}) {
+      for (const Stores stores : {Stores::cached, Stores::streaming}) {
+        const Fenced block(size, dtype, Device::cpu(), size % 5);
+        cpu::fill(span_of(block.inside()), Scalar(dtype, bits.data()), stores);
+        ASSERT_TRUE(holds_only(block.inside(), Scalar(dtype, bits.data()))) << dtype << " " << size;
+        ASSERT_TRUE(block.intact()) << dtype << " " << size;
+      }
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Simd, OnEachTarget, testing::ValuesIn(hwy::SupportedAndGeneratedTargets()),
+                         [](const auto& target) { return hwy::TargetName(target.param); });
+
+TEST(EveryPairOnThreads, ConvertsAcrossChunks) {
+  for_every_pair([](const Cases& cases) {
+    const std::size_t size =
+        (3 << 20) / std::max(element_size(cases.to), element_size(cases.from)) + 77;
+    EXPECT_TRUE(converts(cases.resized(size), {Device::cpu(), 3}, {Device::cpu(), 1}));
+  });
+}
+
+TEST(HugeOnTheHost, FillsAndConvertsMoreThanTwoToThe32Elements) {
+  constexpr std::size_t size = (std::size_t{1} << 32) + 1;
+  const Storage bytes(size, DType::uint8);
+  bytes.fill(3);
+  bytes.set(size - 1, 0);
+  const Storage flags = bytes.to(DType::bool_);
+  EXPECT_TRUE(holds_only(flags.view(0, size - 1), true));
+  EXPECT_FALSE(cast<bool>(flags.get(size - 1)));
+}
+
+}  // namespace
+}  // namespace tonnage::test

@@ -1,0 +1,182 @@
+#include <sys/stat.h>
+
+#include <random>
+
+#include "support/files.hpp"
+#include "support/storages.hpp"
+
+namespace tonnage::test {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+class Safetensors : public testing::Test {
+ protected:
+  std::filesystem::path file(std::string_view contents) const {
+    return folder.write("model.safetensors", contents);
+  }
+
+  /// The error is one line that names the file and `cause`, and leaves no file open.
+  void expect_refused(std::string_view contents, const std::string& cause) const {
+    const auto path = file(contents);
+    const std::size_t descriptors = open_descriptors();
+    EXPECT_THAT([&] { load(path); }, testing::ThrowsMessage<FormatError>(testing::AllOf(
+                                         testing::StartsWith(path.string() + ": "),
+                                         HasSubstr(cause), testing::Not(HasSubstr("\n")))));
+    EXPECT_EQ(open_descriptors(), descriptors);
+  }
+
+  /// A header with one tensor, before four bytes of data.
+  static std::string with_tensor(const std::string& fields) {
+    return safetensors_with_header(R"({"w":{)" + fields + "}}", "abcd");
+  }
+
+  TemporaryFolder folder;
+};
+
+TEST_F(Safetensors, ListsTensorsInFileOrderWithTheMetadata) {
+  const Checkpoint checkpoint(file(safetensors_with_header(
+      R"({"a":{"dtype":"I16","shape":[],"data_offsets":[6,8],"later":{"x":[1.5,null]}},
+          "__metadata__":{"format":"pt","größe":"1"},
+          "empty":{"dtype":"F32","shape":[0,9223372036854775807],"data_offsets":[6,6]},
+          "z":{"dtype":"U8","shape":[2,3],"data_offsets":[0,6]}})",
+      "abcdef\x01\x02")));
+  ASSERT_EQ(checkpoint.tensors().size(), 3);
+  EXPECT_EQ(checkpoint.tensors()[0].name, "z");
+  EXPECT_THAT(checkpoint.tensors()[0].shape, ElementsAre(2, 3));
+  EXPECT_THAT(checkpoint.metadata(),
+              ElementsAre(testing::Pair("format", "pt"), testing::Pair("größe", "1")));
+  const auto arrays = checkpoint.load();
+  EXPECT_THAT(values_of<int>(arrays.at("a").storage()), ElementsAre(0x0201));
+  EXPECT_EQ(arrays.at("empty").size(), 0);
+}
+
+TEST_F(Safetensors, MayHoldNoTensors) {
+  EXPECT_TRUE(load(file(safetensors_with_header(R"({"__metadata__":null})"))).empty());
+}
+
+TEST_F(Safetensors, LoadsUnalignedData) {
+  const Cases cases = all_cases(DType::bfloat16, DType::float32).resized(3'000'001);
+  for (const std::size_t misalignment : {0, 1, 2}) {
+    const auto path =
+        file(safetensors_of({{"w", "F32", {cases.size()}, cases.input}}, misalignment));
+    EXPECT_TRUE(bytes_of(load(path).at("w").storage()) == cases.input);
+    EXPECT_TRUE(cases.match(bytes_of(load(path, {.dtype = DType::bfloat16}).at("w").storage())));
+  }
+}
+
+TEST_F(Safetensors, ADtypeConvertsOnlyTheWideFloatsThatAreNotKept) {
+  const std::vector<std::tuple<std::string, DType, DType>> rows{
+      {"BOOL", DType::bool_, DType::bool_},
+      {"U8", DType::uint8, DType::uint8},
+      {"I8", DType::int8, DType::int8},
+      {"I16", DType::int16, DType::int16},
+      {"U16", DType::uint16, DType::uint16},
+      {"I32", DType::int32, DType::int32},
+      {"U32", DType::uint32, DType::uint32},
+      {"I64", DType::int64, DType::int64},
+      {"U64", DType::uint64, DType::uint64},
+      {"F8_E4M3", DType::float8_e4m3fn, DType::float8_e4m3fn},
+      {"F8_E5M2", DType::float8_e5m2, DType::float8_e5m2},
+      {"F16", DType::float16, DType::float16},
+      {"BF16", DType::bfloat16, DType::float16},
+      {"F32", DType::float32, DType::float16},
+      {"F64", DType::float64, DType::float16},
+      {"C64", DType::complex64, DType::complex64}};
+  std::vector<Tensor> tensors{{"w.scale_inv", "F32", {1}, random_bytes(4)}};
+  for (const auto& [text, stored, loaded] : rows) {
+    tensors.push_back({text, text, {101}, all_cases(loaded, stored).resized(101).input});
+  }
+  const auto arrays =
+      load(file(safetensors_of(tensors)), {.dtype = DType::float16, .keep = {"x", "*scale*"}});
+  EXPECT_EQ(arrays.at("w.scale_inv").dtype(), DType::float32);
+  for (const auto& [text, stored, loaded] : rows) {
+    EXPECT_EQ(arrays.at(text).dtype(), loaded);
+    EXPECT_TRUE(all_cases(loaded, stored).resized(101).match(bytes_of(arrays.at(text).storage())));
+  }
+}
+
+TEST_F(Safetensors, ConvertsToFloatsAlone) {
+  EXPECT_THAT([&] { load(file(safetensors_of({})), {.dtype = DType::int8}); },
+              fails_with<TypeError>("int8"));
+}
+
+TEST_F(Safetensors, APathThatIsNoFileIsNamed) {
+  EXPECT_THAT([&] { load(folder.path() / "gone"); }, fails_with<SystemError>("gone: No such file"));
+  ASSERT_EQ(mkfifo((folder.path() / "pipe").c_str(), 0600), 0);
+  EXPECT_THAT([&] { load(folder.path() / "pipe"); }, fails_with<ValueError>("pipe"));
+}
+
+TEST_F(Safetensors, EveryTruncationAsksAboutTheDownload) {
+  const std::string whole =
+      safetensors_of({{"a", "F32", {2}, random_bytes(8)}, {"b", "U8", {3}, random_bytes(3)}});
+  for (std::size_t size = 0; size < whole.size(); ++size) {
+    expect_refused(whole.substr(0, size), "is the download complete?");
+  }
+}
+
+TEST_F(Safetensors, OtherFormatsAreNamed) {
+  expect_refused("version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS");
+  expect_refused("PK\x03\x04 and so on", "pickle");
+  expect_refused("GGUF and so on", "GGUF");
+  expect_refused("<!DOCTYPE html>", "web page");
+  expect_refused("anything else", "is this a safetensors file?");
+}
+
+TEST_F(Safetensors, AMalformedHeaderIsRefusedWithItsCause) {
+  for (const auto& [header, cause] : std::vector<std::pair<std::string, std::string>>{
+           {"", "not valid JSON"},
+           {"{", "not valid JSON"},
+           {"{} x", "not valid JSON"},
+           {"{\"\xff\":1}", "UTF-8"},
+           {"[]", "not a JSON object"},
+           {R"({"w":3})", "tensor \"w\" is not a JSON object"},
+           {R"({"__metadata__":{"k":1}})", "\"k\" is not a string"},
+           {R"({"w":{},"w":{}})", "\"w\" twice"},
+           {R"({"a\nb":{}})", R"("a\x0ab" has no "dtype")"},
+           {R"({"w":{"x":)" + std::string(100'000, '['), "nested more than"}}) {
+    expect_refused(safetensors_with_header(header), cause);
+  }
+}
+
+TEST_F(Safetensors, ASenselessTensorIsRefusedWithItsCause) {
+  for (
+      const auto& [fields, cause] : std::vector<std::pair<std::string, std::string>>{
+          {R"("dtype":"F33","shape":[1],"data_offsets":[0,4])", "unknown dtype \"F33\""},
+          {R"("dtype":"","shape":[1],"data_offsets":[0,4])", "unknown dtype"},
+          {R"("dtype":"F32","shape":[2],"data_offsets":[0,4])",
+           "needs 8 bytes, but its offsets hold 4"},
+          {R"("dtype":"F32","shape":[-1],"data_offsets":[0,4])", "whole numbers"},
+          {R"("dtype":"F32","shape":[1.0],"data_offsets":[0,4])", "whole numbers"},
+          {R"("dtype":"F32","shape":[4611686018427387905],"data_offsets":[0,4])", "overflows"},
+          {R"("dtype":"F32","shape":[1],"data_offsets":[4,0])", "not a range"},
+          {R"("dtype":"F32","shape":[1],"data_offsets":[4])", "not a range"},
+          {R"("dtype":"F32","shape":[1])", "has no \"data_offsets\""},
+          {R"("dtype":"U8","shape":[2],"data_offsets":[2,4])", "belong to no tensor"},
+          {R"("dtype":"U8","shape":[2],"data_offsets":[0,2])", "the file goes on"},
+          {R"("dtype":"U8","shape":[3],"data_offsets":[0,3]},"v":{"dtype":"U8","shape":[2],"data_offsets":[2,4])",
+           "\"w\" and \"v\" overlap"}}) {
+    expect_refused(with_tensor(fields), cause);
+  }
+}
+
+TEST_F(Safetensors, ADamagedHeaderLoadsWithinTheFileOrIsRefused) {
+  const std::string whole =
+      safetensors_of({{"a", "F32", {2, 1}, random_bytes(8)}, {"b", "U8", {3}, random_bytes(3)}});
+  constexpr std::string_view likely = "{}[]\",:0189-e\\ ";
+  std::mt19937 random(4);
+  for (int round = 0; round < 2000; ++round) {
+    std::string damaged = whole;
+    damaged[random() % damaged.size()] = likely[random() % likely.size()];
+    try {
+      const auto arrays = load(file(damaged));
+      EXPECT_EQ(arrays.begin()->second.nbytes() + arrays.rbegin()->second.nbytes(), 11);
+    } catch (const FormatError& error) {
+      EXPECT_THAT(error.what(), HasSubstr("model.safetensors: "));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace tonnage::test

@@ -1,0 +1,269 @@
+#include "simulated/device.hpp"
+
+#include <fmt/format.h>
+
+#include <cstring>
+#include <optional>
+
+#include "contract/gpu.hpp"
+#include "core/backend.hpp"
+#include "core/sizes.hpp"
+#include "cpu/convert.hpp"
+#include "simulated/memory.hpp"
+#include "simulated/timeline.hpp"
+
+namespace tonnage::simulated {
+namespace {
+
+using detail::EventRef;
+using detail::StreamRef;
+
+thread_local int current = 0;
+
+bool reaches(StreamRef stream, const Span& span) {
+  return span.device() == Device::pinned() || span.device() == Device::cuda(stream.device);
+}
+
+void check_pair(const Span& dst, const Span& src) {
+  EXPECT_EQ(dst.size(), src.size());
+  EXPECT_NE(dst.size(), 0);
+  EXPECT_TRUE(detail::address(dst.data()) >= detail::address(src.data()) + src.nbytes() ||
+              detail::address(src.data()) >= detail::address(dst.data()) + dst.nbytes())
+      << "the ranges of one GPU operation overlap";
+}
+
+struct Gpus final : detail::Backend {
+  int device_count() override { return 2; }
+  int current_device() override { return current; }
+
+  detail::GpuInfo info(int /*device*/) override {
+    const Lock lock(mutex);
+    return {"Simulated GPU", "none", memory.capacity};
+  }
+
+  std::size_t free_bytes(int device) override {
+    const Lock lock(mutex);
+    return memory.capacity - std::min(memory.capacity, memory.used_bytes(device));
+  }
+
+  void* allocate(std::size_t bytes, StreamRef stream) override {
+    Lock lock = enter("allocate");
+    if (void* const data = memory.allocate(bytes, stream.device)) {
+      return data;
+    }
+    timeline.finish_all(lock);
+    return memory.allocate(bytes, stream.device);
+  }
+
+  void deallocate(void* data, StreamRef stream) override {
+    const Lock lock(mutex);
+    timeline.enqueue(stream, [this, data] { memory.deallocate(data); });
+  }
+
+  bool pin(void* data, std::size_t bytes, int /*device*/) override {
+    const Lock lock = enter("pin");
+    memory.pin(data, bytes);
+    return true;
+  }
+
+  void unpin(void* data, int /*device*/) override {
+    const Lock lock(mutex);
+    memory.unpin(data);
+  }
+
+  void load_kernels(int /*device*/) override { const Lock lock = enter("load_kernels"); }
+
+  StreamRef create_stream(int device) override {
+    const Lock lock = enter("create_stream");
+    return timeline.create_stream(device);
+  }
+
+  void destroy(StreamRef stream) override {
+    const Lock lock(mutex);
+    timeline.destroy(stream);
+  }
+
+  bool idle(StreamRef stream) override {
+    const Lock lock(mutex);
+    return timeline.poll(timeline.tail(stream));
+  }
+
+  void synchronize(StreamRef stream) override {
+    Lock lock(mutex);
+    timeline.finish(timeline.tail(stream), lock);
+  }
+
+  EventRef create_event(int device) override {
+    const Lock lock = enter("create_event");
+    auto* const handle = reinterpret_cast<void*>(++last_event);  // NOLINT(*-int-to-ptr)
+    events[handle] = nullptr;
+    return {device, handle};
+  }
+
+  void destroy(EventRef event) override {
+    const Lock lock(mutex);
+    EXPECT_EQ(events.erase(event.handle), 1);
+  }
+
+  void record(EventRef event, StreamRef stream) override {
+    const Lock lock = enter("record");
+    EXPECT_EQ(event.device, stream.device) << "an event is recorded on another GPU's stream";
+    events.at(event.handle) = timeline.tail(stream);
+  }
+
+  void wait(StreamRef stream, EventRef event) override {
+    const Lock lock = enter("wait");
+    timeline.enqueue(stream, nullptr, events.at(event.handle));
+  }
+
+  bool done(EventRef event) override {
+    const Lock lock(mutex);
+    return timeline.poll(events.at(event.handle));
+  }
+
+  void synchronize(EventRef event) override {
+    Lock lock(mutex);
+    timeline.finish(StepPointer(events.at(event.handle)), lock);
+  }
+
+  void copy(const Span& dst, const Span& src, StreamRef stream) override {
+    Lock lock = enter("copy");
+    check_pair(dst, src);
+    EXPECT_EQ(dst.dtype(), src.dtype());
+    EXPECT_TRUE(reaches(stream, dst) || reaches(stream, src));
+    if (src.device() == Device::cpu()) {  // The driver may read pageable memory at once.
+      const auto* const first = static_cast<const std::byte*>(src.data());
+      link_bytes += src.nbytes();
+      timeline.enqueue(stream, [this, dst, bytes = std::vector(first, first + src.nbytes())] {
+        std::memcpy(memory.backing(dst).writable_data(), bytes.data(), bytes.size());
+      });
+      return;
+    }
+    const StepPointer step = enqueue_convert(dst, src, stream);
+    if (dst.device() == Device::cpu()) {
+      timeline.finish(step, lock);
+    }
+  }
+
+  void convert(const Span& dst, const Span& src, StreamRef stream) override {
+    const Lock lock = enter("convert");
+    check_pair(dst, src);
+    EXPECT_TRUE(reaches(stream, dst) && reaches(stream, src)) << "a kernel can't reach its memory";
+    enqueue_convert(dst, src, stream);
+  }
+
+  void fill(const Span& dst, const Scalar& value, StreamRef stream) override {
+    const Lock lock = enter("fill");
+    EXPECT_TRUE(reaches(stream, dst)) << "a kernel can't reach its memory";
+    timeline.enqueue(stream, [this, dst, value] { cpu::fill(memory.backing(dst), value); });
+  }
+
+  StepPointer enqueue_convert(const Span& dst, const Span& src, StreamRef stream) {
+    if (dst.device().is_cuda() != src.device().is_cuda()) {
+      link_bytes += dst.device().is_cuda() ? src.nbytes() : dst.nbytes();
+    }
+    return timeline.enqueue(
+        stream, [this, dst, src] { cpu::convert(memory.backing(dst), memory.backing(src)); });
+  }
+
+  /// Begins a call that can be made to fail.
+  Lock enter(const char* call) {
+    Lock lock(mutex);
+    if (successes_left && (*successes_left)-- == 0) {
+      successes_left.reset();
+      throw DeviceError(fmt::format("simulated: {} failed", call));
+    }
+    return lock;
+  }
+
+  std::mutex mutex;
+  Memory memory;
+  Timeline timeline;
+  std::map<void*, StepPointer> events;
+  std::uintptr_t last_event = 0;
+  std::optional<std::size_t> successes_left;
+  std::size_t link_bytes = 0;
+};
+
+Gpus& gpus() {
+  static auto* const instance = new Gpus;
+  return *instance;
+}
+
+}  // namespace
+
+Held held() {
+  Lock lock(gpus().mutex);
+  gpus().timeline.finish_all(lock);
+  const Memory& memory = gpus().memory;
+  return {memory.used_bytes(0) + memory.used_bytes(1), memory.pinned_bytes(),
+          gpus().timeline.stream_count(), gpus().events.size()};
+}
+
+std::size_t set_capacity(std::size_t bytes) {
+  const Lock lock(gpus().mutex);
+  return std::exchange(gpus().memory.capacity, bytes);
+}
+
+void set_current_device(int device) { current = device; }
+
+Failure::Failure(std::size_t successes) {
+  const Lock lock(gpus().mutex);
+  gpus().successes_left = successes;
+}
+
+Failure::~Failure() {
+  const Lock lock(gpus().mutex);
+  gpus().successes_left.reset();
+}
+
+bool Failure::happened() const {
+  const Lock lock(gpus().mutex);
+  return !gpus().successes_left;
+}
+
+std::size_t link_bytes() {
+  const Lock lock(gpus().mutex);
+  return gpus().link_bytes;
+}
+
+}  // namespace tonnage::simulated
+
+tonnage::detail::Backend& tonnage::detail::backend() { return simulated::gpus(); }
+
+namespace tonnage::test {
+
+using simulated::gpus;
+using simulated::Lock;
+
+struct Gate::State {
+  simulated::StepPointer step;
+};
+
+Gate::Gate(const Stream& stream) : state_(std::make_shared<State>()) {
+  const Lock lock(gpus().mutex);
+  state_->step = gpus().timeline.enqueue(detail::native(stream), [] {});
+  state_->step->held = true;
+}
+
+Gate::~Gate() { open(); }
+
+void Gate::open() {
+  const Lock lock(gpus().mutex);
+  gpus().timeline.release(*state_->step);
+}
+
+void slow_work(const Stream& stream) {
+  const Lock lock(gpus().mutex);
+  gpus().timeline.enqueue(detail::native(stream), [] {});
+}
+
+void foreign_fill(void* data, std::size_t bytes, std::uint8_t value, const Stream& stream) {
+  gpus().fill(Span(data, bytes, DType::uint8, stream.device()), value, detail::native(stream));
+}
+
+void* create_foreign_stream() { return gpus().create_stream(0).handle; }
+
+void destroy_foreign_stream(void* handle) { gpus().destroy(detail::StreamRef{0, handle}); }
+
+}  // namespace tonnage::test

@@ -1,0 +1,152 @@
+// What only the simulated device can show: failing calls, exact leaks, and a second GPU.
+#include <functional>
+
+#include "contract/gpu.hpp"
+#include "memory/deferred.hpp"
+#include "simulated/device.hpp"
+#include "support/files.hpp"
+#include "transfer/staging.hpp"
+
+namespace tonnage::test {
+namespace {
+
+/// Staging is kept by design, so it is not counted here.
+class Faults : public GpuTest {
+ protected:
+  /// Makes each backend call under `operation` fail in turn.
+  static void fail_each_call(const std::function<void()>& operation) {
+    std::size_t successes = 0;
+    for (bool failed = true; failed; ++successes) {
+      const simulated::Failure failure(successes);
+      try {
+        operation();
+      } catch (const DeviceError& error) {
+        EXPECT_THAT(error.what(), testing::HasSubstr("simulated"));
+      }
+      failed = failure.happened();
+    }
+    EXPECT_GT(successes, 1);
+  }
+
+  /// Grows the staging to its full size, so that it stays the same afterwards.
+  static void fill_staging() {
+    std::vector<transfer::Slot> slots;
+    while (auto slot = transfer::Slot::try_acquire(0)) {
+      slots.push_back(std::move(*slot));
+    }
+  }
+
+  static simulated::Held held() {
+    memory::release_all();
+    return simulated::held();
+  }
+};
+
+TEST_F(Faults, AFailureWhileTheStagingIsMadeLeavesItUsable) {
+  const Bytes bytes = random_bytes(2 * mib);
+  fail_each_call([&] {
+    EXPECT_TRUE(
+        bytes_of(
+            storage_of(bytes, DType::uint8, cpu).to(gpu, DType::int16).to(cpu, DType::uint8)) ==
+        bytes);
+  });
+}
+
+TEST_F(Faults, AFailedCopyOrLoadLeaksNothing) {
+  const Bytes bytes = random_bytes(2 * mib);
+  const TemporaryFolder folder;
+  const auto path = folder.write(
+      "model", safetensors_of({{"a", "F16", {mib}, bytes}, {"b", "U8", {2 * mib}, bytes}}));
+  fill_staging();
+  const simulated::Held before = held();
+  for (const Device host : {cpu, pinned}) {
+    fail_each_call([&] {
+      EXPECT_TRUE(
+          bytes_of(
+              storage_of(bytes, DType::uint8, host).to(gpu, DType::int16).to(host, DType::uint8)) ==
+          bytes);
+    });
+  }
+  fail_each_call([&] {
+    EXPECT_TRUE(bytes_of(load(path, {.device = gpu, .dtype = DType::float32}).at("b").storage()) ==
+                bytes);
+  });
+  EXPECT_EQ(held(), before);
+}
+
+TEST_F(Faults, AFailedResizeChangesNothing) {
+  const TypedStorage<int> storage({1, 2, 3}, gpu);
+  const void* const data = storage.data();
+  for (std::size_t successes = 0; storage.size() == 3; ++successes) {
+    EXPECT_EQ(storage.data(), data);
+    try {
+      const simulated::Failure failure(successes);
+      storage.resize(100 * mib);
+    } catch (const DeviceError&) {
+      EXPECT_EQ(storage.size(), 3);
+    }
+    EXPECT_THAT(values_of<int>(storage.view(0, 3)), testing::ElementsAre(1, 2, 3));
+  }
+}
+
+TEST_F(Faults, ALoadOntoAFullDeviceLeaksNothing) {
+  const Bytes bytes(24 * mib);
+  const TemporaryFolder folder;
+  const auto path = folder.write("model", safetensors_of({{"a", "U8", {bytes.size()}, bytes},
+                                                          {"b", "U8", {bytes.size()}, bytes}}));
+  const simulated::Held before = held();
+  const std::size_t capacity = simulated::set_capacity(before.device_bytes + 40 * mib);
+  EXPECT_THAT([&] { load(path, {.device = gpu}); },
+              fails_with<OutOfMemoryError>("cuda:0: can't allocate 24.0 MiB"));
+  simulated::set_capacity(capacity);
+  EXPECT_EQ(held(), before);
+}
+
+TEST_F(Faults, StagingStaysWithinItsBound) {
+  const simulated::Held before = held();
+  Storage(300 * mib, DType::uint8).to(gpu, DType::int16).to(cpu, DType::uint8);
+  EXPECT_LE(held().pinned_bytes - before.pinned_bytes, 64 * mib);
+  EXPECT_EQ(held().device_bytes, before.device_bytes);
+}
+
+using Link = GpuTest;
+
+TEST_F(Link, CarriesTheNarrowerDtypeBetweenPageableMemoryAndTheGpu) {
+  for (const auto& [on_host, on_gpu] :
+       {std::pair{DType::float32, DType::bfloat16}, std::pair{DType::bfloat16, DType::float32}}) {
+    const std::size_t before = simulated::link_bytes();
+    Storage(4 * mib, on_host).to(gpu, on_gpu).to(cpu, on_host);
+    EXPECT_EQ(simulated::link_bytes() - before, 2 * 8 * mib);
+  }
+}
+
+using TwoGpus = GpuTest;
+
+TEST_F(TwoGpus, CopyAndConvertBetweenThem) {
+  const Device other = Device::cuda(1);
+  for (const DType to : {DType::float32, DType::bfloat16, DType::complex128}) {
+    const Cases cases = all_cases(to, DType::float32).resized(5 * mib + 1);
+    for (const Stream& stream : {Stream(), Stream(gpu), Stream(other)}) {
+      EXPECT_TRUE(converts(cases, {other, 1}, {gpu, 3}, stream));
+    }
+    EXPECT_TRUE(converts(cases, {cpu}, {other}));
+  }
+}
+
+TEST_F(TwoGpus, CudaMeansTheCurrentOne) {
+  simulated::set_current_device(1);
+  const Storage storage(1, DType::uint8, Device::cuda());
+  simulated::set_current_device(0);
+  EXPECT_EQ(storage.device(), Device::cuda(1));
+  EXPECT_THAT([&] { storage.fill(1, Stream(gpu)); },
+              fails_with<ValueError>("the stream belongs to cuda:0, but the memory is on cuda:1"));
+}
+
+TEST(SimulatedDevice, KeepsItsMemoryFromTheHost) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const Storage storage(1, DType::uint8, Device::cuda());
+  EXPECT_DEATH(*static_cast<volatile char*>(storage.data()) = 1, "");
+}
+
+}  // namespace
+}  // namespace tonnage::test

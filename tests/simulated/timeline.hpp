@@ -1,0 +1,64 @@
+// The order of a simulated GPU's work: each step runs as late as CUDA's rules permit.
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "core/backend.hpp"
+
+namespace tonnage::simulated {
+
+using Lock = std::unique_lock<std::mutex>;
+
+struct Step {
+  std::function<void()> work;
+  std::vector<std::shared_ptr<Step>> after{};
+  bool held = false;  // By a gate.
+  bool done = false;
+  int polls = 0;
+};
+
+using StepPointer = std::shared_ptr<Step>;
+
+/// The caller holds the device's one lock throughout. Waits release it.
+class Timeline {
+ public:
+  detail::StreamRef create_stream(int device);
+  void destroy(detail::StreamRef stream);
+  /// The stream's latest step. Null is done.
+  StepPointer tail(detail::StreamRef stream);
+  StepPointer enqueue(detail::StreamRef stream, std::function<void()> work,
+                      StepPointer after = nullptr);
+
+  /// Runs the step and what it depends on, and nothing else.
+  void finish(const StepPointer& step, Lock& lock);
+  void finish_all(Lock& lock);
+  /// Says no many times before the work runs, so that loops which poll still end.
+  bool poll(const StepPointer& step);
+  void release(Step& held);
+
+  std::size_t stream_count() const { return created_; }
+
+ private:
+  struct Queue {
+    int device;
+    bool blocking;  // Whether it synchronises with the legacy stream.
+    StepPointer tail{};
+  };
+
+  Queue& queue(detail::StreamRef stream);
+  /// Returns the held step that stopped it, if any.
+  static StepPointer advance(const StepPointer& goal);
+
+  std::map<std::pair<int, std::uintptr_t>, Queue> queues_;
+  std::vector<StepPointer> orphans_;  // The last steps of destroyed streams.
+  std::uintptr_t last_handle_ = 16;
+  std::size_t created_ = 0;
+  std::condition_variable released_;
+};
+
+}  // namespace tonnage::simulated

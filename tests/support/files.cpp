@@ -1,0 +1,64 @@
+#include "support/files.hpp"
+
+#include <cerrno>
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <sstream>
+#include <tonnage/error.hpp>
+
+namespace tonnage::test {
+
+namespace fs = std::filesystem;
+
+TemporaryFolder::TemporaryFolder() {
+  std::string name = fs::temp_directory_path() / "tonnage-test-XXXXXX";
+  if (mkdtemp(name.data()) == nullptr) {
+    throw SystemError(name, errno);
+  }
+  path_ = name;
+}
+
+TemporaryFolder::~TemporaryFolder() {
+  std::error_code error;
+  fs::remove_all(path_, error);
+  EXPECT_FALSE(error) << error.message();
+}
+
+fs::path TemporaryFolder::write(const std::string& name, std::string_view contents) const {
+  std::ofstream file(path_ / name, std::ios::binary);
+  EXPECT_TRUE(file << contents << std::flush) << name;
+  return path_ / name;
+}
+
+std::string read_file(const fs::path& path) {
+  std::ostringstream text;
+  text << std::ifstream(path, std::ios::binary).rdbuf();
+  return text.str();
+}
+
+std::string safetensors_with_header(std::string_view header, std::string_view data) {
+  const std::uint64_t length = header.size();
+  return std::string(reinterpret_cast<const char*>(&length), sizeof(length))
+      .append(header)
+      .append(data);
+}
+
+std::string safetensors_of(const std::vector<Tensor>& tensors, std::size_t misalignment) {
+  auto header = nlohmann::json::object();
+  std::string data;
+  for (const Tensor& tensor : tensors) {
+    header[tensor.name] = {{"dtype", tensor.dtype},
+                           {"shape", tensor.shape},
+                           {"data_offsets", {data.size(), data.size() + tensor.data.size()}}};
+    data.append(reinterpret_cast<const char*>(tensor.data.data()), tensor.data.size());
+  }
+  std::string text = header.dump();
+  text.append(8 - text.size() % 8 + misalignment, ' ');
+  return safetensors_with_header(text, data);
+}
+
+std::size_t open_descriptors() {
+  return static_cast<std::size_t>(std::distance(fs::directory_iterator("/proc/self/fd"), {}));
+}
+
+}  // namespace tonnage::test

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <tonnage/array.hpp>
+#include <vector>
+
+#include "support/cases.hpp"
+
+namespace tonnage::test {
+
+/// A new folder, removed with all that is in it.
+class TemporaryFolder {
+ public:
+  TemporaryFolder();
+  TemporaryFolder(const TemporaryFolder&) = delete;
+  TemporaryFolder& operator=(const TemporaryFolder&) = delete;
+  ~TemporaryFolder();
+
+  const std::filesystem::path& path() const { return path_; }
+  std::filesystem::path write(const std::string& name, std::string_view contents) const;
+
+ private:
+  std::filesystem::path path_;
+};
+
+std::string read_file(const std::filesystem::path& path);
+
+struct Tensor {
+  std::string name;
+  std::string dtype;  // As safetensors names it.
+  Shape shape;
+  Bytes data;
+};
+
+/// The contents of a file with this header, whatever it says.
+std::string safetensors_with_header(std::string_view header, std::string_view data = {});
+
+/// The contents of a valid file, whose data starts `misalignment` bytes past a multiple of 8.
+std::string safetensors_of(const std::vector<Tensor>& tensors, std::size_t misalignment = 0);
+
+std::size_t open_descriptors();
+
+}  // namespace tonnage::test
