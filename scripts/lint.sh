@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# Checks format and lint of all tracked code. Usage: lint.sh BUILD_DIR
+set -euo pipefail
+build=$1
+
+scripts/install_packages.sh git clang-format clang-tidy python3-venv
+if [[ ! -x build/lint-venv/bin/ruff ]]; then
+  echo "Installing with pip, into build/lint-venv: ruff"
+  python3 -m venv build/lint-venv
+  build/lint-venv/bin/pip install --quiet ruff
+fi
+
+git ls-files '*.cpp' '*.hpp' '*.cu' '*.cuh' | xargs clang-format --dry-run --Werror
+build/lint-venv/bin/ruff format --check
+build/lint-venv/bin/ruff check
+
+# clang can't parse current CUDA headers as device code, so nvcc's warnings cover the .cu files.
+skipped='^$'
+grep -q 'cuda/backend.cpp' "$build/compile_commands.json" || skipped='cuda/'
+git ls-files '*.cpp' | grep -v "$skipped" |
+  xargs -P "$(nproc)" -n 1 clang-tidy --quiet -p "$build" 2> >(grep -v 'warnings generated' >&2)
