@@ -95,8 +95,8 @@ constexpr bool is_real_float(DType dtype) {
 template <template <class, class> class Kernel>
 constexpr auto pair_table() {
   return []<std::size_t... Pair>(std::index_sequence<Pair...>) {
-    return std::array{
-        Kernel<ElementAt<Pair / dtype_count>, ElementAt<Pair % dtype_count>>::value...};
+    return std::to_array(
+        {Kernel<ElementAt<Pair / dtype_count>, ElementAt<Pair % dtype_count>>::value...});
   }
   (std::make_index_sequence<dtype_count * dtype_count>());
 }

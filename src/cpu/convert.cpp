@@ -15,6 +15,8 @@ namespace tonnage::cpu {
 namespace {
 
 constexpr std::size_t max_element_size = 16;
+/// A copy this large is unlikely to find its source in the core's own cache.
+constexpr std::size_t prefetching_bytes = 256 * detail::kib;
 /// Small enough to stay in the first-level cache, and for reads and writes to overlap in time.
 constexpr std::size_t block_bytes = 1024;
 static_assert(block_bytes % (group_size * max_element_size) == 0);
@@ -24,12 +26,12 @@ std::size_t head_bytes(const std::byte* dst, std::size_t bytes) {
   return std::min(bytes, (0 - detail::address(dst)) % line_bytes);
 }
 
-void stream_bytes(const Kernels& simd, std::byte* dst, const std::byte* src, std::size_t bytes) {
+void copy_bytes(LineKernel kernel, std::byte* dst, const std::byte* src, std::size_t bytes) {
   const std::size_t head = head_bytes(dst, bytes);
   const std::size_t lines = (bytes - head) / line_bytes;
   const std::size_t tail = head + lines * line_bytes;
   std::memcpy(dst, src, head);
-  simd.stream_lines(dst + head, src + head, line_bytes, lines);
+  kernel(dst + head, src + head, line_bytes, lines);
   std::memcpy(dst + tail, src + tail, bytes - tail);
 }
 
@@ -92,7 +94,9 @@ void convert(const Span& dst, const Span& src, Stores stores) {
   DType from = src.dtype();
   if (to == from) {
     if (stores == Stores::streaming) {
-      stream_bytes(simd, out, in, dst.nbytes());
+      copy_bytes(simd.stream_lines, out, in, dst.nbytes());
+    } else if (dst.nbytes() >= prefetching_bytes) {
+      copy_bytes(simd.copy_lines, out, in, dst.nbytes());
     } else {
       std::memcpy(out, in, dst.nbytes());
     }

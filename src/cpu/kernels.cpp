@@ -21,6 +21,16 @@ HWY_INLINE void prefetch_ahead(const std::byte* src) {
   __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(src) + 4096), 0, 2);
 }
 
+/// Takes a line that is soon to be written away from the cache that holds it.
+HWY_INLINE void claim_ahead(std::byte* dst) {
+  const std::uintptr_t line = reinterpret_cast<std::uintptr_t>(dst) + 1024;
+#if HWY_ARCH_X86  // The builtin gives a plain prefetch, as Highway's targets don't enable this one.
+  asm volatile("prefetchw (%0)" : : "r"(line));
+#else
+  __builtin_prefetch(reinterpret_cast<void*>(line), 1);  // NOLINT(*-int-to-ptr)
+#endif
+}
+
 template <class To, class From>
 void convert_groups(std::byte* dst, const std::byte* src, std::size_t count) {
   constexpr bool on_bits =
@@ -34,6 +44,7 @@ void convert_groups(std::byte* dst, const std::byte* src, std::size_t count) {
     if constexpr (detail::is_complex<From>) {
       prefetch_ahead(from + sizeof(Part<From>) * hn::Lanes(d));
     }
+    claim_ahead(dst + index * sizeof(To));
     pack<To>(convert_vector<Part<To>, From>(d, from), dst + index * sizeof(To));
   }
 }
@@ -49,22 +60,27 @@ requires(std::is_same_v<To, From> ||
   static constexpr ConvertKernel value = nullptr;
 };
 
-void stream_lines(std::byte* dst, const std::byte* src, std::size_t src_step, std::size_t lines) {
+template <bool Streaming>
+void copy_lines(std::byte* dst, const std::byte* src, std::size_t src_step, std::size_t lines) {
   constexpr std::size_t words = line_bytes / sizeof(std::uint64_t);
   const hn::CappedTag<std::uint64_t, words> d;
   for (std::size_t line = 0; line < lines; ++line) {
     const std::byte* const from = src + line * src_step;
     auto* const to = reinterpret_cast<std::uint64_t*>(dst + line * line_bytes);
     prefetch_ahead(from);
+    if constexpr (!Streaming) {
+      claim_ahead(dst + line * line_bytes);
+    }
     for (std::size_t word = 0; word < words; word += hn::Lanes(d)) {
-      hn::Stream(hn::LoadU(d, reinterpret_cast<const std::uint64_t*>(from) + word), d, to + word);
+      const auto bits = hn::LoadU(d, reinterpret_cast<const std::uint64_t*>(from) + word);
+      Streaming ? hn::Stream(bits, d, to + word) : hn::Store(bits, d, to + word);
     }
   }
 }
 
 const Kernels* target_kernels() {
   static const Kernels table{hwy::TargetName(HWY_TARGET), detail::pair_table<Convert>(),
-                             &stream_lines};
+                             &copy_lines<false>, &copy_lines<true>};
   return &table;
 }
 

@@ -14,13 +14,17 @@ inline constexpr std::size_t line_bytes = 64;
 
 using ConvertKernel = void (*)(std::byte* dst, const std::byte* src, std::size_t count);
 
+/// Writes whole, aligned cache lines. `src` advances by `src_step` for each.
+using LineKernel = void (*)(std::byte* dst, const std::byte* src, std::size_t src_step,
+                            std::size_t lines);
+
 struct Kernels {
   const char* target;
   /// By `pair_index`. Null for one dtype twice, and for two complex dtypes.
   std::array<ConvertKernel, detail::dtype_count * detail::dtype_count> convert;
-  /// Writes whole, aligned cache lines past the caches. `src` advances by `src_step` for each.
-  void (*stream_lines)(std::byte* dst, const std::byte* src, std::size_t src_step,
-                       std::size_t lines);
+  LineKernel copy_lines;
+  /// Writes past the caches.
+  LineKernel stream_lines;
 };
 
 /// Those of the best target that this processor supports.

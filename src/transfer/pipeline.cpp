@@ -34,7 +34,7 @@ void upload_chunk(std::span<const Piece> pieces, std::span<const Segment> chunk,
   for (const Segment& segment : chunk) {
     const Piece& piece = pieces[segment.piece];
     const Span staged = in_pinned(slot, segment, link_dtype(piece));
-    piece.src.read(staged, segment.first, cpu::Stores::streaming);
+    piece.src.read(staged, segment.first, cpu::Stores::cached);
     enqueue(piece.dst.subspan(segment.first, segment.size), staged, slot.stream());
   }
   slot.submit();

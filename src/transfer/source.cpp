@@ -8,8 +8,8 @@
 namespace tonnage::transfer {
 namespace {
 
-/// A file is read through a buffer that stays in the core's own cache. Even without a conversion
-/// that beats reading into a large destination, whose every line the kernel would first fetch.
+/// A file is converted through a buffer that stays in the core's own cache. A large destination is
+/// filled that way too, as the kernel would fetch each of its lines before writing it.
 constexpr std::size_t file_buffer_bytes = 128 * detail::kib;
 
 }  // namespace

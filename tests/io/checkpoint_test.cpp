@@ -156,7 +156,7 @@ TEST_F(Safetensors, ASenselessTensorIsRefusedWithItsCause) {
           {R"("dtype":"U8","shape":[2],"data_offsets":[2,4])", "belong to no tensor"},
           {R"("dtype":"U8","shape":[2],"data_offsets":[0,2])", "the file goes on"},
           {R"("dtype":"U8","shape":[3],"data_offsets":[0,3]},"v":{"dtype":"U8","shape":[2],"data_offsets":[2,4])",
-           "\"w\" and \"v\" overlap"}}) {
+           R"("w" and "v" overlap)"}}) {
     expect_refused(with_tensor(fields), cause);
   }
 }

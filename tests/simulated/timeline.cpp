@@ -76,7 +76,7 @@ StepPointer Timeline::enqueue(StreamRef stream, std::function<void()> work, Step
 
 StepPointer Timeline::advance(const StepPointer& goal) {
   for (std::vector<StepPointer> path{goal}; !path.empty();) {
-    const StepPointer step = path.back();
+    StepPointer step = path.back();
     if (!step || step->done) {
       path.pop_back();
       continue;
