@@ -15,9 +15,10 @@ all: configure
 deps:
 	@scripts/install_packages.sh g++ cmake ninja-build libhwy-dev libfmt-dev nlohmann-json3-dev \
 	  libcli11-dev libgtest-dev libgmock-dev
+	@cmake -P cmake/require_version.cmake
 
 configure: deps
-	cmake --preset $(PRESET)
+	cmake --preset $(PRESET) $(CMAKE_FLAGS)
 
 demo: configure
 	cmake --build $(BUILD) --target tonnage_command make_demo_checkpoint

@@ -1,6 +1,7 @@
-add_library(tonnage_synthetic OBJECT synthetic.cpp)
-target_include_directories(tonnage_synthetic PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(tonnage_synthetic PUBLIC tonnage_internal nlohmann_json::nlohmann_json)
+# What the command shares with the demo and the benchmarks.
+add_library(tonnage_tools STATIC replay/trace.cpp synthetic.cpp)
+target_include_directories(tonnage_tools PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(tonnage_tools PUBLIC tonnage_internal nlohmann_json::nlohmann_json)
 
 add_executable(
   tonnage_command
@@ -11,10 +12,12 @@ add_executable(
   bench/bench.cpp
   bench/gpu_rows.cpp
   bench/host_rows.cpp
-  bench/measure.cpp)
+  bench/measure.cpp
+  replay/plot.cpp
+  replay/replay.cpp)
 set_target_properties(tonnage_command PROPERTIES OUTPUT_NAME tonnage)
 target_compile_definitions(tonnage_command PRIVATE TONNAGE_VERSION="${PROJECT_VERSION}")
-target_link_libraries(tonnage_command PRIVATE tonnage_synthetic CLI11::CLI11)
+target_link_libraries(tonnage_command PRIVATE tonnage_tools CLI11::CLI11)
 
 add_executable(make_demo_checkpoint make_demo_checkpoint.cpp)
-target_link_libraries(make_demo_checkpoint PRIVATE tonnage_synthetic)
+target_link_libraries(make_demo_checkpoint PRIVATE tonnage_tools)

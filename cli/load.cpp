@@ -5,6 +5,7 @@
 #include "core/backend.hpp"
 #include "core/dtype_traits.hpp"
 #include "core/text.hpp"
+#include "io/load_dtype.hpp"
 #include "stopwatch.hpp"
 #include "verbs.hpp"
 
@@ -40,6 +41,12 @@ Report load(const std::string& path, const LoadOptions& options) {
     converted += array.dtype() != tensor.dtype ? 1 : 0;
     narrowed |= array.nbytes() < tensor.nbytes;
     has_fp8 |= detail::is_real_float(tensor.dtype) && element_size(tensor.dtype) == 1;
+  }
+  for (const std::string& pattern : options.keep) {
+    if (std::none_of(arrays.begin(), arrays.end(),
+                     [&](const auto& entry) { return io::matches(pattern, entry.first); })) {
+      fmt::print(stderr, "tonnage: note: --keep {} matches no tensor\n", detail::quote(pattern));
+    }
   }
   if (has_fp8 && narrowed && options.keep.empty()) {
     fmt::print(stderr,

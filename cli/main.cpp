@@ -7,6 +7,7 @@
 
 #include "core/sizes.hpp"
 #include "core/text.hpp"
+#include "replay/trace.hpp"
 #include "verbs.hpp"
 
 namespace tonnage::cli {
@@ -27,9 +28,11 @@ int run(int argc, char** argv) {
   app.require_subcommand(0, 1);
 
   bool as_json = false;
+  app.add_flag("--json", as_json, "Print JSON");
+  app.fallthrough();
   const auto verb = [&](const char* name, const char* description, std::function<Report()> action) {
     CLI::App* const command = app.add_subcommand(name, description);
-    command->add_flag("--json", as_json, "Print JSON");
+
     command->callback([&as_json, action = std::move(action)] { print(action(), as_json); });
     return command;
   };
@@ -62,10 +65,34 @@ int run(int argc, char** argv) {
       ->add_option("--mib", mebibytes, "The size of each copy in MiB; the targets are for 1024")
       ->check(CLI::Range(1, 1 << 20));
 
+  ReplayOptions replaying;
+  CLI::App* const replay_verb =
+      verb("replay", "Replay an allocation trace on a pool, and report the memory it took",
+           [&] { return replay(path, replaying); });
+  replay_verb->add_option("TRACE", path, "A CSV file with the columns op, id and bytes")
+      ->required();
+  replay_verb->add_option_function<std::string>(
+      "--device", [&](const std::string& text) { replaying.device = Device::parse(text); },
+      "cpu (the default, which touches no page), pinned, cuda or cuda:N");
+  replay_verb
+      ->add_option_function<std::string>(
+          "--limit",
+          [&](const std::string& text) { replaying.limit = parse_count(text, "--limit"); },
+          "The most that the pool may reserve")
+      ->type_name("BYTES");
+  replay_verb->add_option("--plot", replaying.plot, "Draw live and reserved memory over time")
+      ->type_name("FILE.svg");
+
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& help) {
     return app.exit(help);
+  } catch (const CLI::ExtrasError&) {
+    if (!app.get_subcommands().empty()) {
+      throw;
+    }
+    throw ValueError(fmt::format("unknown verb {}; `tonnage --help` lists them",
+                                 detail::quote(app.remaining().at(0))));
   }
   if (app.get_subcommands().empty()) {
     throw ValueError("no verb was given; `tonnage --help` lists them");

@@ -14,9 +14,16 @@ struct Report {
   std::string text;
 };
 
+struct ReplayOptions {
+  Device device = Device::cpu();
+  std::optional<std::size_t> limit;
+  std::string plot;  // Empty for none.
+};
+
 Report info();
 Report inspect(const std::string& path);
 Report load(const std::string& path, const LoadOptions& options);
+Report replay(const std::string& path, const ReplayOptions& options);
 /// `bytes` is the size of the wider side of each timed copy.
 Report bench(std::size_t bytes);
 

@@ -28,6 +28,8 @@ if(NOT CMAKE_CUDA_COMPILER)
 endif()
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+message(STATUS "Tonnage: if nvcc refuses this system's compiler below, build without CUDA: "
+               "-DTONNAGE_CUDA=OFF, or make CMAKE_FLAGS=-DTONNAGE_CUDA=OFF")
 enable_language(CUDA)
 
 set(CMAKE_CUDA_STANDARD 20)

@@ -4,18 +4,20 @@ set -euo pipefail
 build=$1
 
 scripts/install_packages.sh git clang-format clang-tidy python3-venv
-if [[ ! -x build/lint-venv/bin/ruff ]]; then
-  echo "Installing with pip, into build/lint-venv: ruff"
+if [[ ! -x build/lint-venv/bin/mypy ]]; then
+  echo "Installing with pip, into build/lint-venv: ruff mypy"
   python3 -m venv build/lint-venv
-  build/lint-venv/bin/pip install --quiet ruff
+  build/lint-venv/bin/pip install --quiet ruff mypy
 fi
 
 git ls-files '*.cpp' '*.hpp' '*.cu' '*.cuh' | xargs clang-format --dry-run --Werror
 build/lint-venv/bin/ruff format --check
 build/lint-venv/bin/ruff check
+build/lint-venv/bin/mypy --strict benchmarks
 
 # clang can't parse current CUDA headers as device code, so nvcc's warnings cover the .cu files.
-skipped='^$'
-grep -q 'cuda/backend.cpp' "$build/compile_commands.json" || skipped='cuda/'
-git ls-files '*.cpp' | grep -v "$skipped" |
+# The rivals' adapters need those libraries' headers.
+skipped='rivals/'
+grep -q 'cuda/backend.cpp' "$build/compile_commands.json" || skipped='cuda/|benchmarks/'
+git ls-files '*.cpp' | grep -Ev "$skipped" |
   xargs -P "$(nproc)" -n 1 clang-tidy --quiet -p "$build" 2> >(grep -v 'warnings generated' >&2)

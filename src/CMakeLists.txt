@@ -3,20 +3,38 @@ add_library(
   tonnage_common OBJECT
   core/device.cpp
   core/dtype.cpp
+  core/fence.cpp
   core/scalar.cpp
   core/sizes.cpp
   core/span.cpp
   core/stream.cpp
   core/text.cpp
+  cpu/affinity.cpp
   cpu/convert.cpp
   cpu/file.cpp
   cpu/kernels.cpp
   cpu/pages.cpp
   cpu/workers.cpp
   memory/block.cpp
-  memory/default_allocators.cpp
+  memory/cuda_allocators.cpp
+  memory/defaults.cpp
   memory/deferred.cpp
+  memory/free_ranges.cpp
+  memory/guard.cpp
+  memory/limit.cpp
+  memory/mapped_pages.cpp
+  memory/memory_resource.cpp
+  memory/page_sources.cpp
+  memory/pages.cpp
   memory/pinned_pages.cpp
+  memory/pinning.cpp
+  memory/pool.cpp
+  memory/pool_reclaim.cpp
+  memory/recorder.cpp
+  memory/segments.cpp
+  memory/shelves.cpp
+  memory/statistics.cpp
+  memory/wrapper.cpp
   transfer/chunks.cpp
   transfer/host.cpp
   transfer/pipeline.cpp
@@ -27,6 +45,7 @@ add_library(
   storage/array.cpp
   storage/body.cpp
   storage/copy.cpp
+  storage/resize.cpp
   storage/storage.cpp
   io/checkpoint.cpp
   io/load_dtype.cpp
@@ -35,14 +54,15 @@ add_library(
 target_include_directories(tonnage_common PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(
   tonnage_common
-  PUBLIC fmt::fmt hwy::hwy Threads::Threads
+  PUBLIC fmt::fmt hwy::hwy Threads::Threads ${CMAKE_DL_LIBS}
   PRIVATE nlohmann_json::nlohmann_json)
 
 add_library(tonnage_backend OBJECT)
 target_link_libraries(tonnage_backend PUBLIC tonnage_common)
 if(TONNAGE_HAS_CUDA)
-  target_sources(tonnage_backend PRIVATE cuda/backend.cpp cuda/convert.cu cuda/driver.cpp cuda/fill.cu)
-  target_link_libraries(tonnage_backend PUBLIC CUDA::cudart_static ${CMAKE_DL_LIBS})
+  target_sources(tonnage_backend PRIVATE cuda/backend.cpp cuda/capture.cpp cuda/convert.cu
+                                         cuda/driver.cpp cuda/fill.cu cuda/pages.cpp)
+  target_link_libraries(tonnage_backend PUBLIC CUDA::cudart_static)
 else()
   target_sources(tonnage_backend PRIVATE cuda/absent.cpp)
 endif()

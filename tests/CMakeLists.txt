@@ -19,11 +19,15 @@ endfunction()
 tonnage_add_tests(
   host
   SOURCES cli/command_test.cpp
+          cli/replay_test.cpp
           core/names_test.cpp
           core/scalar_test.cpp
           cpu/convert_test.cpp
           cpu/workers_test.cpp
           io/checkpoint_test.cpp
+          memory/free_ranges_test.cpp
+          memory/host_pool_test.cpp
+          memory/wrappers_test.cpp
           storage/storage_test.cpp
           transfer/plan_test.cpp
   LIBRARIES tonnage_internal)
@@ -31,7 +35,15 @@ target_compile_definitions(host_tests PRIVATE TONNAGE_COMMAND="$<TARGET_FILE:ton
 add_dependencies(host_tests tonnage_command)
 
 # One suite, linked once with the simulated device and once with CUDA.
-add_library(contract OBJECT contract/convert_test.cpp contract/order_test.cpp contract/storage_test.cpp)
+add_library(
+  contract OBJECT
+  contract/allocator_test.cpp
+  contract/capture_test.cpp
+  contract/convert_test.cpp
+  contract/model.cpp
+  contract/order_test.cpp
+  contract/pool_test.cpp
+  contract/storage_test.cpp)
 target_link_libraries(contract PUBLIC test_support)
 
 tonnage_add_tests(
@@ -40,7 +52,10 @@ tonnage_add_tests(
   LIBRARIES contract tonnage_common)
 
 if(TONNAGE_HAS_CUDA)
-  tonnage_add_tests(cuda SOURCES cuda/gpu.cu cuda/process_test.cpp LIBRARIES contract tonnage_internal)
+  tonnage_add_tests(
+    cuda
+    SOURCES cuda/gpu.cu cuda/process_test.cpp cuda/thrust_test.cu
+    LIBRARIES contract tonnage_internal)
 else()
   add_test(NAME cuda.NeedsTheToolkit COMMAND ${CMAKE_COMMAND} -E echo "skipped: built without CUDA")
   set_tests_properties(cuda.NeedsTheToolkit PROPERTIES SKIP_REGULAR_EXPRESSION skipped)

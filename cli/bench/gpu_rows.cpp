@@ -5,7 +5,7 @@
 #include <tonnage/copy.hpp>
 
 #include "bench/rows.hpp"
-#include "core/backend.hpp"
+#include "core/stream_state.hpp"
 
 namespace tonnage::cli {
 namespace {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstddef>
-#include <memory>
 #include <tonnage/export.hpp>
 #include <tonnage/storage.hpp>
 #include <vector>
@@ -11,7 +10,7 @@ namespace tonnage {
 /// Lengths of the axes, slowest first. An empty shape is one element.
 using Shape = std::vector<std::size_t>;
 
-/// A Storage with a contiguous, row-major shape. The storage can't be resized while it lives.
+/// A view of a whole Storage, with a contiguous, row-major shape.
 class TONNAGE_API Array {
  public:
   /// The elements are not initialised.
@@ -19,8 +18,15 @@ class TONNAGE_API Array {
   /// Shares the elements. Throws ValueError unless the shape has exactly as many.
   Array(const Storage& storage, Shape shape);
 
-  const Storage& storage() const noexcept { return storage_; }
-  const Shape& shape() const noexcept { return shape_; }
+  const Storage& storage() const& noexcept { return storage_; }
+  const Shape& shape() const& noexcept { return shape_; }
+  // A temporary gives copies, which outlive it.
+  Storage storage() const&& { return storage_; }
+  Shape shape() const&& { return shape_; }
+  /// So that `copy` takes an Array.
+  operator const Storage&() const noexcept {
+    return storage_;
+  }  // NOLINT(google-explicit-constructor)
   std::size_t size() const noexcept { return storage_.size(); }
   std::size_t nbytes() const noexcept { return storage_.nbytes(); }
   DType dtype() const noexcept { return storage_.dtype(); }
@@ -38,7 +44,6 @@ class TONNAGE_API Array {
  private:
   Storage storage_;
   Shape shape_;
-  std::shared_ptr<const detail::Lease> lease_;
 };
 
 }  // namespace tonnage

@@ -42,10 +42,13 @@ class TONNAGE_API Checkpoint {
   ~Checkpoint() = default;
 
   /// In the order of their data in the file.
-  const std::vector<TensorInfo>& tensors() const noexcept;
-  const std::map<std::string, std::string>& metadata() const noexcept;
+  const std::vector<TensorInfo>& tensors() const& noexcept;
+  const std::map<std::string, std::string>& metadata() const& noexcept;
+  // A temporary gives copies, so that a loop over `Checkpoint(path).tensors()` is safe.
+  std::vector<TensorInfo> tensors() const&& { return tensors(); }
+  std::map<std::string, std::string> metadata() const&& { return metadata(); }
 
-  /// Loads every tensor into memory of its own. After an error nothing stays allocated.
+  /// Loads every tensor into memory of its own. After an error all of it is freed.
   std::map<std::string, Array> load(const LoadOptions& options = {}) const;
 
  private:

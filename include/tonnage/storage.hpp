@@ -25,7 +25,8 @@ class Lease;
 /// stream.
 class TONNAGE_API Storage {
  public:
-  explicit Storage(DType dtype = DType::float32, Device device = Device::cpu());
+  Storage() : Storage(DType::float32) {}
+  explicit Storage(DType dtype, Device device = Device::cpu());
   /// The elements are not initialised.
   Storage(std::size_t size, DType dtype, Device device = Device::cpu(), const Stream& stream = {});
   Storage(std::size_t size, DType dtype, std::shared_ptr<Allocator> allocator,
@@ -34,9 +35,11 @@ class TONNAGE_API Storage {
   Storage(const Span& values, DType dtype, Device device = Device::cpu(),
           const Stream& stream = {});
 
-  // A move is a copy, so that no handle is ever null.
   Storage(const Storage&) = default;
   Storage& operator=(const Storage&) = default;
+  /// A handle that was moved from is an empty view on the host.
+  Storage(Storage&& other) noexcept;
+  Storage& operator=(Storage&& other) noexcept;
   ~Storage() = default;
 
   std::size_t size() const noexcept;
@@ -61,9 +64,13 @@ class TONNAGE_API Storage {
   Storage view(DType dtype) const;
 
   /// Changes the number of elements and keeps the leading ones. Every handle sees the change.
-  /// Throws StateError, changing nothing, on a view, and while a view, an Array or a running call
-  /// uses the storage.
+  /// Throws StateError, changing nothing, on a view. Unless it grows within `reserve`, it does so
+  /// too while a view, an Array, a CUDA graph or a running call uses the storage.
   void resize(std::size_t size, const Stream& stream = {}) const;
+  /// Sets addresses aside, so that no resize up to `max_size` moves the data. This call itself may
+  /// move it, and is then refused as `resize` is. Pinned memory, and allocators that can't map
+  /// pages, take all the memory at once.
+  void reserve(std::size_t max_size, const Stream& stream = {}) const;
 
   /// An independent copy, from the same allocator.
   Storage clone(const Stream& stream = {}) const;

@@ -9,6 +9,7 @@ namespace tonnage {
 namespace detail {
 struct EventState;
 struct StreamState;
+struct StreamAccess;
 }  // namespace detail
 
 /// A point in a stream's work, made by `Stream::record`. A default Event is already done.
@@ -21,6 +22,7 @@ class TONNAGE_API Event {
 
  private:
   friend class Stream;
+  friend struct detail::StreamState;
   std::shared_ptr<const detail::EventState> state_;
 };
 
@@ -55,11 +57,13 @@ class TONNAGE_API Stream {
   Event record() const;
   /// Makes later work on this stream wait for `event`, without blocking the caller.
   void wait(const Event& event) const;
-  /// Whether all the work queued so far is known to be done.
+  /// Whether all the work queued so far is known to be done. This and `synchronize` throw
+  /// StateError while the stream is being captured into a CUDA graph.
   bool idle() const;
   void synchronize() const;
 
  private:
+  friend struct detail::StreamAccess;
   static Stream over(std::shared_ptr<detail::StreamState> state);
   detail::StreamState& state() const;
 

@@ -7,8 +7,12 @@
 #include <tonnage/device.hpp>
 #include <tonnage/dtype.hpp>
 #include <tonnage/error.hpp>
+#include <tonnage/memory_resource.hpp>
+#include <tonnage/pinning.hpp>
+#include <tonnage/pool.hpp>
 #include <tonnage/scalar.hpp>
 #include <tonnage/span.hpp>
 #include <tonnage/storage.hpp>
 #include <tonnage/stream.hpp>
 #include <tonnage/typed_storage.hpp>
+#include <tonnage/wrappers.hpp>

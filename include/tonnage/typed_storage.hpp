@@ -13,11 +13,15 @@ namespace tonnage {
 template <Element T>
 class TypedStorage : public Storage {
  public:
-  explicit TypedStorage(Device device = Device::cpu()) : Storage(dtype_of<T>, device) {}
+  TypedStorage() : Storage(dtype_of<T>) {}
+  explicit TypedStorage(Device device) : Storage(dtype_of<T>, device) {}
 
   /// The elements are not initialised.
   explicit TypedStorage(std::size_t size, Device device = Device::cpu(), const Stream& stream = {})
       : Storage(size, dtype_of<T>, device, stream) {}
+
+  TypedStorage(std::size_t size, std::shared_ptr<Allocator> allocator, const Stream& stream = {})
+      : Storage(size, dtype_of<T>, std::move(allocator), stream) {}
 
   explicit TypedStorage(std::span<const T> values, Device device = Device::cpu(),
                         const Stream& stream = {})

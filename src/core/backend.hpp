@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <tonnage/device.hpp>
 #include <tonnage/scalar.hpp>
@@ -25,6 +26,9 @@ struct EventRef {
   void* handle;
 };
 
+/// cudaMalloc, cudaMallocAsync and cudaMallocManaged.
+enum class Heap { plain, ordered, managed };
+
 struct GpuInfo {
   std::string name;
   std::string architecture;
@@ -46,12 +50,26 @@ class Backend {
   virtual std::size_t free_bytes(int device) = 0;
 
   /// Memory for work on `stream`, aligned to 256 bytes. Null if the device is full.
-  virtual void* allocate(std::size_t bytes, StreamRef stream) = 0;
-  /// Frees after the work queued on `stream`.
-  virtual void deallocate(void* data, StreamRef stream) = 0;
+  virtual void* allocate(Heap heap, std::size_t bytes, StreamRef stream) = 0;
+  /// `Heap::ordered` frees after the work queued on `stream`. The others wait for the whole GPU.
+  virtual void deallocate(Heap heap, void* data, StreamRef stream) = 0;
+
+  // Addresses and sizes here are multiples of `page_bytes`. None of these calls waits for work.
+
+  virtual bool maps_pages(int device) = 0;
+  /// Addresses with no memory behind them. Null if there are too few.
+  virtual void* reserve(std::size_t bytes, int device) = 0;
+  /// Takes a whole reservation, with nothing mapped in it.
+  virtual void unreserve(void* data, std::size_t bytes, int device) = 0;
+  /// False if the device is full.
+  virtual bool map(void* data, std::size_t bytes, int device) = 0;
+  /// Takes exactly what one `map` was given, which no queued work may still use.
+  virtual void unmap(void* data, std::size_t bytes, int device) = 0;
+
   /// Lets every GPU reach host pages at their own address. False if the system refuses.
   /// `device` is one that the caller uses anyway, so that no other gets a context.
   virtual bool pin(void* data, std::size_t bytes, int device) = 0;
+  /// Waits for the whole GPU.
   virtual void unpin(void* data, int device) = 0;
 
   /// Loads the kernels, once for each GPU. CUDA would load each at its first launch, and that
@@ -63,6 +81,10 @@ class Backend {
   virtual void destroy(StreamRef stream) = 0;
   virtual bool idle(StreamRef stream) = 0;
   virtual void synchronize(StreamRef stream) = 0;
+  /// Also true of the legacy stream while one that it synchronises with is being captured.
+  virtual bool capturing(StreamRef stream) = 0;
+  /// Expires once the graph that `stream` is being captured into can no longer run.
+  virtual std::weak_ptr<const void> graph_token(StreamRef stream) = 0;
 
   virtual EventRef create_event(int device) = 0;
   virtual void destroy(EventRef event) = 0;
@@ -89,8 +111,6 @@ Backend& backend();
 
 /// Gives `cuda` its index. Throws DeviceError if the device needs a GPU that isn't there.
 Device resolve(Device device);
-
-inline StreamRef native(const Stream& stream) { return {stream.device().index(), stream.handle()}; }
 
 /// Queues a copy between sides that the stream's GPU can reach. The copy engine takes it if it
 /// can, which leaves the multiprocessors to the caller's work.

@@ -2,13 +2,17 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
+#include <bit>
 #include <tonnage/error.hpp>
 
 namespace tonnage::detail {
 
+void refuse_bytes(std::size_t bytes) {
+  throw ValueError(fmt::format("a block of {} bytes overflows the limit of 2^63 - 1", bytes));
+}
+
 std::size_t byte_size(std::size_t size, DType dtype) {
-  if (size > max_bytes / element_size(dtype)) {
+  if (size > max_bytes >> std::countr_zero(element_size(dtype))) {
     throw ValueError(
         fmt::format("{} elements of {} overflow the limit of 2^63 - 1 bytes", size, name(dtype)));
   }
@@ -16,12 +20,9 @@ std::size_t byte_size(std::size_t size, DType dtype) {
 }
 
 std::optional<std::size_t> element_count(std::span<const std::size_t> shape, DType dtype) {
-  if (std::find(shape.begin(), shape.end(), 0) != shape.end()) {
-    return 0;
-  }
   std::size_t count = 1;
   for (const std::size_t length : shape) {
-    if (length > max_bytes / element_size(dtype) / count) {
+    if (count != 0 && length > max_bytes / element_size(dtype) / count) {
       return std::nullopt;
     }
     count *= length;

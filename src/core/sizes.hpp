@@ -12,6 +12,9 @@ namespace tonnage::detail {
 inline constexpr std::size_t kib = 1024;
 inline constexpr std::size_t mib = 1024 * kib;
 
+/// The unit in which GPUs map memory, and the size of the host's huge pages.
+inline constexpr std::size_t page_bytes = 2 * mib;
+
 /// No block is larger. That leaves room to round any size up without overflow.
 inline constexpr std::size_t max_bytes = PTRDIFF_MAX;
 
@@ -25,6 +28,16 @@ constexpr std::size_t round_up(std::size_t value, std::size_t unit) {
 
 inline std::uintptr_t address(const void* pointer) {
   return reinterpret_cast<std::uintptr_t>(pointer);
+}
+
+[[noreturn]] void refuse_bytes(std::size_t bytes);
+
+/// Throws ValueError above `max_bytes`.
+inline std::size_t checked_bytes(std::size_t bytes) {
+  if (bytes > max_bytes) {
+    refuse_bytes(bytes);
+  }
+  return bytes;
 }
 
 /// The bytes in `size` elements. Throws ValueError above `max_bytes`.

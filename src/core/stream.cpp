@@ -6,51 +6,26 @@
 #include <tonnage/error.hpp>
 #include <tonnage/stream.hpp>
 #include <unordered_map>
+#include <vector>
 
-#include "core/backend.hpp"
 #include "core/cleanup.hpp"
+#include "core/stream_state.hpp"
 
 namespace tonnage {
-namespace detail {
-
-struct EventState {
-  explicit EventState(int device) : ref(backend().create_event(device)) {}
-  EventState(const EventState&) = delete;
-  EventState& operator=(const EventState&) = delete;
-  ~EventState() {
-    attempt([&] { backend().destroy(ref); });
-  }
-
-  EventRef ref;
-};
-
-struct StreamState {
-  explicit StreamState(StreamRef ref) : ref(ref) {}
-  StreamState(const StreamState&) = delete;
-  StreamState& operator=(const StreamState&) = delete;
-  ~StreamState();
-
-  StreamRef ref;
-  bool owned = false;
-  std::uint64_t thread = 0;  // Whose default stream this is, or 0.
-
-  std::mutex mutex;  // Keeps `forget` from returning while another thread uses the handle.
-  std::atomic<bool> forgotten = false;
-  Event last_work;  // Stands in for a forgotten stream.
-};
-
-}  // namespace detail
-
 namespace {
 
 using detail::Backend;
 using detail::backend;
 using detail::StreamState;
 
+constexpr const char* legacy_is_unusable =
+    "the legacy default stream can't be used while a stream that it synchronises with is being "
+    "captured in a CUDA graph; give the call a stream";
+
 /// Gives each stream one state, so that handles compare equal and `forget` reaches them all.
 struct Registry {
   std::mutex mutex;
-  std::map<int, std::shared_ptr<StreamState>> legacy;
+
   std::unordered_map<void*, std::weak_ptr<StreamState>> by_handle;
 };
 
@@ -59,11 +34,13 @@ Registry& registry() {
   return *instance;
 }
 
-/// Unlike a thread's id, this is never given to a later thread.
-std::uint64_t thread_number() {
-  static std::atomic<std::uint64_t> last = 0;
-  thread_local const std::uint64_t number = ++last;
-  return number;
+const detail::EventState& outside_a_graph(const detail::EventState& event) {
+  if (event.captured) {
+    throw StateError(
+        "this event was recorded during a CUDA graph capture; only a stream in that capture can "
+        "wait for it");
+  }
+  return event;
 }
 
 int gpu_index(Device device) {
@@ -75,7 +52,23 @@ int gpu_index(Device device) {
 
 }  // namespace
 
-detail::StreamState::~StreamState() {
+namespace detail {
+
+std::uint64_t unique_number() {
+  static std::atomic<std::uint64_t> last = 0;
+  return ++last;
+}
+
+std::uint64_t thread_number() {
+  thread_local const std::uint64_t number = unique_number();
+  return number;
+}
+
+EventState::~EventState() {
+  attempt([&] { backend().destroy(ref); });
+}
+
+StreamState::~StreamState() {
   attempt([&] {
     Backend& gpus = backend();  // Throws after a fork, when the lock may be held for good.
     {
@@ -91,11 +84,48 @@ detail::StreamState::~StreamState() {
   });
 }
 
-bool Event::done() const { return !state_ || backend().done(state_->ref); }
+Event StreamState::record() const {
+  if (forgotten) {
+    return last_work;
+  }
+  const auto state = std::make_shared<EventState>(ref.device);
+  state->captured = capturing();
+  if (state->captured && reachable().handle == legacy_handle) {
+    throw StateError(legacy_is_unusable);
+  }
+  backend().record(state->ref, reachable());
+  Event event;
+  event.state_ = state;
+  return event;
+}
+
+StreamRef native(const Stream& stream) {
+  if (!stream.accepts_work()) {
+    const Device device = stream.device();  // Throws for no stream.
+    throw StateError(fmt::format("{}: can't queue work on {}", device.name(),
+                                 state_of(stream).forgotten ? "a stream that was forgotten"
+                                                            : "another thread's default stream"));
+  }
+  return state_of(stream).ref;
+}
+
+void refuse_capture(const Stream& stream, std::string_view what) {
+  if (capturing(stream)) {
+    throw StateError(
+        state_of(stream).reachable().handle == legacy_handle
+            ? legacy_is_unusable
+            : fmt::format("{} can't be captured in a CUDA graph; do it before or after the capture",
+                          what));
+  }
+}
+
+}  // namespace detail
+
+bool Event::done() const { return !state_ || backend().done(outside_a_graph(*state_).ref); }
 
 void Event::synchronize() const {
   if (state_) {
-    backend().synchronize(state_->ref);
+    backend().synchronize(outside_a_graph(*state_).ref);
   }
 }
 
@@ -104,6 +134,7 @@ Stream::Stream(Device device)
   backend().load_kernels(state_->ref.device);
   state_->ref = backend().create_stream(state_->ref.device);
   state_->owned = true;
+  state_->exposed = false;
   const std::lock_guard lock(registry().mutex);
   registry().by_handle[state_->ref.handle] = state_;
 }
@@ -116,12 +147,15 @@ Stream Stream::over(std::shared_ptr<StreamState> state) {
 
 Stream Stream::legacy(Device device) {
   const int index = gpu_index(device);
-  const std::lock_guard lock(registry().mutex);
-  auto& state = registry().legacy[index];
-  if (!state) {
-    state = std::make_shared<StreamState>(detail::StreamRef{index, detail::legacy_handle});
-  }
-  return over(state);
+  static const auto* const states = [] {
+    auto made = std::make_unique<std::vector<StreamState*>>();
+    for (int each = 0; each < backend().device_count(); ++each) {
+      made->push_back(new StreamState({each, detail::legacy_handle}));
+    }
+    return made.release();
+  }();
+  // These live for ever, so their handles count nothing, and threads don't contend to copy them.
+  return over({std::shared_ptr<void>(), states->at(static_cast<std::size_t>(index))});
 }
 
 Stream Stream::per_thread(Device device) {
@@ -131,7 +165,7 @@ Stream Stream::per_thread(Device device) {
   if (!state) {
     backend().load_kernels(index);
     state = std::make_shared<StreamState>(detail::StreamRef{index, detail::per_thread_handle});
-    state->thread = thread_number();
+    state->thread = detail::thread_number();
   }
   return over(state);
 }
@@ -169,6 +203,7 @@ void Stream::forget(void* handle) {
   if (!stream || stream.state_->owned) {
     return;
   }
+  detail::refuse_capture(stream, "forgetting a stream");
   Event last_work = stream.record();
   const std::lock_guard state_lock(stream.state_->mutex);
   stream.state_->last_work = std::move(last_work);
@@ -185,51 +220,45 @@ StreamState& Stream::state() const {
 
 Device Stream::device() const { return Device::cuda(state().ref.device); }
 
-bool Stream::accepts_work() const noexcept {
-  return state_ && !state_->forgotten && (state_->thread == 0 || state_->thread == thread_number());
-}
+bool Stream::accepts_work() const noexcept { return state_ && state_->accepts_work(); }
 
 void* Stream::handle() const {
-  const StreamState& self = state();
-  if (!accepts_work()) {
-    throw StateError(self.forgotten ? "can't queue work on a stream that was forgotten"
-                                    : "can't queue work on another thread's default stream");
-  }
-  return self.ref.handle;
+  state().exposed = true;
+  return detail::native(*this).handle;
 }
 
 Event Stream::record() const {
-  StreamState& self = state();
-  Backend& gpus = backend();
-  const std::lock_guard lock(self.mutex);
-  if (self.forgotten) {
-    return self.last_work;
-  }
-  Event event;
-  event.state_ = std::make_shared<const detail::EventState>(self.ref.device);
-  // Another thread's default stream has no handle here, but the legacy stream waits for it.
-  gpus.record(event.state_->ref,
-              {self.ref.device, accepts_work() ? self.ref.handle : detail::legacy_handle});
-  return event;
+  backend();  // Throws after a fork, when the lock may be held for good.
+  const std::lock_guard lock(state().mutex);
+  return state_->record();
 }
 
 void Stream::wait(const Event& event) const {
   const detail::StreamRef ref = detail::native(*this);
-  if (event.state_) {
-    backend().wait(ref, event.state_->ref);
+  if (!event.state_) {
+    return;
   }
+  if (event.state_->captured) {
+    state_->exposed = true;  // The wait joins this stream to the capture.
+  } else {
+    detail::refuse_capture(*this, "a wait for an event from outside the capture");
+  }
+  backend().wait(ref, event.state_->ref);
 }
 
 bool Stream::idle() const {
   StreamState& self = state();
   Backend& gpus = backend();
   const std::lock_guard lock(self.mutex);
+  detail::refuse_capture(*this, "asking whether a stream is idle");
   return self.forgotten ? self.last_work.done() : accepts_work() && gpus.idle(self.ref);
 }
 
 void Stream::synchronize() const {
+  const StreamState& self = state();
+  detail::refuse_capture(*this, "a wait for a stream");
   if (accepts_work()) {
-    backend().synchronize(state_->ref);
+    backend().synchronize(self.ref);
   } else {
     record().synchronize();
   }

@@ -15,6 +15,9 @@ namespace tonnage::cpu {
 // Delegating makes the destructor run if the body throws.
 File::File(const std::filesystem::path& path) : File() {
   name_ = detail::printable(path.native());
+  if (path.native().find('\0') != std::string::npos) {
+    throw ValueError(fmt::format("{}: a path can't hold a NUL", name_));
+  }
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.
   descriptor_ = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   struct stat status {};

@@ -1,43 +1,55 @@
 #include "cpu/pages.hpp"
 
-#include <fmt/format.h>
 #include <sys/mman.h>
-#include <unistd.h>
+#include <sys/resource.h>
+#include <sys/sysinfo.h>
 
 #include <cerrno>
 #include <tonnage/error.hpp>
 
-#include "core/text.hpp"
-
 namespace tonnage::cpu {
-namespace {
 
-std::byte* map(std::size_t length, std::size_t requested) {
-  void* const data =
-      mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (data == MAP_FAILED) {  // NOLINT(*-int-to-ptr)
-    throw OutOfMemoryError(fmt::format("cpu: can't allocate {}: {}",
-                                       detail::format_bytes(requested),
-                                       std::generic_category().message(errno)));
+std::byte* reserve_pages(std::size_t bytes) {
+  using detail::page_bytes;
+  // Huge pages need an aligned address: map more, and cut both ends.
+  void* const wide = mmap(nullptr, bytes + page_bytes, PROT_NONE,
+                          MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (wide == MAP_FAILED) {  // NOLINT(*-int-to-ptr)
+    return nullptr;
   }
-  return static_cast<std::byte*>(data);
+  const std::size_t before = (0 - detail::address(wide)) % page_bytes;
+  std::byte* const data = static_cast<std::byte*>(wide) + before;
+  unmap_pages(wide, before);
+  unmap_pages(data + bytes, page_bytes - before);
+  // Kernels without transparent huge pages refuse the advice, and small pages serve.
+  static_cast<void>(madvise(data, bytes, MADV_HUGEPAGE));
+  return data;
 }
 
-}  // namespace
+bool commit_pages(void* data, std::size_t bytes) {
+  return mprotect(data, bytes, PROT_READ | PROT_WRITE) == 0;
+}
 
-std::byte* map_pages(std::size_t bytes) {
-  if (bytes < huge_page_bytes || bytes > detail::max_bytes) {
-    return map(bytes, bytes);
+void decommit_pages(void* data, std::size_t bytes) {
+  if (madvise(data, bytes, MADV_DONTNEED) != 0 || mprotect(data, bytes, PROT_NONE) != 0) {
+    throw SystemError("can't give host pages back", errno);
   }
-  // Huge pages need an aligned address: map more, and cut both ends.
-  const std::size_t length = detail::round_up(bytes, static_cast<std::size_t>(getpagesize()));
-  std::byte* const wide = map(length + huge_page_bytes, bytes);
-  const std::size_t before = (0 - detail::address(wide)) % huge_page_bytes;
-  unmap_pages(wide, before);
-  unmap_pages(wide + before + length, huge_page_bytes - before);
-  // Kernels without transparent huge pages refuse the advice, and small pages serve.
-  static_cast<void>(madvise(wide + before, length, MADV_HUGEPAGE));
-  return wide + before;
+}
+
+std::size_t memory_bytes() {
+  struct sysinfo system {};
+  if (sysinfo(&system) != 0) {
+    throw SystemError("can't read the size of the host's memory", errno);
+  }
+  return (system.totalram + system.totalswap) * system.mem_unit;
+}
+
+bool addresses_are_limited() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_AS, &limit) != 0) {
+    throw SystemError("can't read the limit on the address space", errno);
+  }
+  return limit.rlim_cur != RLIM_INFINITY;
 }
 
 void unmap_pages(void* data, std::size_t bytes) noexcept {

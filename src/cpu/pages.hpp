@@ -7,10 +7,21 @@
 
 namespace tonnage::cpu {
 
-inline constexpr std::size_t huge_page_bytes = 2 * detail::mib;
+/// Addresses for huge pages, with no memory behind them. Null if the system has too few.
+/// Sizes and addresses here are multiples of `page_bytes`.
+std::byte* reserve_pages(std::size_t bytes);
 
-/// Fresh pages, huge ones where the size and the system allow. Throws OutOfMemoryError.
-std::byte* map_pages(std::size_t bytes);
+/// Makes reserved pages usable. They take memory when first touched. False if the system refuses.
+bool commit_pages(void* data, std::size_t bytes);
+
+/// Gives the memory back, and keeps the addresses.
+void decommit_pages(void* data, std::size_t bytes);
+
+/// Memory and swap together.
+std::size_t memory_bytes();
+
+/// Whether the process has a cap on its addresses, against which unused ones count too.
+bool addresses_are_limited();
 
 void unmap_pages(void* data, std::size_t bytes) noexcept;
 

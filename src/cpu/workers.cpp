@@ -1,55 +1,20 @@
 #include "cpu/workers.hpp"
 
-#include <fmt/format.h>
 #include <pthread.h>
-#include <sched.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <atomic>
-#include <charconv>
 #include <condition_variable>
 #include <csignal>
-#include <cstdlib>
 #include <memory>
 #include <mutex>
 #include <tonnage/error.hpp>
 #include <vector>
 
-#include "core/text.hpp"
+#include "cpu/affinity.hpp"
 
 namespace tonnage::cpu {
 namespace {
-
-constexpr std::size_t max_threads = 1024;
-
-using CpuMask = std::array<cpu_set_t, 8192 / CPU_SETSIZE>;  // As many CPUs as Linux supports.
-
-/// The main thread's mask. The caller's own may be one core, as OpenMP leaves its threads.
-CpuMask process_affinity() {
-  CpuMask mask{};
-  if (sched_getaffinity(getpid(), sizeof(mask), mask.data()) != 0) {
-    throw SystemError("can't read the process's CPU affinity", errno);
-  }
-  return mask;
-}
-
-std::size_t choose_thread_count(const CpuMask& affinity) {
-  const char* const setting = std::getenv("TONNAGE_NUM_THREADS");  // NOLINT(*-mt-unsafe)
-  const std::string_view text = setting != nullptr ? setting : "";
-  if (text.empty()) {
-    return std::min<std::size_t>(CPU_COUNT_S(sizeof(affinity), affinity.data()), max_threads);
-  }
-  std::size_t count = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), count);
-  if (error != std::errc{} || end != text.data() + text.size() || count < 1 ||
-      count > max_threads) {
-    throw ValueError(fmt::format("TONNAGE_NUM_THREADS is {}, but must be a number from 1 to {}",
-                                 detail::quote(text), max_threads));
-  }
-  return count;
-}
 
 struct Job {
   const std::function<void(std::size_t)>& task;

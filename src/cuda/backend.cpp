@@ -2,36 +2,27 @@
 
 #include <fmt/format.h>
 
-#include <map>
-#include <mutex>
 #include <tonnage/error.hpp>
 
+#include "cuda/capture.hpp"
 #include "cuda/driver.hpp"
 #include "cuda/kernels.hpp"
+#include "cuda/pages.hpp"
 
 namespace tonnage::cuda {
 namespace {
 
 using detail::EventRef;
+using detail::Heap;
 using detail::StreamRef;
 
 cudaStream_t handle(StreamRef stream) { return static_cast<cudaStream_t>(stream.handle); }
 cudaEvent_t handle(EventRef event) { return static_cast<cudaEvent_t>(event.handle); }
 
-/// Calls `function` with the GPU current. Returns false if it gives `tolerated`, and throws for
-/// any other failure.
-template <class Function>
-bool call(int device, const char* name, const Function& function,
-          cudaError_t tolerated = cudaSuccess) {
-  const OnDevice scope(device);
-  const cudaError_t status = function();
-  if (status != cudaSuccess && status != cudaErrorNotReady) {
-    static_cast<void>(cudaGetLastError());  // Or the program's own next check would find it.
-  }
-  if (status != tolerated) {
-    check(status, name, device);
-  }
-  return status == cudaSuccess;
+/// With driver 580, a thread hangs as it exits if cudaFreeAsync is pending on its default stream.
+/// The legacy stream is ordered with that one in both directions, and takes its place.
+cudaStream_t for_ordered_heap(StreamRef stream) {
+  return stream.handle == detail::per_thread_handle ? cudaStreamLegacy : handle(stream);
 }
 
 class CudaBackend final : public detail::Backend {
@@ -58,19 +49,33 @@ class CudaBackend final : public detail::Backend {
     return free;
   }
 
-  void* allocate(std::size_t bytes, StreamRef stream) override {
-    cudaMemPool_t memory = pool(stream.device);
+  void* allocate(Heap heap, std::size_t bytes, StreamRef stream) override {
     void* data = nullptr;
     const auto allocate = [&] {
-      return cudaMallocFromPoolAsync(&data, bytes, memory, handle(stream));
+      if (heap == Heap::ordered) {
+        return cudaMallocAsync(&data, bytes, for_ordered_heap(stream));
+      }
+      return heap == Heap::plain ? cudaMalloc(&data, bytes) : cudaMallocManaged(&data, bytes);
     };
-    return call(stream.device, "cudaMallocFromPoolAsync", allocate, cudaErrorMemoryAllocation)
-               ? data
-               : nullptr;
+    return call(stream.device, "cudaMalloc", allocate, cudaErrorMemoryAllocation) ? data : nullptr;
   }
 
-  void deallocate(void* data, StreamRef stream) override {
-    call(stream.device, "cudaFreeAsync", [&] { return cudaFreeAsync(data, handle(stream)); });
+  void deallocate(Heap heap, void* data, StreamRef stream) override {
+    call(stream.device, "cudaFree", [&] {
+      return heap == Heap::ordered ? cudaFreeAsync(data, for_ordered_heap(stream)) : cudaFree(data);
+    });
+  }
+
+  bool maps_pages(int device) override { return cuda::maps_pages(device); }
+  void* reserve(std::size_t bytes, int device) override { return cuda::reserve(bytes, device); }
+  void unreserve(void* data, std::size_t bytes, int device) override {
+    cuda::unreserve(data, bytes, device);
+  }
+  bool map(void* data, std::size_t bytes, int device) override {
+    return cuda::map(data, bytes, device);
+  }
+  void unmap(void* data, std::size_t bytes, int device) override {
+    cuda::unmap(data, bytes, device);
   }
 
   bool pin(void* data, std::size_t bytes, int device) override {
@@ -123,6 +128,11 @@ class CudaBackend final : public detail::Backend {
   void synchronize(StreamRef stream) override {
     call(stream.device, "cudaStreamSynchronize",
          [&] { return cudaStreamSynchronize(handle(stream)); });
+  }
+
+  bool capturing(StreamRef stream) override { return cuda::capturing(stream); }
+  std::weak_ptr<const void> graph_token(StreamRef stream) override {
+    return cuda::graph_token(stream);
   }
 
   EventRef create_event(int device) override {
@@ -184,26 +194,8 @@ class CudaBackend final : public detail::Backend {
   }
 
  private:
-  /// A pool of our own, which keeps freed memory. The device's default one is the program's.
-  cudaMemPool_t pool(int device) {
-    const std::lock_guard lock(mutex_);
-    cudaMemPool_t& pool = pools_[device];
-    if (pool == nullptr) {
-      cudaMemPoolProps properties{};
-      properties.allocType = cudaMemAllocationTypePinned;
-      properties.location = {cudaMemLocationTypeDevice, device};
-      call(device, "cudaMemPoolCreate", [&] { return cudaMemPoolCreate(&pool, &properties); });
-      std::uint64_t keep = UINT64_MAX;
-      call(device, "cudaMemPoolSetAttribute",
-           [&] { return cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &keep); });
-    }
-    return pool;
-  }
-
   std::vector<std::atomic<bool>> kernels_loaded_ =
       std::vector<std::atomic<bool>>(driver().contexts.size());
-  std::mutex mutex_;
-  std::map<int, cudaMemPool_t> pools_;
 };
 
 }  // namespace

@@ -56,6 +56,17 @@ Driver::Driver() {
   look_up(library, "cuDevicePrimaryCtxRetain", retain_primary_context);
   look_up(library, "cuCtxGetCurrent", get_context);
   look_up(library, "cuCtxSetCurrent", set_context);
+  look_up(library, "cuDeviceGetAttribute", get_attribute);
+  look_up(library, "cuStreamIsCapturing", is_capturing);
+  look_up(library, "cuThreadExchangeStreamCaptureMode", exchange_capture_mode);
+  look_up(library, "cuMemGetAllocationGranularity", get_granularity);
+  look_up(library, "cuMemAddressReserve", reserve);
+  look_up(library, "cuMemAddressFree", unreserve);
+  look_up(library, "cuMemCreate", create);
+  look_up(library, "cuMemRelease", release);
+  look_up(library, "cuMemMap", map);
+  look_up(library, "cuMemUnmap", unmap);
+  look_up(library, "cuMemSetAccess", set_access);
   if (const int error = pthread_atfork(nullptr, nullptr, [] { forked = true; }); error != 0) {
     throw SystemError("can't register a fork handler", error);
   }
@@ -83,11 +94,17 @@ OnDevice::OnDevice(int device) {
     check(driver_.set_context(context), "cuCtxSetCurrent", device);
     switched_ = true;
   }
+  if (const CUresult status = driver_.exchange_capture_mode(&mode_); status != CUDA_SUCCESS) {
+    static_cast<void>(driver_.set_context(previous_));
+    check(status, "cuThreadExchangeStreamCaptureMode", device);
+  }
 }
 
+// These calls fail only once the driver has shut down.
 OnDevice::~OnDevice() {
+  static_cast<void>(driver_.exchange_capture_mode(&mode_));
   if (switched_) {
-    static_cast<void>(driver_.set_context(previous_));  // Fails only once the driver has shut down.
+    static_cast<void>(driver_.set_context(previous_));
   }
 }
 

@@ -25,6 +25,17 @@ struct Driver {
   decltype(&cuDevicePrimaryCtxRetain) retain_primary_context = nullptr;
   decltype(&cuCtxGetCurrent) get_context = nullptr;
   decltype(&cuCtxSetCurrent) set_context = nullptr;
+  decltype(&cuDeviceGetAttribute) get_attribute = nullptr;
+  decltype(&cuStreamIsCapturing) is_capturing = nullptr;
+  decltype(&cuThreadExchangeStreamCaptureMode) exchange_capture_mode = nullptr;
+  decltype(&cuMemGetAllocationGranularity) get_granularity = nullptr;
+  decltype(&cuMemAddressReserve) reserve = nullptr;
+  decltype(&cuMemAddressFree) unreserve = nullptr;
+  decltype(&cuMemCreate) create = nullptr;
+  decltype(&cuMemRelease) release = nullptr;
+  decltype(&cuMemMap) map = nullptr;
+  decltype(&cuMemUnmap) unmap = nullptr;
+  decltype(&cuMemSetAccess) set_access = nullptr;
 };
 
 /// Never destroyed. Throws DeviceError without a usable GPU, and in a child forked after first use.
@@ -32,6 +43,9 @@ Driver& driver();
 
 /// Makes a GPU current for the calls in its scope. Restoring with `cudaSetDevice` instead would
 /// create a context on GPU 0 from every thread that had none.
+///
+/// It also relaxes the thread's capture mode, or a query of any stream or event would ruin every
+/// capture in the process. The library itself keeps away from the streams that are being captured.
 class OnDevice {
  public:
   explicit OnDevice(int device);
@@ -43,6 +57,23 @@ class OnDevice {
   Driver& driver_ = driver();
   CUcontext previous_ = nullptr;
   bool switched_ = false;
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
+
+/// Calls `function` with the GPU current. Returns false if it gives `tolerated`, and throws for
+/// any other failure.
+template <class Function>
+bool call(int device, const char* name, const Function& function,
+          cudaError_t tolerated = cudaSuccess) {
+  const OnDevice scope(device);
+  const cudaError_t status = function();
+  if (status != cudaSuccess && status != cudaErrorNotReady) {
+    static_cast<void>(cudaGetLastError());  // Or the program's own next check would find it.
+  }
+  if (status != tolerated) {
+    check(status, name, device);
+  }
+  return status == cudaSuccess;
+}
 
 }  // namespace tonnage::cuda

@@ -21,7 +21,12 @@ struct Job {
   uint4 pattern;
 };
 
-__global__ void __launch_bounds__(block_threads) fill_kernel(const __grid_constant__ Job job) {
+__device__ unsigned char byte_of(uint4 word, unsigned index) {
+  const unsigned part = index < 8 ? (index < 4 ? word.x : word.y) : (index < 12 ? word.z : word.w);
+  return static_cast<unsigned char>(part >> (8 * (index % 4)));
+}
+
+__global__ void __launch_bounds__(block_threads) fill_kernel(const Job job) {
   for (std::size_t first = blockIdx.x * tile_words + threadIdx.x; first < job.count;
        first += gridDim.x * tile_words) {
 #pragma unroll
@@ -32,13 +37,13 @@ __global__ void __launch_bounds__(block_threads) fill_kernel(const __grid_consta
     }
   }
   if (blockIdx.x == 0) {
-    const auto* const pattern = reinterpret_cast<const unsigned char*>(&job.pattern);
     if (threadIdx.x < job.head) {
       *(reinterpret_cast<unsigned char*>(job.words) - 1 - threadIdx.x) =
-          pattern[15 - threadIdx.x % 16];
+          byte_of(job.pattern, 15 - threadIdx.x % 16);
     }
     if (threadIdx.x < job.tail) {
-      reinterpret_cast<unsigned char*>(job.words + job.count)[threadIdx.x] = pattern[threadIdx.x];
+      reinterpret_cast<unsigned char*>(job.words + job.count)[threadIdx.x] =
+          byte_of(job.pattern, threadIdx.x);
     }
   }
 }

@@ -1,6 +1,6 @@
 #include <tonnage/checkpoint.hpp>
 
-#include "core/backend.hpp"
+#include "core/stream_state.hpp"
 #include "cpu/file.hpp"
 #include "io/load_dtype.hpp"
 #include "io/safetensors.hpp"
@@ -19,16 +19,17 @@ struct Checkpoint::Body {
 Checkpoint::Checkpoint(const std::filesystem::path& path)
     : body_(std::make_shared<const Body>(path)) {}
 
-const std::vector<TensorInfo>& Checkpoint::tensors() const noexcept {
+const std::vector<TensorInfo>& Checkpoint::tensors() const& noexcept {
   return body_->contents.tensors;
 }
 
-const std::map<std::string, std::string>& Checkpoint::metadata() const noexcept {
+const std::map<std::string, std::string>& Checkpoint::metadata() const& noexcept {
   return body_->contents.metadata;
 }
 
 std::map<std::string, Array> Checkpoint::load(const LoadOptions& options) const {
   io::check_load_dtype(options);
+  detail::refuse_capture(options.stream, "a load from a file");
   const Device device = detail::resolve(options.device);
   std::map<std::string, Array> arrays;
   std::vector<transfer::Piece> pieces;

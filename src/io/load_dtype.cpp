@@ -17,13 +17,15 @@ void check_load_dtype(const LoadOptions& options) {
   }
 }
 
+bool matches(const std::string& pattern, const std::string& name) {
+  return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
+}
+
 DType load_dtype(const TensorInfo& tensor, const LoadOptions& options) {
-  const auto matches = [&](const std::string& pattern) {
-    return fnmatch(pattern.c_str(), tensor.name.c_str(), 0) == 0;
-  };
+  const auto keeps = [&](const std::string& pattern) { return matches(pattern, tensor.name); };
   const bool converts = options.dtype && detail::is_real_float(tensor.dtype) &&
                         element_size(tensor.dtype) > 1 &&
-                        std::none_of(options.keep.begin(), options.keep.end(), matches);
+                        std::none_of(options.keep.begin(), options.keep.end(), keeps);
   return converts ? *options.dtype : tensor.dtype;
 }
 

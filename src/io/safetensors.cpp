@@ -25,13 +25,14 @@ constexpr std::uint64_t max_header_bytes = 100'000'000;  // The format's own lim
 void refuse_other_format(std::string_view start) {
   constexpr std::string_view pickle =
       "a zip archive or a pickle, such as torch.save writes; convert it to safetensors first";
-  constexpr std::array<std::pair<std::string_view, std::string_view>, 7> signatures{{
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 8> signatures{{
       {"version https://git-lfs", "a Git LFS pointer; fetch the weights with `git lfs pull`"},
       {"PK\x03\x04", pickle},
       {"\x80\x02", pickle},
       {"\x80\x04", pickle},
       {"GGUF", "a GGUF file, not safetensors"},
       {"\x93NUMPY", "a .npy file, not safetensors"},
+      {"{", "JSON, such as an index or a configuration, not safetensors"},
       {"<", "a web page, not safetensors; download the raw file"},
   }};
   for (const auto& [signature, what] : signatures) {

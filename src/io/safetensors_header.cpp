@@ -18,6 +18,11 @@ constexpr std::size_t max_depth = 64;
 constexpr std::size_t max_axes = 64;
 constexpr std::string_view metadata_key = "__metadata__";
 
+[[noreturn]] void refuse_syntax(std::size_t position) {
+  throw FormatError(
+      fmt::format("the header is not valid JSON in UTF-8, from about its byte {}", position));
+}
+
 /// Takes the parser's events. A tree would keep only the last of two equal keys, and would cost
 /// many times the text's size.
 class HeaderReader final : public nlohmann::json_sax<Json> {
@@ -91,8 +96,7 @@ class HeaderReader final : public nlohmann::json_sax<Json> {
   bool parse_error(std::size_t position, const std::string& /*token*/,
                    const Json::exception& /*error*/) override {
     // The parser's own message quotes the input, which may be huge or not text at all.
-    throw FormatError(
-        fmt::format("the header is not valid JSON in UTF-8, from about its byte {}", position));
+    refuse_syntax(position);
   }
 
  private:
@@ -172,6 +176,11 @@ class HeaderReader final : public nlohmann::json_sax<Json> {
 }  // namespace
 
 Header parse_header(std::string_view json) {
+  // The parser would skip a byte order mark and stop at a NUL, and the format allows neither.
+  const std::size_t stray = json.starts_with("\xEF") ? 0 : json.find('\0');
+  if (stray != std::string_view::npos) {
+    refuse_syntax(stray);
+  }
   HeaderReader reader;
   Json::sax_parse(json, &reader);
   return reader.take();

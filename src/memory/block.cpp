@@ -5,59 +5,87 @@
 #include <algorithm>
 #include <tonnage/error.hpp>
 
-#include "core/backend.hpp"
 #include "core/cleanup.hpp"
+#include "core/stream_state.hpp"
 #include "memory/deferred.hpp"
+#include "memory/growth.hpp"
 
 namespace tonnage::memory {
 namespace {
 
+using detail::capturing;
+using detail::Fence;
+
 /// Past this many streams a block drops the idle ones, so that it can't collect them for ever.
 constexpr std::size_t many_streams = 32;
 
-/// If no event can be had, waiting is better than losing the block.
-Event end_of(const Stream& stream) {
-  Event event;
-  if (!detail::attempt([&] { event = stream.record(); })) {
-    stream.synchronize();
+/// The stream to give the allocator of a block whose work is all done.
+Stream stream_for_allocator(Device device, const Stream& home) {
+  if (!device.is_cuda()) {
+    return {};
   }
-  return event;
+  return home.accepts_work() && !capturing(home) ? home : Stream::legacy(device);
+}
+
+/// Blocks that wait to be freed may hold what is missing. A pool has looked there itself, but
+/// other allocators can't.
+template <class Request>
+auto with_deferred_blocks(Device device, const Request& request) {
+  try {
+    return request();
+  } catch (const OutOfMemoryError&) {
+    if (device == Device::cpu() || !wait_and_release()) {
+      throw;
+    }
+    return request();
+  }
 }
 
 }  // namespace
 
-Block::Block(std::shared_ptr<Allocator> allocator, std::size_t bytes, const Stream& stream)
+Block::Block(std::shared_ptr<Allocator> allocator, std::size_t bytes, const Stream& stream,
+             Room room)
     : allocator_(std::move(allocator)),
       device_(detail::resolve(allocator_->device())),
       bytes_(bytes) {
-  if (bytes == 0) {
+  if (bytes == 0 && room.bytes == 0) {
     return;
   }
-  if (device_ == Device::cpu()) {
-    data_ = static_cast<std::byte*>(allocator_->allocate(bytes, {}));
-  } else {
+  if (device_ != Device::cpu()) {
     const bool on_gpu = device_.is_cuda();
     if (stream && (!on_gpu || stream.device() == device_)) {
       home_ = stream;
+      if (capturing(stream)) {
+        graphs_.push_back(Fence::of_graph(stream));
+      }
     } else {
       home_ = Stream::legacy(on_gpu ? device_ : Device::cuda());
       follows_legacy_ = on_gpu;
     }
-    const auto allocate = [&] { return allocator_->allocate(bytes, on_gpu ? home_ : Stream()); };
-    release_finished();
-    try {
-      data_ = static_cast<std::byte*>(allocate());
-    } catch (const OutOfMemoryError&) {
-      if (!release_all()) {
-        throw;
-      }
-      data_ = static_cast<std::byte*>(allocate());
-    }
+    release_some_finished();
   }
-  if (data_ == nullptr) {
+  with_deferred_blocks(device_, [&] { allocate(room); });
+}
+
+void Block::allocate(Room room) {
+  const Stream none;
+  const Stream& stream = device_.is_cuda() ? home_ : none;
+  std::size_t bytes = std::max<std::size_t>(bytes_, 1);
+  void* data =
+      room.bytes > bytes ? allocator_->allocate_growable(bytes, room.bytes, stream) : nullptr;
+  if (data != nullptr) {
+    room_bytes_ = room.bytes;
+  } else {
+    bytes = room.promised ? std::max(bytes, room.bytes) : bytes;
+    data = allocator_->allocate(bytes, stream);
+  }
+  if (data == nullptr) {
     throw OutOfMemoryError(
         fmt::format("{}: the allocator gave null for {} bytes", device_.name(), bytes));
   }
+  data_ = static_cast<std::byte*>(data);
+  bytes_ = bytes;
+  promised_bytes_ = room.promised ? room.bytes : 0;
 }
 
 Block::~Block() {
@@ -72,64 +100,118 @@ void Block::release() {
     allocator_->deallocate(data_, bytes_, {});
     return;
   }
-  const auto legacy = [&] { return device_.is_cuda() ? Stream::legacy(device_) : Stream(); };
-  const bool ordered_at_home = device_.is_cuda() && home_.accepts_work();
-  if (!ordered_at_home) {
-    others_.push_back(home_);
+  detail::backend();  // Throws after a fork, when the allocator's locks may be held for good.
+  std::vector<Fence> fences = std::move(graphs_);
+  const bool captured = home_.accepts_work() && capturing(home_);
+  if (captured) {
+    detail::attempt([&] { fences.push_back(Fence::of_graph(home_)); });
   }
-  std::vector<Event> pending;
   for (const Stream& stream : others_) {
-    if (!stream.idle()) {
-      pending.push_back(end_of(stream));
-    }
+    fences.emplace_back(stream);
   }
-  if (pending.empty()) {
-    allocator_->deallocate(data_, bytes_, ordered_at_home ? home_ : legacy());
+  if (device_.is_cuda() && home_.accepts_work() && !captured &&
+      std::all_of(fences.begin(), fences.end(), std::mem_fn(&Fence::passed))) {
+    allocator_->deallocate(data_, bytes_, home_);
   } else {
-    if (ordered_at_home) {
-      pending.push_back(end_of(home_));
-    }
-    defer_release(std::move(pending),
-                  [allocator = allocator_, data = data_, bytes = bytes_, stream = legacy()] {
-                    allocator->deallocate(data, bytes, stream);
-                  });
+    fences.emplace_back(home_);
+    release_after(std::move(fences), [allocator = allocator_, data = data_, bytes = bytes_,
+                                      device = device_, home = home_] {
+      allocator->deallocate(data, bytes, stream_for_allocator(device, home));
+    });
   }
-  release_finished();
+  release_some_finished();
 }
 
 void Block::remember(const Stream& stream) {
-  if (!home_ || stream == home_) {
+  if (!home_) {
     return;
   }
-  const std::lock_guard lock(mutex_);
-  if (std::find(others_.begin(), others_.end(), stream) != others_.end()) {
+  const bool captured = stream.accepts_work() && capturing(stream);
+  if (stream == home_ && !captured) {
     return;
   }
-  if (follows_legacy_ && !home_.idle()) {
+  std::unique_lock lock(mutex_);
+  if (captured) {
+    const Fence graph = Fence::of_graph(stream);
+    std::erase_if(graphs_, [&](Fence& each) { return each.is_same_graph(graph) || each.passed(); });
+    graphs_.push_back(graph);
+  }
+  if (stream == home_ || std::find(others_.begin(), others_.end(), stream) != others_.end()) {
+    return;
+  }
+  if (follows_legacy_ && !captured && !capturing(home_) && !home_.idle()) {
     stream.wait(home_.record());
   }
   if (others_.size() >= many_streams) {
     std::vector<Stream> busy;
-    std::remove_copy_if(others_.begin(), others_.end(), std::back_inserter(busy),
-                        std::mem_fn(&Stream::idle));
+    std::copy_if(others_.begin(), others_.end(), std::back_inserter(busy),
+                 [](const Stream& each) { return !Fence(each).passed(); });
     others_ = std::move(busy);
   }
   others_.push_back(stream);
+  if (follows_legacy_ && captured) {  // A graph can't wait for work outside it.
+    lock.unlock();
+    Fence(home_).wait();
+  }
 }
 
 void Block::wait_for_streams() {
   if (!home_) {
     return;
   }
+  const auto wait = [](const Stream& stream) {
+    if (!Fence(stream).wait()) {
+      throw StateError(
+          "a call without a stream can't use this storage while one of its streams is being "
+          "captured in a CUDA graph; give the call a stream");
+    }
+  };
+  wait(home_);
   std::unique_lock lock(mutex_);
+  follows_legacy_ = false;
   const std::vector<Stream> streams = others_;
   lock.unlock();
-  home_.synchronize();
-  for (const Stream& stream : streams) {
-    stream.synchronize();
+  std::for_each(streams.begin(), streams.end(), wait);
+}
+
+bool Block::is_in_a_graph() {
+  const std::lock_guard lock(mutex_);
+  return !std::all_of(graphs_.begin(), graphs_.end(), std::mem_fn(&Fence::passed));
+}
+
+bool Block::promise(std::size_t bytes) {
+  if (bytes > std::max(bytes_, room_bytes_)) {
+    return false;
   }
-  lock.lock();
-  follows_legacy_ = false;
+  promised_bytes_ = std::max(promised_bytes_, bytes);
+  return true;
+}
+
+bool Block::resize_in_place(std::size_t bytes, const Stream& stream) {
+  if (bytes <= bytes_) {
+    return promised_bytes_ != 0 || (bytes_ >= large_block_bytes && bytes >= bytes_ / 2);
+  }
+  if (data_ == nullptr) {
+    return false;
+  }
+  const Stream owner = stream_for_allocator(device_, home_);
+  if (!with_deferred_blocks(device_,
+                            [&] { return allocator_->grow(data_, bytes_, bytes, owner); })) {
+    if (bytes <= promised_bytes_) {
+      throw StateError("the allocator won't grow a block into the addresses that it set aside");
+    }
+    return false;
+  }
+  bytes_ = bytes;
+  // Outside its own room, the new part may be another block's, with work on it still queued.
+  if (owner && owner != stream && bytes > room_bytes_) {
+    if (stream) {
+      stream.wait(owner.record());
+    } else {
+      Fence(owner).wait();
+    }
+  }
+  return true;
 }
 
 }  // namespace tonnage::memory

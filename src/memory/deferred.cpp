@@ -5,18 +5,33 @@
 #include <list>
 #include <mutex>
 
+#include "core/backend.hpp"
+#include "core/cleanup.hpp"
+
 namespace tonnage::memory {
 namespace {
 
+using detail::Fence;
+
 struct Entry {
-  std::vector<Event> events;
+  std::vector<Fence> fences;
   std::function<void()> release;
+
+  /// A failed query counts as no: keeping the memory is safer than reusing it.
+  bool is_ready() {
+    detail::attempt([&] {
+      while (!fences.empty() && fences.back().passed()) {
+        fences.pop_back();
+      }
+    });
+    return fences.empty();
+  }
 };
 
 struct Queue {
   std::mutex mutex;
   std::list<Entry> entries;
-  std::atomic<bool> occupied = false;
+  std::atomic<std::size_t> size = 0;
 };
 
 Queue& queue() {
@@ -24,53 +39,67 @@ Queue& queue() {
   return *instance;
 }
 
+std::unique_lock<std::mutex> lock_queue() {
+  detail::backend();  // Throws after a fork, when the lock may be held for good.
+  return std::unique_lock(queue().mutex);
+}
+
+/// Stops after `patience` busy entries. They go to the back, so that they hold up no others.
+void release_finished(std::size_t patience) {
+  Queue& waiting = queue();
+  if (waiting.size == 0) {
+    return;
+  }
+  std::list<Entry> finished;
+  {
+    const auto lock = lock_queue();
+    std::list<Entry>& entries = waiting.entries;
+    for (std::size_t left = entries.size(); left != 0 && patience != 0; --left) {
+      const bool ready = entries.front().is_ready();
+      std::list<Entry>& target = ready ? finished : entries;
+      target.splice(target.end(), entries, entries.begin());
+      patience -= ready ? 0 : 1;
+    }
+    waiting.size = entries.size();
+  }
+  for (const Entry& entry : finished) {
+    detail::attempt(entry.release);
+  }
+}
+
 }  // namespace
 
-void defer_release(std::vector<Event> events, std::function<void()> release) {
-  const std::lock_guard lock(queue().mutex);
-  queue().entries.push_back({std::move(events), std::move(release)});
-  queue().occupied = true;
-}
-
-void release_finished() {
-  Queue& waiting = queue();
-  // Stops at the second busy entry, so a call costs little however many wait. Busy ones go to
-  // the back, so that they hold up no others.
-  for (int busy = 0; busy < 2 && waiting.occupied;) {
-    std::list<Entry> finished;
-    {
-      const std::lock_guard lock(waiting.mutex);
-      if (waiting.entries.empty()) {
-        return;
-      }
-      const auto first = waiting.entries.begin();
-      if (!std::all_of(first->events.begin(), first->events.end(), std::mem_fn(&Event::done))) {
-        waiting.entries.splice(waiting.entries.end(), waiting.entries, first);
-        ++busy;
-        continue;
-      }
-      finished.splice(finished.end(), waiting.entries, first);
-      waiting.occupied = !waiting.entries.empty();
-    }
-    finished.front().release();
+void release_after(std::vector<Fence> fences, std::function<void()> release) {
+  Entry entry{std::move(fences), std::move(release)};
+  if (entry.is_ready()) {
+    entry.release();
+    return;
   }
+  const auto lock = lock_queue();
+  queue().entries.push_back(std::move(entry));
+  ++queue().size;
 }
 
-bool release_all() {
-  std::vector<Event> events;
-  std::size_t count = 0;
+void release_some_finished() { release_finished(2); }
+
+void release_all_finished() { release_finished(SIZE_MAX); }
+
+bool wait_and_release() {
+  if (queue().size == 0) {
+    return false;
+  }
+  std::vector<Fence> fences;
   {
-    const std::lock_guard lock(queue().mutex);
-    count = queue().entries.size();
+    const auto lock = lock_queue();
     for (const Entry& entry : queue().entries) {
-      events.insert(events.end(), entry.events.begin(), entry.events.end());
+      fences.insert(fences.end(), entry.fences.begin(), entry.fences.end());
     }
   }
-  for (const Event& event : events) {
-    event.synchronize();
+  for (Fence& fence : fences) {
+    fence.wait();
   }
-  release_finished();
-  return count != 0;
+  release_all_finished();
+  return true;
 }
 
 }  // namespace tonnage::memory

@@ -1,20 +1,23 @@
-// Releases that wait for queued GPU work, without making anyone wait for it.
+// Releases that wait for queued GPU work or for graphs, without making anyone wait for them.
 #pragma once
 
 #include <functional>
-#include <tonnage/stream.hpp>
 #include <vector>
+
+#include "core/fence.hpp"
 
 namespace tonnage::memory {
 
-/// A later `release_finished` or `release_all` calls `release` once the events are done, with no
-/// lock held.
-void defer_release(std::vector<Event> events, std::function<void()> release);
+/// Calls `release` once the fences have passed, with no lock held: now if it can, or else within
+/// one of the calls below.
+void release_after(std::vector<detail::Fence> fences, std::function<void()> release);
 
-/// Doesn't wait.
-void release_finished();
+/// Looks at a few entries, so it costs little however many wait.
+void release_some_finished();
 
-/// Waits for every deferred release. Returns whether there was any.
-bool release_all();
+void release_all_finished();
+
+/// Waits for the queued work first. Returns whether any entry was waiting.
+bool wait_and_release();
 
 }  // namespace tonnage::memory

@@ -1,32 +1,24 @@
 #include "memory/pinned_pages.hpp"
 
-#include <fmt/format.h>
-
-#include <tonnage/error.hpp>
+#include <memory>
 
 #include "core/backend.hpp"
 #include "core/cleanup.hpp"
-#include "core/text.hpp"
 #include "cpu/pages.hpp"
 #include "cpu/workers.hpp"
 
 namespace tonnage::memory {
 
 std::byte* map_pinned(std::size_t bytes, int device) {
-  std::byte* const data = cpu::map_pages(bytes);
-  try {
-    cpu::parallel_for(detail::divide_up(bytes, cpu::huge_page_bytes), cpu::thread_count(),
-                      [&](std::size_t page) { data[page * cpu::huge_page_bytes] = std::byte{0}; });
-    if (!detail::backend().pin(data, bytes, device)) {
-      throw OutOfMemoryError(
-          fmt::format("pinned: can't allocate {}: the system won't pin that much more",
-                      detail::format_bytes(bytes)));
-    }
-  } catch (...) {
-    cpu::unmap_pages(data, bytes);
-    throw;
+  const auto unmap = [bytes](std::byte* pages) { cpu::unmap_pages(pages, bytes); };
+  std::unique_ptr<std::byte, decltype(unmap)> data(cpu::reserve_pages(bytes), unmap);
+  if (!data || !cpu::commit_pages(data.get(), bytes)) {
+    return nullptr;
   }
-  return data;
+  cpu::parallel_for(bytes / detail::page_bytes, cpu::thread_count(), [&](std::size_t page) {
+    data.get()[page * detail::page_bytes] = std::byte{0};
+  });
+  return detail::backend().pin(data.get(), bytes, device) ? data.release() : nullptr;
 }
 
 void unmap_pinned(void* data, std::size_t bytes, int device) noexcept {

@@ -5,7 +5,6 @@
 #include <tonnage/error.hpp>
 
 #include "core/sizes.hpp"
-#include "storage/body.hpp"
 
 namespace tonnage {
 namespace {
@@ -25,9 +24,7 @@ Array::Array(const Shape& shape, DType dtype, Device device, const Stream& strea
     : Array(Storage(elements_in(shape, dtype), dtype, device, stream), shape) {}
 
 Array::Array(const Storage& storage, Shape shape)
-    : storage_(storage),
-      shape_(std::move(shape)),
-      lease_(std::make_shared<detail::Lease>(storage)) {
+    : storage_(storage.view(storage.dtype())), shape_(std::move(shape)) {
   if (const std::size_t count = elements_in(shape_, dtype()); count != size()) {
     throw ValueError(
         fmt::format("shape {} has {} elements, but the storage has {}", shape_, count, size()));

@@ -47,6 +47,7 @@ struct StorageBody {
   std::unique_ptr<memory::Block> block;
   std::optional<Lease> viewed;
   std::atomic<std::ptrdiff_t> leases = 0;  // Or `resizing`.
+  std::atomic<bool> changing = false;      // Set for all of a resize, even one that allows leases.
 };
 
 }  // namespace tonnage::detail

@@ -1,13 +1,16 @@
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <tonnage/copy.hpp>
 #include <tonnage/error.hpp>
+#include <tonnage/pool.hpp>
 #include <tonnage/storage.hpp>
+#include <utility>
 
-#include "core/backend.hpp"
 #include "core/sizes.hpp"
+#include "core/stream_state.hpp"
+#include "memory/defaults.hpp"
 #include "storage/body.hpp"
+#include "storage/resize.hpp"
 #include "transfer/transfer.hpp"
 
 namespace tonnage {
@@ -41,6 +44,16 @@ std::shared_ptr<StorageBody> view_body(const Storage& storage, const Span& span)
   return body;
 }
 
+/// Lives for ever, so its handles count nothing.
+std::shared_ptr<StorageBody> moved_from_body(DType dtype) noexcept {
+  // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new)
+  static const auto* const bodies = new auto(detail::dtype_column([](auto row) {
+    const Storage empty(0, row.dtype, default_pool(Device::cpu()));
+    return view_body(empty, Lease(empty).span());
+  }));
+  return {std::shared_ptr<void>(), (*bodies)[static_cast<std::size_t>(dtype)].get()};
+}
+
 Span element(const Span& span, std::size_t index) {
   if (index >= span.size()) {
     throw IndexError(
@@ -49,34 +62,22 @@ Span element(const Span& span, std::size_t index) {
   return span.subspan(index, 1);
 }
 
-/// Keeps leases out while it lives.
-class Resizing {
- public:
-  explicit Resizing(StorageBody& body) : body_(body) {
-    if (body.viewed) {
-      throw StateError("can't resize a view; clone it first");
-    }
-    std::ptrdiff_t leases = 0;
-    if (!body.leases.compare_exchange_strong(leases, StorageBody::resizing)) {
-      throw StateError("can't resize a storage while a view, an Array or a running call uses it");
-    }
-  }
-  Resizing(const Resizing&) = delete;
-  Resizing& operator=(const Resizing&) = delete;
-  ~Resizing() { body_.leases = 0; }
-
- private:
-  StorageBody& body_;
-};
-
 }  // namespace
 
 Storage::Storage(std::shared_ptr<StorageBody> body) : body_(std::move(body)) {}
 
+Storage::Storage(Storage&& other) noexcept
+    : body_(std::exchange(other.body_, moved_from_body(other.dtype()))) {}
+
+Storage& Storage::operator=(Storage&& other) noexcept {
+  body_ = std::exchange(other.body_, moved_from_body(other.dtype()));
+  return *this;
+}
+
 Storage::Storage(DType dtype, Device device) : Storage(0, dtype, device) {}
 
 Storage::Storage(std::size_t size, DType dtype, Device device, const Stream& stream)
-    : Storage(size, dtype, default_allocator(device), stream) {}
+    : Storage(size, dtype, memory::borrow_default_allocator(device), stream) {}
 
 Storage::Storage(std::size_t size, DType dtype, std::shared_ptr<Allocator> allocator,
                  const Stream& stream)
@@ -95,6 +96,7 @@ void* Storage::data() const noexcept { return body_->data; }
 bool Storage::is_view() const noexcept { return body_->viewed.has_value(); }
 
 Scalar Storage::get(std::size_t index, const Stream& stream) const {
+  detail::refuse_capture(stream, "reading an element");
   const Lease lease(*this);
   alignas(8) std::array<std::byte, 16> value{};
   transfer::copy(Span(value.data(), 1, dtype()), element(lease.ordered(stream), index), stream);
@@ -118,35 +120,26 @@ Storage Storage::view(std::size_t offset, std::size_t size) const {
 
 Storage Storage::view(DType dtype) const {
   const Lease lease(*this);
-  if (nbytes() % element_size(dtype) != 0) {
-    throw ValueError(fmt::format("can't view {} bytes as {}, whose elements have {} each", nbytes(),
+  const std::size_t bytes = lease.span().nbytes();
+  if (bytes % element_size(dtype) != 0) {
+    throw ValueError(fmt::format("can't view {} bytes as {}, whose elements have {} each", bytes,
                                  name(dtype), element_size(dtype)));
   }
-  return Storage(view_body(*this, Span(data(), nbytes() / element_size(dtype), dtype, device())));
+  return Storage(view_body(*this, Span(data(), bytes / element_size(dtype), dtype, device())));
 }
 
 void Storage::resize(std::size_t size, const Stream& stream) const {
-  std::unique_ptr<memory::Block> block;  // The old one is freed after the storage is usable again.
-  const Resizing resizing(*body_);
-  if (size == this->size()) {
-    return;
-  }
-  block = std::make_unique<memory::Block>(body_->block->allocator(),
-                                          detail::byte_size(size, dtype()), stream);
-  const std::size_t kept = std::min(size, this->size());
-  body_->block->order(stream);
-  block->order(stream);
-  transfer::copy(Span(block->data(), kept, dtype(), device()),
-                 Span(data(), kept, dtype(), device()), stream);
-  body_->data = block->data();
-  body_->size = size;
-  body_->block.swap(block);
+  detail::resize(*body_, size, stream);
+}
+
+void Storage::reserve(std::size_t max_size, const Stream& stream) const {
+  detail::reserve(*body_, max_size, stream);
 }
 
 Storage Storage::clone(const Stream& stream) const {
   const Lease lease(*this);
-  Storage result(size(), dtype(), lease.block().allocator(), stream);
-  copy(result, *this, stream);
+  Storage result(lease.span().size(), dtype(), lease.block().allocator(), stream);
+  copy(result, lease.ordered(stream), stream);
   return result;
 }
 
@@ -155,8 +148,8 @@ Storage Storage::to(Device device, DType dtype, const Stream& stream) const {
     return *this;
   }
   const Lease lease(*this);
-  Storage result(size(), dtype, device, stream);
-  copy(result, *this, stream);
+  Storage result(lease.span().size(), dtype, device, stream);
+  copy(result, lease.ordered(stream), stream);
   return result;
 }
 

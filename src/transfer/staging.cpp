@@ -6,6 +6,7 @@
 #include <map>
 #include <mutex>
 #include <thread>
+#include <tonnage/error.hpp>
 #include <utility>
 #include <vector>
 
@@ -121,6 +122,9 @@ Slot Slot::ready(SlotState* state, int device) {
   Slot slot(state, device);
   if (state->data == nullptr) {
     state->data = memory::map_pinned(slot_bytes, device);
+    if (state->data == nullptr) {
+      throw OutOfMemoryError("pinned: can't allocate a staging buffer: the system won't pin more");
+    }
   }
   if (!state->events.contains(device)) {
     state->events.emplace(device, backend().create_event(device));

@@ -7,9 +7,9 @@
 #include <memory>
 #include <tonnage/error.hpp>
 
-#include "core/backend.hpp"
 #include "core/cleanup.hpp"
 #include "core/sizes.hpp"
+#include "core/stream_state.hpp"
 #include "cpu/workers.hpp"
 #include "memory/block.hpp"
 #include "transfer/host.hpp"
@@ -25,7 +25,7 @@ constexpr std::size_t bounce_bytes = 16 * detail::mib;
 
 /// The stream that a call on these devices follows: the caller's, or else a legacy one. Pageable
 /// memory alone needs none.
-Stream stream_for(Device dst, Device src, const Stream& stream) {
+Stream choose_stream(Device dst, Device src, const Stream& stream) {
   const Device gpu = dst.is_cuda() ? dst : src;
   if (!stream) {
     if (dst == Device::cpu() && src == dst) {
@@ -38,6 +38,16 @@ Stream stream_for(Device dst, Device src, const Stream& stream) {
                                  stream.device().name(), gpu.name()));
   }
   return stream;
+}
+
+/// Also refuses, before anything is queued, a call that would wait for a stream in a capture.
+Stream stream_for(Device dst, Device src, const Stream& stream) {
+  Stream order = choose_stream(dst, src, stream);
+  const bool pageable = dst == Device::cpu() || src == Device::cpu();
+  if (order && (pageable || detail::native(order).handle == detail::legacy_handle)) {
+    detail::refuse_capture(order, "a call on pageable memory");
+  }
+  return order;
 }
 
 void wait_for(const Stream& stream) {

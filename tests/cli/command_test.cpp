@@ -1,55 +1,17 @@
-#include <fmt/format.h>
-#include <sys/wait.h>
-
-#include <cstdlib>
-#include <nlohmann/json.hpp>
-
-#include "support/files.hpp"
-#include "support/storages.hpp"
+#include "cli/command.hpp"
 
 namespace tonnage::test {
 namespace {
 
-using Json = nlohmann::json;
 using testing::HasSubstr;
 
-class Command : public testing::Test {
+class Command : public CommandTest {
  protected:
   Command() {
     folder.write("model", safetensors_of({{"w\x1b[2J", "F32", {2, 3}, random_bytes(24)},
                                           {"scale", "F32", {}, random_bytes(4)},
                                           {"ids", "I64", {1}, random_bytes(8)}}));
   }
-
-  struct Result {
-    int status;
-    std::string out;
-    std::string err;
-  };
-
-  Result run(const std::string& arguments) const {
-    const std::string line = fmt::format("cd '{}' && '{}' >out 2>err {}", folder.path().string(),
-                                         TONNAGE_COMMAND, arguments);
-    const int status = std::system(line.c_str());  // NOLINT(*-mt-unsafe)
-    return {WEXITSTATUS(status), read_file(folder.path() / "out"),
-            read_file(folder.path() / "err")};
-  }
-
-  Json json(const std::string& arguments) const {
-    const Result result = run(arguments + " --json");
-    EXPECT_EQ(result.status, 0) << result.err;
-    return Json::parse(result.out);
-  }
-
-  void expect_failure(const std::string& arguments, const std::string& cause) const {
-    const Result result = run(arguments);
-    EXPECT_EQ(result.status, 1) << arguments;
-    EXPECT_EQ(result.out, "");
-    EXPECT_THAT(result.err, testing::MatchesRegex("tonnage: [^\n]*\n"));
-    EXPECT_THAT(result.err, HasSubstr(cause));
-  }
-
-  TemporaryFolder folder;
 };
 
 TEST_F(Command, InfoGivesTheMachine) {
@@ -81,6 +43,7 @@ TEST_F(Command, LoadPointsToKeepWhenItNarrowsAnFp8Model) {
                                       {"scale", "F32", {}, random_bytes(4)}}));
   EXPECT_THAT(run("load fp8 --dtype bfloat16").err, HasSubstr("--keep"));
   EXPECT_EQ(run("load fp8").err, "");
+  EXPECT_THAT(run("--json load fp8 --keep scales").err, HasSubstr("matches no tensor"));
 }
 
 TEST_F(Command, BenchGivesEachRowBesideItsCeiling) {
@@ -92,7 +55,7 @@ TEST_F(Command, BenchGivesEachRowBesideItsCeiling) {
 TEST_F(Command, AFailureIsOneLineThatNamesTheCause) {
   folder.write("short", read_file(folder.path() / "model").substr(0, 20));
   expect_failure("", "no verb");
-  expect_failure("lode", "lode");
+  expect_failure("lode model", "unknown verb \"lode\"");
   expect_failure("load", "FILE");
   expect_failure("load gone --json", "gone: No such file");
   expect_failure("inspect short", "is the download complete?");

@@ -4,7 +4,9 @@
 
 #include <gtest/gtest.h>
 
+#include <functional>
 #include <memory>
+#include <thread>
 
 #include "support/storages.hpp"
 
@@ -46,6 +48,32 @@ void slow_work(const Stream& stream);
 
 /// A caller's own kernel, of which the library knows nothing, that sets bytes.
 void foreign_fill(void* data, std::size_t bytes, std::uint8_t value, const Stream& stream);
+
+/// A caller's own kernel that compares bytes with `value`.
+void check_on_gpu(const void* data, std::size_t bytes, std::uint8_t value, const Stream& stream);
+
+/// Waits for all work, and returns how many of those checks failed since the last call.
+std::size_t failed_checks();
+
+/// An executable CUDA graph.
+class Graph {
+ public:
+  /// Captures what `work` queues on `stream`, in CUDA's strictest mode.
+  Graph(const Stream& stream, const std::function<void()>& work);
+  void launch(const Stream& stream) const;
+
+ private:
+  struct State;
+  std::shared_ptr<State> state_;
+};
+
+/// CUDA reports the end of a graph from a thread of its own, a little later.
+inline bool eventually(const std::function<bool()>& holds) {
+  for (int tries = 0; tries < 2000 && !holds(); ++tries) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  return holds();
+}
 
 /// A caller's own stream on GPU 0, which doesn't synchronise with the legacy one.
 void* create_foreign_stream();

@@ -28,6 +28,18 @@ __global__ void wait_kernel(volatile int* flag, std::uint64_t limit) {
   }
 }
 
+__device__ unsigned long long mismatches;
+
+__global__ void check_kernel(const std::uint8_t* data, std::size_t bytes, std::uint8_t value) {
+  for (std::size_t at = blockIdx.x * blockDim.x + threadIdx.x; at < bytes;
+       at += gridDim.x * blockDim.x) {
+    if (data[at] != value) {
+      atomicAdd(&mismatches, 1);
+      return;
+    }
+  }
+}
+
 void require(cudaError_t status) {
   if (status != cudaSuccess) {
     throw DeviceError(cudaGetErrorString(status));
@@ -74,6 +86,40 @@ void slow_work(const Stream& stream) { launch_wait(nullptr, 30'000'000, stream);
 
 void foreign_fill(void* data, std::size_t bytes, std::uint8_t value, const Stream& stream) {
   require(cudaMemsetAsync(data, value, bytes, native(stream)));
+}
+
+void check_on_gpu(const void* data, std::size_t bytes, std::uint8_t value, const Stream& stream) {
+  void* arguments[] = {&data, &bytes, &value};
+  require(cudaLaunchKernel(check_kernel, 128, 256, arguments, 0, native(stream)));
+}
+
+std::size_t failed_checks() {
+  require(cudaDeviceSynchronize());
+  unsigned long long count = 0;
+  const unsigned long long none = 0;
+  require(cudaMemcpyFromSymbol(&count, mismatches, sizeof(count)));
+  require(cudaMemcpyToSymbol(mismatches, &none, sizeof(none)));
+  return count;
+}
+
+struct Graph::State {
+  ~State() { EXPECT_EQ(cudaGraphExecDestroy(executable), cudaSuccess); }
+
+  cudaGraphExec_t executable = nullptr;
+};
+
+Graph::Graph(const Stream& stream, const std::function<void()>& work)
+    : state_(std::make_shared<State>()) {
+  require(cudaStreamBeginCapture(native(stream), cudaStreamCaptureModeGlobal));
+  EXPECT_NO_THROW(work());
+  cudaGraph_t graph = nullptr;
+  require(cudaStreamEndCapture(native(stream), &graph));
+  require(cudaGraphInstantiate(&state_->executable, graph));
+  require(cudaGraphDestroy(graph));
+}
+
+void Graph::launch(const Stream& stream) const {
+  require(cudaGraphLaunch(state_->executable, native(stream)));
 }
 
 void* create_foreign_stream() {

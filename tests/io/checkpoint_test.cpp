@@ -52,6 +52,15 @@ TEST_F(Safetensors, ListsTensorsInFileOrderWithTheMetadata) {
   EXPECT_EQ(arrays.at("empty").size(), 0);
 }
 
+TEST_F(Safetensors, TheListOfATemporaryOutlivesIt) {
+  std::string names;
+  for (const TensorInfo& tensor :
+       Checkpoint(file(safetensors_of({{"w", "U8", {0}, {}}}))).tensors()) {
+    names += tensor.name;
+  }
+  EXPECT_EQ(names, "w");
+}
+
 TEST_F(Safetensors, MayHoldNoTensors) {
   EXPECT_TRUE(load(file(safetensors_with_header(R"({"__metadata__":null})"))).empty());
 }
@@ -104,6 +113,8 @@ TEST_F(Safetensors, ConvertsToFloatsAlone) {
 
 TEST_F(Safetensors, APathThatIsNoFileIsNamed) {
   EXPECT_THAT([&] { load(folder.path() / "gone"); }, fails_with<SystemError>("gone: No such file"));
+  EXPECT_THAT([&] { load(file(safetensors_of({})).native() + '\0'); },
+              fails_with<ValueError>("NUL"));
   ASSERT_EQ(mkfifo((folder.path() / "pipe").c_str(), 0600), 0);
   EXPECT_THAT([&] { load(folder.path() / "pipe"); }, fails_with<ValueError>("pipe"));
 }
@@ -121,6 +132,7 @@ TEST_F(Safetensors, OtherFormatsAreNamed) {
   expect_refused("PK\x03\x04 and so on", "pickle");
   expect_refused("GGUF and so on", "GGUF");
   expect_refused("<!DOCTYPE html>", "web page");
+  expect_refused(R"({"weight_map": {}})", "JSON");
   expect_refused("anything else", "is this a safetensors file?");
 }
 
@@ -129,6 +141,8 @@ TEST_F(Safetensors, AMalformedHeaderIsRefusedWithItsCause) {
            {"", "not valid JSON"},
            {"{", "not valid JSON"},
            {"{} x", "not valid JSON"},
+           {std::string("{}\0x", 4), "not valid JSON"},
+           {"\xEF\xBB\xBF{}", "not valid JSON"},
            {"{\"\xff\":1}", "UTF-8"},
            {"[]", "not a JSON object"},
            {R"({"w":3})", "tensor \"w\" is not a JSON object"},

@@ -6,8 +6,8 @@
 #include <optional>
 
 #include "contract/gpu.hpp"
-#include "core/backend.hpp"
 #include "core/sizes.hpp"
+#include "core/stream_state.hpp"
 #include "cpu/convert.hpp"
 #include "simulated/memory.hpp"
 #include "simulated/timeline.hpp"
@@ -16,6 +16,7 @@ namespace tonnage::simulated {
 namespace {
 
 using detail::EventRef;
+using detail::Heap;
 using detail::StreamRef;
 
 thread_local int current = 0;
@@ -46,18 +47,46 @@ struct Gpus final : detail::Backend {
     return memory.capacity - std::min(memory.capacity, memory.used_bytes(device));
   }
 
-  void* allocate(std::size_t bytes, StreamRef stream) override {
+  void* allocate(Heap heap, std::size_t bytes, StreamRef stream) override {
     Lock lock = enter("allocate");
-    if (void* const data = memory.allocate(bytes, stream.device)) {
+    void* const data = memory.allocate(bytes, stream.device);
+    if (data != nullptr || heap != Heap::ordered) {
       return data;
     }
     timeline.finish_all(lock);
     return memory.allocate(bytes, stream.device);
   }
 
-  void deallocate(void* data, StreamRef stream) override {
+  void deallocate(Heap heap, void* data, StreamRef stream) override {
+    Lock lock(mutex);
+    if (heap == Heap::ordered) {
+      timeline.enqueue(stream, [this, data] { memory.deallocate(data); });
+    } else {
+      timeline.finish_all(lock);
+      memory.deallocate(data);
+    }
+  }
+
+  bool maps_pages(int /*device*/) override { return true; }
+
+  void* reserve(std::size_t bytes, int device) override {
+    const Lock lock = enter("reserve");
+    return memory.reserve(bytes, device);
+  }
+
+  void unreserve(void* data, std::size_t bytes, int /*device*/) override {
     const Lock lock(mutex);
-    timeline.enqueue(stream, [this, data] { memory.deallocate(data); });
+    memory.unreserve(data, bytes);
+  }
+
+  bool map(void* data, std::size_t bytes, int device) override {
+    const Lock lock = enter("map");
+    return memory.map(data, bytes, device);
+  }
+
+  void unmap(void* data, std::size_t bytes, int /*device*/) override {
+    const Lock lock(mutex);
+    memory.unmap(data, bytes);
   }
 
   bool pin(void* data, std::size_t bytes, int /*device*/) override {
@@ -93,6 +122,17 @@ struct Gpus final : detail::Backend {
     timeline.finish(timeline.tail(stream), lock);
   }
 
+  bool capturing(StreamRef stream) override {
+    const Lock lock(mutex);
+    return timeline.capturing(stream);
+  }
+
+  std::weak_ptr<const void> graph_token(StreamRef stream) override {
+    const Lock lock = enter("graph_token");
+    const auto recording = timeline.recording(stream);
+    return recording ? recording->token : nullptr;
+  }
+
   EventRef create_event(int device) override {
     const Lock lock = enter("create_event");
     auto* const handle = reinterpret_cast<void*>(++last_event);  // NOLINT(*-int-to-ptr)
@@ -103,17 +143,26 @@ struct Gpus final : detail::Backend {
   void destroy(EventRef event) override {
     const Lock lock(mutex);
     EXPECT_EQ(events.erase(event.handle), 1);
+    captured_events.erase(event.handle);
   }
 
   void record(EventRef event, StreamRef stream) override {
     const Lock lock = enter("record");
     EXPECT_EQ(event.device, stream.device) << "an event is recorded on another GPU's stream";
-    events.at(event.handle) = timeline.tail(stream);
+    if (const auto recording = timeline.recording(stream)) {
+      captured_events[event.handle] = recording;
+    } else {
+      events.at(event.handle) = timeline.tail(stream);
+    }
   }
 
   void wait(StreamRef stream, EventRef event) override {
     const Lock lock = enter("wait");
-    timeline.enqueue(stream, nullptr, events.at(event.handle));
+    if (captured_events.contains(event.handle)) {
+      timeline.join(stream, captured_events.at(event.handle).lock());
+    } else {
+      timeline.enqueue(stream, nullptr, events.at(event.handle));
+    }
   }
 
   bool done(EventRef event) override {
@@ -130,6 +179,8 @@ struct Gpus final : detail::Backend {
     Lock lock = enter("copy");
     check_pair(dst, src);
     EXPECT_EQ(dst.dtype(), src.dtype());
+    EXPECT_FALSE(timeline.recording(stream) &&
+                 (dst.device() == Device::cpu() || src.device() == Device::cpu()));
     EXPECT_TRUE(reaches(stream, dst) || reaches(stream, src));
     if (src.device() == Device::cpu()) {  // The driver may read pageable memory at once.
       const auto* const first = static_cast<const std::byte*>(src.data());
@@ -180,9 +231,11 @@ struct Gpus final : detail::Backend {
   Memory memory;
   Timeline timeline;
   std::map<void*, StepPointer> events;
+  std::map<void*, std::weak_ptr<Recording>> captured_events;
   std::uintptr_t last_event = 0;
   std::optional<std::size_t> successes_left;
   std::size_t link_bytes = 0;
+  std::size_t failed_checks = 0;
 };
 
 Gpus& gpus() {
@@ -197,7 +250,7 @@ Held held() {
   gpus().timeline.finish_all(lock);
   const Memory& memory = gpus().memory;
   return {memory.used_bytes(0) + memory.used_bytes(1), memory.pinned_bytes(),
-          gpus().timeline.stream_count(), gpus().events.size()};
+          gpus().timeline.stream_count(), gpus().events.size(), memory.reservations()};
 }
 
 std::size_t set_capacity(std::size_t bytes) {
@@ -259,10 +312,57 @@ void slow_work(const Stream& stream) {
 }
 
 void foreign_fill(void* data, std::size_t bytes, std::uint8_t value, const Stream& stream) {
-  gpus().fill(Span(data, bytes, DType::uint8, stream.device()), value, detail::native(stream));
+  const Span span(data, bytes, DType::uint8, stream.device());
+  const Lock lock(gpus().mutex);
+  gpus().timeline.enqueue(detail::native(stream), [=] {
+    std::memset(gpus().memory.backing(span).writable_data(), value, bytes);
+  });
 }
 
-void* create_foreign_stream() { return gpus().create_stream(0).handle; }
+struct Graph::State {
+  std::shared_ptr<simulated::Recording> recording = std::make_shared<simulated::Recording>();
+};
+
+Graph::Graph(const Stream& stream, const std::function<void()>& work)
+    : state_(std::make_shared<State>()) {
+  const detail::StreamRef ref{stream.device().index(), stream.handle()};
+  Lock lock(gpus().mutex);
+  gpus().timeline.join(ref, state_->recording);
+  lock.unlock();
+  EXPECT_NO_THROW(work());
+  lock.lock();
+  gpus().timeline.end_capture(*state_->recording);
+}
+
+void Graph::launch(const Stream& stream) const {
+  const Lock lock(gpus().mutex);
+  gpus().timeline.enqueue(detail::native(stream), [recording = state_->recording] {
+    for (const auto& work : recording->work) {
+      work();
+    }
+  });
+}
+
+void check_on_gpu(const void* data, std::size_t bytes, std::uint8_t value, const Stream& stream) {
+  const Span span(data, bytes, DType::uint8, stream.device());
+  const Lock lock(gpus().mutex);
+  gpus().timeline.enqueue(detail::native(stream), [=] {
+    const auto* const first = static_cast<const std::uint8_t*>(gpus().memory.backing(span).data());
+    gpus().failed_checks +=
+        *first != value || std::memcmp(first, first + 1, bytes - 1) != 0 ? 1 : 0;
+  });
+}
+
+std::size_t failed_checks() {
+  Lock lock(gpus().mutex);
+  gpus().timeline.finish_all(lock);
+  return std::exchange(gpus().failed_checks, 0);
+}
+
+void* create_foreign_stream() {
+  const Lock lock(gpus().mutex);
+  return gpus().timeline.create_stream(0).handle;
+}
 
 void destroy_foreign_stream(void* handle) { gpus().destroy(detail::StreamRef{0, handle}); }
 

@@ -11,6 +11,7 @@ struct Held {
   std::size_t pinned_bytes;
   std::size_t streams;
   std::size_t events;
+  std::size_t reservations;
 
   friend bool operator==(const Held&, const Held&) = default;
 };

@@ -2,7 +2,7 @@
 #include <functional>
 
 #include "contract/gpu.hpp"
-#include "memory/deferred.hpp"
+#include "contract/model.hpp"
 #include "simulated/device.hpp"
 #include "support/files.hpp"
 #include "transfer/staging.hpp"
@@ -37,7 +37,8 @@ class Faults : public GpuTest {
   }
 
   static simulated::Held held() {
-    memory::release_all();
+    default_pool(Device::cuda(0))->trim();
+    default_pool(pinned)->trim();
     return simulated::held();
   }
 };
@@ -58,6 +59,7 @@ TEST_F(Faults, AFailedCopyOrLoadLeaksNothing) {
   const auto path = folder.write(
       "model", safetensors_of({{"a", "F16", {mib}, bytes}, {"b", "U8", {2 * mib}, bytes}}));
   fill_staging();
+  Storage(1, DType::uint8, gpu).fill(0);
   const simulated::Held before = held();
   for (const Device host : {cpu, pinned}) {
     fail_each_call([&] {
@@ -94,11 +96,58 @@ TEST_F(Faults, ALoadOntoAFullDeviceLeaksNothing) {
   const TemporaryFolder folder;
   const auto path = folder.write("model", safetensors_of({{"a", "U8", {bytes.size()}, bytes},
                                                           {"b", "U8", {bytes.size()}, bytes}}));
+  Storage(1, DType::uint8, gpu).fill(0);
   const simulated::Held before = held();
   const std::size_t capacity = simulated::set_capacity(before.device_bytes + 40 * mib);
   EXPECT_THAT([&] { load(path, {.device = gpu}); },
               fails_with<OutOfMemoryError>("cuda:0: can't allocate 24.0 MiB"));
   simulated::set_capacity(capacity);
+  EXPECT_EQ(held(), before);
+}
+
+TEST_F(Faults, APoolGivesBackItsPagesAndAddressesWhateverFails) {
+  const simulated::Held before = held();
+  fail_each_call([&] {
+    const Stream stream(gpu);
+    const Storage storage(20 * mib, DType::uint8, Pool::create(gpu), stream);
+    storage.fill(1, stream);
+    storage.resize(40 * mib, stream);
+    storage.reserve(64 * 1024 * mib);
+    storage.resize(50 * mib, Stream(gpu));
+    EXPECT_EQ(cast<int>(storage.get(20 * mib - 1)), 1);
+  });
+  EXPECT_EQ(held(), before);
+}
+
+TEST_F(Faults, AFullDeviceMakesThePoolMoveItsFreePages) {
+  const std::size_t capacity = simulated::set_capacity(held().device_bytes + 100 * mib);
+  {
+    const auto pool = Pool::create(gpu);
+    std::optional<Storage> first(std::in_place, 48 * mib, DType::uint8, pool);
+    const Storage wedge(mib, DType::uint8, pool);
+    first->fill(1, Stream(gpu));
+    first.reset();
+    const Storage larger(90 * mib, DType::uint8, pool);
+    larger.fill(2);
+    EXPECT_THAT(
+        [&] { Storage(20 * mib, DType::uint8, pool); },
+        fails_with<OutOfMemoryError>(
+            "cuda:0: can't allocate 20.0 MiB: 91.0 MiB in use, 1.0 MiB cached, 8.0 MiB free"));
+  }
+  simulated::set_capacity(capacity);
+}
+
+TEST_F(Faults, TheModelHoldsWhileCallsFail) {
+  const simulated::Held before = held();
+  {
+    const std::jthread saboteur([](const std::stop_token& stop) {
+      for (std::size_t round = 0; !stop.stop_requested(); ++round) {
+        const simulated::Failure failure(round % 50);
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      }
+    });
+    run_model(Pool::create(gpu, {.limit = 48 * mib}), 7);
+  }
   EXPECT_EQ(held(), before);
 }
 

@@ -1,9 +1,8 @@
 #include "simulated/memory.hpp"
 
 #include <gtest/gtest.h>
-#include <sys/mman.h>
 
-#include <cstring>
+#include <algorithm>
 #include <tonnage/error.hpp>
 
 #include "cpu/pages.hpp"
@@ -16,27 +15,83 @@ namespace {
   throw DeviceError("simulated: " + what);
 }
 
+using detail::page_bytes;
+
+bool overlaps(const std::map<const std::byte*, std::size_t, std::greater<>>& mappings,
+              const void* data, std::size_t bytes) {
+  const auto* const first = static_cast<const std::byte*>(data);
+  const auto below = mappings.lower_bound(first + bytes - 1);
+  return below != mappings.end() && below->first + below->second > first;
+}
+
 }  // namespace
 
-void* Memory::allocate(std::size_t bytes, int device) {
-  if (bytes > capacity || used_bytes(device) > capacity - bytes) {
-    return nullptr;
+bool Memory::take(std::size_t bytes, int device) {
+  const bool fits = bytes <= capacity && used_.at(device) <= capacity - bytes;
+  used_.at(device) += fits ? bytes : 0;
+  return fits;
+}
+
+void* Memory::add(std::size_t bytes, int device, bool is_reservation) {
+  const std::size_t whole = detail::round_up(bytes, page_bytes);
+  std::byte* const data = bytes <= std::size_t{1} << 40 ? cpu::reserve_pages(2 * whole) : nullptr;
+  if (data != nullptr) {
+    EXPECT_TRUE(is_reservation || cpu::commit_pages(data + whole, whole));
+    ranges_.emplace(data, Range{bytes, Device::cuda(device), data + whole, is_reservation});
   }
-  std::byte* const data = cpu::map_pages(bytes);
-  EXPECT_EQ(mprotect(data, bytes, PROT_NONE), 0);
-  std::byte* const backing = cpu::map_pages(bytes);
-  std::memset(backing, 0xCD, std::min<std::size_t>(bytes, 1 << 20));
-  ranges_.emplace(data, Range{bytes, Device::cuda(device), backing});
   return data;
 }
 
-void Memory::deallocate(void* data) {
+void Memory::remove(void* data, bool is_reservation) {
   const auto range = ranges_.extract(static_cast<std::byte*>(data));
-  if (!range || !range.mapped().device.is_cuda()) {
+  if (!range || !range.mapped().device.is_cuda() ||
+      range.mapped().is_reservation != is_reservation) {
     violation("freed memory that is not allocated");
   }
-  cpu::unmap_pages(data, range.mapped().bytes);
-  cpu::unmap_pages(range.mapped().backing, range.mapped().bytes);
+  used_.at(range.mapped().device.index()) -= is_reservation ? 0 : range.mapped().bytes;
+  cpu::unmap_pages(data, 2 * detail::round_up(range.mapped().bytes, page_bytes));
+}
+
+void* Memory::allocate(std::size_t bytes, int device) {
+  return take(bytes, device) ? add(bytes, device, false) : nullptr;
+}
+
+void Memory::deallocate(void* data) { remove(data, false); }
+
+void* Memory::reserve(std::size_t bytes, int device) {
+  EXPECT_EQ(bytes % page_bytes, 0);
+  return add(bytes, device, true);
+}
+
+void Memory::unreserve(void* data, std::size_t bytes) {
+  if (holder(data, bytes)->second.bytes != bytes || overlaps(mappings_, data, bytes)) {
+    violation("freed part of a reservation, or one with pages mapped in it");
+  }
+  remove(data, true);
+}
+
+bool Memory::map(void* data, std::size_t bytes, int device) {
+  const auto& [first, range] = *holder(data, bytes);
+  if (!range.is_reservation || range.device != Device::cuda(device) || bytes == 0 ||
+      (detail::address(data) | bytes) % page_bytes != 0 || overlaps(mappings_, data, bytes)) {
+    violation("mapped pages that are misaligned, mapped already, or outside a reservation");
+  }
+  if (!take(bytes, device)) {
+    return false;
+  }
+  mappings_.emplace(static_cast<std::byte*>(data), bytes);
+  EXPECT_TRUE(cpu::commit_pages(range.backing + (static_cast<std::byte*>(data) - first), bytes));
+  return true;
+}
+
+void Memory::unmap(void* data, std::size_t bytes) {
+  const auto mapping = mappings_.extract(static_cast<std::byte*>(data));
+  if (!mapping || mapping.mapped() != bytes) {
+    violation("unmapped what was not mapped by one call");
+  }
+  const auto& [first, range] = *holder(data, bytes);
+  used_.at(range.device.index()) -= bytes;
+  cpu::decommit_pages(range.backing + (static_cast<std::byte*>(data) - first), bytes);
 }
 
 void Memory::pin(void* data, std::size_t bytes) {
@@ -55,28 +110,47 @@ void Memory::unpin(void* data) {
   }
 }
 
+Memory::Ranges::const_iterator Memory::holder(const void* data, std::size_t bytes) const {
+  const auto* const first = static_cast<const std::byte*>(data);
+  const auto found = ranges_.lower_bound(first);
+  if (found == ranges_.end() || first + bytes > found->first + found->second.bytes) {
+    violation("used memory that is not within one allocation, reservation or pinned range");
+  }
+  return found;
+}
+
 Span Memory::backing(const Span& span) const {
   const auto* const data = static_cast<const std::byte*>(span.data());
   if (span.device() == Device::cpu()) {
     return {const_cast<std::byte*>(data), span.size(), span.dtype()};
   }
-  const auto found = ranges_.lower_bound(data);
-  if (found == ranges_.end() || found->second.device != span.device() ||
-      data + span.nbytes() > found->first + found->second.bytes) {
-    violation("work reached memory that is not allocated on " + span.device().name());
+  const auto& [first, range] = *holder(data, span.nbytes());
+  if (range.device != span.device()) {
+    violation("work reached memory that is not on " + span.device().name());
   }
-  return {found->second.backing + (data - found->first), span.size(), span.dtype()};
+  for (const std::byte* at = data; range.is_reservation && at < data + span.nbytes();) {
+    if (!overlaps(mappings_, at, 1)) {
+      violation("work reached pages that are not mapped");
+    }
+    const auto mapping = mappings_.lower_bound(at);
+    at = mapping->first + mapping->second;
+  }
+  return {range.backing + (data - first), span.size(), span.dtype()};
 }
 
-std::size_t Memory::bytes_on(Device device) const {
+std::size_t Memory::used_bytes(int device) const { return used_.at(device); }
+
+std::size_t Memory::pinned_bytes() const {
   std::size_t total = 0;
   for (const auto& [data, range] : ranges_) {
-    total += range.device == device ? range.bytes : 0;
+    total += range.device == Device::pinned() ? range.bytes : 0;
   }
   return total;
 }
 
-std::size_t Memory::used_bytes(int device) const { return bytes_on(Device::cuda(device)); }
-std::size_t Memory::pinned_bytes() const { return bytes_on(Device::pinned()); }
+std::size_t Memory::reservations() const {
+  return std::count_if(ranges_.begin(), ranges_.end(),
+                       [](const auto& entry) { return entry.second.is_reservation; });
+}
 
 }  // namespace tonnage::simulated

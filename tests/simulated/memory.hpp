@@ -1,6 +1,7 @@
 // A simulated GPU's memory. Its addresses fault on the host, and its bytes lie elsewhere.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <map>
 #include <tonnage/span.hpp>
@@ -13,6 +14,10 @@ class Memory {
   /// Null if the device is full.
   void* allocate(std::size_t bytes, int device);
   void deallocate(void* data);
+  void* reserve(std::size_t bytes, int device);
+  void unreserve(void* data, std::size_t bytes);
+  bool map(void* data, std::size_t bytes, int device);
+  void unmap(void* data, std::size_t bytes);
   void pin(void* data, std::size_t bytes);
   void unpin(void* data);
 
@@ -21,6 +26,7 @@ class Memory {
 
   std::size_t used_bytes(int device) const;
   std::size_t pinned_bytes() const;
+  std::size_t reservations() const;
 
   std::size_t capacity = std::size_t{16} << 30;
 
@@ -29,11 +35,19 @@ class Memory {
     std::size_t bytes;
     Device device;
     std::byte* backing;
+    bool is_reservation = false;
   };
 
-  std::size_t bytes_on(Device device) const;
+  using Ranges = std::map<const std::byte*, Range, std::greater<>>;
 
-  std::map<const std::byte*, Range, std::greater<>> ranges_;
+  Ranges::const_iterator holder(const void* data, std::size_t bytes) const;
+  void* add(std::size_t bytes, int device, bool is_reservation);
+  void remove(void* data, bool is_reservation);
+  bool take(std::size_t bytes, int device);
+
+  Ranges ranges_;
+  std::map<const std::byte*, std::size_t, std::greater<>> mappings_;
+  std::array<std::size_t, 2> used_{};
 };
 
 }  // namespace tonnage::simulated

@@ -29,6 +29,7 @@ StreamRef Timeline::create_stream(int device) {
 }
 
 void Timeline::destroy(StreamRef stream) {
+  std::erase_if(orphans_, [](const StepPointer& step) { return !step || step->done; });
   orphans_.push_back(tail(stream));
   queues_.erase({stream.device, address(stream.handle)});
   --created_;
@@ -51,6 +52,10 @@ Timeline::Queue& Timeline::queue(StreamRef stream) {
 }
 
 StepPointer Timeline::tail(StreamRef stream) {
+  if (capturing(stream)) {
+    ADD_FAILURE() << "a stream was queried, waited for or misused during a capture";
+    throw DeviceError("simulated: the capture is ruined");
+  }
   Queue& own = queue(stream);
   if (stream.handle != detail::legacy_handle) {
     return own.tail;
@@ -65,6 +70,11 @@ StepPointer Timeline::tail(StreamRef stream) {
 }
 
 StepPointer Timeline::enqueue(StreamRef stream, std::function<void()> work, StepPointer after) {
+  if (const auto captured = recording(stream)) {
+    EXPECT_TRUE(work) << "a capture waited for an event from outside it";
+    captured->work.push_back(std::move(work));
+    return nullptr;
+  }
   auto step = std::make_shared<Step>(Step{std::move(work), {tail(stream), std::move(after)}});
   Queue& own = queue(stream);
   if (own.blocking) {
@@ -107,7 +117,7 @@ void Timeline::finish(const StepPointer& step, Lock& lock) {
 }
 
 void Timeline::finish_all(Lock& lock) {
-  std::vector<StepPointer> tails = std::exchange(orphans_, {});
+  std::vector<StepPointer> tails = orphans_;
   for (const auto& [key, each] : queues_) {
     tails.push_back(each.tail);
   }
@@ -118,6 +128,23 @@ void Timeline::finish_all(Lock& lock) {
 
 bool Timeline::poll(const StepPointer& step) {
   return !step || ((!has_work(step) || ++step->polls > 200) && !advance(step));
+}
+
+bool Timeline::capturing(StreamRef stream) {
+  return stream.handle != detail::legacy_handle
+             ? recording(stream) != nullptr
+             : std::any_of(queues_.begin(), queues_.end(), [&](const auto& entry) {
+                 return entry.second.device == stream.device && entry.second.blocking &&
+                        entry.second.recording;
+               });
+}
+
+void Timeline::end_capture(const Recording& recording) {
+  for (auto& [key, each] : queues_) {
+    if (each.recording.get() == &recording) {
+      each.recording = nullptr;
+    }
+  }
 }
 
 void Timeline::release(Step& held) {

@@ -24,6 +24,12 @@ struct Step {
 
 using StepPointer = std::shared_ptr<Step>;
 
+/// The work captured from one or more streams, in an order that respects their events.
+struct Recording {
+  std::vector<std::function<void()>> work;
+  std::shared_ptr<const void> token = std::make_shared<char>();
+};
+
 /// The caller holds the device's one lock throughout. Waits release it.
 class Timeline {
  public:
@@ -41,6 +47,14 @@ class Timeline {
   bool poll(const StepPointer& step);
   void release(Step& held);
 
+  /// Null unless the stream is being captured.
+  std::shared_ptr<Recording> recording(detail::StreamRef stream) { return queue(stream).recording; }
+  bool capturing(detail::StreamRef stream);
+  void join(detail::StreamRef stream, std::shared_ptr<Recording> recording) {
+    queue(stream).recording = std::move(recording);
+  }
+  void end_capture(const Recording& recording);
+
   std::size_t stream_count() const { return created_; }
 
  private:
@@ -48,6 +62,7 @@ class Timeline {
     int device;
     bool blocking;  // Whether it synchronises with the legacy stream.
     StepPointer tail{};
+    std::shared_ptr<Recording> recording{};
   };
 
   Queue& queue(detail::StreamRef stream);

@@ -22,6 +22,17 @@ TEST(Storage, HandlesShareElementsAndClonesDont) {
   EXPECT_EQ(reinterpret_cast<std::uintptr_t>(storage.data()) % 64, 0);
 }
 
+TEST(Storage, AMovedFromHandleLetsGoAndStaysValid) {
+  const TypedStorage<int> storage{1, 2, 3};
+  std::array<Storage, 2> handles{storage.view(0, 2), Storage()};
+  handles[1] = std::move(handles[0]);
+  EXPECT_EQ(handles[1].size(), 2);
+  handles[1] = Storage();
+  storage.resize(1);
+  EXPECT_EQ(handles[0].clone().dtype(), DType::int32);
+  EXPECT_TRUE(handles[0].empty());
+}
+
 TEST(Storage, SizeZeroIsOrdinary) {
   const Storage empty;
   empty.fill(1);
@@ -143,6 +154,9 @@ TEST(Array, KeepsItsShapeThroughConversions) {
   EXPECT_THAT(array.shape(), ElementsAre(2, 3));
   EXPECT_THAT(values_of<int>(array.storage()), ElementsAre(1, 2, 3, 4, 5, 6));
   EXPECT_EQ(Array(Shape{}, DType::int8).size(), 1);
+  const Array other({6}, DType::int8);
+  copy(other, array);
+  EXPECT_EQ(values_of<int>(other), values_of<int>(array));
   EXPECT_THAT([&] { Array(array.storage(), {4}); },
               fails_with<ValueError>("has 4 elements, but the storage has 6"));
 }

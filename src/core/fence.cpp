@@ -1,0 +1,44 @@
+#include "core/fence.hpp"
+
+#include "core/cleanup.hpp"
+#include "core/stream_state.hpp"
+
+namespace tonnage::detail {
+
+Fence::Fence(const Stream& stream) noexcept : unmarked_(stream) {  // NOLINT(*-pass-by-value)
+  attempt([&] { mark(); });
+}
+
+Fence Fence::of_graph(const Stream& stream) {
+  Fence fence;
+  fence.graph_ = backend().graph_token(native(stream));
+  return fence;
+}
+
+bool Fence::mark() {
+  if (unmarked_) {
+    Backend& gpus = backend();
+    StreamState& state = state_of(unmarked_);
+    const std::lock_guard lock(state.mutex);
+    if (state.capturing()) {
+      return false;
+    }
+    if (!state.accepts_work() || !gpus.idle(state.ref)) {
+      event_ = state.record();
+    }
+  }
+  unmarked_ = {};
+  return true;
+}
+
+bool Fence::passed() { return graph_.expired() && mark() && event_.done(); }
+
+bool Fence::wait() {
+  if (!graph_.expired() || !mark()) {
+    return false;
+  }
+  event_.synchronize();
+  return true;
+}
+
+}  // namespace tonnage::detail

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <memory>
+#include <tonnage/stream.hpp>
+
+namespace tonnage::detail {
+
+/// Something that must be over before memory is reused: a stream's work so far, or a graph's life.
+/// It never queries or waits for a stream that is being captured. A default one has passed.
+class Fence {
+ public:
+  Fence() = default;
+  /// Any stream, even a forgotten one or another thread's. If its place can't be marked now, it
+  /// is marked at a later call, behind more work.
+  explicit Fence(const Stream& stream) noexcept;
+
+  /// Passes once the graph that `stream` is being captured into and its executables are gone.
+  static Fence of_graph(const Stream& stream);
+  bool is_same_graph(const Fence& other) const {
+    return !graph_.owner_before(other.graph_) && !other.graph_.owner_before(graph_);
+  }
+
+  /// Doesn't wait.
+  bool passed();
+  /// Waits for queued work, but not for a capture to end or a graph to go. Returns `passed()`.
+  bool wait();
+
+ private:
+  bool mark();
+
+  Stream unmarked_;
+  Event event_;
+  std::weak_ptr<const void> graph_;
+};
+
+}  // namespace tonnage::detail

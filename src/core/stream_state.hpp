@@ -1,0 +1,75 @@
+// What Stream and Event handles point to.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <mutex>
+#include <string_view>
+#include <tonnage/stream.hpp>
+
+#include "core/backend.hpp"
+
+namespace tonnage::detail {
+
+struct EventState {
+  explicit EventState(int device) : ref(backend().create_event(device)) {}
+  EventState(const EventState&) = delete;
+  EventState& operator=(const EventState&) = delete;
+  ~EventState();
+
+  EventRef ref;
+  bool captured = false;  // Then it is only an edge in a graph, and the host can't ask about it.
+};
+
+/// Never 0, and never given twice.
+std::uint64_t unique_number();
+
+/// Unlike a thread's id, this is never given to a later thread.
+std::uint64_t thread_number();
+
+struct StreamState {
+  explicit StreamState(StreamRef ref) : ref(ref) {}
+  StreamState(const StreamState&) = delete;
+  StreamState& operator=(const StreamState&) = delete;
+  ~StreamState();
+
+  bool is_here() const { return thread == 0 || thread == thread_number(); }
+  bool accepts_work() const { return !forgotten && is_here(); }
+
+  /// Another thread's default stream has no handle here, but the legacy stream waits for it.
+  StreamRef reachable() const { return is_here() ? ref : StreamRef{ref.device, legacy_handle}; }
+
+  /// Whether work would go into a CUDA graph, and a query or a wait would ruin the capture.
+  bool capturing() const { return exposed && !forgotten && backend().capturing(reachable()); }
+
+  /// The caller holds `mutex`.
+  Event record() const;
+
+  const std::uint64_t id = unique_number();
+  StreamRef ref;
+  bool owned = false;
+  std::uint64_t thread = 0;  // Whose default stream this is, or 0.
+  /// False while the program has no way to capture it, which saves asking the driver.
+  std::atomic<bool> exposed = true;
+
+  std::mutex mutex;  // Keeps `forget` from returning while another thread uses the handle.
+  std::atomic<bool> forgotten = false;
+  Event last_work;  // Stands in for a forgotten stream.
+};
+
+struct StreamAccess {
+  static const std::shared_ptr<StreamState>& state(const Stream& stream) { return stream.state_; }
+};
+
+/// `stream` is not empty.
+inline StreamState& state_of(const Stream& stream) { return *StreamAccess::state(stream); }
+
+inline bool capturing(const Stream& stream) { return stream && state_of(stream).capturing(); }
+
+/// Throws StateError unless the stream accepts work.
+StreamRef native(const Stream& stream);
+
+/// Throws a StateError that names `what`, such as "a resize", if the stream is being captured.
+void refuse_capture(const Stream& stream, std::string_view what);
+
+}  // namespace tonnage::detail

@@ -1,0 +1,14 @@
+// CUDA's virtual memory management. `Backend` describes each call.
+#pragma once
+
+#include <cstddef>
+
+namespace tonnage::cuda {
+
+bool maps_pages(int device);
+void* reserve(std::size_t bytes, int device);
+void unreserve(void* data, std::size_t bytes, int device);
+bool map(void* data, std::size_t bytes, int device);
+void unmap(void* data, std::size_t bytes, int device);
+
+}  // namespace tonnage::cuda

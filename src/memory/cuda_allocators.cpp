@@ -1,0 +1,79 @@
+#include <fmt/format.h>
+
+#include <tonnage/allocator.hpp>
+#include <tonnage/error.hpp>
+
+#include "core/cleanup.hpp"
+#include "core/sizes.hpp"
+#include "core/stream_state.hpp"
+#include "core/text.hpp"
+#include "memory/deferred.hpp"
+
+namespace tonnage {
+namespace {
+
+using detail::backend;
+using detail::Fence;
+using detail::format_bytes;
+using detail::Heap;
+
+class CudaAllocator final : public Allocator {
+ public:
+  // Stream::legacy refuses a device that is not a GPU.
+  CudaAllocator(Heap heap, Device device) : heap_(heap), legacy_(Stream::legacy(device)) {}
+
+  Device device() const override { return legacy_.device(); }
+
+  void* allocate(std::size_t bytes, const Stream& stream) override {
+    detail::StreamRef order = detail::native(legacy_);
+    if (heap_ == Heap::ordered) {
+      // The graph would own the memory, and free it under the caller.
+      detail::refuse_capture(stream ? stream : legacy_,
+                             "an allocation by cuda_malloc_async_allocator");
+      order.handle = stream ? detail::native(stream).handle : order.handle;
+    }
+    void* const data = backend().allocate(heap_, detail::checked_bytes(bytes), order);
+    if (data == nullptr) {
+      throw OutOfMemoryError(fmt::format("{}: can't allocate {}: {} free of {}", device().name(),
+                                         format_bytes(bytes),
+                                         format_bytes(backend().free_bytes(order.device)),
+                                         format_bytes(backend().info(order.device).memory_bytes)));
+    }
+    return data;
+  }
+
+  void deallocate(void* data, std::size_t /*bytes*/, const Stream& given) noexcept override {
+    detail::attempt([&] {
+      const Stream& stream = given ? given : legacy_;
+      const bool captured = stream.accepts_work() && detail::capturing(stream);
+      if (stream.accepts_work() && !captured) {
+        backend().deallocate(heap_, data, detail::native(stream));
+        return;
+      }
+      memory::release_after({Fence(stream), captured ? Fence::of_graph(stream) : Fence()},
+                            [heap = heap_, data, order = detail::native(legacy_)] {
+                              backend().deallocate(heap, data, order);
+                            });
+    });
+  }
+
+ private:
+  Heap heap_;
+  Stream legacy_;
+};
+
+}  // namespace
+
+std::shared_ptr<Allocator> cuda_malloc_allocator(Device device) {
+  return std::make_shared<CudaAllocator>(Heap::plain, device);
+}
+
+std::shared_ptr<Allocator> cuda_malloc_async_allocator(Device device) {
+  return std::make_shared<CudaAllocator>(Heap::ordered, device);
+}
+
+std::shared_ptr<Allocator> cuda_managed_allocator(Device device) {
+  return std::make_shared<CudaAllocator>(Heap::managed, device);
+}
+
+}  // namespace tonnage

@@ -1,0 +1,117 @@
+// Each device's default pool and default allocator. Nothing here is ever destroyed, so that
+// global storages can be freed during exit.
+#include "memory/defaults.hpp"
+
+#include <fmt/format.h>
+#include <pthread.h>
+
+#include <tonnage/error.hpp>
+
+#include "memory/page_sources.hpp"
+#include "memory/pool.hpp"
+
+namespace tonnage {
+namespace {
+
+using memory::PagePool;
+
+class Defaults {
+ public:
+  const std::shared_ptr<PagePool>& pool(Device device) {
+    if (!has_pool_) {
+      const std::lock_guard lock(mutex_);
+      if (!pool_) {
+        pool_ = PagePool::create(device, {}, memory::pages_for(device));
+        has_pool_ = true;
+      }
+    }
+    return pool_;
+  }
+
+  std::shared_ptr<Allocator> replacement() {
+    if (!is_replaced_) {
+      return nullptr;
+    }
+    const std::lock_guard lock(mutex_);
+    return replacement_;
+  }
+
+  void replace(std::shared_ptr<Allocator> allocator) {
+    const std::lock_guard lock(mutex_);
+    replacement_.swap(allocator);  // The old one is destroyed after the lock.
+    is_replaced_ = replacement_ != nullptr;
+  }
+
+  std::mutex& mutex() { return mutex_; }
+
+ private:
+  std::atomic<bool> has_pool_ = false;
+  std::atomic<bool> is_replaced_ = false;
+  std::mutex mutex_;
+  std::shared_ptr<PagePool> pool_;
+  std::shared_ptr<Allocator> replacement_;
+};
+
+/// Its locks are taken around a fork, so that the child finds them free.
+Defaults& host_defaults() {
+  static Defaults* instance = nullptr;
+  static std::mutex* pool_mutex = nullptr;
+  static const int error = [] {
+    auto made = std::make_unique<Defaults>();
+    pool_mutex = &made->pool(Device::cpu())->mutex();
+    instance = made.release();
+    const auto lock = [] { std::lock(instance->mutex(), *pool_mutex); };
+    const auto unlock = [] {
+      instance->mutex().unlock();
+      pool_mutex->unlock();
+    };
+    return pthread_atfork(lock, unlock, unlock);
+  }();
+  if (error != 0) {
+    throw SystemError("can't register a fork handler", error);
+  }
+  return *instance;
+}
+
+/// A GPU has its index.
+Defaults& defaults(Device device) {
+  if (device == Device::cpu()) {
+    return host_defaults();
+  }
+  static auto* const pinned_then_gpus =
+      new std::vector<Defaults>(1 + detail::backend().device_count());
+  return pinned_then_gpus->at(1 + device.index());
+}
+
+}  // namespace
+
+std::shared_ptr<Pool> default_pool(Device device) {
+  device = detail::resolve(device);
+  return defaults(device).pool(device);
+}
+
+std::shared_ptr<Allocator> default_allocator(Device device) {
+  device = detail::resolve(device);
+  const auto replacement = defaults(device).replacement();
+  return replacement ? replacement : default_pool(device);
+}
+
+std::shared_ptr<Allocator> memory::borrow_default_allocator(Device device) {
+  device = detail::resolve(device);
+  Defaults& entry = defaults(device);
+  if (auto replacement = entry.replacement()) {
+    return replacement;
+  }
+  return {std::shared_ptr<void>(), entry.pool(device).get()};
+}
+
+void set_default_allocator(Device device, std::shared_ptr<Allocator> allocator) {
+  device = detail::resolve(device);
+  if (allocator && detail::resolve(allocator->device()) != device) {
+    throw ValueError(fmt::format("an allocator for {} can't be the default for {}",
+                                 allocator->device().name(), device.name()));
+  }
+  defaults(device).replace(std::move(allocator));
+}
+
+}  // namespace tonnage

@@ -1,0 +1,173 @@
+#include <algorithm>
+
+#include "core/cleanup.hpp"
+#include "core/sizes.hpp"
+#include "memory/pages.hpp"
+
+namespace tonnage::memory {
+namespace {
+
+using detail::page_bytes;
+using detail::round_up;
+
+/// A unit costs the same to map whatever its size, but one live byte keeps all of it.
+constexpr std::size_t max_unit_bytes = 4 * page_bytes;
+
+class MappedPages final : public Pages {
+ public:
+  explicit MappedPages(AddressSpace space) : Pages(space.capacity), space_(std::move(space)) {}
+
+  ~MappedPages() override {
+    for (const Range region : regions_) {
+      if (vacant_.starting_at(region.begin).size == region.size - page_bytes) {
+        detail::attempt([&] { space_.unreserve(region); });
+      }
+    }
+  }
+
+  std::size_t extend(std::size_t size, FreeRanges& own, FreeRanges& common) override {
+    Site site = best_site(size, own, common);
+    if (!site.gap) {
+      if (!add_region(size)) {
+        return size;
+      }
+      site = best_site(size, own, common);
+    }
+    const Range fresh{
+        site.gap.begin,
+        std::min(site.gap.size, round_up(size - std::min(size - 1, site.before.size), page_bytes))};
+    if (const std::size_t over = excess(fresh.size)) {
+      return over;
+    }
+    const std::size_t unit = limit == SIZE_MAX ? max_unit_bytes : page_bytes;
+    if (!map(fresh, unit)) {
+      return fresh.size;
+    }
+    vacant_.remove(fresh);
+    for (const Range neighbour :
+         {site.before, fresh.size == site.gap.size ? site.after : Range{}}) {
+      if (common.containing(neighbour.begin)) {
+        common.remove(neighbour);
+        own.add(neighbour);
+      }
+    }
+    own.add(fresh);
+    set_frontier(fresh.end());
+    return 0;
+  }
+
+  Range claim(std::size_t size) override {
+    size = round_up(size, page_bytes);
+    if (!vacant_.best_fit(size) && !add_region(size)) {
+      return {};
+    }
+    // From the far end, which leaves the shared blocks their room to extend.
+    const Range claimed{vacant_.best_fit(size).end() - size, size};
+    vacant_.remove(claimed);
+    return claimed;
+  }
+
+  Range claim_at(const std::byte* address, std::size_t size) override {
+    Range claimed = vacant_.starting_at(address);
+    claimed.size = std::min(claimed.size, round_up(size, page_bytes));
+    vacant_.remove(claimed);
+    return claimed;
+  }
+
+  void unclaim(Range range) override { vacant_.add(range); }
+
+  std::size_t map_claimed(Range range) override {
+    if (const std::size_t over = excess(range.size)) {
+      return over;
+    }
+    return map(range, range.size) ? 0 : range.size;
+  }
+
+ private:
+  /// Vacant addresses, with the free memory on either side.
+  struct Site {
+    Range before;
+    Range gap;
+    Range after;
+
+    std::size_t size() const { return before.size + gap.size + after.size; }
+  };
+
+  Site best_site(std::size_t size, const FreeRanges& own, const FreeRanges& common) const {
+    const auto either = [](Range a, Range b) { return a ? a : b; };
+    Site best;
+    vacant_.for_each(0, [&](Range gap) {
+      const Site site{either(own.ending_at(gap.begin), common.ending_at(gap.begin)), gap,
+                      either(own.starting_at(gap.end()), common.starting_at(gap.end()))};
+      if (site.size() >= size && (!best.gap || site.size() < best.size())) {
+        best = site;
+      }
+      return !best.gap || gap.size < best.size();
+    });
+    return best;
+  }
+
+  /// A region's last page stays unused, so that no block runs on into a neighbouring region.
+  bool add_region(std::size_t size) {
+    const std::size_t least = round_up(size, page_bytes) + page_bytes;
+    regions_.reserve(regions_.size() + 1);
+    for (const std::size_t bytes : {std::max(least, space_.region_bytes), least}) {
+      if (std::byte* const data = space_.reserve(bytes)) {
+        regions_.push_back({data, bytes});
+        vacant_.add({data, bytes - page_bytes});
+        return true;
+      }
+    }
+    return false;
+  }
+
+  /// All of the range or, after any failure, none of it.
+  bool map(Range range, std::size_t unit) {
+    std::vector<Range> mapped;
+    mapped.reserve(detail::divide_up(range.size, unit));
+    const auto undo = [&] {
+      for (const Range each : mapped) {
+        space_.unmap(each);
+      }
+    };
+    for (std::size_t done = 0; done < range.size; done += unit) {
+      const Range next{range.begin + done, std::min(unit, range.size - done)};
+      bool fits = false;
+      try {
+        fits = space_.map(next);
+      } catch (...) {
+        detail::attempt(undo);
+        throw;
+      }
+      if (!fits) {
+        undo();
+        return false;
+      }
+      mapped.push_back(next);
+    }
+    for (const Range each : mapped) {
+      add_unit({each, each.size});
+    }
+    return true;
+  }
+
+  void give_back(const std::vector<Unit>& units, Lock& /*lock*/) override {
+    for (const Unit& unit : units) {
+      if (detail::attempt([&] { space_.unmap(unit.usable); })) {
+        vacant_.add(unit.usable);
+      }
+    }
+  }
+
+  AddressSpace space_;
+  std::vector<Range> regions_;
+  FreeRanges vacant_;
+};
+
+}  // namespace
+
+std::unique_ptr<Pages> mapped_pages(AddressSpace space) {
+  return std::make_unique<MappedPages>(std::move(space));
+}
+
+}  // namespace tonnage::memory

@@ -1,0 +1,18 @@
+// Where each device's pages come from.
+#pragma once
+
+#include <tonnage/device.hpp>
+
+#include "memory/pages.hpp"
+
+namespace tonnage::memory {
+
+/// The best kind that the device has. A GPU has its index.
+std::unique_ptr<Pages> pages_for(Device device);
+
+std::unique_ptr<Pages> host_pages(std::size_t capacity);
+
+/// For a GPU that can't map pages.
+std::unique_ptr<Pages> gpu_segments(int device);
+
+}  // namespace tonnage::memory

@@ -1,0 +1,57 @@
+#include "memory/pages.hpp"
+
+#include <algorithm>
+
+#include "core/sizes.hpp"
+
+namespace tonnage::memory {
+
+std::size_t Pages::excess(std::size_t bytes) const {
+  return std::max(reserved_bytes_ + bytes, limit) - limit;
+}
+
+void Pages::add_unit(Unit unit) {
+  units_.emplace(unit.usable.end(), unit);
+  reserved_bytes_ += unit.reserved;
+  usable_bytes_ += unit.usable.size;
+  peak_reserved_bytes = std::max<std::size_t>(peak_reserved_bytes, reserved_bytes_);
+  ++maps;
+}
+
+void Pages::collect(Range range, std::size_t& goal, std::vector<Unit>& units) const {
+  for (auto at = std::make_reverse_iterator(units_.upper_bound(range.end()));
+       goal != 0 && at != units_.rend() && at->second.usable.begin >= range.begin; ++at) {
+    units.push_back(at->second);
+    goal -= std::min(goal, at->second.reserved);
+  }
+}
+
+void Pages::remove(const std::vector<Unit>& units, FreeRanges& idle, Lock& lock) {
+  for (const Unit& unit : units) {
+    idle.remove(unit.usable);
+    units_.erase(unit.usable.end());
+    reserved_bytes_ -= unit.reserved;
+    usable_bytes_ -= unit.usable.size;
+    ++unmaps;
+  }
+  give_back(units, lock);
+}
+
+bool Pages::release(FreeRanges& idle, std::size_t goal, Lock& lock) {
+  std::vector<Unit> units;
+  idle.for_each(detail::page_bytes / 2, [&](Range range) {
+    collect(range, goal, units);
+    return goal != 0;
+  });
+  remove(units, idle, lock);
+  return !units.empty();
+}
+
+void Pages::release_within(Range range, FreeRanges& idle, Lock& lock) {
+  std::vector<Unit> units;
+  std::size_t goal = SIZE_MAX;
+  collect(range, goal, units);
+  remove(units, idle, lock);
+}
+
+}  // namespace tonnage::memory

@@ -1,0 +1,309 @@
+// A pool's blocks: where they are placed, how they grow, and where they go when freed.
+#include "memory/pool.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <tonnage/error.hpp>
+
+#include "core/cleanup.hpp"
+#include "core/sizes.hpp"
+#include "memory/deferred.hpp"
+#include "memory/growth.hpp"
+#include "memory/page_sources.hpp"
+
+namespace tonnage {
+
+std::shared_ptr<Pool> Pool::create(Device device, const PoolOptions& options) {
+  device = detail::resolve(device);
+  return memory::PagePool::create(device, options, memory::pages_for(device));
+}
+
+namespace memory {
+namespace {
+
+using detail::Fence;
+using detail::state_of;
+
+/// A shelf's ranges, off the shelf for a while so that its lock is not held over slow calls.
+/// Without a shelf they are the idle ones.
+class OwnRanges {
+ public:
+  OwnRanges(Shelf* shelf, FreeRanges& idle) : shelf_(shelf), idle_(idle) {
+    if (shelf != nullptr) {
+      Shelves::unload(*shelf, unloaded_);
+    }
+  }
+  OwnRanges(const OwnRanges&) = delete;
+  OwnRanges& operator=(const OwnRanges&) = delete;
+
+  ~OwnRanges() {
+    if (shelf_ != nullptr) {
+      detail::attempt([&] { Shelves::reload(*shelf_, unloaded_); });
+    }
+  }
+
+  FreeRanges& get() { return shelf_ != nullptr ? unloaded_ : idle_; }
+
+ private:
+  Shelf* shelf_;
+  FreeRanges& idle_;
+  FreeRanges unloaded_;
+};
+
+}  // namespace
+
+PagePool::PagePool(Device device, const PoolOptions& options, std::unique_ptr<Pages> pages)
+    : device_(device),
+      alignment_(device.is_cuda() ? 256 : 64),
+      max_cached_bytes_(device.is_cuda() ? SIZE_MAX : options.max_cached_bytes),
+      legacy_(device.is_cuda() ? Stream::legacy(device) : Stream()),
+      pages_(std::move(pages)) {
+  pages_->limit = options.limit.value_or(SIZE_MAX);
+}
+
+std::shared_ptr<PagePool> PagePool::create(Device device, const PoolOptions& options,
+                                           std::unique_ptr<Pages> pages) {
+  return {new PagePool(device, options, std::move(pages)), &destroy};
+}
+
+std::size_t PagePool::rounded(std::size_t bytes) const {
+  return (std::max<std::size_t>(detail::checked_bytes(bytes), 1) + alignment_ - 1) &
+         (0 - alignment_);
+}
+
+const Stream& PagePool::order_on(const Stream& given) const {
+  return given && device_ != Device::cpu() ? given : legacy_;
+}
+
+bool PagePool::takes_work(const detail::StreamState& stream) const {
+  return stream.ref.device == device_.index() && stream.accepts_work() && !stream.capturing();
+}
+
+void* PagePool::allocate(std::size_t bytes, const Stream& given) {
+  const std::size_t size = rounded(bytes);
+  const Stream& stream = order_on(given);
+  if (device_.is_cuda()) {
+    const detail::StreamState& state = state_of(stream);
+    if (Shelf* const shelf = shelves_.hint(state.id); shelf != nullptr && takes_work(state)) {
+      if (std::byte* const data = shelf->take(state.id, size, pages_->frontier())) {
+        return data;
+      }
+    }
+  }
+  return refill(size, stream);
+}
+
+std::byte* PagePool::refill(std::size_t size, const Stream& stream) {
+  Special special;
+  bool has_shelf = false;
+  if (stream) {
+    if (device_.is_cuda() && detail::native(stream).device != device_.index()) {
+      throw ValueError(fmt::format("the stream belongs to {}, but the pool to {}",
+                                   stream.device().name(), device_.name()));
+    }
+    // A graph may run on any stream, so it gets memory that has no work on it at all.
+    if (detail::capturing(stream)) {
+      special.graphs.push_back(Fence::of_graph(stream));
+    } else {
+      has_shelf = device_.is_cuda();
+    }
+  }
+  std::byte* data = nullptr;
+  reclaiming(size, [&](Lock& lock) {
+    if (device_ == Device::pinned() && !idle_.best_fit(size)) {
+      release_beyond_cap(lock);
+    }
+    const std::size_t missing = place(size, has_shelf ? &shelves_.of(stream) : nullptr, data);
+    if (missing == 0 && !special.graphs.empty()) {
+      make_special(data) = special;
+    }
+    return missing;
+  });
+  return data;
+}
+
+std::size_t PagePool::place(std::size_t size, Shelf* shelf, std::byte*& data) {
+  OwnRanges ranges(shelf, idle_);
+  FreeRanges& own = ranges.get();
+  if (!own.best_fit(size)) {
+    if (!idle_.best_fit(size)) {
+      shelves_.call_in(size, shelf);
+    }
+    if (shelf != nullptr) {
+      if (const Range found = idle_.best_fit(size, pages_->frontier())) {
+        // With one stream, whole ranges make the same choices as if it had freed them itself.
+        const Range taken = shelves_.is_only(*shelf) ? found : Range{found.begin, size};
+        own.add(taken);
+        idle_.remove(taken);
+      } else {
+        own.add_touching(idle_);
+      }
+    }
+  }
+  if (!own.best_fit(size)) {
+    if (const std::size_t missing = pages_->extend(size, own, idle_)) {
+      return missing;
+    }
+  }
+  data = own.best_fit(size, pages_->frontier()).begin;
+  own.remove({data, size});
+  return 0;
+}
+
+void PagePool::deallocate(void* data, std::size_t bytes, const Stream& given) noexcept {
+  detail::attempt([&] {
+    const Range range{static_cast<std::byte*>(data), rounded(bytes)};
+    const Stream& stream = order_on(given);
+    if (!device_.is_cuda() || special_count(range.begin) != 0 || !takes_work(state_of(stream))) {
+      retire(range, stream);
+      return;
+    }
+    const std::uint64_t id = state_of(stream).id;
+    if (Shelf* const shelf = shelves_.hint(id); shelf == nullptr || !shelf->put(id, range)) {
+      const Lock lock(mutex_);
+      shelves_.of(stream).put(id, range);
+    }
+  });
+}
+
+void PagePool::retire(Range range, const Stream& stream) {
+  std::optional<Special> special;
+  if (special_count(range.begin) != 0) {
+    const Lock lock(mutex_);
+    if (auto entry = specials_.extract(range.begin)) {
+      special = std::move(entry.mapped());
+      --special_count(range.begin);
+    } else if (device_.is_cuda() && takes_work(state_of(stream))) {  // It only shares a hash.
+      shelves_.of(stream).put(state_of(stream).id, range);
+      return;
+    }
+  }
+  if (!stream && !special) {
+    make_idle(range, {});
+    return;
+  }
+  Special block = std::move(special).value_or(Special{});
+  std::vector<Fence> fences = std::exchange(block.graphs, {});
+  if (stream.accepts_work() && detail::capturing(stream)) {
+    fences.push_back(Fence::of_graph(stream));
+  }
+  fences.emplace_back(stream);
+  release_after(std::move(fences),
+                [self = shared_from_this(), range, block] { self->make_idle(range, block); });
+}
+
+void PagePool::make_idle(Range range, const Special& special) {
+  Lock lock(mutex_);
+  if (special.mapped) {  // Its units are too large to share.
+    pages_->unclaim(special.room);
+    idle_.add(special.mapped);
+    pages_->release_within(special.mapped, idle_, lock);
+  } else {
+    idle_.add(range);
+  }
+  if (device_ == Device::cpu()) {
+    release_beyond_cap(lock);
+  }
+}
+
+void* PagePool::allocate_growable(std::size_t bytes, std::size_t max_bytes, const Stream& given) {
+  const std::size_t size = rounded(bytes);
+  const std::size_t room = std::max(size, rounded(max_bytes));
+  Special block;
+  if (const Stream& stream = order_on(given); detail::capturing(stream)) {
+    block.graphs.push_back(Fence::of_graph(stream));
+  }
+  Lock lock(mutex_);
+  block.room = pages_->claim(room);
+  if (!block.room) {
+    return nullptr;
+  }
+  lock.unlock();
+  block.mapped.begin = block.room.begin;
+  try {
+    reclaiming(size, [&](Lock& /*lock*/) { return extend(block, size); });
+  } catch (...) {
+    lock.lock();
+    pages_->unclaim(block.room);
+    throw;
+  }
+  lock.lock();
+  make_special(block.mapped.begin) = block;
+  return block.mapped.begin;
+}
+
+std::size_t PagePool::extend(Special& block, std::size_t size) {
+  const Range fresh{block.room.begin,
+                    detail::round_up(size - block.mapped.size, detail::page_bytes)};
+  const std::size_t missing = pages_->map_claimed(fresh);
+  if (missing == 0) {
+    block.mapped.size += fresh.size;
+    block.room = {fresh.end(), block.room.size - fresh.size};
+  }
+  return missing;
+}
+
+bool PagePool::grow(void* data, std::size_t bytes, std::size_t new_bytes, const Stream& given) {
+  const Range old{static_cast<std::byte*>(data), rounded(bytes)};
+  const std::size_t size = rounded(new_bytes);
+  Lock lock(mutex_);
+  if (!specials_.contains(old.begin) &&
+      (size <= old.size || grow_among_neighbours(old, size, order_on(given)))) {
+    return size >= old.size;
+  }
+  const auto found = specials_.find(old.begin);
+  if (found == specials_.end() || size > found->second.mapped.size + found->second.room.size) {
+    return false;
+  }
+  Special& block = found->second;
+  if (size > block.mapped.size) {
+    lock.unlock();
+    reclaiming(size - block.mapped.size, [&](Lock& /*lock*/) { return extend(block, size); });
+  }
+  return true;
+}
+
+/// Takes the free memory that follows the block. If that is too little but ends at vacant
+/// addresses, a large block takes both, and becomes special.
+bool PagePool::grow_among_neighbours(Range block, std::size_t size, const Stream& stream) {
+  const bool has_shelf = device_.is_cuda() && takes_work(state_of(stream));
+  OwnRanges ranges(has_shelf ? &shelves_.of(stream) : nullptr, idle_);
+  FreeRanges& own = ranges.get();
+  while (has_shelf && block.size + own.starting_at(block.end()).size < size) {
+    const Range next = idle_.starting_at(block.end() + own.starting_at(block.end()).size);
+    if (!next) {
+      break;
+    }
+    own.add(next);
+    idle_.remove(next);
+  }
+  const Range free = own.starting_at(block.end());
+  const Range whole{block.begin, block.size + free.size};
+  if (whole.size >= size) {
+    own.remove({free.begin, size - block.size});
+    return true;
+  }
+  const Range room = pages_->claim_at(whole.end(), room_to_grow(size));
+  if (whole.size + room.size < size) {
+    pages_->unclaim(room);
+  } else {
+    own.remove(free);
+    make_special(block.begin) = {{}, whole, room};
+  }
+  return false;
+}
+
+std::atomic<std::uint32_t>& PagePool::special_count(const std::byte* data) {
+  constexpr std::uint64_t golden_ratio = 0x9E3779B97F4A7C15;
+  return special_counts_[(detail::address(data) * golden_ratio >> 54) % special_counts_.size()];
+}
+
+PagePool::Special& PagePool::make_special(std::byte* data) {
+  Special& special = specials_[data];
+  ++special_count(data);
+  return special;
+}
+
+}  // namespace memory
+}  // namespace tonnage

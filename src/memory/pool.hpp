@@ -1,0 +1,89 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <optional>
+#include <tonnage/pool.hpp>
+#include <unordered_map>
+
+#include "memory/pages.hpp"
+#include "memory/shelves.hpp"
+
+namespace tonnage::memory {
+
+/// Best fit in one range of addresses. A free byte is in one of three places: on the shelf of the
+/// stream that freed it, idle and so anyone's, or behind fences in the deferred queue.
+class PagePool final : public Pool, public std::enable_shared_from_this<PagePool> {
+ public:
+  /// A GPU has its index.
+  static std::shared_ptr<PagePool> create(Device device, const PoolOptions& options,
+                                          std::unique_ptr<Pages> pages);
+
+  Device device() const override { return device_; }
+  void* allocate(std::size_t bytes, const Stream& given) override;
+  void deallocate(void* data, std::size_t bytes, const Stream& given) noexcept override;
+  void* allocate_growable(std::size_t bytes, std::size_t max_bytes, const Stream& given) override;
+  bool grow(void* data, std::size_t bytes, std::size_t new_bytes, const Stream& given) override;
+  std::optional<std::size_t> reserved_bytes() const override { return pages_->reserved_bytes(); }
+  void trim() override;
+
+  PoolUsage usage() const override;
+  void set_limit(std::optional<std::size_t> bytes) override;
+  void set_out_of_memory_callback(std::function<bool(std::size_t)> callback) override;
+
+  /// For fork handlers.
+  std::mutex& mutex() const { return mutex_; }
+
+ private:
+  /// A block that can't go straight onto a shelf when it is freed.
+  struct Special {
+    std::vector<detail::Fence> graphs{};
+    /// For one with addresses of its own: the part that is mapped, and the part to grow into.
+    Range mapped{};
+    Range room{};
+  };
+
+  /// Returns 0 on success, or else the bytes to give back before another try.
+  using Attempt = std::function<std::size_t(Lock&)>;
+
+  PagePool(Device device, const PoolOptions& options, std::unique_ptr<Pages> pages);
+  static void destroy(PagePool* pool) noexcept;
+
+  std::size_t rounded(std::size_t bytes) const;
+  const Stream& order_on(const Stream& given) const;
+  /// Whether the stream can have a shelf.
+  bool takes_work(const detail::StreamState& stream) const;
+
+  std::byte* refill(std::size_t size, const Stream& stream);
+  std::size_t place(std::size_t size, Shelf* shelf, std::byte*& data);
+  std::size_t extend(Special& block, std::size_t size);
+  bool grow_among_neighbours(Range block, std::size_t size, const Stream& stream);
+  void retire(Range range, const Stream& stream);
+  void make_idle(Range range, const Special& special);
+
+  void reclaiming(std::size_t size, const Attempt& attempt);
+  bool try_moving_pages(const Attempt& attempt, Lock& lock);
+  void wait_for_streams();
+  bool ask_callback(std::size_t size);
+  [[noreturn]] void fail(std::size_t size) const;
+  void release_beyond_cap(Lock& lock);
+
+  std::atomic<std::uint32_t>& special_count(const std::byte* data);
+  Special& make_special(std::byte* data);
+
+  const Device device_;
+  const std::size_t alignment_;
+  const std::size_t max_cached_bytes_;
+  const Stream legacy_;  // None on the host.
+  const std::unique_ptr<Pages> pages_;
+  /// By a hash of the address, so that most frees know without the lock that they are plain.
+  std::array<std::atomic<std::uint32_t>, 1024> special_counts_{};
+
+  mutable std::mutex mutex_;
+  FreeRanges idle_;
+  mutable Shelves shelves_{idle_};
+  std::unordered_map<std::byte*, Special> specials_;
+  std::function<bool(std::size_t)> callback_;
+};
+
+}  // namespace tonnage::memory

@@ -1,0 +1,159 @@
+// A pool's memory as a whole: finding more when it runs short, and giving it back.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <tonnage/error.hpp>
+
+#include "core/cleanup.hpp"
+#include "core/text.hpp"
+#include "memory/deferred.hpp"
+#include "memory/pool.hpp"
+
+namespace tonnage::memory {
+namespace {
+
+using detail::Fence;
+using detail::format_bytes;
+
+/// Other threads may free more, or take back what was called in, while this one waits.
+constexpr int max_waits = 16;
+
+}  // namespace
+
+void PagePool::reclaiming(std::size_t size, const Attempt& attempt) {
+  const bool has_queued_work = device_ != Device::cpu();
+  if (has_queued_work) {
+    release_some_finished();
+  }
+  do {
+    Lock lock(mutex_);
+    if (!pages_->could_ever_hold(size)) {
+      continue;
+    }
+    if (attempt(lock) == 0) {
+      return;
+    }
+    lock.unlock();
+    if (has_queued_work) {
+      release_all_finished();
+    }
+    for (int waits = 0; waits <= max_waits; ++waits) {
+      lock.lock();
+      const bool is_pending = !shelves_.call_in_all().empty();
+      if (try_moving_pages(attempt, lock)) {
+        return;
+      }
+      lock.unlock();
+      if (!has_queued_work || (waits != 0 && !is_pending)) {
+        break;
+      }
+      wait_for_streams();
+    }
+  } while (ask_callback(size));
+  fail(size);
+}
+
+/// Unmaps idle pages, no more than are missing, so that they can be mapped where they are needed.
+bool PagePool::try_moving_pages(const Attempt& attempt, Lock& lock) {
+  while (const std::size_t missing = attempt(lock)) {
+    shelves_.call_in_all();  // The attempt may have shelved idle ranges.
+    if (!pages_->release(idle_, missing, lock)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+void PagePool::wait_for_streams() {
+  wait_and_release();
+  Lock lock(mutex_);
+  std::vector<Fence> fences = shelves_.call_in_all();
+  lock.unlock();
+  for (Fence& fence : fences) {
+    fence.wait();
+  }
+}
+
+bool PagePool::ask_callback(std::size_t size) {
+  thread_local bool is_asking = false;
+  Lock lock(mutex_);
+  const auto callback = callback_;
+  lock.unlock();
+  if (!callback || is_asking) {
+    return false;
+  }
+  is_asking = true;
+  const std::unique_ptr<bool, void (*)(bool*)> reset(&is_asking, [](bool* flag) { *flag = false; });
+  return callback(size);
+}
+
+void PagePool::fail(std::size_t size) const {
+  const PoolUsage now = usage();
+  std::string message =
+      fmt::format("{}: can't allocate {}: {} in use, {} cached", device_.name(), format_bytes(size),
+                  format_bytes(now.live_bytes), format_bytes(now.reserved_bytes - now.live_bytes));
+  if (device_.is_cuda()) {
+    message +=
+        fmt::format(", {} free", format_bytes(detail::backend().free_bytes(device_.index())));
+  }
+  const Lock lock(mutex_);
+  if (pages_->limit != SIZE_MAX) {
+    message += fmt::format("; the pool's limit is {}", format_bytes(pages_->limit));
+  } else if (!device_.is_cuda()) {
+    message += "; the system won't give that much more";
+  }
+  throw OutOfMemoryError(message);
+}
+
+void PagePool::release_beyond_cap(Lock& lock) {
+  if (idle_.bytes() > max_cached_bytes_) {
+    pages_->release(idle_, idle_.bytes() - max_cached_bytes_, lock);
+  }
+}
+
+void PagePool::trim() {
+  if (device_ != Device::cpu()) {
+    wait_for_streams();
+  }
+  Lock lock(mutex_);
+  shelves_.call_in_all();
+  pages_->release(idle_, SIZE_MAX, lock);
+}
+
+/// Blocks that were never freed keep their pages.
+void PagePool::destroy(PagePool* pool) noexcept {
+  detail::attempt([&] {
+    if (pool->device_ != Device::cpu()) {
+      detail::backend();  // Throws after a fork, when the locks may be held for good.
+    }
+    release_after(pool->shelves_.call_in_all(), [pool] {
+      const std::unique_ptr<PagePool> owner(pool);
+      Lock lock(pool->mutex_);
+      pool->shelves_.make_all_idle();
+      pool->pages_->release(pool->idle_, SIZE_MAX, lock);
+    });
+  });
+}
+
+PoolUsage PagePool::usage() const {
+  if (device_ != Device::cpu()) {
+    release_all_finished();
+  }
+  const Lock lock(mutex_);
+  // Shelves are read one by one, so a block that moves between two may be counted twice.
+  const std::size_t free = std::min(idle_.bytes() + shelves_.bytes(), pages_->usable_bytes());
+  return {pages_->usable_bytes() - free, pages_->reserved_bytes(), pages_->peak_reserved_bytes,
+          pages_->maps, pages_->unmaps};
+}
+
+void PagePool::set_limit(std::optional<std::size_t> bytes) {
+  const Lock lock(mutex_);
+  pages_->limit = bytes.value_or(SIZE_MAX);
+}
+
+void PagePool::set_out_of_memory_callback(std::function<bool(std::size_t)> callback) {
+  const Lock lock(mutex_);
+  callback_.swap(callback);  // The old one is destroyed after the lock.
+}
+
+}  // namespace tonnage::memory

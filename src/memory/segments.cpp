@@ -1,0 +1,61 @@
+#include <algorithm>
+
+#include "core/cleanup.hpp"
+#include "core/sizes.hpp"
+#include "memory/pages.hpp"
+
+namespace tonnage::memory {
+namespace {
+
+/// A segment's last bytes stay unused, so that no block runs on into a neighbouring segment.
+constexpr std::size_t seam_bytes = 256;
+constexpr std::size_t max_shared_bytes = 64 * detail::mib;
+
+class Segments final : public Pages {
+ public:
+  explicit Segments(SegmentSource source) : Pages(source.capacity), source_(std::move(source)) {}
+
+  /// Segments grow with the pool, so that their unusable ends stay a small part of it.
+  std::size_t extend(std::size_t size, FreeRanges& own, FreeRanges& /*common*/) override {
+    const std::size_t least = detail::round_up(size + seam_bytes, detail::page_bytes);
+    const std::size_t shared = std::min(reserved_bytes() / 8, max_shared_bytes) / size * size;
+    const std::size_t wanted =
+        std::max(least, detail::round_up(shared + seam_bytes, detail::page_bytes));
+    if (add(wanted, own) || (wanted != least && add(least, own))) {
+      return 0;
+    }
+    return excess(least) != 0 ? excess(least) : least;
+  }
+
+ private:
+  bool add(std::size_t bytes, FreeRanges& own) {
+    std::byte* const data = excess(bytes) == 0 ? source_.allocate(bytes) : nullptr;
+    if (data != nullptr) {
+      const Range usable{data, bytes - seam_bytes};
+      add_unit({usable, bytes});
+      own.add(usable);
+    }
+    return data != nullptr;
+  }
+
+  void give_back(const std::vector<Unit>& units, Lock& lock) override {
+    if (units.empty()) {
+      return;
+    }
+    lock.unlock();
+    for (const Unit& unit : units) {
+      detail::attempt([&] { source_.free({unit.usable.begin, unit.reserved}); });
+    }
+    lock.lock();
+  }
+
+  const SegmentSource source_;
+};
+
+}  // namespace
+
+std::unique_ptr<Pages> segments(SegmentSource source) {
+  return std::make_unique<Segments>(std::move(source));
+}
+
+}  // namespace tonnage::memory
