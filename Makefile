@@ -3,6 +3,7 @@ PRESET ?= release
 BUILD := build/$(PRESET)
 
 ifneq ($(shell command -v ccache),)
+export CMAKE_C_COMPILER_LAUNCHER ?= ccache
 export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
 export CMAKE_CUDA_COMPILER_LAUNCHER ?= ccache
 endif
@@ -14,7 +15,7 @@ all: configure
 
 deps:
 	@scripts/install_packages.sh g++ cmake ninja-build libhwy-dev libfmt-dev nlohmann-json3-dev \
-	  libcli11-dev libgtest-dev libgmock-dev
+	  libcli11-dev libgtest-dev libgmock-dev pkgconf
 	@cmake -P cmake/require_version.cmake
 
 configure: deps
@@ -31,4 +32,4 @@ lint: configure
 	@scripts/lint.sh $(BUILD)
 
 format:
-	git ls-files '*.cpp' '*.hpp' '*.cu' '*.cuh' | xargs clang-format -i
+	git ls-files '*.c' '*.h' '*.cpp' '*.hpp' '*.cu' '*.cuh' | xargs clang-format -i

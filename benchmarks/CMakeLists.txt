@@ -1,4 +1,6 @@
 if(TONNAGE_HAS_CUDA)
-  add_executable(bench_allocators allocators.cpp)
-  target_link_libraries(bench_allocators PRIVATE tonnage_tools)
+  foreach(name allocators copies)
+    add_executable(bench_${name} ${name}.cpp)
+    target_link_libraries(bench_${name} PRIVATE tonnage_tools)
+  endforeach()
 endif()

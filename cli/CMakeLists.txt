@@ -1,5 +1,7 @@
+tonnage_require(CLI11 libcli11-dev)
+
 # What the command shares with the demo and the benchmarks.
-add_library(tonnage_tools STATIC replay/trace.cpp synthetic.cpp)
+add_library(tonnage_tools STATIC bench/measure.cpp replay/trace.cpp synthetic.cpp)
 target_include_directories(tonnage_tools PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(tonnage_tools PUBLIC tonnage_internal nlohmann_json::nlohmann_json)
 
@@ -12,7 +14,6 @@ add_executable(
   bench/bench.cpp
   bench/gpu_rows.cpp
   bench/host_rows.cpp
-  bench/measure.cpp
   replay/plot.cpp
   replay/replay.cpp)
 set_target_properties(tonnage_command PROPERTIES OUTPUT_NAME tonnage)

@@ -10,7 +10,7 @@ if [[ ! -x build/lint-venv/bin/mypy ]]; then
   build/lint-venv/bin/pip install --quiet ruff mypy
 fi
 
-git ls-files '*.cpp' '*.hpp' '*.cu' '*.cuh' | xargs clang-format --dry-run --Werror
+git ls-files '*.c' '*.h' '*.cpp' '*.hpp' '*.cu' '*.cuh' | xargs clang-format --dry-run --Werror
 build/lint-venv/bin/ruff format --check
 build/lint-venv/bin/ruff check
 build/lint-venv/bin/mypy --strict benchmarks
@@ -19,5 +19,5 @@ build/lint-venv/bin/mypy --strict benchmarks
 # The rivals' adapters need those libraries' headers.
 skipped='rivals/'
 grep -q 'cuda/backend.cpp' "$build/compile_commands.json" || skipped='cuda/|benchmarks/'
-git ls-files '*.cpp' | grep -Ev "$skipped" |
+git ls-files '*.c' '*.cpp' | grep -Ev "$skipped" |
   xargs -P "$(nproc)" -n 1 clang-tidy --quiet -p "$build" 2> >(grep -v 'warnings generated' >&2)

@@ -4,6 +4,7 @@ add_library(
   core/device.cpp
   core/dtype.cpp
   core/fence.cpp
+  core/overlap.cpp
   core/scalar.cpp
   core/sizes.cpp
   core/span.cpp
@@ -13,6 +14,7 @@ add_library(
   cpu/convert.cpp
   cpu/file.cpp
   cpu/kernels.cpp
+  cpu/mapping.cpp
   cpu/pages.cpp
   cpu/workers.cpp
   memory/block.cpp
@@ -35,22 +37,35 @@ add_library(
   memory/shelves.cpp
   memory/statistics.cpp
   memory/wrapper.cpp
+  transfer/batch.cpp
+  transfer/bounce.cpp
   transfer/chunks.cpp
+  transfer/enqueue.cpp
   transfer/host.cpp
+  transfer/order.cpp
   transfer/pipeline.cpp
   transfer/plan.cpp
   transfer/source.cpp
   transfer/staging.cpp
   transfer/transfer.cpp
+  storage/allocation.cpp
   storage/array.cpp
   storage/body.cpp
   storage/copy.cpp
+  storage/foreign.cpp
   storage/resize.cpp
   storage/storage.cpp
   io/checkpoint.cpp
   io/load_dtype.cpp
   io/safetensors.cpp
-  io/safetensors_header.cpp)
+  io/safetensors_header.cpp
+  c/allocators.cpp
+  c/bridge.cpp
+  c/checkpoint.cpp
+  c/copy.cpp
+  c/core.cpp
+  c/storage.cpp)
+set_source_files_properties(c/core.cpp PROPERTIES COMPILE_DEFINITIONS TONNAGE_VERSION="${PROJECT_VERSION}")
 target_include_directories(tonnage_common PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(
   tonnage_common
@@ -61,7 +76,7 @@ add_library(tonnage_backend OBJECT)
 target_link_libraries(tonnage_backend PUBLIC tonnage_common)
 if(TONNAGE_HAS_CUDA)
   target_sources(tonnage_backend PRIVATE cuda/backend.cpp cuda/capture.cpp cuda/convert.cu
-                                         cuda/driver.cpp cuda/fill.cu cuda/pages.cpp)
+                                         cuda/driver.cpp cuda/fill.cu cuda/gather.cu cuda/pages.cpp)
   target_link_libraries(tonnage_backend PUBLIC CUDA::cudart_static)
 else()
   target_sources(tonnage_backend PRIVATE cuda/absent.cpp)
@@ -71,10 +86,28 @@ endif()
 add_library(tonnage_internal STATIC)
 target_link_libraries(tonnage_internal PUBLIC tonnage_common tonnage_backend)
 
-add_library(tonnage SHARED)
-add_library(tonnage::tonnage ALIAS tonnage)
-target_include_directories(tonnage PUBLIC ${PROJECT_SOURCE_DIR}/include)
+function(tonnage_add_shared_library target name)
+  add_library(${target} SHARED)
+  add_library(tonnage::${name} ALIAS ${target})
+  set(exports ${CMAKE_CURRENT_SOURCE_DIR}/${name}.map)
+  target_link_options(${target} PRIVATE LINKER:--version-script=${exports})
+  set_target_properties(
+    ${target} PROPERTIES EXPORT_NAME ${name} VERSION ${PROJECT_VERSION}
+                         SOVERSION ${PROJECT_VERSION_MAJOR} LINK_DEPENDS ${exports})
+  target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+endfunction()
+
+tonnage_add_shared_library(tonnage tonnage)
 target_compile_features(tonnage INTERFACE cxx_std_20)
 target_link_libraries(tonnage PRIVATE tonnage_common tonnage_backend)
 # Worker threads never end, so their code must never be unloaded.
 target_link_options(tonnage PRIVATE LINKER:-z,nodelete LINKER:--exclude-libs,ALL)
+
+# THC uses only what the library exports.
+add_library(tonnage_thc_objects OBJECT thc/calls.cpp thc/errors.cpp thc/family.cpp thc/state.cpp)
+target_include_directories(
+  tonnage_thc_objects PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+
+tonnage_add_shared_library(tonnage_thc thc)
+target_include_directories(tonnage_thc PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include/THC>)
+target_link_libraries(tonnage_thc PRIVATE tonnage_thc_objects PUBLIC tonnage)

@@ -1,6 +1,7 @@
 include(GoogleTest)
 
-add_library(test_support OBJECT support/cases.cpp support/files.cpp support/oracle.cpp support/storages.cpp)
+add_library(test_support OBJECT support/cases.cpp support/files.cpp support/oracle.cpp
+                                support/pitched.cpp support/storages.cpp)
 target_include_directories(
   test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR} $<TARGET_PROPERTY:tonnage_common,INTERFACE_INCLUDE_DIRECTORIES>)
 target_compile_definitions(test_support PRIVATE TONNAGE_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
@@ -22,12 +23,15 @@ tonnage_add_tests(
           cli/replay_test.cpp
           core/names_test.cpp
           core/scalar_test.cpp
+          core/span_test.cpp
           cpu/convert_test.cpp
           cpu/workers_test.cpp
           io/checkpoint_test.cpp
           memory/free_ranges_test.cpp
           memory/host_pool_test.cpp
           memory/wrappers_test.cpp
+          storage/foreign_test.cpp
+          storage/local_memory_test.cpp
           storage/storage_test.cpp
           transfer/plan_test.cpp
   LIBRARIES tonnage_internal)
@@ -37,28 +41,62 @@ add_dependencies(host_tests tonnage_command)
 # One suite, linked once with the simulated device and once with CUDA.
 add_library(
   contract OBJECT
+  contract/allocation_test.cpp
   contract/allocator_test.cpp
+  contract/batch_test.cpp
   contract/capture_test.cpp
   contract/convert_test.cpp
   contract/model.cpp
   contract/order_test.cpp
+  contract/pitched_test.cpp
   contract/pool_test.cpp
   contract/storage_test.cpp)
 target_link_libraries(contract PUBLIC test_support)
 
+add_library(simulated OBJECT simulated/device.cpp simulated/memory.cpp simulated/timeline.cpp)
+target_link_libraries(simulated PUBLIC test_support)
 tonnage_add_tests(
   simulated
-  SOURCES simulated/device.cpp simulated/faults_test.cpp simulated/memory.cpp simulated/timeline.cpp
-  LIBRARIES contract tonnage_common)
+  SOURCES simulated/faults_test.cpp
+  LIBRARIES contract simulated tonnage_common)
 
 if(TONNAGE_HAS_CUDA)
   tonnage_add_tests(
     cuda
-    SOURCES cuda/gpu.cu cuda/process_test.cpp cuda/thrust_test.cu
+    SOURCES cuda/gpu.cu cuda/local_memory_test.cu cuda/process_test.cpp cuda/thrust_test.cu
     LIBRARIES contract tonnage_internal)
+  add_test(NAME cuda.LocalMemoryCostsNoMoreThanAnArray
+           COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/cuda/compare_twins.sh ${CMAKE_CUDA_COMPILER})
 else()
   add_test(NAME cuda.NeedsTheToolkit COMMAND ${CMAKE_COMMAND} -E echo "skipped: built without CUDA")
   set_tests_properties(cuda.NeedsTheToolkit PROPERTIES SKIP_REGULAR_EXPRESSION skipped)
+endif()
+
+# A C program, linked once with the shared libraries and once with the simulated device.
+function(tonnage_add_c_test name source)
+  add_library(${name}_program OBJECT ${source})
+  target_compile_definitions(${name}_program PRIVATE _POSIX_C_SOURCE=200809L)
+  target_include_directories(${name}_program PRIVATE . $<TARGET_PROPERTY:tonnage_thc,INTERFACE_INCLUDE_DIRECTORIES>)
+  add_executable(${name}_test)
+  target_link_libraries(${name}_test PRIVATE ${name}_program tonnage::thc)
+  add_executable(${name}_simulated_test)
+  target_link_libraries(${name}_simulated_test PRIVATE ${name}_program simulated tonnage_common tonnage_thc_objects)
+  add_test(NAME host.${name} COMMAND ${name}_test cpu)
+  add_test(NAME cuda.${name} COMMAND ${name}_test cuda)
+  add_test(NAME simulated.${name} COMMAND ${name}_simulated_test cuda)
+  set_tests_properties(cuda.${name} PROPERTIES SKIP_RETURN_CODE 77)
+  # That is how the simulated device reports a broken rule.
+  set_tests_properties(simulated.${name} PROPERTIES FAIL_REGULAR_EXPRESSION Failure)
+endfunction()
+
+tonnage_add_c_test(c c/interface_test.c)
+tonnage_add_c_test(thc thc/thc_test.c)
+
+# A plain program can't link a library that was built with a sanitizer.
+if(NOT CMAKE_CXX_FLAGS MATCHES -fsanitize)
+  add_test(NAME package.Installed COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/installed.sh ${PROJECT_BINARY_DIR})
+  add_test(NAME package.AsASubdirectory COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/subdirectory.sh
+                                                ${CMAKE_CURRENT_BINARY_DIR}/consumer)
 endif()
 
 add_executable(dump_tensors peers/dump_tensors.cpp)

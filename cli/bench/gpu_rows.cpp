@@ -10,16 +10,12 @@
 namespace tonnage::cli {
 namespace {
 
-Span span_of(const Storage& storage) {
-  return {storage.data(), storage.size(), storage.dtype(), storage.device()};
-}
-
 /// One bare cudaMemcpyAsync and a wait for it.
 Speed measure_memcpy(const Storage& dst, const Storage& src) {
   const Stream stream = Stream::legacy();
   dst.fill(0);
   const Speed speed = measure(src.nbytes(), [&] {
-    detail::backend().copy(span_of(dst), span_of(src), detail::native(stream));
+    detail::backend().copy(dst.span(), src.span(), detail::native(stream));
     stream.synchronize();
   });
   verify(dst, src);
@@ -69,7 +65,7 @@ std::vector<Row> gpu_memory_rows(const Storage& weights) {
   const Storage in = weights.to(Device::cuda());
   const Storage out(in.size(), in.dtype(), in.device());
   const Speed ceiling = measure_queued(2 * in.nbytes(), stream, [&] {
-    detail::backend().copy(span_of(out), span_of(in), detail::native(stream));
+    detail::backend().copy(out.span(), in.span(), detail::native(stream));
   });
   verify_samples(out, in);
 

@@ -44,6 +44,13 @@ bool same(const Scalar& a, const Scalar& b) {
 
 }  // namespace
 
+const char* verdict(double ratio, Target target) {
+  if (ratio < target.must) {
+    return "falls short";
+  }
+  return ratio < target.aim ? "met" : "aim met";
+}
+
 Speed measure(std::size_t bytes, const std::function<void()>& work,
               const std::function<void()>& prepare) {
   std::array<double, 7> speeds{};

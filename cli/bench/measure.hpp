@@ -21,6 +21,8 @@ struct Target {
   double aim;
 };
 
+const char* verdict(double ratio, Target target);
+
 struct Row {
   std::string key;
   std::string work;

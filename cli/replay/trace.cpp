@@ -36,6 +36,13 @@ Fields split(std::string_view line) {
   return fields;
 }
 
+void refuse_lone_returns(std::string_view line) {
+  // A return, and then an operation: UTF-16 and compressed files have returns of other kinds.
+  if (line.find("\ra,") != std::string_view::npos || line.find("\ra;") != std::string_view::npos) {
+    throw ValueError("lines end with CR alone; save the file with LF or CRLF line ends");
+  }
+}
+
 class TraceReader {
  public:
   void read(const Fields& fields, std::size_t line) {
@@ -125,12 +132,14 @@ Trace read_trace(const std::string& path) {
     for (; file.getline(buffer.data(), buffer.size()); ++line) {
       const std::string_view text(buffer.data(),
                                   static_cast<std::size_t>(file.gcount()) - (file.eof() ? 0 : 1));
+      refuse_lone_returns(text);
       reader.read(split(text.substr(text.starts_with("\xEF\xBB\xBF") ? 3 : 0)), line);
     }
     if (file.bad()) {
       throw SystemError(path, errno);
     }
     if (!file.eof()) {
+      refuse_lone_returns(buffer.data());
       throw ValueError(fmt::format("longer than {} bytes; is this a trace?", max_line_bytes - 1));
     }
     if (!reader.has_header()) {

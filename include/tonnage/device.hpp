@@ -39,4 +39,8 @@ class TONNAGE_API Device {
 /// The number of usable GPUs: 0 without a driver, or in a build without CUDA. Makes no context.
 TONNAGE_API int cuda_device_count() noexcept;
 
+/// Where the memory at `data` lies. Managed memory counts as its GPU's, and all that CUDA doesn't
+/// know as `cpu`.
+TONNAGE_API Device device_of(const void* data);
+
 }  // namespace tonnage

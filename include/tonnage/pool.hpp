@@ -12,7 +12,8 @@ namespace tonnage {
 struct PoolOptions {
   /// The most memory that the pool may hold, in use or not.
   std::optional<std::size_t> limit{};
-  /// Host and pinned pools give unused memory beyond this back to the system.
+  /// Unused memory beyond this goes back to the system: at once on the host, and from a pinned
+  /// pool when it next needs more.
   std::size_t max_cached_bytes = std::size_t{1} << 30;
 };
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <tonnage/allocation.hpp>
 #include <tonnage/allocator.hpp>
 #include <tonnage/array.hpp>
 #include <tonnage/checkpoint.hpp>
@@ -7,6 +8,7 @@
 #include <tonnage/device.hpp>
 #include <tonnage/dtype.hpp>
 #include <tonnage/error.hpp>
+#include <tonnage/local_memory.hpp>
 #include <tonnage/memory_resource.hpp>
 #include <tonnage/pinning.hpp>
 #include <tonnage/pool.hpp>

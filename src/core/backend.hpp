@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 #include <tonnage/device.hpp>
 #include <tonnage/scalar.hpp>
@@ -26,8 +27,19 @@ struct EventRef {
   void* handle;
 };
 
+struct SpanPair {
+  Span dst;
+  Span src;
+};
+
+/// The most bytes on either side of a pair that shares a launch with others.
+inline constexpr std::size_t max_packed_bytes = std::size_t{4} << 20;
+
 /// cudaMalloc, cudaMallocAsync and cudaMallocManaged.
 enum class Heap { plain, ordered, managed };
+
+/// Whose kernel gets the next multiprocessor that has room.
+enum class Priority { normal, high };
 
 struct GpuInfo {
   std::string name;
@@ -48,6 +60,8 @@ class Backend {
   virtual int current_device() = 0;
   virtual GpuInfo info(int device) = 0;
   virtual std::size_t free_bytes(int device) = 0;
+  /// `cpu` for any address that the driver doesn't know. Makes no context.
+  virtual Device locate(const void* data) = 0;
 
   /// Memory for work on `stream`, aligned to 256 bytes. Null if the device is full.
   virtual void* allocate(Heap heap, std::size_t bytes, StreamRef stream) = 0;
@@ -77,7 +91,7 @@ class Backend {
   virtual void load_kernels(int device) = 0;
 
   /// The stream doesn't synchronise with the legacy one. Its work outlives its destruction.
-  virtual StreamRef create_stream(int device) = 0;
+  virtual StreamRef create_stream(int device, Priority priority) = 0;
   virtual void destroy(StreamRef stream) = 0;
   virtual bool idle(StreamRef stream) = 0;
   virtual void synchronize(StreamRef stream) = 0;
@@ -95,10 +109,13 @@ class Backend {
 
   // Queued work. Sizes match and are not 0, and ranges don't overlap.
 
-  /// Copies bytes. One side is on the stream's GPU, and the other is anywhere.
+  /// Copies contiguous bytes. One side is on the stream's GPU, and the other is anywhere. Two GPUs
+  /// get peer access if they can have it, and the driver goes through the host if not.
   virtual void copy(const Span& dst, const Span& src, StreamRef stream) = 0;
   /// Launches a kernel. Each side is pinned or on the stream's GPU.
   virtual void convert(const Span& dst, const Span& src, StreamRef stream) = 0;
+  /// The same in few launches, for pairs that are contiguous and within `max_packed_bytes`.
+  virtual void convert_packed(std::span<const SpanPair> pairs, StreamRef stream) = 0;
   /// Launches a kernel. `value` has the dtype of `dst`, which is pinned or on the stream's GPU.
   virtual void fill(const Span& dst, const Scalar& value, StreamRef stream) = 0;
 };
@@ -111,15 +128,5 @@ Backend& backend();
 
 /// Gives `cuda` its index. Throws DeviceError if the device needs a GPU that isn't there.
 Device resolve(Device device);
-
-/// Queues a copy between sides that the stream's GPU can reach. The copy engine takes it if it
-/// can, which leaves the multiprocessors to the caller's work.
-inline void enqueue(const Span& dst, const Span& src, StreamRef stream) {
-  if (dst.dtype() == src.dtype()) {
-    backend().copy(dst, src, stream);
-  } else {
-    backend().convert(dst, src, stream);
-  }
-}
 
 }  // namespace tonnage::detail

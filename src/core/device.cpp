@@ -50,6 +50,10 @@ int cuda_device_count() noexcept {
   }
 }
 
+Device device_of(const void* data) {
+  return cuda_device_count() == 0 ? Device::cpu() : detail::backend().locate(data);
+}
+
 Device detail::resolve(Device device) {
   if (device == Device::cpu()) {
     return device;

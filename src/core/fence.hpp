@@ -20,6 +20,9 @@ class Fence {
     return !graph_.owner_before(other.graph_) && !other.graph_.owner_before(graph_);
   }
 
+  /// Whether a capture has so far kept it from marking its place.
+  bool is_unmarked() const { return static_cast<bool>(unmarked_); }
+
   /// Doesn't wait.
   bool passed();
   /// Waits for queued work, but not for a capture to end or a graph to go. Returns `passed()`.

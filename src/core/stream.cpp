@@ -45,7 +45,8 @@ const detail::EventState& outside_a_graph(const detail::EventState& event) {
 
 int gpu_index(Device device) {
   if (!device.is_cuda()) {
-    throw ValueError(fmt::format("a stream belongs to a GPU, not to {}", device.name()));
+    throw ValueError(
+        fmt::format("streams and CUDA's allocators belong to a GPU, not to {}", device.name()));
   }
   return detail::resolve(device).index();
 }
@@ -132,7 +133,7 @@ void Event::synchronize() const {
 Stream::Stream(Device device)
     : state_(std::make_shared<StreamState>(detail::StreamRef{gpu_index(device), nullptr})) {
   backend().load_kernels(state_->ref.device);
-  state_->ref = backend().create_stream(state_->ref.device);
+  state_->ref = backend().create_stream(state_->ref.device, detail::Priority::normal);
   state_->owned = true;
   state_->exposed = false;
   const std::lock_guard lock(registry().mutex);

@@ -16,7 +16,7 @@ namespace {
 
 constexpr std::size_t max_element_size = 16;
 /// A copy this large is unlikely to find its source in the core's own cache.
-constexpr std::size_t prefetching_bytes = 256 * detail::kib;
+constexpr std::size_t prefetching_bytes = 128 * detail::kib;
 /// Small enough to stay in the first-level cache, and for reads and writes to overlap in time.
 constexpr std::size_t block_bytes = 1024;
 static_assert(block_bytes % (group_size * max_element_size) == 0);
@@ -77,6 +77,63 @@ DType part_dtype(DType complex) {
   return complex == DType::complex64 ? DType::float32 : DType::float64;
 }
 
+/// Calls `visit(address, bytes)` for each of a span's runs.
+template <class Visit>
+void for_each_run(const Span& span, const Visit& visit) {
+  auto* at = static_cast<std::byte*>(const_cast<void*>(span.data()));
+  const std::size_t row_bytes = span.row_size() * element_size(span.dtype());
+  const std::size_t gap = span.pitch() - row_bytes;
+  std::size_t left = span.nbytes();
+  for (std::size_t bytes = span.run(0).nbytes();; bytes = std::min(left, row_bytes)) {
+    visit(at, bytes);
+    if ((left -= bytes) == 0) {
+      return;
+    }
+    at += bytes + gap;
+  }
+}
+
+/// Long runs go straight through. Short ones are gathered and scattered, so that the kernels still
+/// see many elements at a time.
+void convert_pitched(const Span& dst, const Span& src, Stores stores) {
+  constexpr std::size_t long_run = 256;
+  constexpr std::size_t step = 1024;
+  alignas(line_bytes) std::array<std::byte, step * max_element_size> in;
+  alignas(line_bytes) std::array<std::byte, step * max_element_size> out;
+  for (std::size_t first = 0, size = 0; first < dst.size(); first += size) {
+    size = std::min(dst.run(first).size(), src.run(first).size());
+    if (size >= long_run) {
+      convert(dst.subspan(first, size), src.subspan(first, size),
+              size >= 4 * step ? stores : Stores::cached);
+      continue;
+    }
+    size = std::min(step, dst.size() - first);
+    std::byte* next = in.data();
+    for_each_run(src.subspan(first, size), [&](const std::byte* from, std::size_t bytes) {
+      next = std::copy_n(from, bytes, next);
+    });
+    next = in.data();
+    if (dst.dtype() != src.dtype()) {
+      next = out.data();
+      convert(Span(next, size, dst.dtype()), Span(in.data(), size, src.dtype()));
+    }
+    for_each_run(dst.subspan(first, size), [&](std::byte* to, std::size_t bytes) {
+      std::memcpy(to, next, bytes);
+      next += bytes;
+    });
+  }
+}
+
+void fill_pitched(const Span& dst, const Scalar& value) {
+  alignas(line_bytes) std::array<std::byte, 4 * block_bytes> block;
+  fill(Span(block.data(), block.size() / element_size(dst.dtype()), dst.dtype()), value);
+  for_each_run(dst, [&](std::byte* to, std::size_t bytes) {
+    for (std::size_t done = 0; done < bytes; done += block.size()) {
+      std::memcpy(to + done, block.data(), std::min(block.size(), bytes - done));
+    }
+  });
+}
+
 }  // namespace
 
 Stores stores_for(std::size_t bytes) {
@@ -85,6 +142,10 @@ Stores stores_for(std::size_t bytes) {
 
 void convert(const Span& dst, const Span& src, Stores stores) {
   if (dst.size() == 0) {
+    return;
+  }
+  if (!dst.is_contiguous() || !src.is_contiguous()) {
+    convert_pitched(dst, src, stores);
     return;
   }
   const Kernels& simd = kernels();
@@ -122,6 +183,10 @@ void convert(const Span& dst, const Span& src, Stores stores) {
 
 void fill(const Span& dst, const Scalar& value, Stores stores) {
   if (dst.size() == 0) {
+    return;
+  }
+  if (!dst.is_contiguous()) {
+    fill_pitched(dst, value);
     return;
   }
   auto* out = static_cast<std::byte*>(dst.writable_data());

@@ -13,13 +13,13 @@
 namespace tonnage::cpu {
 
 // Delegating makes the destructor run if the body throws.
-File::File(const std::filesystem::path& path) : File() {
+File::File(const std::filesystem::path& path, int flags) : File() {
   name_ = detail::printable(path.native());
   if (path.native().find('\0') != std::string::npos) {
     throw ValueError(fmt::format("{}: a path can't hold a NUL", name_));
   }
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.
-  descriptor_ = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  descriptor_ = open(path.c_str(), flags | O_CLOEXEC | O_NONBLOCK, 0666);
   struct stat status {};
   if (descriptor_ < 0 || fstat(descriptor_, &status) != 0) {
     throw SystemError(name_, errno);
@@ -36,7 +36,7 @@ File::File(const std::filesystem::path& path) : File() {
 
 File::~File() {
   if (descriptor_ >= 0) {
-    static_cast<void>(close(descriptor_));  // Nothing was written, so nothing can be lost.
+    static_cast<void>(close(descriptor_));  // Writers learn of errors when they flush.
   }
 }
 

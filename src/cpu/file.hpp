@@ -1,5 +1,7 @@
 #pragma once
 
+#include <fcntl.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -7,11 +9,11 @@
 
 namespace tonnage::cpu {
 
-/// A regular file, open for reading at any offset from any thread.
+/// A regular file, open at any offset to any thread.
 class File {
  public:
-  /// Throws SystemError, or ValueError for a pipe or a device.
-  explicit File(const std::filesystem::path& path);
+  /// `flags` are those of `open`. Throws SystemError, or ValueError for a pipe or a device.
+  explicit File(const std::filesystem::path& path, int flags = O_RDONLY);
   File(const File&) = delete;
   File& operator=(const File&) = delete;
   ~File();
@@ -20,6 +22,7 @@ class File {
   const std::string& name() const { return name_; }
   /// When it was opened.
   std::uint64_t size() const { return size_; }
+  int descriptor() const { return descriptor_; }
 
   /// Reads all of a range within `size()`. Throws FormatError if the file has shrunk.
   void read(void* dst, std::size_t bytes, std::uint64_t offset) const;

@@ -2,8 +2,10 @@
 
 #include <fmt/format.h>
 
+#include <array>
 #include <tonnage/error.hpp>
 
+#include "core/sizes.hpp"
 #include "cuda/capture.hpp"
 #include "cuda/driver.hpp"
 #include "cuda/kernels.hpp"
@@ -47,6 +49,22 @@ class CudaBackend final : public detail::Backend {
     std::size_t total = 0;
     call(device, "cudaMemGetInfo", [&] { return cudaMemGetInfo(&free, &total); });
     return free;
+  }
+
+  Device locate(const void* data) override {
+    unsigned type = 0;
+    int device = 0;
+    unsigned managed = 0;
+    std::array attributes{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+                          CU_POINTER_ATTRIBUTE_IS_MANAGED};
+    std::array<void*, 3> answers{&type, &device, &managed};
+    check(driver().get_pointer_attributes(attributes.size(), attributes.data(), answers.data(),
+                                          detail::address(data)),
+          "cuPointerGetAttributes", device);
+    if (type == CU_MEMORYTYPE_DEVICE || managed != 0) {
+      return Device::cuda(device);
+    }
+    return type == CU_MEMORYTYPE_HOST ? Device::pinned() : Device::cpu();
   }
 
   void* allocate(Heap heap, std::size_t bytes, StreamRef stream) override {
@@ -103,15 +121,17 @@ class CudaBackend final : public detail::Backend {
     std::atomic<bool>& loaded = kernels_loaded_.at(static_cast<std::size_t>(device));
     if (!loaded) {
       call(device, "loading the convert kernels", load_convert_kernels);
-      call(device, "loading the fill kernel", load_fill_kernel);
+      call(device, "loading the fill kernels", load_fill_kernels);
+      call(device, "loading the gather kernels", load_gather_kernels);
       loaded = true;
     }
   }
 
-  StreamRef create_stream(int device) override {
+  StreamRef create_stream(int device, detail::Priority priority) override {
+    const int level = priority == detail::Priority::high ? -100 : 0;  // CUDA clamps it.
     cudaStream_t stream = nullptr;
     call(device, "cudaStreamCreate",
-         [&] { return cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking); });
+         [&] { return cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, level); });
     return {device, stream};
   }
 
@@ -171,6 +191,8 @@ class CudaBackend final : public detail::Backend {
     const bool up = dst.device().is_cuda();
     const bool down = src.device().is_cuda();
     if (up && down && dst.device() != src.device()) {
+      open_to_peer(dst.device().index(), src.device().index());
+      open_to_peer(src.device().index(), dst.device().index());
       call(stream.device, "cudaMemcpyPeerAsync", [&] {
         return cudaMemcpyPeerAsync(to, dst.device().index(), src.data(), src.device().index(),
                                    dst.nbytes(), handle(stream));
@@ -185,12 +207,18 @@ class CudaBackend final : public detail::Backend {
   }
 
   void convert(const Span& dst, const Span& src, StreamRef stream) override {
-    call(stream.device, "the convert kernel",
-         [&] { return launch_convert(dst, src, handle(stream)); });
+    const auto launch =
+        dst.is_contiguous() && src.is_contiguous() ? launch_convert : launch_pitched;
+    call(stream.device, "the convert kernel", [&] { return launch(dst, src, handle(stream)); });
+  }
+
+  void convert_packed(std::span<const detail::SpanPair> pairs, StreamRef stream) override {
+    call(stream.device, "the packed kernel", [&] { return launch_packed(pairs, handle(stream)); });
   }
 
   void fill(const Span& dst, const Scalar& value, StreamRef stream) override {
-    call(stream.device, "the fill kernel", [&] { return launch_fill(dst, value, handle(stream)); });
+    const auto launch = dst.is_contiguous() ? launch_fill : launch_pitched_fill;
+    call(stream.device, "the fill kernel", [&] { return launch(dst, value, handle(stream)); });
   }
 
  private:

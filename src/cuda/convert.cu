@@ -155,9 +155,8 @@ cudaError_t launch_convert(const Span& dst, const Span& src, cudaStream_t stream
   job.src_aligned = (detail::address(job.src) + job.head * src_size) % (count * src_size) == 0;
 
   const std::size_t singles = job.size - job.tiles * tile_packs * count;
-  const std::size_t blocks =
-      std::min(std::max(job.tiles, detail::divide_up(singles, block_threads)),
-               max_blocks(!dst.device().is_cuda() || !src.device().is_cuda()));
+  const std::size_t blocks = std::min(
+      std::max(job.tiles, detail::divide_up(singles, block_threads)), max_blocks(dst, src));
   void* arguments[] = {&job};
   return cudaLaunchKernel(kernels[detail::pair_index(dst.dtype(), src.dtype())],
                           static_cast<unsigned>(blocks), block_threads, arguments, 0, stream);

@@ -57,6 +57,7 @@ Driver::Driver() {
   look_up(library, "cuCtxGetCurrent", get_context);
   look_up(library, "cuCtxSetCurrent", set_context);
   look_up(library, "cuDeviceGetAttribute", get_attribute);
+  look_up(library, "cuPointerGetAttributes", get_pointer_attributes);
   look_up(library, "cuStreamIsCapturing", is_capturing);
   look_up(library, "cuThreadExchangeStreamCaptureMode", exchange_capture_mode);
   look_up(library, "cuMemGetAllocationGranularity", get_granularity);

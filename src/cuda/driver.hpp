@@ -26,6 +26,7 @@ struct Driver {
   decltype(&cuCtxGetCurrent) get_context = nullptr;
   decltype(&cuCtxSetCurrent) set_context = nullptr;
   decltype(&cuDeviceGetAttribute) get_attribute = nullptr;
+  decltype(&cuPointerGetAttributes) get_pointer_attributes = nullptr;
   decltype(&cuStreamIsCapturing) is_capturing = nullptr;
   decltype(&cuThreadExchangeStreamCaptureMode) exchange_capture_mode = nullptr;
   decltype(&cuMemGetAllocationGranularity) get_granularity = nullptr;

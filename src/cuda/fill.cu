@@ -4,6 +4,7 @@
 #include "core/fill_pattern.hpp"
 #include "core/sizes.hpp"
 #include "cuda/kernels.hpp"
+#include "cuda/tile.cuh"
 
 namespace tonnage::cuda {
 namespace {
@@ -48,11 +49,44 @@ __global__ void __launch_bounds__(block_threads) fill_kernel(const Job job) {
   }
 }
 
+__global__ void __launch_bounds__(tile_threads)
+    pitched_fill_kernel(const Rows dst, const std::size_t bytes, const uint4 pattern) {
+  __shared__ TileBuffer buffer;
+  unsigned filled_for = 16;  // The shift that the buffer's contents suit.
+  for (std::size_t first = std::size_t{blockIdx.x} * tile_bytes; first < bytes;
+       first += std::size_t{gridDim.x} * tile_bytes) {
+    const Tile tile =
+        dst.tile(first, static_cast<unsigned>(min(std::size_t{tile_bytes}, bytes - first)));
+    if (tile.shift() != filled_for) {
+      filled_for = tile.shift();
+      __syncthreads();
+      for (unsigned at = threadIdx.x; at < tile_bytes; at += tile_threads) {
+        buffer.bytes[filled_for + at] = std::byte{byte_of(pattern, threadIdx.x % 16)};
+      }
+      __syncthreads();
+    }
+    move_tile<Way::store>(tile, buffer.bytes + filled_for);
+  }
+}
+
 }  // namespace
 
-cudaError_t load_fill_kernel() {
+cudaError_t load_fill_kernels() {
   cudaFuncAttributes attributes{};
-  return cudaFuncGetAttributes(&attributes, fill_kernel);
+  const cudaError_t status = cudaFuncGetAttributes(&attributes, fill_kernel);
+  return status != cudaSuccess ? status : cudaFuncGetAttributes(&attributes, pitched_fill_kernel);
+}
+
+cudaError_t launch_pitched_fill(const Span& dst, const Scalar& value, cudaStream_t stream) {
+  constexpr std::size_t tiles_per_block = 8;  // Which share the work of filling its buffer.
+  Rows rows(dst);
+  std::size_t bytes = dst.nbytes();
+  auto pattern = std::bit_cast<uint4>(detail::fill_pattern(value, 0));
+  const std::size_t blocks =
+      std::min(detail::divide_up(bytes, tiles_per_block * tile_bytes), max_blocks(dst, dst));
+  void* arguments[] = {&rows, &bytes, &pattern};
+  return cudaLaunchKernel(pitched_fill_kernel, static_cast<unsigned>(blocks), tile_threads,
+                          arguments, 0, stream);
 }
 
 cudaError_t launch_fill(const Span& dst, const Scalar& value, cudaStream_t stream) {
@@ -62,8 +96,8 @@ cudaError_t launch_fill(const Span& dst, const Scalar& value, cudaStream_t strea
   Job job{reinterpret_cast<uint4*>(bytes + head), rest / 16, static_cast<unsigned>(head),
           static_cast<unsigned>(rest % 16),
           std::bit_cast<uint4>(detail::fill_pattern(value, head))};
-  const std::size_t blocks = std::clamp<std::size_t>(detail::divide_up(job.count, tile_words), 1,
-                                                     max_blocks(!dst.device().is_cuda()));
+  const std::size_t blocks =
+      std::clamp<std::size_t>(detail::divide_up(job.count, tile_words), 1, max_blocks(dst, dst));
   void* arguments[] = {&job};
   return cudaLaunchKernel(fill_kernel, static_cast<unsigned>(blocks), block_threads, arguments, 0,
                           stream);

@@ -1,5 +1,9 @@
 #include "cuda/pages.hpp"
 
+#include <map>
+#include <mutex>
+#include <vector>
+
 #include "core/backend.hpp"
 #include "core/sizes.hpp"
 #include "cuda/driver.hpp"
@@ -31,6 +35,35 @@ bool fits(CUresult status, const char* call, int device) {
     check(status, call, device);
   }
   return status == CUDA_SUCCESS;
+}
+
+CUmemAccessDesc access_for(int device) {
+  return {{CU_MEM_LOCATION_TYPE_DEVICE, device}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+}
+
+/// One GPU's mappings, and who may reach them.
+struct Mappings {
+  std::mutex mutex;
+  std::map<void*, std::size_t> ranges;
+  std::map<int, bool> peers;  // False for one that the hardware keeps out.
+};
+
+Mappings& mappings(int device) {
+  static auto* const all = new std::vector<Mappings>(driver().contexts.size());
+  return all->at(static_cast<std::size_t>(device));
+}
+
+CUresult grant_access(void* data, std::size_t bytes, int device) {
+  Mappings& known = mappings(device);
+  const std::lock_guard lock(known.mutex);
+  std::vector access{access_for(device)};
+  for (const auto& [peer, admitted] : known.peers) {
+    if (admitted) {
+      access.push_back(access_for(peer));
+    }
+  }
+  known.ranges[data] = bytes;
+  return driver().set_access(address(data), bytes, access.data(), access.size());
 }
 
 }  // namespace
@@ -77,8 +110,7 @@ bool map(void* data, std::size_t bytes, int device) {
   }
   const char* last_call = "cuMemRelease";
   if (status == CUDA_SUCCESS) {
-    const CUmemAccessDesc access{wanted.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-    status = driver().set_access(address(data), bytes, &access, 1);
+    status = grant_access(data, bytes, device);
     last_call = "cuMemSetAccess";
   }
   if (status != CUDA_SUCCESS) {
@@ -89,7 +121,38 @@ bool map(void* data, std::size_t bytes, int device) {
 
 void unmap(void* data, std::size_t bytes, int device) {
   const OnDevice scope(device);
+  {
+    const std::lock_guard lock(mappings(device).mutex);
+    mappings(device).ranges.erase(data);
+  }
   check(driver().unmap(address(data), bytes), "cuMemUnmap", device);
+}
+
+void open_to_peer(int device, int peer) {
+  Mappings& known = mappings(device);
+  const std::lock_guard lock(known.mutex);
+  if (known.peers.contains(peer)) {
+    return;
+  }
+  int possible = 0;
+  call(peer, "cudaDeviceCanAccessPeer",
+       [&] { return cudaDeviceCanAccessPeer(&possible, peer, device); });
+  const auto enable = [&] {
+    const cudaError_t status = cudaDeviceEnablePeerAccess(device, 0);
+    possible = status == cudaErrorTooManyPeers ? 0 : 1;
+    return possible == 0 ? cudaErrorPeerAccessAlreadyEnabled : status;
+  };
+  if (possible != 0) {
+    call(peer, "cudaDeviceEnablePeerAccess", enable, cudaErrorPeerAccessAlreadyEnabled);
+  }
+  if (possible != 0) {
+    const OnDevice scope(device);
+    const CUmemAccessDesc access = access_for(peer);
+    for (const auto& [data, bytes] : known.ranges) {
+      check(driver().set_access(address(data), bytes, &access, 1), "cuMemSetAccess", device);
+    }
+  }
+  known.peers[peer] = possible != 0;
 }
 
 }  // namespace tonnage::cuda

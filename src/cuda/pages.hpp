@@ -11,4 +11,8 @@ void unreserve(void* data, std::size_t bytes, int device);
 bool map(void* data, std::size_t bytes, int device);
 void unmap(void* data, std::size_t bytes, int device);
 
+/// Lets `peer` reach all of `device`'s memory from now on, if the hardware can. Mapped pages need
+/// that said for each mapping.
+void open_to_peer(int device, int peer);
+
 }  // namespace tonnage::cuda

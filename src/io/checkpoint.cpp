@@ -39,7 +39,7 @@ std::map<std::string, Array> Checkpoint::load(const LoadOptions& options) const 
                              .try_emplace(tensor.name, tensor.shape,
                                           io::load_dtype(tensor, options), device, options.stream)
                              .first->second;
-    pieces.push_back({Span(array.data(), array.size(), array.dtype(), device),
+    pieces.push_back({array.storage().span(),
                       transfer::Source(body_->file, body_->contents.offsets[index], tensor.dtype)});
   }
   transfer::read(pieces, device, options.stream);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <tonnage/error.hpp>
+#include <tonnage/pool.hpp>
 
 #include "core/cleanup.hpp"
 #include "core/stream_state.hpp"
@@ -16,7 +17,7 @@ namespace {
 using detail::capturing;
 using detail::Fence;
 
-/// Past this many streams a block drops the idle ones, so that it can't collect them for ever.
+/// At each multiple of this many streams, a block drops those that are done with it.
 constexpr std::size_t many_streams = 32;
 
 /// The stream to give the allocator of a block whose work is all done.
@@ -30,11 +31,12 @@ Stream stream_for_allocator(Device device, const Stream& home) {
 /// Blocks that wait to be freed may hold what is missing. A pool has looked there itself, but
 /// other allocators can't.
 template <class Request>
-auto with_deferred_blocks(Device device, const Request& request) {
+auto with_deferred_blocks(const Allocator& allocator, const Request& request) {
   try {
     return request();
   } catch (const OutOfMemoryError&) {
-    if (device == Device::cpu() || !wait_and_release()) {
+    if (allocator.device() == Device::cpu() || dynamic_cast<const Pool*>(&allocator) != nullptr ||
+        !wait_and_release()) {
       throw;
     }
     return request();
@@ -42,6 +44,33 @@ auto with_deferred_blocks(Device device, const Request& request) {
 }
 
 }  // namespace
+
+bool Call::is_captured() {
+  if (!captured_) {
+    captured_ = stream_.accepts_work() && capturing(stream_);
+  }
+  return *captured_;
+}
+
+void Call::follow(const Stream& other) {
+  const std::uint64_t id = detail::state_of(other).id;
+  std::uint64_t& followed = followed_.at(id % followed_.size());
+  if (followed == id) {
+    return;
+  }
+  if (!stream_) {
+    if (!Fence(other).wait()) {
+      throw StateError(
+          "a call without a stream can't use this storage while one of its streams is being "
+          "captured in a CUDA graph; give the call a stream");
+    }
+  } else if (is_captured()) {  // A graph can't wait for work outside it.
+    Fence(other).wait();
+  } else if (!capturing(other) && !other.idle()) {
+    stream_.wait(other.record());
+  }
+  followed = id;
+}
 
 Block::Block(std::shared_ptr<Allocator> allocator, std::size_t bytes, const Stream& stream,
              Room room)
@@ -51,20 +80,32 @@ Block::Block(std::shared_ptr<Allocator> allocator, std::size_t bytes, const Stre
   if (bytes == 0 && room.bytes == 0) {
     return;
   }
-  if (device_ != Device::cpu()) {
-    const bool on_gpu = device_.is_cuda();
-    if (stream && (!on_gpu || stream.device() == device_)) {
-      home_ = stream;
-      if (capturing(stream)) {
-        graphs_.push_back(Fence::of_graph(stream));
-      }
-    } else {
-      home_ = Stream::legacy(on_gpu ? device_ : Device::cuda());
-      follows_legacy_ = on_gpu;
-    }
-    release_some_finished();
+  choose_home(stream);
+  with_deferred_blocks(*allocator_, [&] { allocate(room); });
+}
+
+void Block::adopt(const Span& memory, std::function<void(void*)> deleter, const Stream& stream) {
+  choose_home(stream);
+  data_ = static_cast<std::byte*>(const_cast<void*>(memory.data()));
+  bytes_ = memory.nbytes();
+  deleter_ = std::move(deleter);
+}
+
+void Block::choose_home(const Stream& stream) {
+  if (device_ == Device::cpu()) {
+    return;
   }
-  with_deferred_blocks(device_, [&] { allocate(room); });
+  const bool on_gpu = device_.is_cuda();
+  if (stream && (!on_gpu || stream.device() == device_)) {
+    home_ = stream;
+    if (capturing(stream)) {
+      graphs_.push_back(Fence::of_graph(stream));
+    }
+  } else {
+    home_ = Stream::legacy(on_gpu ? device_ : Device::cuda());
+    follows_legacy_ = on_gpu;
+  }
+  release_some_finished();
 }
 
 void Block::allocate(Room room) {
@@ -89,7 +130,7 @@ void Block::allocate(Room room) {
 }
 
 Block::~Block() {
-  if (data_ != nullptr) {
+  if (data_ != nullptr || deleter_) {
     // If the streams' state can't be learned, losing the block is safer than reusing it.
     detail::attempt([&] { release(); });
   }
@@ -97,7 +138,7 @@ Block::~Block() {
 
 void Block::release() {
   if (!home_) {
-    allocator_->deallocate(data_, bytes_, {});
+    deleter_ ? deleter_(data_) : allocator_->deallocate(data_, bytes_, {});
     return;
   }
   detail::backend();  // Throws after a fork, when the allocator's locks may be held for good.
@@ -106,11 +147,15 @@ void Block::release() {
   if (captured) {
     detail::attempt([&] { fences.push_back(Fence::of_graph(home_)); });
   }
-  for (const Stream& stream : others_) {
-    fences.emplace_back(stream);
+  for (const Use& use : others_) {
+    fences.emplace_back(use.stream);
   }
-  if (device_.is_cuda() && home_.accepts_work() && !captured &&
-      std::all_of(fences.begin(), fences.end(), std::mem_fn(&Fence::passed))) {
+  if (deleter_) {
+    fences.emplace_back(home_);
+    release_after(std::move(fences),
+                  [deleter = std::move(deleter_), data = data_] { deleter(data); });
+  } else if (device_.is_cuda() && home_.accepts_work() && !captured &&
+             std::all_of(fences.begin(), fences.end(), std::mem_fn(&Fence::passed))) {
     allocator_->deallocate(data_, bytes_, home_);
   } else {
     fences.emplace_back(home_);
@@ -122,56 +167,63 @@ void Block::release() {
   release_some_finished();
 }
 
-void Block::remember(const Stream& stream) {
-  if (!home_) {
-    return;
-  }
-  const bool captured = stream.accepts_work() && capturing(stream);
-  if (stream == home_ && !captured) {
+void Block::remember(Call& call, bool declared) {
+  const Stream& stream = call.stream();
+  if (!home_ || (stream == home_ && !call.is_captured())) {
     return;
   }
   std::unique_lock lock(mutex_);
-  if (captured) {
+  if (call.is_captured()) {
     const Fence graph = Fence::of_graph(stream);
     std::erase_if(graphs_, [&](Fence& each) { return each.is_same_graph(graph) || each.passed(); });
     graphs_.push_back(graph);
   }
-  if (stream == home_ || std::find(others_.begin(), others_.end(), stream) != others_.end()) {
+  const auto known = std::find_if(others_.begin(), others_.end(),
+                                  [&](const Use& use) { return use.stream == stream; });
+  if (known != others_.end()) {
+    known->declared = known->declared || declared;
     return;
   }
-  if (follows_legacy_ && !captured && !capturing(home_) && !home_.idle()) {
-    stream.wait(home_.record());
+  if (stream == home_) {
+    return;
   }
-  if (others_.size() >= many_streams) {
-    std::vector<Stream> busy;
-    std::copy_if(others_.begin(), others_.end(), std::back_inserter(busy),
-                 [](const Stream& each) { return !Fence(each).passed(); });
-    others_ = std::move(busy);
-  }
-  others_.push_back(stream);
-  if (follows_legacy_ && captured) {  // A graph can't wait for work outside it.
+  if (follows_legacy_) {
     lock.unlock();
-    Fence(home_).wait();
+    call.follow(home_);
+    lock.lock();
   }
+  if (!others_.empty() && others_.size() % many_streams == 0) {
+    std::vector<Use> kept;
+    std::copy_if(others_.begin(), others_.end(), std::back_inserter(kept), [](const Use& use) {
+      return (use.declared && !detail::state_of(use.stream).forgotten) ||
+             !Fence(use.stream).passed();
+    });
+    others_ = std::move(kept);
+  }
+  others_.push_back({stream, declared});
 }
 
-void Block::wait_for_streams() {
+void Block::wait_for_streams(Call& call) {
   if (!home_) {
     return;
   }
-  const auto wait = [](const Stream& stream) {
-    if (!Fence(stream).wait()) {
-      throw StateError(
-          "a call without a stream can't use this storage while one of its streams is being "
-          "captured in a CUDA graph; give the call a stream");
-    }
-  };
-  wait(home_);
   std::unique_lock lock(mutex_);
-  follows_legacy_ = false;
-  const std::vector<Stream> streams = others_;
+  const bool followed_legacy = follows_legacy_;
+  const std::vector<Use> uses = others_;
   lock.unlock();
-  std::for_each(streams.begin(), streams.end(), wait);
+  // The call itself follows the legacy stream of each GPU that it touches.
+  if (followed_legacy || !device_.is_cuda() ||
+      detail::state_of(home_).ref.handle != detail::legacy_handle) {
+    call.follow(home_);
+  }
+  if (followed_legacy) {
+    lock.lock();
+    follows_legacy_ = false;
+    lock.unlock();
+  }
+  for (const Use& use : uses) {
+    call.follow(use.stream);
+  }
 }
 
 bool Block::is_in_a_graph() {
@@ -191,11 +243,11 @@ bool Block::resize_in_place(std::size_t bytes, const Stream& stream) {
   if (bytes <= bytes_) {
     return promised_bytes_ != 0 || (bytes_ >= large_block_bytes && bytes >= bytes_ / 2);
   }
-  if (data_ == nullptr) {
+  if (data_ == nullptr || deleter_) {
     return false;
   }
   const Stream owner = stream_for_allocator(device_, home_);
-  if (!with_deferred_blocks(device_,
+  if (!with_deferred_blocks(*allocator_,
                             [&] { return allocator_->grow(data_, bytes_, bytes, owner); })) {
     if (bytes <= promised_bytes_) {
       throw StateError("the allocator won't grow a block into the addresses that it set aside");

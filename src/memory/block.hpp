@@ -1,9 +1,14 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
+#include <cstdint>
+#include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <tonnage/allocator.hpp>
+#include <tonnage/span.hpp>
 #include <vector>
 
 #include "core/fence.hpp"
@@ -17,6 +22,22 @@ struct Room {
   bool promised = false;
 };
 
+/// A call's stream, and what the call has learned, so that for many blocks it asks the driver once.
+class Call {
+ public:
+  explicit Call(const Stream& stream) : stream_(stream) {}
+
+  const Stream& stream() const { return stream_; }
+  bool is_captured();
+  /// Orders the call after the work queued so far on another stream.
+  void follow(const Stream& other);
+
+ private:
+  const Stream& stream_;
+  std::optional<bool> captured_;
+  std::array<std::uint64_t, 8> followed_{};  // By a hash of the stream's id.
+};
+
 /// Owns one allocation, and gives it back only in step with the streams and graphs that used it.
 class Block {
  public:
@@ -28,13 +49,26 @@ class Block {
   /// Doesn't wait.
   ~Block();
 
+  /// Makes an empty block the owner of `memory`, unless it throws. With a deleter, that gets the
+  /// memory once all work on it is done, and the allocator never sees it.
+  void adopt(const Span& memory, std::function<void(void*)> deleter, const Stream& stream);
+
   std::byte* data() const { return data_; }
   Device device() const { return device_; }
   const std::shared_ptr<Allocator>& allocator() const { return allocator_; }
 
-  /// Call this before work on the block. It remembers `stream`, or without one waits for the
-  /// streams that it remembers.
-  void order(const Stream& stream) { stream ? remember(stream) : wait_for_streams(); }
+  /// Call this before `transfer` works on the block. It remembers the call's stream, or without one
+  /// waits for the streams that it remembers.
+  void order(Call& call) { call.stream() ? remember(call, false) : wait_for_streams(call); }
+  void order(const Stream& stream) {
+    Call call(stream);
+    order(call);
+  }
+  /// Remembers a stream on which the caller may queue work of its own at any time.
+  void declare(const Stream& stream) {
+    Call call(stream);
+    remember(call, true);
+  }
   bool is_in_a_graph();
 
   /// Up to this size, `resize_in_place` succeeds while there is memory.
@@ -44,9 +78,15 @@ class Block {
   bool resize_in_place(std::size_t bytes, const Stream& stream);
 
  private:
+  struct Use {
+    Stream stream;
+    bool declared;
+  };
+
+  void choose_home(const Stream& stream);
   void allocate(Room room);
-  void remember(const Stream& stream);
-  void wait_for_streams();
+  void remember(Call& call, bool declared);
+  void wait_for_streams(Call& call);
   void release();
 
   std::shared_ptr<Allocator> allocator_;
@@ -55,10 +95,11 @@ class Block {
   std::size_t room_bytes_ = 0;
   std::size_t promised_bytes_ = 0;
   std::byte* data_ = nullptr;
+  std::function<void(void*)> deleter_;
   Stream home_;  // None for pageable memory, which queued work never touches.
 
   std::mutex mutex_;
-  std::vector<Stream> others_;
+  std::vector<Use> others_;
   std::vector<detail::Fence> graphs_;
   /// Made without a stream, so usable on any, while legacy work on its last owner's data may
   /// still be queued.

@@ -88,17 +88,20 @@ bool wait_and_release() {
   if (queue().size == 0) {
     return false;
   }
-  std::vector<Fence> fences;
-  {
-    const auto lock = lock_queue();
-    for (const Entry& entry : queue().entries) {
-      fences.insert(fences.end(), entry.fences.begin(), entry.fences.end());
+  // A block's release can defer it again: by its storage first, and then by its allocator.
+  for (int round = 0; round < 3 && queue().size != 0; ++round) {
+    std::vector<Fence> fences;
+    {
+      const auto lock = lock_queue();
+      for (const Entry& entry : queue().entries) {
+        fences.insert(fences.end(), entry.fences.begin(), entry.fences.end());
+      }
     }
+    for (Fence& fence : fences) {
+      fence.wait();
+    }
+    release_all_finished();
   }
-  for (Fence& fence : fences) {
-    fence.wait();
-  }
-  release_all_finished();
   return true;
 }
 

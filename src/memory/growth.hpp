@@ -5,6 +5,7 @@
 #include <cstddef>
 
 #include "core/sizes.hpp"
+#include "cpu/pages.hpp"
 
 namespace tonnage::memory {
 
@@ -12,11 +13,12 @@ namespace tonnage::memory {
 inline constexpr std::size_t large_block_bytes = 32 * detail::mib;
 
 /// The addresses to set aside, or 0 for none. Being proportional, they can't run out before
-/// memory does.
-constexpr std::size_t room_to_grow(std::size_t bytes) {
+/// memory does, unless the process has a cap on them.
+inline std::size_t room_to_grow(std::size_t bytes) {
   constexpr std::size_t factor = 256;
-  return bytes < large_block_bytes ? 0
-                                   : std::max(bytes, factor * std::min(bytes, 1024 * detail::mib));
+  return bytes < large_block_bytes || cpu::addresses_are_limited()
+             ? 0
+             : std::max(bytes, factor * std::min(bytes, 1024 * detail::mib));
 }
 
 }  // namespace tonnage::memory

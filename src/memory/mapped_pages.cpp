@@ -15,15 +15,10 @@ constexpr std::size_t max_unit_bytes = 4 * page_bytes;
 
 class MappedPages final : public Pages {
  public:
-  explicit MappedPages(AddressSpace space) : Pages(space.capacity), space_(std::move(space)) {}
+  MappedPages(Ledger& ledger, AddressSpace space)
+      : Pages(ledger, space.capacity), space_(std::move(space)) {}
 
-  ~MappedPages() override {
-    for (const Range region : regions_) {
-      if (vacant_.starting_at(region.begin).size == region.size - page_bytes) {
-        detail::attempt([&] { space_.unreserve(region); });
-      }
-    }
-  }
+  ~MappedPages() override { return_vacant_regions(0); }
 
   std::size_t extend(std::size_t size, FreeRanges& own, FreeRanges& common) override {
     Site site = best_site(size, own, common);
@@ -39,7 +34,7 @@ class MappedPages final : public Pages {
     if (const std::size_t over = excess(fresh.size)) {
       return over;
     }
-    const std::size_t unit = limit == SIZE_MAX ? max_unit_bytes : page_bytes;
+    const std::size_t unit = ledger().limit == SIZE_MAX ? max_unit_bytes : page_bytes;
     if (!map(fresh, unit)) {
       return fresh.size;
     }
@@ -157,6 +152,20 @@ class MappedPages final : public Pages {
         vacant_.add(unit.usable);
       }
     }
+    return_vacant_regions(space_.region_bytes);
+  }
+
+  /// Keeps one region of `kept_bytes`, if that is the first.
+  void return_vacant_regions(std::size_t kept_bytes) noexcept {
+    const Range first = regions_.empty() ? Range{} : regions_.front();
+    std::erase_if(regions_, [&](Range region) {
+      const Range usable{region.begin, region.size - page_bytes};
+      return (region.begin != first.begin || region.size != kept_bytes) &&
+             vacant_.starting_at(region.begin).size == usable.size && detail::attempt([&] {
+               vacant_.remove(usable);
+               space_.unreserve(region);
+             });
+    });
   }
 
   AddressSpace space_;
@@ -166,8 +175,8 @@ class MappedPages final : public Pages {
 
 }  // namespace
 
-std::unique_ptr<Pages> mapped_pages(AddressSpace space) {
-  return std::make_unique<MappedPages>(std::move(space));
+std::unique_ptr<Pages> mapped_pages(Ledger& ledger, AddressSpace space) {
+  return std::make_unique<MappedPages>(ledger, std::move(space));
 }
 
 }  // namespace tonnage::memory

@@ -11,43 +11,54 @@ namespace {
 using detail::backend;
 using detail::mib;
 
-std::unique_ptr<Pages> pinned_segments(int device) {
-  return segments({cpu::memory_bytes(),
-                   [=](std::size_t bytes) { return map_pinned(bytes, device); },
-                   [=](Range range) { unmap_pinned(range.begin, range.size, device); }});
+PageSource pinned_segments(int device) {
+  return [=](Ledger& ledger) {
+    return segments(
+        ledger, {cpu::memory_bytes(), [=](std::size_t bytes) { return map_pinned(bytes, device); },
+                 [=](Range range) { unmap_pinned(range.begin, range.size, device); }});
+  };
 }
 
-std::unique_ptr<Pages> gpu_pages(int device) {
+PageSource gpu_pages(int device) {
   const std::size_t capacity = backend().info(device).memory_bytes;
-  return mapped_pages(
-      {capacity, 2 * detail::round_up(capacity, detail::page_bytes),
-       [=](std::size_t bytes) { return static_cast<std::byte*>(backend().reserve(bytes, device)); },
-       [=](Range range) { backend().unreserve(range.begin, range.size, device); },
-       [=](Range range) { return backend().map(range.begin, range.size, device); },
-       [=](Range range) { backend().unmap(range.begin, range.size, device); }});
+  return [=](Ledger& ledger) {
+    return mapped_pages(
+        ledger, {capacity, 2 * detail::round_up(capacity, detail::page_bytes),
+                 [=](std::size_t bytes) {
+                   return static_cast<std::byte*>(backend().reserve(bytes, device));
+                 },
+                 [=](Range range) { backend().unreserve(range.begin, range.size, device); },
+                 [=](Range range) { return backend().map(range.begin, range.size, device); },
+                 [=](Range range) { backend().unmap(range.begin, range.size, device); }});
+  };
 }
 
 }  // namespace
 
-std::unique_ptr<Pages> host_pages(std::size_t capacity) {
-  return mapped_pages({capacity, cpu::addresses_are_limited() ? 32 * mib : 64 * 1024 * mib,
-                       cpu::reserve_pages,
-                       [](Range range) { cpu::unmap_pages(range.begin, range.size); },
-                       [](Range range) { return cpu::commit_pages(range.begin, range.size); },
-                       [](Range range) { cpu::decommit_pages(range.begin, range.size); }});
+PageSource host_pages(std::size_t capacity) {
+  return [=](Ledger& ledger) {
+    return mapped_pages(
+        ledger, {capacity, cpu::addresses_are_limited() ? 32 * mib : 64 * 1024 * mib,
+                 cpu::reserve_pages, [](Range range) { cpu::unmap_pages(range.begin, range.size); },
+                 [](Range range) { return cpu::commit_pages(range.begin, range.size); },
+                 [](Range range) { cpu::decommit_pages(range.begin, range.size); }});
+  };
 }
 
-std::unique_ptr<Pages> gpu_segments(int device) {
+PageSource gpu_segments(int device) {
   constexpr auto heap = detail::Heap::plain;
   const detail::StreamRef legacy{device, detail::legacy_handle};
-  return segments({backend().info(device).memory_bytes,
-                   [=](std::size_t bytes) {
-                     return static_cast<std::byte*>(backend().allocate(heap, bytes, legacy));
-                   },
-                   [=](Range range) { backend().deallocate(heap, range.begin, legacy); }});
+  return [=](Ledger& ledger) {
+    return segments(ledger,
+                    {backend().info(device).memory_bytes,
+                     [=](std::size_t bytes) {
+                       return static_cast<std::byte*>(backend().allocate(heap, bytes, legacy));
+                     },
+                     [=](Range range) { backend().deallocate(heap, range.begin, legacy); }});
+  };
 }
 
-std::unique_ptr<Pages> pages_for(Device device) {
+PageSource pages_for(Device device) {
   if (device == Device::cpu()) {
     return host_pages(cpu::memory_bytes());
   }

@@ -8,11 +8,11 @@
 namespace tonnage::memory {
 
 /// The best kind that the device has. A GPU has its index.
-std::unique_ptr<Pages> pages_for(Device device);
+PageSource pages_for(Device device);
 
-std::unique_ptr<Pages> host_pages(std::size_t capacity);
+PageSource host_pages(std::size_t capacity);
 
 /// For a GPU that can't map pages.
-std::unique_ptr<Pages> gpu_segments(int device);
+PageSource gpu_segments(int device);
 
 }  // namespace tonnage::memory

@@ -7,15 +7,21 @@
 namespace tonnage::memory {
 
 std::size_t Pages::excess(std::size_t bytes) const {
-  return std::max(reserved_bytes_ + bytes, limit) - limit;
+  return std::max(ledger_.reserved_bytes + bytes, ledger_.limit) - ledger_.limit;
+}
+
+bool Pages::is_a_unit(Range range) const {
+  const auto unit = units_.find(range.end());
+  return unit != units_.end() && unit->second.usable.begin == range.begin;
 }
 
 void Pages::add_unit(Unit unit) {
   units_.emplace(unit.usable.end(), unit);
-  reserved_bytes_ += unit.reserved;
-  usable_bytes_ += unit.usable.size;
-  peak_reserved_bytes = std::max<std::size_t>(peak_reserved_bytes, reserved_bytes_);
-  ++maps;
+  ledger_.reserved_bytes += unit.reserved;
+  ledger_.usable_bytes += unit.usable.size;
+  ledger_.peak_reserved_bytes =
+      std::max<std::size_t>(ledger_.peak_reserved_bytes, ledger_.reserved_bytes);
+  ++ledger_.maps;
 }
 
 void Pages::collect(Range range, std::size_t& goal, std::vector<Unit>& units) const {
@@ -30,9 +36,9 @@ void Pages::remove(const std::vector<Unit>& units, FreeRanges& idle, Lock& lock)
   for (const Unit& unit : units) {
     idle.remove(unit.usable);
     units_.erase(unit.usable.end());
-    reserved_bytes_ -= unit.reserved;
-    usable_bytes_ -= unit.usable.size;
-    ++unmaps;
+    ledger_.reserved_bytes -= unit.reserved;
+    ledger_.usable_bytes -= unit.usable.size;
+    ++ledger_.unmaps;
   }
   give_back(units, lock);
 }

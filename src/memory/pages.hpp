@@ -1,6 +1,7 @@
 // The memory that a pool holds from the system.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <functional>
@@ -15,12 +16,23 @@ namespace tonnage::memory {
 
 using Lock = std::unique_lock<std::mutex>;
 
+/// A pool's totals. Its lock guards all but `reserved_bytes`.
+struct Ledger {
+  std::size_t limit = SIZE_MAX;
+  std::atomic<std::size_t> reserved_bytes = 0;
+  /// What blocks can use of that.
+  std::size_t usable_bytes = 0;
+  std::size_t peak_reserved_bytes = 0;
+  std::size_t maps = 0;
+  std::size_t unmaps = 0;
+};
+
 /// Memory comes in units, each of which can be given back only whole. The pool's lock guards
-/// everything but `reserved_bytes` and `frontier`.
+/// everything but `frontier`.
 class Pages {
  public:
   /// No block can be larger than `capacity`.
-  explicit Pages(std::size_t capacity) : capacity_(capacity) {}
+  Pages(Ledger& ledger, std::size_t capacity) : ledger_(ledger), capacity_(capacity) {}
   Pages(const Pages&) = delete;
   Pages& operator=(const Pages&) = delete;
   virtual ~Pages() = default;
@@ -44,17 +56,14 @@ class Pages {
   /// Maps claimed addresses as one unit. Returns what `extend` does.
   virtual std::size_t map_claimed(Range range) { return range.size; }
 
-  bool could_ever_hold(std::size_t size) const { return size <= capacity_ && size <= limit; }
-  std::size_t reserved_bytes() const { return reserved_bytes_; }
-  /// What blocks can use of that.
-  std::size_t usable_bytes() const { return usable_bytes_; }
+  /// Whether a block of `size` is better given new memory than a part of this free range.
+  virtual bool should_spare(Range /*range*/, std::size_t /*size*/) const { return false; }
+
+  bool could_ever_hold(std::size_t size) const {
+    return size <= std::min(capacity_, ledger_.limit);
+  }
   /// Where the latest extension ended. The free range before it can grow, so it is used last.
   const std::byte* frontier() const { return frontier_.load(std::memory_order_relaxed); }
-
-  std::size_t limit = SIZE_MAX;
-  std::size_t peak_reserved_bytes = 0;
-  std::size_t maps = 0;
-  std::size_t unmaps = 0;
 
  protected:
   struct Unit {
@@ -62,6 +71,8 @@ class Pages {
     std::size_t reserved;
   };
 
+  const Ledger& ledger() const { return ledger_; }
+  bool is_a_unit(Range range) const;
   /// By how much `bytes` more would pass the limit.
   std::size_t excess(std::size_t bytes) const;
   void add_unit(Unit unit);
@@ -73,12 +84,14 @@ class Pages {
   void collect(Range range, std::size_t& goal, std::vector<Unit>& units) const;
   void remove(const std::vector<Unit>& units, FreeRanges& idle, Lock& lock);
 
+  Ledger& ledger_;
   std::size_t capacity_;
   std::map<const std::byte*, Unit> units_;  // By the end.
-  std::atomic<std::size_t> reserved_bytes_ = 0;
-  std::size_t usable_bytes_ = 0;
+
   alignas(64) std::atomic<const std::byte*> frontier_ = nullptr;
 };
+
+using PageSource = std::function<std::unique_ptr<Pages>(Ledger&)>;
 
 /// Addresses, and pages that can be put behind any of them. Null and false mean too little.
 struct AddressSpace {
@@ -91,7 +104,7 @@ struct AddressSpace {
   std::function<void(Range)> unmap;
 };
 
-std::unique_ptr<Pages> mapped_pages(AddressSpace space);
+std::unique_ptr<Pages> mapped_pages(Ledger& ledger, AddressSpace space);
 
 /// Memory that comes with its own addresses. A block must lie within one segment.
 struct SegmentSource {
@@ -101,6 +114,6 @@ struct SegmentSource {
   std::function<void(Range)> free;
 };
 
-std::unique_ptr<Pages> segments(SegmentSource source);
+std::unique_ptr<Pages> segments(Ledger& ledger, SegmentSource source);
 
 }  // namespace tonnage::memory

@@ -18,6 +18,9 @@ Pinning::Pinning(const Span& memory)
     throw ValueError(
         fmt::format("only cpu memory can be pinned, and this is on {}", memory.device().name()));
   }
+  if (!memory.is_contiguous()) {
+    throw ValueError("only contiguous memory can be pinned, and this span has gaps");
+  }
   if (memory.size() == 0) {
     return;
   }

@@ -53,18 +53,18 @@ class OwnRanges {
 
 }  // namespace
 
-PagePool::PagePool(Device device, const PoolOptions& options, std::unique_ptr<Pages> pages)
+PagePool::PagePool(Device device, const PoolOptions& options, const PageSource& source)
     : device_(device),
       alignment_(device.is_cuda() ? 256 : 64),
       max_cached_bytes_(device.is_cuda() ? SIZE_MAX : options.max_cached_bytes),
       legacy_(device.is_cuda() ? Stream::legacy(device) : Stream()),
-      pages_(std::move(pages)) {
-  pages_->limit = options.limit.value_or(SIZE_MAX);
+      arenas_{Arena(source(ledger_)), Arena(source(ledger_))} {
+  ledger_.limit = options.limit.value_or(SIZE_MAX);
 }
 
 std::shared_ptr<PagePool> PagePool::create(Device device, const PoolOptions& options,
-                                           std::unique_ptr<Pages> pages) {
-  return {new PagePool(device, options, std::move(pages)), &destroy};
+                                           const PageSource& source) {
+  return {new PagePool(device, options, source), &destroy};
 }
 
 std::size_t PagePool::rounded(std::size_t bytes) const {
@@ -85,8 +85,9 @@ void* PagePool::allocate(std::size_t bytes, const Stream& given) {
   const Stream& stream = order_on(given);
   if (device_.is_cuda()) {
     const detail::StreamState& state = state_of(stream);
-    if (Shelf* const shelf = shelves_.hint(state.id); shelf != nullptr && takes_work(state)) {
-      if (std::byte* const data = shelf->take(state.id, size, pages_->frontier())) {
+    const Arena& arena = arena_for(size);
+    if (Shelf* const shelf = arena.shelves.hint(state.id); shelf != nullptr && takes_work(state)) {
+      if (std::byte* const data = shelf->take(state.id, size, arena.pages->frontier())) {
         return data;
       }
     }
@@ -110,11 +111,13 @@ std::byte* PagePool::refill(std::size_t size, const Stream& stream) {
     }
   }
   std::byte* data = nullptr;
+  Arena& arena = arena_for(size);
   reclaiming(size, [&](Lock& lock) {
-    if (device_ == Device::pinned() && !idle_.best_fit(size)) {
+    if (const Range found = arena.idle.best_fit(size);
+        device_ == Device::pinned() && (!found || arena.pages->should_spare(found, size))) {
       release_beyond_cap(lock);
     }
-    const std::size_t missing = place(size, has_shelf ? &shelves_.of(stream) : nullptr, data);
+    const std::size_t missing = place(size, has_shelf ? &arena.shelves.of(stream) : nullptr, data);
     if (missing == 0 && !special.graphs.empty()) {
       make_special(data) = special;
     }
@@ -124,29 +127,30 @@ std::byte* PagePool::refill(std::size_t size, const Stream& stream) {
 }
 
 std::size_t PagePool::place(std::size_t size, Shelf* shelf, std::byte*& data) {
-  OwnRanges ranges(shelf, idle_);
+  auto& [pages, idle, shelves] = arena_for(size);
+  OwnRanges ranges(shelf, idle);
   FreeRanges& own = ranges.get();
   if (!own.best_fit(size)) {
-    if (!idle_.best_fit(size)) {
-      shelves_.call_in(size, shelf);
+    if (!idle.best_fit(size)) {
+      shelves.call_in(size, shelf);
     }
     if (shelf != nullptr) {
-      if (const Range found = idle_.best_fit(size, pages_->frontier())) {
+      if (const Range found = idle.best_fit(size, pages->frontier())) {
         // With one stream, whole ranges make the same choices as if it had freed them itself.
-        const Range taken = shelves_.is_only(*shelf) ? found : Range{found.begin, size};
+        const Range taken = shelves.is_only(*shelf) ? found : Range{found.begin, size};
         own.add(taken);
-        idle_.remove(taken);
+        idle.remove(taken);
       } else {
-        own.add_touching(idle_);
+        own.add_touching(idle);
       }
     }
   }
-  if (!own.best_fit(size)) {
-    if (const std::size_t missing = pages_->extend(size, own, idle_)) {
+  if (const Range found = own.best_fit(size); !found || pages->should_spare(found, size)) {
+    if (const std::size_t missing = pages->extend(size, own, idle)) {
       return missing;
     }
   }
-  data = own.best_fit(size, pages_->frontier()).begin;
+  data = own.best_fit(size, pages->frontier()).begin;
   own.remove({data, size});
   return 0;
 }
@@ -160,9 +164,10 @@ void PagePool::deallocate(void* data, std::size_t bytes, const Stream& given) no
       return;
     }
     const std::uint64_t id = state_of(stream).id;
-    if (Shelf* const shelf = shelves_.hint(id); shelf == nullptr || !shelf->put(id, range)) {
+    Shelves& shelves = arena_for(range.size).shelves;
+    if (Shelf* const shelf = shelves.hint(id); shelf == nullptr || !shelf->put(id, range)) {
       const Lock lock(mutex_);
-      shelves_.of(stream).put(id, range);
+      shelves.of(stream).put(id, range);
     }
   });
 }
@@ -175,7 +180,7 @@ void PagePool::retire(Range range, const Stream& stream) {
       special = std::move(entry.mapped());
       --special_count(range.begin);
     } else if (device_.is_cuda() && takes_work(state_of(stream))) {  // It only shares a hash.
-      shelves_.of(stream).put(state_of(stream).id, range);
+      arena_for(range.size).shelves.of(stream).put(state_of(stream).id, range);
       return;
     }
   }
@@ -196,11 +201,11 @@ void PagePool::retire(Range range, const Stream& stream) {
 void PagePool::make_idle(Range range, const Special& special) {
   Lock lock(mutex_);
   if (special.mapped) {  // Its units are too large to share.
-    pages_->unclaim(special.room);
-    idle_.add(special.mapped);
-    pages_->release_within(special.mapped, idle_, lock);
+    large().pages->unclaim(special.room);
+    large().idle.add(special.mapped);
+    large().pages->release_within(special.mapped, large().idle, lock);
   } else {
-    idle_.add(range);
+    arena_for(range.size).idle.add(range);
   }
   if (device_ == Device::cpu()) {
     release_beyond_cap(lock);
@@ -215,7 +220,7 @@ void* PagePool::allocate_growable(std::size_t bytes, std::size_t max_bytes, cons
     block.graphs.push_back(Fence::of_graph(stream));
   }
   Lock lock(mutex_);
-  block.room = pages_->claim(room);
+  block.room = large().pages->claim(room);
   if (!block.room) {
     return nullptr;
   }
@@ -225,7 +230,7 @@ void* PagePool::allocate_growable(std::size_t bytes, std::size_t max_bytes, cons
     reclaiming(size, [&](Lock& /*lock*/) { return extend(block, size); });
   } catch (...) {
     lock.lock();
-    pages_->unclaim(block.room);
+    large().pages->unclaim(block.room);
     throw;
   }
   lock.lock();
@@ -236,7 +241,7 @@ void* PagePool::allocate_growable(std::size_t bytes, std::size_t max_bytes, cons
 std::size_t PagePool::extend(Special& block, std::size_t size) {
   const Range fresh{block.room.begin,
                     detail::round_up(size - block.mapped.size, detail::page_bytes)};
-  const std::size_t missing = pages_->map_claimed(fresh);
+  const std::size_t missing = large().pages->map_claimed(fresh);
   if (missing == 0) {
     block.mapped.size += fresh.size;
     block.room = {fresh.end(), block.room.size - fresh.size};
@@ -267,16 +272,20 @@ bool PagePool::grow(void* data, std::size_t bytes, std::size_t new_bytes, const 
 /// Takes the free memory that follows the block. If that is too little but ends at vacant
 /// addresses, a large block takes both, and becomes special.
 bool PagePool::grow_among_neighbours(Range block, std::size_t size, const Stream& stream) {
+  Arena& arena = arena_for(size);
+  if (&arena != &arena_for(block.size)) {
+    return false;
+  }
   const bool has_shelf = device_.is_cuda() && takes_work(state_of(stream));
-  OwnRanges ranges(has_shelf ? &shelves_.of(stream) : nullptr, idle_);
+  OwnRanges ranges(has_shelf ? &arena.shelves.of(stream) : nullptr, arena.idle);
   FreeRanges& own = ranges.get();
   while (has_shelf && block.size + own.starting_at(block.end()).size < size) {
-    const Range next = idle_.starting_at(block.end() + own.starting_at(block.end()).size);
+    const Range next = arena.idle.starting_at(block.end() + own.starting_at(block.end()).size);
     if (!next) {
       break;
     }
     own.add(next);
-    idle_.remove(next);
+    arena.idle.remove(next);
   }
   const Range free = own.starting_at(block.end());
   const Range whole{block.begin, block.size + free.size};
@@ -284,9 +293,9 @@ bool PagePool::grow_among_neighbours(Range block, std::size_t size, const Stream
     own.remove({free.begin, size - block.size});
     return true;
   }
-  const Range room = pages_->claim_at(whole.end(), room_to_grow(size));
+  const Range room = arena.pages->claim_at(whole.end(), room_to_grow(size));
   if (whole.size + room.size < size) {
-    pages_->unclaim(room);
+    arena.pages->unclaim(room);
   } else {
     own.remove(free);
     make_special(block.begin) = {{}, whole, room};

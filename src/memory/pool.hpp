@@ -11,20 +11,20 @@
 
 namespace tonnage::memory {
 
-/// Best fit in one range of addresses. A free byte is in one of three places: on the shelf of the
+/// Best fit in a range of addresses. A free byte is in one of three places: on the shelf of the
 /// stream that freed it, idle and so anyone's, or behind fences in the deferred queue.
 class PagePool final : public Pool, public std::enable_shared_from_this<PagePool> {
  public:
   /// A GPU has its index.
   static std::shared_ptr<PagePool> create(Device device, const PoolOptions& options,
-                                          std::unique_ptr<Pages> pages);
+                                          const PageSource& source);
 
   Device device() const override { return device_; }
   void* allocate(std::size_t bytes, const Stream& given) override;
   void deallocate(void* data, std::size_t bytes, const Stream& given) noexcept override;
   void* allocate_growable(std::size_t bytes, std::size_t max_bytes, const Stream& given) override;
   bool grow(void* data, std::size_t bytes, std::size_t new_bytes, const Stream& given) override;
-  std::optional<std::size_t> reserved_bytes() const override { return pages_->reserved_bytes(); }
+  std::optional<std::size_t> reserved_bytes() const override { return ledger_.reserved_bytes; }
   void trim() override;
 
   PoolUsage usage() const override;
@@ -35,6 +35,17 @@ class PagePool final : public Pool, public std::enable_shared_from_this<PagePool
   std::mutex& mutex() const { return mutex_; }
 
  private:
+  struct Arena {
+    explicit Arena(std::unique_ptr<Pages> pages) : pages(std::move(pages)) {}
+
+    const std::unique_ptr<Pages> pages;
+    FreeRanges idle;
+    Shelves shelves{idle};
+  };
+
+  /// Smaller blocks have an arena of their own, or each might hold a page between large ones.
+  static constexpr std::size_t max_small_bytes = std::size_t{1} << 20;
+
   /// A block that can't go straight onto a shelf when it is freed.
   struct Special {
     std::vector<detail::Fence> graphs{};
@@ -46,10 +57,12 @@ class PagePool final : public Pool, public std::enable_shared_from_this<PagePool
   /// Returns 0 on success, or else the bytes to give back before another try.
   using Attempt = std::function<std::size_t(Lock&)>;
 
-  PagePool(Device device, const PoolOptions& options, std::unique_ptr<Pages> pages);
+  PagePool(Device device, const PoolOptions& options, const PageSource& source);
   static void destroy(PagePool* pool) noexcept;
 
   std::size_t rounded(std::size_t bytes) const;
+  Arena& arena_for(std::size_t size) { return size > max_small_bytes ? large() : arenas_[0]; }
+  Arena& large() { return arenas_[1]; }
   const Stream& order_on(const Stream& given) const;
   /// Whether the stream can have a shelf.
   bool takes_work(const detail::StreamState& stream) const;
@@ -64,6 +77,8 @@ class PagePool final : public Pool, public std::enable_shared_from_this<PagePool
   void reclaiming(std::size_t size, const Attempt& attempt);
   bool try_moving_pages(const Attempt& attempt, Lock& lock);
   void wait_for_streams();
+  std::vector<detail::Fence> call_in_all() const;
+  bool release(std::size_t goal, Lock& lock);
   bool ask_callback(std::size_t size);
   [[noreturn]] void fail(std::size_t size) const;
   void release_beyond_cap(Lock& lock);
@@ -75,13 +90,12 @@ class PagePool final : public Pool, public std::enable_shared_from_this<PagePool
   const std::size_t alignment_;
   const std::size_t max_cached_bytes_;
   const Stream legacy_;  // None on the host.
-  const std::unique_ptr<Pages> pages_;
+  Ledger ledger_;
   /// By a hash of the address, so that most frees know without the lock that they are plain.
   std::array<std::atomic<std::uint32_t>, 1024> special_counts_{};
 
   mutable std::mutex mutex_;
-  FreeRanges idle_;
-  mutable Shelves shelves_{idle_};
+  mutable std::array<Arena, 2> arenas_;
   std::unordered_map<std::byte*, Special> specials_;
   std::function<bool(std::size_t)> callback_;
 };

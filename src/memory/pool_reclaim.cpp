@@ -27,7 +27,7 @@ void PagePool::reclaiming(std::size_t size, const Attempt& attempt) {
   }
   do {
     Lock lock(mutex_);
-    if (!pages_->could_ever_hold(size)) {
+    if (!large().pages->could_ever_hold(size)) {
       continue;
     }
     if (attempt(lock) == 0) {
@@ -39,7 +39,7 @@ void PagePool::reclaiming(std::size_t size, const Attempt& attempt) {
     }
     for (int waits = 0; waits <= max_waits; ++waits) {
       lock.lock();
-      const bool is_pending = !shelves_.call_in_all().empty();
+      const bool is_pending = !call_in_all().empty();
       if (try_moving_pages(attempt, lock)) {
         return;
       }
@@ -56,18 +56,37 @@ void PagePool::reclaiming(std::size_t size, const Attempt& attempt) {
 /// Unmaps idle pages, no more than are missing, so that they can be mapped where they are needed.
 bool PagePool::try_moving_pages(const Attempt& attempt, Lock& lock) {
   while (const std::size_t missing = attempt(lock)) {
-    shelves_.call_in_all();  // The attempt may have shelved idle ranges.
-    if (!pages_->release(idle_, missing, lock)) {
+    call_in_all();  // The attempt may have shelved idle ranges.
+    if (!release(missing, lock)) {
       return false;
     }
   }
   return true;
 }
 
+std::vector<Fence> PagePool::call_in_all() const {
+  std::vector<Fence> fences;
+  for (Arena& arena : arenas_) {
+    const std::vector<Fence> more = arena.shelves.call_in_all();
+    fences.insert(fences.end(), more.begin(), more.end());
+  }
+  return fences;
+}
+
+/// Large blocks' pages go first. Returns whether there were any to give back.
+bool PagePool::release(std::size_t goal, Lock& lock) {
+  for (Arena* const arena : {&large(), &arena_for(1)}) {
+    if (arena->pages->release(arena->idle, goal, lock)) {
+      return true;
+    }
+  }
+  return false;
+}
+
 void PagePool::wait_for_streams() {
   wait_and_release();
   Lock lock(mutex_);
-  std::vector<Fence> fences = shelves_.call_in_all();
+  std::vector<Fence> fences = call_in_all();
   lock.unlock();
   for (Fence& fence : fences) {
     fence.wait();
@@ -97,17 +116,21 @@ void PagePool::fail(std::size_t size) const {
         fmt::format(", {} free", format_bytes(detail::backend().free_bytes(device_.index())));
   }
   const Lock lock(mutex_);
-  if (pages_->limit != SIZE_MAX) {
-    message += fmt::format("; the pool's limit is {}", format_bytes(pages_->limit));
+  if (ledger_.limit != SIZE_MAX) {
+    message += fmt::format("; the pool's limit is {}", format_bytes(ledger_.limit));
   } else if (!device_.is_cuda()) {
     message += "; the system won't give that much more";
+  }
+  std::vector<Fence> fences = call_in_all();
+  if (std::any_of(fences.begin(), fences.end(), std::mem_fn(&Fence::is_unmarked))) {
+    message += "; a stream that is being captured keeps its cache, so trim before a capture";
   }
   throw OutOfMemoryError(message);
 }
 
 void PagePool::release_beyond_cap(Lock& lock) {
-  if (idle_.bytes() > max_cached_bytes_) {
-    pages_->release(idle_, idle_.bytes() - max_cached_bytes_, lock);
+  const auto cached = [&] { return arenas_[0].idle.bytes() + arenas_[1].idle.bytes(); };
+  while (cached() > max_cached_bytes_ && release(cached() - max_cached_bytes_, lock)) {
   }
 }
 
@@ -116,8 +139,10 @@ void PagePool::trim() {
     wait_for_streams();
   }
   Lock lock(mutex_);
-  shelves_.call_in_all();
-  pages_->release(idle_, SIZE_MAX, lock);
+  call_in_all();
+  for (Arena& arena : arenas_) {
+    arena.pages->release(arena.idle, SIZE_MAX, lock);
+  }
 }
 
 /// Blocks that were never freed keep their pages.
@@ -126,11 +151,13 @@ void PagePool::destroy(PagePool* pool) noexcept {
     if (pool->device_ != Device::cpu()) {
       detail::backend();  // Throws after a fork, when the locks may be held for good.
     }
-    release_after(pool->shelves_.call_in_all(), [pool] {
+    release_after(pool->call_in_all(), [pool] {
       const std::unique_ptr<PagePool> owner(pool);
       Lock lock(pool->mutex_);
-      pool->shelves_.make_all_idle();
-      pool->pages_->release(pool->idle_, SIZE_MAX, lock);
+      for (Arena& arena : pool->arenas_) {
+        arena.shelves.make_all_idle();
+        arena.pages->release(arena.idle, SIZE_MAX, lock);
+      }
     });
   });
 }
@@ -140,15 +167,18 @@ PoolUsage PagePool::usage() const {
     release_all_finished();
   }
   const Lock lock(mutex_);
+  std::size_t free = 0;
+  for (Arena& arena : arenas_) {
+    free += arena.idle.bytes() + arena.shelves.bytes();
+  }
   // Shelves are read one by one, so a block that moves between two may be counted twice.
-  const std::size_t free = std::min(idle_.bytes() + shelves_.bytes(), pages_->usable_bytes());
-  return {pages_->usable_bytes() - free, pages_->reserved_bytes(), pages_->peak_reserved_bytes,
-          pages_->maps, pages_->unmaps};
+  return {ledger_.usable_bytes - std::min(free, ledger_.usable_bytes), ledger_.reserved_bytes,
+          ledger_.peak_reserved_bytes, ledger_.maps, ledger_.unmaps};
 }
 
 void PagePool::set_limit(std::optional<std::size_t> bytes) {
   const Lock lock(mutex_);
-  pages_->limit = bytes.value_or(SIZE_MAX);
+  ledger_.limit = bytes.value_or(SIZE_MAX);
 }
 
 void PagePool::set_out_of_memory_callback(std::function<bool(std::size_t)> callback) {

@@ -13,18 +13,26 @@ constexpr std::size_t max_shared_bytes = 64 * detail::mib;
 
 class Segments final : public Pages {
  public:
-  explicit Segments(SegmentSource source) : Pages(source.capacity), source_(std::move(source)) {}
+  Segments(Ledger& ledger, SegmentSource source)
+      : Pages(ledger, source.capacity), source_(std::move(source)) {}
 
   /// Segments grow with the pool, so that their unusable ends stay a small part of it.
   std::size_t extend(std::size_t size, FreeRanges& own, FreeRanges& /*common*/) override {
     const std::size_t least = detail::round_up(size + seam_bytes, detail::page_bytes);
-    const std::size_t shared = std::min(reserved_bytes() / 8, max_shared_bytes) / size * size;
+    const std::size_t shared =
+        std::min(ledger().reserved_bytes / 8, max_shared_bytes) / size * size;
     const std::size_t wanted =
         std::max(least, detail::round_up(shared + seam_bytes, detail::page_bytes));
     if (add(wanted, own) || (wanted != least && add(least, own))) {
       return 0;
     }
     return excess(least) != 0 ? excess(least) : least;
+  }
+
+  /// One small block would keep a large segment from being given back, or used whole again.
+  bool should_spare(Range range, std::size_t size) const override {
+    return range.size > std::max(max_shared_bytes + detail::page_bytes, 2 * size) &&
+           is_a_unit(range);
   }
 
  private:
@@ -54,8 +62,8 @@ class Segments final : public Pages {
 
 }  // namespace
 
-std::unique_ptr<Pages> segments(SegmentSource source) {
-  return std::make_unique<Segments>(std::move(source));
+std::unique_ptr<Pages> segments(Ledger& ledger, SegmentSource source) {
+  return std::make_unique<Segments>(ledger, std::move(source));
 }
 
 }  // namespace tonnage::memory

@@ -2,6 +2,7 @@
 #include <mutex>
 
 #include "core/cleanup.hpp"
+#include "memory/deferred.hpp"
 #include "memory/observer.hpp"
 
 namespace tonnage {
@@ -12,6 +13,9 @@ class Counter final : public memory::Observer<StatisticsAllocator> {
   using Observer::Observer;
 
   Statistics statistics() const override {
+    if (device() != Device::cpu()) {
+      memory::release_all_finished();
+    }
     const std::optional<std::size_t> reserved = reserved_bytes();
     const std::lock_guard lock(mutex_);
     update(reserved);

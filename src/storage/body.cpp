@@ -18,7 +18,9 @@ Span Lease::acquire(StorageBody& owner, const StorageBody& body) {
     }
   } while (!owner.leases.compare_exchange_weak(leases, leases + 1));
   try {
-    return {body.data.load(), body.size, body.dtype, body.device};
+    void* const data = body.data;
+    return body.read_only ? Span(static_cast<const void*>(data), body.size, body.dtype, body.device)
+                          : Span(data, body.size, body.dtype, body.device);
   } catch (...) {
     --owner.leases;
     throw;

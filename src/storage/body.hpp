@@ -7,6 +7,7 @@
 #include <optional>
 #include <tonnage/storage.hpp>
 
+#include "cpu/mapping.hpp"
 #include "memory/block.hpp"
 
 namespace tonnage::detail {
@@ -22,6 +23,7 @@ class Lease {
 
   const Span& span() const { return span_; }
   memory::Block& block() const;
+  const StorageBody& owner() const { return *owner_; }
 
   /// The span, once the storage is ready for a call with `stream`, or for one without.
   const Span& ordered(const Stream& stream) const;
@@ -42,6 +44,9 @@ struct StorageBody {
   const Device device;
   std::atomic<void*> data = nullptr;
   std::atomic<std::size_t> size = 0;
+  bool read_only = false;
+  const char* fixed_as = nullptr;                // What it is, if that rules out a resize.
+  const cpu::Mapping* shared_mapping = nullptr;  // Which the block keeps alive.
 
   // A body has either a block, or a lease on the body that has it.
   std::unique_ptr<memory::Block> block;

@@ -1,6 +1,7 @@
 #include <tonnage/copy.hpp>
 
-#include "storage/body.hpp"
+#include "storage/operands.hpp"
+#include "transfer/batch.hpp"
 #include "transfer/transfer.hpp"
 
 namespace tonnage {
@@ -21,6 +22,20 @@ void copy(const Span& dst, const Storage& src, const Stream& stream) {
 
 void copy(const Span& dst, const Span& src, const Stream& stream) {
   transfer::copy(dst, src, stream);
+}
+
+void fill(const Span& dst, const Scalar& value, const Stream& stream) {
+  transfer::fill(dst, value, stream);
+}
+
+void copy_many(std::span<const Copy> copies, const Stream& stream) {
+  detail::Operands operands(stream);
+  std::vector<detail::SpanPair> pairs;
+  pairs.reserve(copies.size());
+  for (const auto& [dst, src] : copies) {
+    pairs.push_back({operands.span_of(dst), operands.span_of(src)});
+  }
+  transfer::copy_many(pairs, stream);
 }
 
 }  // namespace tonnage

@@ -17,8 +17,8 @@ using memory::Block;
 class Change {
  public:
   Change(StorageBody& body, const Stream& stream) : body_(body) {
-    if (body.viewed) {
-      throw StateError("can't resize a view; clone it first");
+    if (body.fixed_as != nullptr) {
+      throw StateError(std::string("can't resize ") + body.fixed_as + "; clone it first");
     }
     refuse_capture(stream, "a resize");
     if (body.changing.exchange(true)) {
@@ -76,7 +76,13 @@ void resize(StorageBody& body, std::size_t size, const Stream& stream) {
     change.exclude();
   }
   if (size != body.size && !body.block->resize_in_place(bytes, stream)) {
-    change.move(size, {size > body.size ? memory::room_to_grow(bytes) : 0, false}, stream);
+    try {
+      change.move(size, {size > body.size ? memory::room_to_grow(bytes) : 0, false}, stream);
+    } catch (const OutOfMemoryError&) {
+      if (size > body.size) {  // A smaller size fits where it is.
+        throw;
+      }
+    }
   }
   body.size = size;
 }

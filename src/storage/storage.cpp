@@ -39,7 +39,10 @@ std::shared_ptr<StorageBody> allocate_body(std::size_t size, DType dtype,
 std::shared_ptr<StorageBody> view_body(const Storage& storage, const Span& span) {
   auto body = std::make_shared<StorageBody>(span.dtype(), span.device());
   body->viewed.emplace(storage);
-  body->data = span.writable_data();
+  body->data = const_cast<void*>(span.data());
+  body->read_only = storage.is_read_only();
+  body->fixed_as = "a view";
+  body->shared_mapping = body->viewed->owner().shared_mapping;
   body->size = span.size();
   return body;
 }
@@ -94,6 +97,10 @@ DType Storage::dtype() const noexcept { return body_->dtype; }
 Device Storage::device() const noexcept { return body_->device; }
 void* Storage::data() const noexcept { return body_->data; }
 bool Storage::is_view() const noexcept { return body_->viewed.has_value(); }
+bool Storage::is_read_only() const noexcept { return body_->read_only; }
+bool Storage::is_shared() const noexcept { return body_->shared_mapping != nullptr; }
+bool Storage::is_resizable() const noexcept { return body_->fixed_as == nullptr; }
+Span Storage::span() const { return Lease(*this).span(); }
 
 Scalar Storage::get(std::size_t index, const Stream& stream) const {
   detail::refuse_capture(stream, "reading an element");
@@ -157,7 +164,7 @@ void Storage::record_stream(const Stream& stream) const {
   if (!stream) {
     throw ValueError("record_stream needs a stream");
   }
-  Lease(*this).ordered(stream);
+  Lease(*this).block().declare(stream);
 }
 
 }  // namespace tonnage

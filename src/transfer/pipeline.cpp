@@ -18,7 +18,11 @@ constexpr std::size_t max_width = max_slots / 2;
 /// The chunks that a download asks for before a thread is free to take them.
 constexpr std::size_t read_ahead = 8;
 /// With smaller chunks, the calls to the driver cost more than the bytes.
-constexpr ChunkSizes chunk_sizes{slot_bytes / 2, slot_bytes};
+constexpr ChunkSizes download_chunks{slot_bytes / 2, slot_bytes};
+/// With larger ones, a thread's two slots no longer stay in the caches.
+constexpr ChunkSizes upload_chunks{slot_bytes / 2, slot_bytes / 2};
+/// Bringing a slot into a thread's caches is slow, and pays only if it is then filled many times.
+constexpr std::size_t chunks_worth_caching = 8 * max_slots;
 
 /// A segment's place in a slot.
 Span in_pinned(const Slot& slot, const Segment& segment, DType dtype) {
@@ -29,13 +33,36 @@ DType link_dtype(const Piece& piece) {
   return transfer::link_dtype(piece.src.dtype(), piece.dst.dtype());
 }
 
-void upload_chunk(std::span<const Piece> pieces, std::span<const Segment> chunk, int device) {
+DType link_dtype(const SpanPair& pair) {
+  return transfer::link_dtype(pair.dst.dtype(), pair.src.dtype());
+}
+
+template <class Copy>
+Chunks chunks_of(std::span<const Copy> copies, ChunkSizes sizes) {
+  std::vector<Extent> extents;
+  extents.reserve(copies.size());
+  for (const Copy& copy : copies) {
+    extents.push_back({copy.dst.size(), element_size(link_dtype(copy))});
+  }
+  return {extents, sizes};
+}
+
+void upload_chunk(std::span<const Piece> pieces, std::span<const Segment> chunk, int device,
+                  cpu::Stores stores) {
   Slot slot = Slot::acquire(device);
+  std::vector<SpanPair> staged;
+  staged.reserve(chunk.size());
   for (const Segment& segment : chunk) {
     const Piece& piece = pieces[segment.piece];
-    const Span staged = in_pinned(slot, segment, link_dtype(piece));
-    piece.src.read(staged, segment.first, cpu::Stores::cached);
-    enqueue(piece.dst.subspan(segment.first, segment.size), staged, slot.stream());
+    staged.push_back({piece.dst.subspan(segment.first, segment.size),
+                      in_pinned(slot, segment, link_dtype(piece))});
+    piece.src.read(staged.back().src, segment.first, stores);
+  }
+  // The copy engine would pause after each chunk, while kernels on several streams overlap.
+  if (staged.size() == 1) {
+    detail::backend().convert(staged[0].dst, staged[0].src, slot.stream());
+  } else {
+    enqueue_many(staged, slot.stream());
   }
   slot.submit();
 }
@@ -43,37 +70,42 @@ void upload_chunk(std::span<const Piece> pieces, std::span<const Segment> chunk,
 /// Keeps a few chunks on their way down, so that the link works while the threads empty slots.
 class Download {
  public:
-  Download(const Span& dst, const Span& src)
-      : dst_(dst),
-        src_(src),
-        link_(transfer::link_dtype(dst.dtype(), src.dtype())),
-        chunks_(std::array{Extent{src.size(), element_size(link_)}}, chunk_sizes) {}
+  Download(std::span<const SpanPair> pairs, int device)
+      : pairs_(pairs), device_(device), chunks_(chunks_of(pairs, download_chunks)) {
+    std::size_t written = 0;
+    for (const SpanPair& pair : pairs) {
+      written += pair.dst.nbytes();
+    }
+    stores_ = cpu::stores_for(written);
+  }
 
   std::size_t chunk_count() const { return chunks_.size(); }
 
   /// Each call completes one chunk.
   void step() {
-    auto [slot, segment] = next_requested();
+    auto [slot, chunk] = next_requested();
     slot.wait();
-    cpu::convert(dst_.subspan(segment.first, segment.size), in_pinned(slot, segment, link_),
-                 cpu::stores_for(dst_.nbytes()));
+    for (const Segment& segment : chunks_[chunk]) {
+      const SpanPair& pair = pairs_[segment.piece];
+      cpu::convert(pair.dst.subspan(segment.first, segment.size),
+                   in_pinned(slot, segment, link_dtype(pair)), stores_);
+    }
   }
 
  private:
   struct Requested {
     Slot slot;
-    Segment segment;
+    std::size_t chunk;
   };
 
   /// Waits for a slot only while no chunk is queued, so calls never deadlock over slots.
   Requested next_requested() {
-    const int device = src_.device().index();
     const std::lock_guard lock(mutex_);
     if (requested_.empty()) {
-      request(Slot::acquire(device));
+      request(Slot::acquire(device_));
     }
     while (requested_.size() <= read_ahead && next_ < chunks_.size()) {
-      std::optional<Slot> slot = Slot::try_acquire(device);
+      std::optional<Slot> slot = Slot::try_acquire(device_);
       if (!slot) {
         break;
       }
@@ -85,17 +117,20 @@ class Download {
   }
 
   void request(Slot slot) {
-    const Segment& segment = chunks_[next_].front();
-    enqueue(in_pinned(slot, segment, link_), src_.subspan(segment.first, segment.size),
-            slot.stream());
+    std::vector<SpanPair> staged;
+    for (const Segment& segment : chunks_[next_]) {
+      const SpanPair& pair = pairs_[segment.piece];
+      staged.push_back({in_pinned(slot, segment, link_dtype(pair)),
+                        pair.src.subspan(segment.first, segment.size)});
+    }
+    enqueue_many(staged, slot.stream());
     slot.submit();
-    requested_.push_back({std::move(slot), segment});
-    ++next_;
+    requested_.push_back({std::move(slot), next_++});
   }
 
-  Span dst_;
-  Span src_;
-  DType link_;
+  std::span<const SpanPair> pairs_;
+  int device_;
+  cpu::Stores stores_;
   Chunks chunks_;
   std::mutex mutex_;
   std::deque<Requested> requested_;
@@ -105,14 +140,13 @@ class Download {
 }  // namespace
 
 void upload(std::span<const Piece> pieces, int device) {
-  std::vector<Extent> extents;
-  for (const Piece& piece : pieces) {
-    extents.push_back({piece.dst.size(), element_size(link_dtype(piece))});
-  }
-  const Chunks chunks(extents, chunk_sizes);
+  const Chunks chunks = chunks_of(pieces, upload_chunks);
+  const auto stores =
+      chunks.size() < chunks_worth_caching ? cpu::Stores::streaming : cpu::Stores::cached;
   try {
-    cpu::parallel_for(chunks.size(), max_width,
-                      [&](std::size_t chunk) { upload_chunk(pieces, chunks[chunk], device); });
+    cpu::parallel_for(chunks.size(), max_width, [&](std::size_t chunk) {
+      upload_chunk(pieces, chunks[chunk], device, stores);
+    });
     finish_staged_work(device);
   } catch (...) {
     detail::attempt([&] { finish_staged_work(device); });
@@ -120,12 +154,12 @@ void upload(std::span<const Piece> pieces, int device) {
   }
 }
 
-void download(const Span& dst, const Span& src) {
-  Download download(dst, src);
+void download(std::span<const SpanPair> pairs, int device) {
+  Download download(pairs, device);
   try {
     cpu::parallel_for(download.chunk_count(), max_width, [&](std::size_t) { download.step(); });
   } catch (...) {
-    detail::attempt([&] { finish_staged_work(src.device().index()); });
+    detail::attempt([&] { finish_staged_work(device); });
     throw;
   }
 }

@@ -7,6 +7,7 @@
 
 #include <span>
 
+#include "transfer/enqueue.hpp"
 #include "transfer/source.hpp"
 
 namespace tonnage::transfer {
@@ -14,6 +15,7 @@ namespace tonnage::transfer {
 /// Every piece's destination is on `device`.
 void upload(std::span<const Piece> pieces, int device);
 
-void download(const Span& dst, const Span& src);
+/// Every source is on `device`, and every destination on the host.
+void download(std::span<const SpanPair> pairs, int device);
 
 }  // namespace tonnage::transfer

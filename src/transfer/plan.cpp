@@ -5,15 +5,17 @@
 #include <algorithm>
 #include <tonnage/error.hpp>
 
+#include "core/overlap.hpp"
 #include "core/sizes.hpp"
+#include "cpu/workers.hpp"
 
 namespace tonnage::transfer {
 namespace {
 
 /// Up to here, a copy is over before the pipeline would have begun.
 constexpr std::size_t small_bytes = 32 * detail::kib;
-/// The driver overlaps the two halves of its own upload, and we do only from two chunks on.
-constexpr std::size_t direct_upload_bytes = 2 * detail::mib - 1;
+/// Up to here, the driver's own upload is over before workers have woken and caught up.
+constexpr std::size_t direct_upload_bytes = 4 * detail::mib;
 /// From here, and with this many threads, the host narrows faster than the link carries.
 constexpr std::size_t outrun_link_bytes = 64 * detail::mib;
 constexpr std::size_t outrun_link_threads = 12;
@@ -22,12 +24,9 @@ std::size_t bytes(const Request& request, const Endpoint& side) {
   return request.size * element_size(side.dtype);
 }
 
-bool overlaps(const Request& request) {
-  const auto& [dst, src] = std::tie(request.dst, request.src);
-  const bool one_memory =
-      dst.device == src.device || !(dst.device.is_cuda() || src.device.is_cuda());
-  return one_memory && dst.address < src.address + bytes(request, src) &&
-         src.address < dst.address + bytes(request, dst);
+/// Whether the bytes can move as they lie.
+bool is_plain(const Request& request) {
+  return request.dst.dtype == request.src.dtype && request.dst.contiguous && request.src.contiguous;
 }
 
 Route plan_overlap(const Request& request) {
@@ -37,7 +36,7 @@ Route plan_overlap(const Request& request) {
         "can't convert {} to {} between ranges that overlap; copy to other memory first",
         name(src.dtype), name(dst.dtype)));
   }
-  if (dst.address == src.address) {
+  if (request.overlap == Overlap::same_elements) {
     return Route::nothing;
   }
   const bool queued =
@@ -49,7 +48,7 @@ Route plan_across_link(const Request& request, const Endpoint& host, const Endpo
   const bool converts = host.dtype != gpu.dtype;
   if (host.device == Device::pinned()) {
     if (!converts) {
-      return Route::direct;
+      return is_plain(request) ? Route::direct : Route::kernel;
     }
     const bool host_is_faster = link_dtype(host.dtype, gpu.dtype) == gpu.dtype &&
                                 bytes(request, host) >= outrun_link_bytes &&
@@ -57,8 +56,9 @@ Route plan_across_link(const Request& request, const Endpoint& host, const Endpo
     return !request.has_stream && host_is_faster ? Route::staged : Route::kernel;
   }
   const bool plain_upload = !converts && request.dst.device.is_cuda();
-  if (std::max(bytes(request, host), bytes(request, gpu)) >
-      (plain_upload ? direct_upload_bytes : small_bytes)) {
+  if (request.in_batch || !host.contiguous || !gpu.contiguous ||
+      std::max(bytes(request, host), bytes(request, gpu)) >
+          (plain_upload ? direct_upload_bytes : small_bytes)) {
     return Route::staged;
   }
   return converts ? Route::small : Route::direct;
@@ -66,16 +66,33 @@ Route plan_across_link(const Request& request, const Endpoint& host, const Endpo
 
 }  // namespace
 
+Request describe(const Span& dst, const Span& src, bool has_stream) {
+  if (dst.size() != src.size()) {
+    throw ValueError(fmt::format("can't copy {} elements into {}: the sizes must match", src.size(),
+                                 dst.size()));
+  }
+  const bool same_start = dst.writable_data() == src.data();
+  Request request{{dst.dtype(), dst.device(), dst.is_contiguous()},
+                  {src.dtype(), src.device(), src.is_contiguous()},
+                  dst.size(),
+                  has_stream,
+                  cpu::thread_count()};
+  if (detail::overlap(dst, src)) {
+    request.overlap = same_start && is_plain(request) ? Overlap::same_elements : Overlap::partial;
+  }
+  return request;
+}
+
 Route plan_copy(const Request& request) {
   const auto& [dst, src] = std::tie(request.dst, request.src);
   if (request.size == 0) {
     return Route::nothing;
   }
-  if (overlaps(request)) {
+  if (request.overlap != Overlap::none) {
     return plan_overlap(request);
   }
   if (dst.device.is_cuda() && src.device.is_cuda()) {
-    if (dst.dtype == src.dtype) {
+    if (is_plain(request)) {
       return Route::direct;
     }
     return dst.device == src.device ? Route::kernel : Route::bounce;

@@ -14,15 +14,17 @@ enum class Route {
   kernel,   // One kernel, which reaches pinned memory over the link.
   small,    // The calling thread converts through a temporary, beside a direct copy.
   staged,   // The pipeline.
-  bounce,   // Piece by piece through device memory: an overlap, or converting between two GPUs.
+  bounce,   // Piece by piece through device memory: an overlap, or reshaping between two GPUs.
 };
 
 /// What the plan needs to know of one side.
 struct Endpoint {
-  std::uintptr_t address;
   DType dtype;
   Device device;
+  bool contiguous = true;
 };
+
+enum class Overlap { none, partial, same_elements };
 
 struct Request {
   Endpoint dst;
@@ -30,7 +32,12 @@ struct Request {
   std::size_t size;
   bool has_stream;
   std::size_t threads;
+  Overlap overlap = Overlap::none;
+  bool in_batch = false;
 };
+
+/// Throws ValueError if the sizes differ or `dst` is read-only.
+Request describe(const Span& dst, const Span& src, bool has_stream);
 
 /// Throws ValueError if ranges of two dtypes overlap.
 Route plan_copy(const Request& request);

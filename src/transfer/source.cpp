@@ -16,11 +16,11 @@ constexpr std::size_t file_buffer_bytes = 128 * detail::kib;
 
 void Source::read(const Span& dst, std::size_t first, cpu::Stores stores) const {
   const std::size_t element = element_size(dtype_);
-  if (file_ == nullptr) {
-    cpu::convert(dst, Span(memory_ + first * element, dst.size(), dtype_), stores);
+  if (memory_) {
+    cpu::convert(dst, memory_->subspan(first, dst.size()), stores);
     return;
   }
-  if (dst.dtype() == dtype_ && stores == cpu::Stores::cached) {
+  if (dst.dtype() == dtype_ && dst.is_contiguous() && stores == cpu::Stores::cached) {
     file_->read(dst.writable_data(), dst.nbytes(), offset_ + first * element);
     return;
   }

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <tonnage/span.hpp>
 
 #include "cpu/convert.hpp"
@@ -12,8 +13,7 @@ namespace tonnage::transfer {
 /// Elements that the host's threads can read: in host memory, or in a file at any offset.
 class Source {
  public:
-  explicit Source(const Span& memory)
-      : dtype_(memory.dtype()), memory_(static_cast<const std::byte*>(memory.data())) {}
+  explicit Source(const Span& memory) : dtype_(memory.dtype()), memory_(memory) {}
   /// The caller keeps `file` open.
   Source(const cpu::File& file, std::uint64_t offset, DType dtype)
       : dtype_(dtype), file_(&file), offset_(offset) {}
@@ -25,7 +25,7 @@ class Source {
 
  private:
   DType dtype_;
-  const std::byte* memory_ = nullptr;
+  std::optional<Span> memory_;
   const cpu::File* file_ = nullptr;
   std::uint64_t offset_ = 0;
 };

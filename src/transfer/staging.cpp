@@ -56,11 +56,11 @@ class Staging {
   }
 
   StreamRef stream(const SlotState* slot, int device) {
-    const auto index = static_cast<std::size_t>(slot - slots_.data()) % streams_per_gpu;
+    const std::size_t index = static_cast<std::size_t>(slot - slots_.data()) % streams_per_gpu;
     const std::lock_guard lock(mutex_);
     std::vector<StreamRef>& streams = streams_[device];
     while (streams.size() <= index) {
-      streams.push_back(backend().create_stream(device));
+      streams.push_back(backend().create_stream(device, detail::Priority::high));
     }
     return streams[index];
   }

@@ -6,6 +6,7 @@
 #include <tonnage/span.hpp>
 #include <tonnage/stream.hpp>
 
+#include "transfer/enqueue.hpp"
 #include "transfer/source.hpp"
 
 namespace tonnage::transfer {
@@ -13,6 +14,10 @@ namespace tonnage::transfer {
 void copy(const Span& dst, const Span& src, const Stream& stream);
 
 void fill(const Span& dst, const Scalar& value, const Stream& stream);
+
+/// Runs pairs on the worker threads, in no stream's order. There is at least one, all are between
+/// the same two devices, and at least one of those is the host.
+void carry(std::span<const SpanPair> pairs);
 
 /// Runs pieces whose destinations are all on `device` as one job, after the stream's earlier
 /// work. It is complete on return.

@@ -54,6 +54,7 @@ TEST_F(Replay, NamesTheLineOfAMistake) {
            {"\x1f\x8b\x08\n", "not compressed"},
            {std::string(5000, 'x'), "line 1: longer than"},
            {header + "x,0,1", "line 2: op is \"x\""},
+           {"op,id,bytes\ra,0,1\r", "CR alone"},
            {header + "a,0,1,024", "line 2: 4 values"},
            {header + "a,0,1.5E+08", "line 2: bytes is \"1.5E+08\""},
            {header + "a,0,18446744073709551615", "overflows"},

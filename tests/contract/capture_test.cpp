@@ -129,7 +129,8 @@ TEST_F(Capture, OtherWorkGoesOnBesideItAndLeavesItsStreamAlone) {
     output.fill(7, stream);
     std::jthread([&] {
       remembers.reset();
-      EXPECT_THROW(Storage(20 * mib, DType::uint8, pool), OutOfMemoryError);
+      EXPECT_THAT([&] { Storage(20 * mib, DType::uint8, pool); },
+                  fails_with<OutOfMemoryError>("trim before a capture"));
       pool->trim();
       const Storage host(5 * mib, DType::uint8);
       host.fill(2);

@@ -71,7 +71,7 @@ TEST_F(GpuPool, AnIdleStreamsMemoryServesOthers) {
     block(round % 2 == 0 ? 64 * mib : 100, stream).set(0, 1, stream);
     stream.synchronize();
   }
-  EXPECT_EQ(pool->usage().peak_reserved_bytes, 64 * mib);
+  EXPECT_EQ(pool->usage().peak_reserved_bytes, 66 * mib);
 }
 
 TEST_F(GpuPool, SmallBlocksFreedOnAnotherStreamComeBack) {
@@ -134,6 +134,61 @@ TEST_F(GpuPool, SmallBlocksDontKeepAHugeOneFromComingBack) {
   EXPECT_LE(pool->usage().peak_reserved_bytes, 256 * mib);
 }
 
+TEST_F(GpuPool, SmallBlocksDontSplitTheSpaceOfLargeOnes) {
+  std::vector<Storage> small;
+  std::vector<Storage> large;
+  for (int index = 0; index < 20; ++index) {
+    large.push_back(block(12 * mib));
+    small.push_back(block(512));
+  }
+  large.clear();
+  for (int index = 0; index < 10; ++index) {
+    large.push_back(block(24 * mib));
+  }
+  EXPECT_EQ(pool->usage().peak_reserved_bytes, 242 * mib);
+}
+
+TEST_F(GpuPool, TrimFindsABlockThatWaitsTwice) {
+  const Stream home(gpu);
+  const Stream other(gpu);
+  {
+    const Storage storage = block(0, home);
+    storage.reserve(1024 * mib, home);
+    storage.resize(4 * mib, home);
+    slow_work(other);
+    storage.fill(1, other);
+  }
+  slow_work(home);
+  slow_work(home);
+  pool->trim();
+  EXPECT_EQ(pool->usage().reserved_bytes, 0);
+}
+
+TEST_F(GpuPool, ARecordedStreamIsRememberedAmongAnyNumberOfOthers) {
+  const Stream home(gpu);
+  const Stream recorded(gpu);
+  std::optional<Storage> storage = block(8 * mib, home);
+  const void* const data = storage->data();
+  storage->record_stream(recorded);
+  for (int index = 0; index < 70; ++index) {
+    const Stream passing(gpu);
+    storage->set(0, 1, passing);
+    passing.synchronize();
+  }
+  const Gate gate(recorded);
+  storage.reset();
+  EXPECT_NE(block(8 * mib, home).data(), data);
+}
+
+TEST_F(GpuPool, AStorageShrinksAtTheLimit) {
+  pool->set_limit(64 * mib);
+  const Storage storage = block(64 * mib);
+  storage.fill(1);
+  storage.resize(10 * mib);
+  EXPECT_EQ(storage.size(), 10 * mib);
+  EXPECT_TRUE(holds_only(storage, 1));
+}
+
 TEST_F(GpuPool, AsksTheCallbackLastAndThenGivesTheFigures) {
   pool->set_limit(64 * mib);
   std::vector<Storage> cache{block(20 * mib), block(20 * mib)};
@@ -177,7 +232,7 @@ TEST_F(GpuPool, ALargeStorageGrowsInPlace) {
 
 TEST_F(GpuPool, AHemmedInStorageMovesOnceAndThenHasRoom) {
   const Storage storage = block(64 * mib);
-  std::vector<Storage> neighbours{block(1)};
+  std::vector<Storage> neighbours{block(2 * mib)};
   storage.resize(100 * mib);
   const void* const data = storage.data();
   for (std::size_t size = 200 * mib; size <= 500 * mib; size += 100 * mib) {
@@ -227,6 +282,13 @@ TEST_F(PinnedPool, DoesntRoundToPowersOfTwo) {
   const auto pool = Pool::create(pinned);
   const Storage storage(65 * mib, DType::uint8, pool);
   EXPECT_EQ(pool->usage().reserved_bytes, 66 * mib);
+}
+
+TEST_F(PinnedPool, SmallBlocksDontKeepAHugeOneFromComingBack) {
+  const auto pool = Pool::create(pinned, {.limit = 120 * mib});
+  Storage(100 * mib, DType::uint8, pool).set(0, 1);
+  const std::array small{Storage(1000, DType::uint8, pool), Storage(5 * mib, DType::uint8, pool)};
+  EXPECT_NO_THROW(Storage(100 * mib, DType::uint8, pool));
 }
 
 TEST_F(PinnedPool, ReusesNothingBeforeItsWorkEndsEvenOnTheSameStream) {

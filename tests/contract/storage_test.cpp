@@ -63,6 +63,46 @@ TEST_F(StorageOnTheGpu, AGpuThatIsNotThereIsNamed) {
               fails_with<DeviceError>("cuda:99: no such GPU"));
 }
 
+TEST_F(StorageOnTheGpu, APointerTellsItsDevice) {
+  for (const Device device : {cpu, pinned, gpu}) {
+    EXPECT_EQ(device_of(Storage(100, DType::uint8, device).view(50, 1).data()), device);
+  }
+  EXPECT_EQ(device_of(nullptr), cpu);
+}
+
+TEST_F(StorageOnTheGpu, AdoptedMemoryIsHeldUntilItsWorkEnds) {
+  for (const Device device : {pinned, gpu}) {
+    const Stream stream(gpu);
+    const TypedStorage<int> owner({1, 2}, device);
+    const TypedStorage<float> output(2, gpu);
+    bool deleted = false;
+    Gate gate(stream);
+    copy(output, Storage::adopt(owner.span(), [&](void*) { deleted = true; }), stream);
+    default_pool(gpu)->usage();
+    EXPECT_FALSE(deleted);
+    gate.open();
+    default_pool(gpu)->trim();
+    EXPECT_TRUE(deleted);
+    EXPECT_THAT(values_of<int>(output), ElementsAre(1, 2));
+    EXPECT_THAT([&] { Storage::adopt(owner.span(), default_pool(cpu)); },
+                fails_with<ValueError>("its allocator is for cpu"));
+  }
+}
+
+TEST_F(StorageOnTheGpu, MappingAFileLoadsItFromAnyOffset) {
+  const TemporaryFolder folder;
+  const Bytes data = random_bytes(5 * mib);
+  const auto path = folder.write(
+      "data", "abc" + std::string(reinterpret_cast<const char*>(data.data()), 5 * mib));
+  for (const Device device : {pinned, gpu}) {
+    const Storage storage = Storage::map_file(path, DType::int64, {.offset = 3, .device = device});
+    EXPECT_EQ(storage.device(), device);
+    EXPECT_TRUE(bytes_of(storage) == data);
+    EXPECT_THAT([&] { Storage::map_file(path, DType::uint8, {.shared = true, .device = device}); },
+                fails_with<ValueError>("a shared mapping must be on cpu"));
+  }
+}
+
 using LoadOnTheGpu = GpuTest;
 
 TEST_F(LoadOnTheGpu, ConvertsLargeAndSmallTensorsFromUnalignedData) {

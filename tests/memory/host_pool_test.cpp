@@ -1,8 +1,10 @@
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cmath>
+#include <fstream>
 #include <random>
 #include <thread>
 
@@ -81,6 +83,20 @@ TEST(HostPoolInAFork, IsUsableThoughAnotherThreadWasUsingIt) {
   for (int round = 0; round < 20; ++round) {
     EXPECT_TRUE(passes_in_a_fork([&] { EXPECT_EQ(before.clone().get(1), 2); }));
   }
+}
+
+TEST(HostPoolInAFork, GivesAddressesBackUnderACapOnThem) {
+  EXPECT_TRUE(passes_in_a_fork([] {
+    std::size_t pages = 0;
+    std::ifstream("/proc/self/statm") >> pages;
+    const rlim_t cap = pages * getpagesize() + 1024 * mib;
+    const rlimit limit{cap, cap};
+    ASSERT_EQ(setrlimit(RLIMIT_AS, &limit), 0);
+    const auto pool = Pool::create(Device::cpu());
+    for (std::size_t size = 100 * mib; size <= 800 * mib; size += 100 * mib) {
+      Storage(size, DType::uint8, pool).set(0, 1);
+    }
+  }));
 }
 
 TEST(DefaultAllocator, CanBeReplacedAndRestored) {

@@ -30,7 +30,7 @@ TEST(Statistics, GiveLiveAndReservedBytesWithPeaksAndCounts) {
     return std::array{now.live_bytes,          now.peak_live_bytes, now.reserved_bytes,
                       now.peak_reserved_bytes, now.allocations,     now.deallocations};
   };
-  EXPECT_THAT(figures(), testing::ElementsAre(100, 3'000'101, 2 << 20, 4 << 20, 2, 1));
+  EXPECT_THAT(figures(), testing::ElementsAre(100, 3'000'101, 2 << 20, 6 << 20, 2, 1));
   counted->reset_peaks();
   EXPECT_THAT(figures(), testing::ElementsAre(100, 100, 2 << 20, 2 << 20, 2, 1));
 }

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "contract/gpu.hpp"
+#include "core/overlap.hpp"
 #include "core/sizes.hpp"
 #include "core/stream_state.hpp"
 #include "cpu/convert.hpp"
@@ -28,9 +29,7 @@ bool reaches(StreamRef stream, const Span& span) {
 void check_pair(const Span& dst, const Span& src) {
   EXPECT_EQ(dst.size(), src.size());
   EXPECT_NE(dst.size(), 0);
-  EXPECT_TRUE(detail::address(dst.data()) >= detail::address(src.data()) + src.nbytes() ||
-              detail::address(src.data()) >= detail::address(dst.data()) + dst.nbytes())
-      << "the ranges of one GPU operation overlap";
+  EXPECT_FALSE(detail::overlap(dst, src)) << "the ranges of one GPU operation overlap";
 }
 
 struct Gpus final : detail::Backend {
@@ -45,6 +44,11 @@ struct Gpus final : detail::Backend {
   std::size_t free_bytes(int device) override {
     const Lock lock(mutex);
     return memory.capacity - std::min(memory.capacity, memory.used_bytes(device));
+  }
+
+  Device locate(const void* data) override {
+    const Lock lock(mutex);
+    return memory.locate(data);
   }
 
   void* allocate(Heap heap, std::size_t bytes, StreamRef stream) override {
@@ -102,7 +106,7 @@ struct Gpus final : detail::Backend {
 
   void load_kernels(int /*device*/) override { const Lock lock = enter("load_kernels"); }
 
-  StreamRef create_stream(int device) override {
+  StreamRef create_stream(int device, detail::Priority /*priority*/) override {
     const Lock lock = enter("create_stream");
     return timeline.create_stream(device);
   }
@@ -179,6 +183,8 @@ struct Gpus final : detail::Backend {
     Lock lock = enter("copy");
     check_pair(dst, src);
     EXPECT_EQ(dst.dtype(), src.dtype());
+    EXPECT_TRUE(dst.is_contiguous() && src.is_contiguous());
+    ++launches;
     EXPECT_FALSE(timeline.recording(stream) &&
                  (dst.device() == Device::cpu() || src.device() == Device::cpu()));
     EXPECT_TRUE(reaches(stream, dst) || reaches(stream, src));
@@ -198,15 +204,30 @@ struct Gpus final : detail::Backend {
 
   void convert(const Span& dst, const Span& src, StreamRef stream) override {
     const Lock lock = enter("convert");
-    check_pair(dst, src);
-    EXPECT_TRUE(reaches(stream, dst) && reaches(stream, src)) << "a kernel can't reach its memory";
-    enqueue_convert(dst, src, stream);
+    ++launches;
+    run_kernel(dst, src, stream);
+  }
+
+  void convert_packed(std::span<const detail::SpanPair> pairs, StreamRef stream) override {
+    const Lock lock = enter("convert_packed");
+    ++launches;
+    for (const auto& [dst, src] : pairs) {
+      EXPECT_TRUE(dst.is_contiguous() && src.is_contiguous());
+      EXPECT_LE(std::max(dst.nbytes(), src.nbytes()), detail::max_packed_bytes);
+      run_kernel(dst, src, stream);
+    }
   }
 
   void fill(const Span& dst, const Scalar& value, StreamRef stream) override {
     const Lock lock = enter("fill");
     EXPECT_TRUE(reaches(stream, dst)) << "a kernel can't reach its memory";
     timeline.enqueue(stream, [this, dst, value] { cpu::fill(memory.backing(dst), value); });
+  }
+
+  void run_kernel(const Span& dst, const Span& src, StreamRef stream) {
+    check_pair(dst, src);
+    EXPECT_TRUE(reaches(stream, dst) && reaches(stream, src)) << "a kernel can't reach its memory";
+    enqueue_convert(dst, src, stream);
   }
 
   StepPointer enqueue_convert(const Span& dst, const Span& src, StreamRef stream) {
@@ -235,6 +256,7 @@ struct Gpus final : detail::Backend {
   std::uintptr_t last_event = 0;
   std::optional<std::size_t> successes_left;
   std::size_t link_bytes = 0;
+  std::size_t launches = 0;
   std::size_t failed_checks = 0;
 };
 
@@ -278,6 +300,11 @@ bool Failure::happened() const {
 std::size_t link_bytes() {
   const Lock lock(gpus().mutex);
   return gpus().link_bytes;
+}
+
+std::size_t launches() {
+  const Lock lock(gpus().mutex);
+  return gpus().launches;
 }
 
 }  // namespace tonnage::simulated

@@ -39,4 +39,7 @@ class Failure {
 /// The bytes that have crossed between the host and a GPU so far.
 std::size_t link_bytes();
 
+/// The calls so far that queued a copy or a conversion.
+std::size_t launches();
+
 }  // namespace tonnage::simulated

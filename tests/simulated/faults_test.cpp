@@ -5,6 +5,7 @@
 #include "contract/model.hpp"
 #include "simulated/device.hpp"
 #include "support/files.hpp"
+#include "support/pitched.hpp"
 #include "transfer/staging.hpp"
 
 namespace tonnage::test {
@@ -36,6 +37,12 @@ class Faults : public GpuTest {
     }
   }
 
+  /// The pool keeps its addresses for small blocks, and those for large ones.
+  void warm_up() const {
+    Storage(1, DType::uint8, gpu).fill(0);
+    Storage(2 * mib, DType::uint8, gpu).fill(0);
+  }
+
   static simulated::Held held() {
     default_pool(Device::cuda(0))->trim();
     default_pool(pinned)->trim();
@@ -59,7 +66,7 @@ TEST_F(Faults, AFailedCopyOrLoadLeaksNothing) {
   const auto path = folder.write(
       "model", safetensors_of({{"a", "F16", {mib}, bytes}, {"b", "U8", {2 * mib}, bytes}}));
   fill_staging();
-  Storage(1, DType::uint8, gpu).fill(0);
+  warm_up();
   const simulated::Held before = held();
   for (const Device host : {cpu, pinned}) {
     fail_each_call([&] {
@@ -72,6 +79,13 @@ TEST_F(Faults, AFailedCopyOrLoadLeaksNothing) {
   fail_each_call([&] {
     EXPECT_TRUE(bytes_of(load(path, {.device = gpu, .dtype = DType::float32}).at("b").storage()) ==
                 bytes);
+  });
+  fail_each_call([&] {
+    const Storage up(bytes.size(), DType::uint8, gpu);
+    const Storage host = storage_of(bytes, DType::uint8, cpu);
+    copy_many({{up.view(0, mib), host.view(0, mib)},
+               {up.view(mib, mib), host.view(mib, mib).to(pinned)}});
+    EXPECT_TRUE(bytes_of(up) == bytes);
   });
   EXPECT_EQ(held(), before);
 }
@@ -96,7 +110,7 @@ TEST_F(Faults, ALoadOntoAFullDeviceLeaksNothing) {
   const TemporaryFolder folder;
   const auto path = folder.write("model", safetensors_of({{"a", "U8", {bytes.size()}, bytes},
                                                           {"b", "U8", {bytes.size()}, bytes}}));
-  Storage(1, DType::uint8, gpu).fill(0);
+  warm_up();
   const simulated::Held before = held();
   const std::size_t capacity = simulated::set_capacity(before.device_bytes + 40 * mib);
   EXPECT_THAT([&] { load(path, {.device = gpu}); },
@@ -124,7 +138,7 @@ TEST_F(Faults, AFullDeviceMakesThePoolMoveItsFreePages) {
   {
     const auto pool = Pool::create(gpu);
     std::optional<Storage> first(std::in_place, 48 * mib, DType::uint8, pool);
-    const Storage wedge(mib, DType::uint8, pool);
+    const Storage wedge(3 * mib, DType::uint8, pool);
     first->fill(1, Stream(gpu));
     first.reset();
     const Storage larger(90 * mib, DType::uint8, pool);
@@ -132,7 +146,7 @@ TEST_F(Faults, AFullDeviceMakesThePoolMoveItsFreePages) {
     EXPECT_THAT(
         [&] { Storage(20 * mib, DType::uint8, pool); },
         fails_with<OutOfMemoryError>(
-            "cuda:0: can't allocate 20.0 MiB: 91.0 MiB in use, 1.0 MiB cached, 8.0 MiB free"));
+            "cuda:0: can't allocate 20.0 MiB: 93.0 MiB in use, 1.0 MiB cached, 6.0 MiB free"));
   }
   simulated::set_capacity(capacity);
 }
@@ -169,6 +183,21 @@ TEST_F(Link, CarriesTheNarrowerDtypeBetweenPageableMemoryAndTheGpu) {
   }
 }
 
+TEST_F(Link, SmallCopiesInABatchShareLaunches) {
+  for (const Device host : {cpu, pinned}) {
+    std::vector<Storage> on_host;
+    std::vector<Storage> on_gpu;
+    for (std::size_t index = 0; index < 1000; ++index) {
+      on_host.emplace_back(100, all_dtypes.at(index % all_dtypes.size()), host).fill(1);
+      on_gpu.emplace_back(100, DType::float16, gpu);
+    }
+    const std::size_t before = simulated::launches();
+    copy_many(on_gpu, on_host);
+    copy_many(on_host, on_gpu);
+    EXPECT_EQ(simulated::launches() - before, 2);
+  }
+}
+
 using TwoGpus = GpuTest;
 
 TEST_F(TwoGpus, CopyAndConvertBetweenThem) {
@@ -180,6 +209,29 @@ TEST_F(TwoGpus, CopyAndConvertBetweenThem) {
     }
     EXPECT_TRUE(converts(cases, {cpu}, {other}));
   }
+}
+
+TEST_F(TwoGpus, CopyPitchedRowsAndBatches) {
+  const Device other = Device::cuda(1);
+  for (const Stream& stream : {Stream(), Stream(gpu), Stream(other)}) {
+    for (const DType to : {DType::float32, DType::bfloat16}) {
+      EXPECT_TRUE(converts_rows(all_cases(to, DType::float32).resized(600), {other, 20, 3},
+                                {gpu, 30, 1}, stream));
+    }
+    const TypedStorage<int> first({1, 0}, gpu);
+    const TypedStorage<float> second({0, 2}, other);
+    copy_many({{second.view(0, 1), first.view(0, 1)}, {first.view(1, 1), second.view(1, 1)}},
+              stream);
+    EXPECT_THAT(values_of<int>(first), testing::ElementsAre(1, 2));
+    EXPECT_THAT(values_of<int>(second), testing::ElementsAre(1, 2));
+  }
+}
+
+TEST_F(TwoGpus, ACallWithoutAStreamFollowsBothLegacyStreams) {
+  const Storage source(100, DType::uint8, Device::cuda(1));
+  source.fill(0);
+  foreign_fill(source.data(), 100, 7, Stream::legacy(source.device()));
+  EXPECT_TRUE(holds_only(source.to(gpu), 7));
 }
 
 TEST_F(TwoGpus, CudaMeansTheCurrentOne) {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <tonnage/error.hpp>
 
+#include "core/overlap.hpp"
 #include "cpu/pages.hpp"
 
 namespace tonnage::simulated {
@@ -16,6 +17,17 @@ namespace {
 }
 
 using detail::page_bytes;
+
+/// A span of the same shape in host memory at `data`.
+Span moved_to(const Span& span, std::byte* data) {
+  if (span.is_contiguous()) {
+    return {data, span.size(), span.dtype()};
+  }
+  const std::size_t skipped = span.row_size() - span.run(0).size();
+  return Span(data - skipped * element_size(span.dtype()), span.row_size(), span.dtype())
+      .pitched(detail::divide_up(skipped + span.size(), span.row_size()), span.pitch())
+      .subspan(skipped, span.size());
+}
 
 bool overlaps(const std::map<const std::byte*, std::size_t, std::greater<>>& mappings,
               const void* data, std::size_t bytes) {
@@ -122,20 +134,27 @@ Memory::Ranges::const_iterator Memory::holder(const void* data, std::size_t byte
 Span Memory::backing(const Span& span) const {
   const auto* const data = static_cast<const std::byte*>(span.data());
   if (span.device() == Device::cpu()) {
-    return {const_cast<std::byte*>(data), span.size(), span.dtype()};
+    return moved_to(span, const_cast<std::byte*>(data));
   }
-  const auto& [first, range] = *holder(data, span.nbytes());
+  const std::size_t extent = detail::end_address(span) - detail::address(data);
+  const auto& [first, range] = *holder(data, extent);
   if (range.device != span.device()) {
     violation("work reached memory that is not on " + span.device().name());
   }
-  for (const std::byte* at = data; range.is_reservation && at < data + span.nbytes();) {
+  for (const std::byte* at = data; range.is_reservation && at < data + extent;) {
     if (!overlaps(mappings_, at, 1)) {
       violation("work reached pages that are not mapped");
     }
     const auto mapping = mappings_.lower_bound(at);
     at = mapping->first + mapping->second;
   }
-  return {range.backing + (data - first), span.size(), span.dtype()};
+  return moved_to(span, range.backing + (data - first));
+}
+
+Device Memory::locate(const void* data) const {
+  const auto found = ranges_.lower_bound(static_cast<const std::byte*>(data));
+  return found != ranges_.end() && data < found->first + found->second.bytes ? found->second.device
+                                                                             : Device::cpu();
 }
 
 std::size_t Memory::used_bytes(int device) const { return used_.at(device); }

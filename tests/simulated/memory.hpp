@@ -23,6 +23,7 @@ class Memory {
 
   /// The bytes behind a span, as the GPU reaches them now.
   Span backing(const Span& span) const;
+  Device locate(const void* data) const;
 
   std::size_t used_bytes(int device) const;
   std::size_t pinned_bytes() const;

@@ -17,7 +17,7 @@ const Device gpu = Device::cuda(0);
 
 /// From float32, between ranges that are far apart.
 Request request(Device dst, Device src, std::size_t size, DType to = DType::float32) {
-  return {{std::uintptr_t{1} << 44, to, dst}, {4096, DType::float32, src}, size, false, 16};
+  return {{to, dst}, {DType::float32, src}, size, false, 16};
 }
 
 Request queued(Request request) {
@@ -53,11 +53,20 @@ TEST(Plan, TheNarrowerDtypeCrossesTheLink) {
   EXPECT_EQ(link_dtype(DType::float16, DType::bfloat16), DType::float16);
 }
 
-TEST(Plan, RangesOverlapOnlyIfTheyShareAByte) {
+TEST(Plan, PitchedAndBatchedCopiesAvoidTheDriversOwn) {
+  Request pitched = request(gpu, pinned, 100);
+  pitched.dst.contiguous = false;
+  EXPECT_EQ(plan_copy(pitched), Route::kernel);
+  pitched.src.device = host;
+  EXPECT_EQ(plan_copy(pitched), Route::staged);
+  Request batched = request(gpu, host, 100);
+  batched.in_batch = true;
+  EXPECT_EQ(plan_copy(batched), Route::staged);
+}
+
+TEST(Plan, OverlapsGoThroughABufferOrAreRefused) {
   Request shifted = request(gpu, gpu, 100);
-  shifted.dst.address = 4096 + 400;
-  EXPECT_EQ(plan_copy(shifted), Route::direct);
-  shifted.dst.address -= 4;
+  shifted.overlap = Overlap::partial;
   EXPECT_EQ(plan_copy(shifted), Route::bounce);
   shifted.dst.device = shifted.src.device = host;
   EXPECT_EQ(plan_copy(shifted), Route::memmove);

@@ -1,0 +1,23 @@
+# Each example is also a test, which is skipped where it needs a GPU and there is none.
+function(tonnage_add_example source library)
+  cmake_path(GET source STEM name)
+  add_executable(example_${name} ${source})
+  target_link_libraries(example_${name} PRIVATE tonnage::${library})
+  add_test(NAME example.${name} COMMAND example_${name} ${ARGN})
+  set_tests_properties(example.${name} PROPERTIES SKIP_RETURN_CODE 77)
+endfunction()
+
+set(weights ${CMAKE_CURRENT_BINARY_DIR}/weights.safetensors)
+add_test(NAME example.make_weights COMMAND make_demo_checkpoint ${weights})
+add_test(NAME example.remove_weights COMMAND ${CMAKE_COMMAND} -E rm -f ${weights})
+tonnage_add_example(load_weights.cpp tonnage ${weights})
+set_tests_properties(example.make_weights PROPERTIES FIXTURES_SETUP weights)
+set_tests_properties(example.remove_weights PROPERTIES FIXTURES_CLEANUP weights)
+set_tests_properties(example.load_weights PROPERTIES FIXTURES_REQUIRED weights)
+
+tonnage_add_example(plain_c.c tonnage)
+tonnage_add_example(thc.c thc)
+if(TONNAGE_HAS_CUDA)
+  tonnage_add_example(kernel.cu tonnage)
+  tonnage_add_example(overlap.cu tonnage)
+endif()

@@ -1,0 +1,308 @@
+/* Tonnage's C interface, for C99 and for bindings to other languages.
+ *
+ * - A call that returns a status changes nothing if it fails, unless a GPU or a disk failed under
+ *   it. `tn_last_error` then names the cause.
+ * - Each handle that a call gives out is released once. Releasing null does nothing.
+ * - A null stream is no stream: the call is complete when it returns.
+ * - Set `struct_size` to `sizeof` the struct. Zero is the default of every other field, and null
+ *   options are all defaults.
+ * - The C++ class or function of the same name has the details.
+ */
+#ifndef TONNAGE_H
+#define TONNAGE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+typedef int32_t tn_status;
+enum {
+  TN_OK,
+  TN_ERROR, /* Of no kind below. */
+  TN_ERROR_INDEX,
+  TN_ERROR_VALUE,
+  TN_ERROR_FORMAT,
+  TN_ERROR_TYPE,
+  TN_ERROR_STATE,
+  TN_ERROR_OUT_OF_MEMORY,
+  TN_ERROR_DEVICE,
+  TN_ERROR_SYSTEM
+};
+
+/* The calling thread's latest failure, valid until its next. Empty before the first. */
+const char* tn_last_error(void);
+const char* tn_version(void);
+
+/* Dtypes and devices */
+
+typedef int32_t tn_dtype;
+enum {
+  TN_BOOL,
+  TN_UINT8,
+  TN_INT8,
+  TN_INT16,
+  TN_UINT16,
+  TN_INT32,
+  TN_UINT32,
+  TN_INT64,
+  TN_UINT64,
+  TN_FLOAT8_E4M3FN,
+  TN_FLOAT8_E5M2,
+  TN_FLOAT16,
+  TN_BFLOAT16,
+  TN_FLOAT32,
+  TN_FLOAT64,
+  TN_COMPLEX64,
+  TN_COMPLEX128
+};
+
+tn_status tn_dtype_parse(const char* name, tn_dtype* out);
+tn_status tn_dtype_name(tn_dtype dtype, const char** out);
+tn_status tn_dtype_size(tn_dtype dtype, int64_t* out);
+
+/* TN_CUDA is the current GPU, and TN_CUDA_0 + n is GPU n. */
+typedef int32_t tn_device;
+enum { TN_CPU, TN_PINNED, TN_CUDA, TN_CUDA_0 };
+
+int32_t tn_cuda_device_count(void);
+tn_status tn_device_parse(const char* name, tn_device* out);
+tn_status tn_device_of(const void* data, tn_device* out);
+
+/* Streams */
+
+typedef struct tn_stream tn_stream;
+
+tn_status tn_stream_new(tn_device device, tn_stream** out);
+/* Takes a cudaStream_t, or one of CUDA's handles for its default streams. Call `tn_stream_forget`
+ * before you destroy it. */
+tn_status tn_stream_wrap(void* handle, tn_device device, tn_stream** out);
+tn_status tn_stream_forget(void* handle);
+tn_status tn_stream_handle(const tn_stream* stream, void** out);
+/* Later work on `stream` waits for the work queued so far on `other`. */
+tn_status tn_stream_wait(const tn_stream* stream, const tn_stream* other);
+tn_status tn_stream_idle(const tn_stream* stream, int32_t* out);
+tn_status tn_stream_synchronize(const tn_stream* stream);
+void tn_stream_release(tn_stream* stream);
+
+/* Allocators */
+
+typedef struct tn_allocator tn_allocator;
+
+typedef int32_t tn_allocator_kind;
+enum {
+  TN_ALLOCATOR_DEFAULT,      /* The one that the device's new storages use. */
+  TN_ALLOCATOR_DEFAULT_POOL, /* The device's own pool, even if that is another. */
+  TN_ALLOCATOR_CUDA_MALLOC,
+  TN_ALLOCATOR_CUDA_MALLOC_ASYNC,
+  TN_ALLOCATOR_CUDA_MANAGED
+};
+
+typedef struct tn_pool_options {
+  size_t struct_size;
+  int64_t limit;            /* 0: none. */
+  int64_t max_cached_bytes; /* 0: 1 GiB. */
+} tn_pool_options;
+
+/* Calls come from any thread. `stream` is a cudaStream_t on a GPU, and null on the host. */
+typedef struct tn_allocator_callbacks {
+  size_t struct_size;
+  void* context;
+  /* Aligned to 256 bytes on a GPU and to 64 on the host. Null if there is no memory. */
+  void* (*allocate)(void* context, size_t bytes, void* stream);
+  void (*deallocate)(void* context, void* data, size_t bytes, void* stream);
+  /* May be null. Called once nothing uses the allocator, if it was made. */
+  void (*destroy)(void* context);
+} tn_allocator_callbacks;
+
+/* A pool gives no peak of live bytes and no counts: those are -1. */
+typedef struct tn_usage {
+  size_t struct_size;
+  int64_t live_bytes;
+  int64_t peak_live_bytes;
+  int64_t reserved_bytes;
+  int64_t peak_reserved_bytes;
+  int64_t allocations;
+  int64_t deallocations;
+} tn_usage;
+
+tn_status tn_allocator_get(tn_allocator_kind kind, tn_device device, tn_allocator** out);
+tn_status tn_allocator_new_pool(tn_device device, const tn_pool_options* options,
+                                tn_allocator** out);
+tn_status tn_allocator_new_custom(tn_device device, const tn_allocator_callbacks* callbacks,
+                                  tn_allocator** out);
+tn_status tn_allocator_new_limit(const tn_allocator* upstream, int64_t bytes, tn_allocator** out);
+tn_status tn_allocator_new_statistics(const tn_allocator* upstream, tn_allocator** out);
+/* With no `report`, a fault goes to stderr and the program aborts. */
+tn_status tn_allocator_new_guard(const tn_allocator* upstream,
+                                 void (*report)(void* context, const char* fault), void* context,
+                                 tn_allocator** out);
+tn_status tn_allocator_new_recorder(const tn_allocator* upstream, const char* path,
+                                    tn_allocator** out);
+/* Storages keep their allocator alive. */
+void tn_allocator_release(tn_allocator* allocator);
+
+/* Null restores the pool. */
+tn_status tn_set_default_allocator(tn_device device, const tn_allocator* allocator);
+tn_status tn_allocator_allocate(const tn_allocator* allocator, int64_t bytes,
+                                const tn_stream* stream, void** out);
+tn_status tn_allocator_deallocate(const tn_allocator* allocator, void* data, int64_t bytes,
+                                  const tn_stream* stream);
+tn_status tn_allocator_trim(const tn_allocator* allocator);
+/* For a pool, or an allocator from `tn_allocator_new_statistics`. */
+tn_status tn_allocator_usage(const tn_allocator* allocator, tn_usage* out);
+tn_status tn_recorder_flush(const tn_allocator* recorder);
+/* 0: none. */
+tn_status tn_pool_set_limit(const tn_allocator* pool, int64_t bytes);
+/* The callback returns nonzero if it freed something. Null removes it. */
+tn_status tn_pool_set_out_of_memory_callback(const tn_allocator* pool,
+                                             int32_t (*callback)(void* context, size_t bytes),
+                                             void* context);
+
+/* Spans */
+
+typedef struct tn_storage tn_storage;
+
+/* The caller's own memory or, if `storage` is set, all of that storage. */
+typedef struct tn_span {
+  size_t struct_size;
+  const tn_storage* storage;
+  void* data;
+  int64_t size; /* The elements in a row. */
+  tn_dtype dtype;
+  tn_device device;
+  int64_t pitch; /* The bytes from one row's start to the next. 0: there is one row. */
+  int64_t rows;  /* With a pitch, the number of rows. */
+  int64_t read_only;
+} tn_span;
+
+tn_status tn_copy(const tn_span* dst, const tn_span* src, const tn_stream* stream);
+/* Two arrays of `count` spans. */
+tn_status tn_copy_many(const tn_span* dsts, const tn_span* srcs, int64_t count,
+                       const tn_stream* stream);
+/* A value is one element of `dtype` in host memory, and is converted. */
+tn_status tn_fill(const tn_span* dst, tn_dtype dtype, const void* value, const tn_stream* stream);
+
+typedef struct tn_pinning tn_pinning;
+
+/* Until it is released, spans may give this memory's device as TN_PINNED. */
+tn_status tn_pinning_new(void* data, int64_t bytes, tn_pinning** out);
+void tn_pinning_release(tn_pinning* pinning);
+
+/* Storages */
+
+typedef struct tn_map_options {
+  size_t struct_size;
+  int64_t size;   /* In elements. 0: all of the file from the offset. */
+  int64_t offset; /* In bytes. */
+  int32_t shared;
+  tn_device device;
+  const tn_stream* stream;
+} tn_map_options;
+
+typedef struct tn_storage_info {
+  size_t struct_size;
+  void* data;
+  int64_t size;
+  int64_t nbytes;
+  tn_dtype dtype;
+  tn_device device;
+  int32_t is_view;
+  int32_t is_read_only;
+  int32_t is_shared;
+  int32_t is_resizable;
+} tn_storage_info;
+
+tn_status tn_storage_new(int64_t size, tn_dtype dtype, tn_device device, const tn_stream* stream,
+                         tn_storage** out);
+tn_status tn_storage_new_with_allocator(int64_t size, tn_dtype dtype, const tn_allocator* allocator,
+                                        const tn_stream* stream, tn_storage** out);
+tn_status tn_storage_from_values(const tn_span* values, tn_dtype dtype, tn_device device,
+                                 const tn_stream* stream, tn_storage** out);
+/* If one of these three fails, the memory is still the caller's. */
+tn_status tn_storage_adopt(const tn_span* memory, void (*deleter)(void* context, void* data),
+                           void* context, const tn_stream* stream, tn_storage** out);
+tn_status tn_storage_adopt_with_allocator(const tn_span* memory, const tn_allocator* allocator,
+                                          const tn_stream* stream, tn_storage** out);
+tn_status tn_storage_borrow(const tn_span* memory, const tn_stream* stream, tn_storage** out);
+tn_status tn_storage_map_file(const char* path, tn_dtype dtype, const tn_map_options* options,
+                              tn_storage** out);
+/* Another handle to the same storage. */
+tn_status tn_storage_retain(const tn_storage* storage, tn_storage** out);
+void tn_storage_release(tn_storage* storage);
+
+tn_status tn_storage_get_info(const tn_storage* storage, tn_storage_info* out);
+tn_status tn_storage_get(const tn_storage* storage, int64_t index, tn_dtype dtype, void* value,
+                         const tn_stream* stream);
+tn_status tn_storage_set(const tn_storage* storage, int64_t index, tn_dtype dtype,
+                         const void* value, const tn_stream* stream);
+tn_status tn_storage_fill(const tn_storage* storage, tn_dtype dtype, const void* value,
+                          const tn_stream* stream);
+tn_status tn_storage_copy(const tn_storage* dst, const tn_storage* src, const tn_stream* stream);
+tn_status tn_storage_view(const tn_storage* storage, int64_t offset, int64_t size,
+                          tn_storage** out);
+tn_status tn_storage_view_as(const tn_storage* storage, tn_dtype dtype, tn_storage** out);
+tn_status tn_storage_resize(const tn_storage* storage, int64_t size, const tn_stream* stream);
+tn_status tn_storage_reserve(const tn_storage* storage, int64_t max_size, const tn_stream* stream);
+tn_status tn_storage_clone(const tn_storage* storage, const tn_stream* stream, tn_storage** out);
+tn_status tn_storage_to(const tn_storage* storage, tn_device device, tn_dtype dtype,
+                        const tn_stream* stream, tn_storage** out);
+tn_status tn_storage_flush(const tn_storage* storage);
+tn_status tn_storage_record_stream(const tn_storage* storage, const tn_stream* stream);
+
+/* Checkpoints. Their text and shapes live as long as the handle. Text is UTF-8 and ends in a zero,
+ * but may hold others, so it comes with its length. */
+
+typedef struct tn_checkpoint tn_checkpoint;
+
+typedef struct tn_checkpoint_info {
+  size_t struct_size;
+  int64_t tensor_count;
+  int64_t metadata_count;
+} tn_checkpoint_info;
+
+typedef struct tn_tensor_info {
+  size_t struct_size;
+  const char* name;
+  int64_t name_length;
+  const size_t* shape;
+  int32_t rank;
+  tn_dtype dtype;
+  int64_t nbytes;
+} tn_tensor_info;
+
+typedef struct tn_metadata {
+  size_t struct_size;
+  const char* key;
+  int64_t key_length;
+  const char* value;
+  int64_t value_length;
+} tn_metadata;
+
+typedef struct tn_load_options {
+  size_t struct_size;
+  tn_device device;
+  tn_dtype dtype; /* A float, or 0 to convert nothing. */
+  const char* const* keep;
+  int64_t keep_count;
+  const tn_stream* stream;
+} tn_load_options;
+
+tn_status tn_checkpoint_open(const char* path, tn_checkpoint** out);
+tn_status tn_checkpoint_get_info(const tn_checkpoint* checkpoint, tn_checkpoint_info* out);
+tn_status tn_checkpoint_tensor(const tn_checkpoint* checkpoint, int64_t index, tn_tensor_info* out);
+tn_status tn_checkpoint_metadata(const tn_checkpoint* checkpoint, int64_t index, tn_metadata* out);
+/* Gives a storage for each tensor, in their order. `count` is the tensor count. */
+tn_status tn_checkpoint_load(const tn_checkpoint* checkpoint, const tn_load_options* options,
+                             tn_storage** out, int64_t count);
+void tn_checkpoint_release(tn_checkpoint* checkpoint);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,117 @@
+// Between C's handles, numbers and statuses and C++'s objects and exceptions. What these functions
+// refuse is a ValueError that names the argument.
+#pragma once
+
+#include <tonnage/tonnage.h>
+
+#include <algorithm>
+#include <cstring>
+#include <tonnage/tonnage.hpp>
+
+// NOLINTBEGIN(readability-identifier-naming)
+struct tn_stream {
+  tonnage::Stream value;
+};
+
+struct tn_allocator {
+  std::shared_ptr<tonnage::Allocator> value;
+};
+
+struct tn_storage {
+  tonnage::Storage value;
+};
+// NOLINTEND(readability-identifier-naming)
+
+namespace tonnage::c {
+
+/// Keeps the message of the exception that is being handled.
+tn_status current_status() noexcept;
+
+template <class Work>
+tn_status guarded(const Work& work) noexcept {
+  try {
+    work();
+    return TN_OK;
+  } catch (...) {
+    return current_status();
+  }
+}
+
+[[noreturn]] void refuse_null(const char* what);
+
+template <class T>
+T* required(T* pointer, const char* what) {
+  if (pointer == nullptr) {
+    refuse_null(what);
+  }
+  return pointer;
+}
+
+/// Stores the result of `work`, which doesn't run unless there is a place for that.
+template <class T, class Work>
+tn_status giving(T* out, const Work& work) noexcept {
+  return guarded([&] {
+    required(out, "out");
+    *out = work();
+  });
+}
+
+/// The handle exists before the work, so that nothing fails once memory has been adopted.
+template <class Handle, class Work>
+tn_status making(Handle** out, const Work& work) noexcept {
+  return giving(out, [&] { return new Handle{work()}; });
+}
+
+void check_struct_size(std::size_t given, std::size_t known, const char* what);
+
+/// A struct from the caller, in which fields that a later version adds must be unset.
+template <class Struct>
+Struct read(const Struct* given, const char* what) {
+  check_struct_size(required(given, what)->struct_size, sizeof(Struct), what);
+  const auto* const bytes = reinterpret_cast<const char*>(given);
+  if (std::any_of(bytes + sizeof(Struct), bytes + given->struct_size,
+                  [](char byte) { return byte != 0; })) {
+    throw ValueError(std::string(what) + " sets a field that only a later version of Tonnage has");
+  }
+  return *given;
+}
+
+template <class Struct>
+Struct read_options(const Struct* given) {
+  return given != nullptr ? read(given, "options") : Struct{};
+}
+
+/// Fills in a caller's struct, and leaves its size, and any fields that we don't know, alone.
+template <class Struct, class Work>
+tn_status describing(Struct* out, const Work& work) noexcept {
+  return guarded([&] {
+    const std::size_t size = required(out, "out")->struct_size;
+    check_struct_size(size, sizeof(Struct), "out");
+    *out = work();
+    out->struct_size = size;
+  });
+}
+
+std::size_t to_size(std::int64_t size, const char* what);
+/// Throws IndexError.
+std::size_t to_index(std::int64_t index);
+DType to_dtype(tn_dtype dtype);
+Device to_device(tn_device device);
+tn_device from_device(Device device);
+Scalar to_scalar(tn_dtype dtype, const void* value);
+Operand to_operand(const tn_span* span, const char* what);
+
+inline std::optional<std::size_t> size_unless_zero(std::int64_t size, const char* what) {
+  return size != 0 ? std::optional(to_size(size, what)) : std::nullopt;
+}
+inline std::int64_t from_size(std::size_t size) { return static_cast<std::int64_t>(size); }
+inline Stream stream_or_none(const tn_stream* stream) {
+  return stream != nullptr ? stream->value : Stream();
+}
+inline const Stream& of(const tn_stream* stream) { return required(stream, "stream")->value; }
+inline const Storage& of(const tn_storage* storage) { return required(storage, "storage")->value; }
+inline const std::shared_ptr<Allocator>& of(const tn_allocator* allocator) {
+  return required(allocator, "allocator")->value;
+}
+
+}  // namespace tonnage::c

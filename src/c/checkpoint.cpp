@@ -1,0 +1,96 @@
+#include <fmt/format.h>
+
+#include "c/bridge.hpp"
+
+using namespace tonnage;
+using namespace tonnage::c;
+
+struct tn_checkpoint {  // NOLINT(readability-identifier-naming)
+  Checkpoint value;
+  std::vector<std::pair<std::string, std::string>> metadata{value.metadata().begin(),
+                                                            value.metadata().end()};
+};
+
+namespace {
+
+const Checkpoint& opened(const tn_checkpoint* checkpoint) {
+  return required(checkpoint, "checkpoint")->value;
+}
+
+template <class Entry>
+const Entry& entry_at(const std::vector<Entry>& entries, int64_t index) {
+  if (to_index(index) >= entries.size()) {
+    throw IndexError(fmt::format("index {} is out of range for {} entries", index, entries.size()));
+  }
+  return entries[to_index(index)];
+}
+
+LoadOptions to_options(const tn_load_options& given) {
+  LoadOptions options{.device = to_device(given.device), .stream = stream_or_none(given.stream)};
+  if (given.dtype != 0) {
+    options.dtype = to_dtype(given.dtype);
+  }
+  for (std::size_t index = 0; index < to_size(given.keep_count, "keep_count"); ++index) {
+    options.keep.emplace_back(required(required(given.keep, "keep")[index], "a pattern in keep"));
+  }
+  return options;
+}
+
+}  // namespace
+
+tn_status tn_checkpoint_open(const char* path, tn_checkpoint** out) {
+  return making(out, [&] { return Checkpoint(required(path, "path")); });
+}
+
+tn_status tn_checkpoint_get_info(const tn_checkpoint* checkpoint, tn_checkpoint_info* out) {
+  return describing(out, [&] {
+    return tn_checkpoint_info{0, from_size(opened(checkpoint).tensors().size()),
+                              from_size(checkpoint->metadata.size())};
+  });
+}
+
+tn_status tn_checkpoint_tensor(const tn_checkpoint* checkpoint, int64_t index,
+                               tn_tensor_info* out) {
+  return describing(out, [&] {
+    const TensorInfo& tensor = entry_at(opened(checkpoint).tensors(), index);
+    return tn_tensor_info{0,
+                          tensor.name.c_str(),
+                          from_size(tensor.name.size()),
+                          tensor.shape.data(),
+                          static_cast<int32_t>(tensor.shape.size()),
+                          static_cast<tn_dtype>(tensor.dtype),
+                          from_size(tensor.nbytes)};
+  });
+}
+
+tn_status tn_checkpoint_metadata(const tn_checkpoint* checkpoint, int64_t index, tn_metadata* out) {
+  return describing(out, [&] {
+    const auto& [key, value] = entry_at(required(checkpoint, "checkpoint")->metadata, index);
+    return tn_metadata{0, key.c_str(), from_size(key.size()), value.c_str(),
+                       from_size(value.size())};
+  });
+}
+
+tn_status tn_checkpoint_load(const tn_checkpoint* checkpoint, const tn_load_options* options,
+                             tn_storage** out, int64_t count) {
+  return guarded([&] {
+    const std::vector<TensorInfo>& tensors = opened(checkpoint).tensors();
+    if (to_size(count, "count") != tensors.size()) {
+      throw ValueError(
+          fmt::format("count is {}, but the checkpoint has {} tensors", count, tensors.size()));
+    }
+    if (count != 0) {
+      required(out, "out");
+    }
+    const auto arrays = checkpoint->value.load(to_options(read_options(options)));
+    std::vector<std::unique_ptr<tn_storage>> handles;
+    handles.reserve(tensors.size());
+    for (const TensorInfo& tensor : tensors) {
+      handles.push_back(std::make_unique<tn_storage>(tn_storage{arrays.at(tensor.name).storage()}));
+    }
+    std::transform(handles.begin(), handles.end(), out,
+                   [](auto& handle) { return handle.release(); });
+  });
+}
+
+void tn_checkpoint_release(tn_checkpoint* checkpoint) { delete checkpoint; }

@@ -1,0 +1,116 @@
+#include "cpu/mapping.hpp"
+
+#include <fmt/format.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <tonnage/error.hpp>
+
+#include "core/dtype_traits.hpp"
+#include "core/text.hpp"
+#include "cpu/pages.hpp"
+
+namespace tonnage::cpu {
+
+std::size_t size_within(const File& file, const FileRange& range) {
+  if (range.offset > file.size()) {
+    throw ValueError(fmt::format("{}: offset {} is beyond the file's {} bytes", file.name(),
+                                 range.offset, file.size()));
+  }
+  const std::size_t bytes = file.size() - range.offset;
+  const std::size_t element = element_size(range.dtype);
+  if (range.size && *range.size > bytes / element) {
+    throw ValueError(
+        fmt::format("{}: the file is too short: from offset {} it has {} bytes, too "
+                    "few for {} elements of {}",
+                    file.name(), range.offset, bytes, *range.size, name(range.dtype)));
+  }
+  if (!range.size && bytes % element != 0) {
+    throw ValueError(
+        fmt::format("{}: its {} bytes from offset {} are not a whole number of {} "
+                    "elements; give a size",
+                    file.name(), bytes, range.offset, name(range.dtype)));
+  }
+  return range.size.value_or(bytes / element);
+}
+
+Mapping::Mapping(const std::filesystem::path& path, const FileRange& range, bool shared)
+    : name_(detail::printable(path.native())), dtype_(range.dtype) {
+  if (const std::size_t alignment = detail::layout(dtype_).part_size;
+      range.offset % alignment != 0) {
+    throw ValueError(fmt::format("{}: offset {} is not aligned to the {} bytes that {} needs",
+                                 name_, range.offset, alignment, name(dtype_)));
+  }
+  if (shared && range.size) {
+    size_ = *range.size;
+    if (range.offset > detail::max_bytes - detail::byte_size(size_, dtype_)) {
+      throw ValueError(fmt::format("{}: the range ends beyond the limit of 2^63 - 1 bytes", name_));
+    }
+    map_growing(path, range.offset);
+    return;
+  }
+  const File file(path, shared ? O_RDWR : O_RDONLY);
+  size_ = size_within(file, range);
+  map(file, range.offset, shared);
+}
+
+Mapping::~Mapping() { unmap_pages(pages_, mapped_bytes()); }
+
+void Mapping::map_growing(const std::filesystem::path& path, std::uint64_t offset) {
+  std::optional<File> file;
+  bool created = true;
+  try {
+    file.emplace(path, O_RDWR | O_CREAT | O_EXCL);
+  } catch (const SystemError& error) {
+    if (error.code() != std::errc::file_exists) {
+      throw;
+    }
+    created = false;
+    file.emplace(path, O_RDWR | O_CREAT);  // A link may point to a file that is yet to be made.
+  }
+  try {
+    map(*file, offset, true);
+  } catch (const SystemError&) {
+    // The first error is the one to report.
+    if (created) {
+      std::ignore = unlink(path.c_str());
+    } else if (file->size() < offset + size_ * element_size(dtype_)) {
+      std::ignore = ftruncate(file->descriptor(), static_cast<off_t>(file->size()));
+    }
+    throw;
+  }
+}
+
+void Mapping::map(const File& file, std::uint64_t offset, bool shared) {
+  if (size_ == 0) {
+    return;
+  }
+  lead_ = offset % static_cast<std::size_t>(getpagesize());
+  // Without MAP_NORESERVE, a private mapping couldn't be larger than the memory.
+  void* const pages = mmap(nullptr, mapped_bytes(), PROT_READ | PROT_WRITE,
+                           shared ? MAP_SHARED : MAP_PRIVATE | MAP_NORESERVE, file.descriptor(),
+                           static_cast<off_t>(offset - lead_));
+  if (pages == MAP_FAILED) {  // NOLINT(*-int-to-ptr)
+    throw SystemError(fmt::format("{}: can't map it", name_), errno);
+  }
+  pages_ = static_cast<std::byte*>(pages);
+  // A write to a hole on a full disk would be a SIGBUS.
+  const std::size_t bytes = mapped_bytes() - lead_;
+  if (const int error = shared ? posix_fallocate(file.descriptor(), static_cast<off_t>(offset),
+                                                 static_cast<off_t>(bytes))
+                               : 0;
+      error != 0) {
+    unmap_pages(pages_, mapped_bytes());
+    throw SystemError(
+        fmt::format("{}: can't reserve {} on the disk", name_, detail::format_bytes(bytes)), error);
+  }
+}
+
+void Mapping::flush() const {
+  if (size_ != 0 && msync(pages_, mapped_bytes(), MS_SYNC) != 0) {
+    throw SystemError(fmt::format("{}: can't flush it", name_), errno);
+  }
+}
+
+}  // namespace tonnage::cpu

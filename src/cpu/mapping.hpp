@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <tonnage/span.hpp>
+
+#include "cpu/file.hpp"
+
+namespace tonnage::cpu {
+
+/// Elements in a file. Without a size, all from the offset on.
+struct FileRange {
+  DType dtype;
+  std::uint64_t offset;
+  std::optional<std::size_t> size;
+};
+
+/// The number of elements. Throws ValueError unless the file holds the range.
+std::size_t size_within(const File& file, const FileRange& range);
+
+/// A range of a file in memory: copy-on-write, or shared and so written through.
+class Mapping {
+ public:
+  /// A shared range with a size creates or grows the file. After an error it is as it was.
+  Mapping(const std::filesystem::path& path, const FileRange& range, bool shared);
+  Mapping(const Mapping&) = delete;
+  Mapping& operator=(const Mapping&) = delete;
+  ~Mapping();
+
+  Span span() const { return {pages_ + lead_, size_, dtype_}; }
+  /// Returns when the changes are on the disk.
+  void flush() const;
+
+ private:
+  void map(const File& file, std::uint64_t offset, bool shared);
+  void map_growing(const std::filesystem::path& path, std::uint64_t offset);
+  std::size_t mapped_bytes() const { return lead_ + size_ * element_size(dtype_); }
+
+  std::string name_;
+  DType dtype_;
+  std::size_t size_ = 0;
+  std::byte* pages_ = nullptr;
+  std::size_t lead_ = 0;  // From the start of the first page to the first element.
+};
+
+}  // namespace tonnage::cpu

@@ -1,0 +1,159 @@
+// Copies of any shape and dtypes: a block gathers a tile into shared memory, converts it there,
+// and scatters it. Only the short middle step is compiled for each pair of dtypes.
+#include <algorithm>
+#include <cstring>
+
+#include "core/sizes.hpp"
+#include "cuda/element.cuh"
+#include "cuda/kernels.hpp"
+#include "cuda/tile.cuh"
+
+namespace tonnage::cuda {
+namespace {
+
+constexpr auto dtype_rows = std::make_index_sequence<detail::dtype_count>();
+
+/// The two dtypes of a copy, and their sizes.
+struct Kinds {
+  Kinds() = default;
+  Kinds(const Span& dst, const Span& src)
+      : to(static_cast<std::uint8_t>(dst.dtype())),
+        from(static_cast<std::uint8_t>(src.dtype())),
+        to_size(static_cast<std::uint8_t>(element_size(dst.dtype()))),
+        from_size(static_cast<std::uint8_t>(element_size(src.dtype()))) {}
+
+  /// The elements in a whole tile.
+  __host__ __device__ unsigned tile_size() const {
+    return tile_bytes / (to_size > from_size ? to_size : from_size);
+  }
+
+  std::uint8_t to;
+  std::uint8_t from;
+  std::uint8_t to_size;
+  std::uint8_t from_size;
+};
+
+/// Calls `visit` with a null pointer to the element type in a row of the table.
+template <class Visit, std::size_t... Row>
+__device__ __forceinline__ void with_type(unsigned row, std::index_sequence<Row...> /*rows*/,
+                                          const Visit& visit) {
+  static_cast<void>(
+      ((row == Row && (visit(static_cast<OnGpu<detail::ElementAt<Row>>*>(nullptr)), true)) || ...));
+}
+
+__device__ __noinline__ void convert_shared(Kinds kinds, void* out, const void* in, unsigned size) {
+  __builtin_assume(__isShared(out) && __isShared(in));
+  with_type(kinds.to, decltype(dtype_rows)(), [&]<class To>(To*) {
+    with_type(kinds.from, decltype(dtype_rows)(), [&]<class From>(From*) {
+#pragma unroll 1
+      for (unsigned index = threadIdx.x; index < size; index += tile_threads) {
+        static_cast<To*>(out)[index] = convert<To>(static_cast<const From*>(in)[index]);
+      }
+    });
+  });
+}
+
+__device__ __forceinline__ void copy_tile(Kinds kinds, const Tile& dst, const Tile& src,
+                                          unsigned size) {
+  __shared__ TileBuffer buffers[2];
+  std::byte* const in = buffers[0].bytes + src.shift();
+  std::byte* out = in;
+  move_tile<Way::load>(src, in);
+  __syncthreads();
+  if (kinds.to != kinds.from || dst.shift() != src.shift()) {
+    out = buffers[1].bytes + dst.shift();
+    convert_shared(kinds, out, in, size);
+    __syncthreads();
+  }
+  move_tile<Way::store>(dst, out);
+  __syncthreads();
+}
+
+__global__ void __launch_bounds__(tile_threads)
+    pitched_kernel(const Rows dst, const Rows src, const Kinds kinds, const std::size_t size) {
+  const std::size_t step = kinds.tile_size();
+  for (std::size_t first = blockIdx.x * step; first < size; first += gridDim.x * step) {
+    const auto count = static_cast<unsigned>(min(step, size - first));
+    copy_tile(kinds, dst.tile(first * kinds.to_size, count * kinds.to_size),
+              src.tile(first * kinds.from_size, count * kinds.from_size), count);
+  }
+}
+
+/// The list travels as the kernel's argument, so it needs no memory that outlives the call, and a
+/// CUDA graph can hold it.
+struct Pack {
+  static constexpr unsigned capacity = 156;
+
+  struct Item {
+    std::byte* dst;
+    std::byte* src;
+    unsigned size;
+    Kinds kinds;
+  } items[capacity];
+  std::uint16_t first_tiles[capacity];
+  unsigned count;
+  unsigned tiles;
+};
+static_assert(sizeof(Pack) <= 4096);
+static_assert(Pack::capacity * (detail::max_packed_bytes / tile_bytes) <= UINT16_MAX);
+
+__global__ void __launch_bounds__(tile_threads) packed_kernel(const __grid_constant__ Pack pack) {
+  for (unsigned tile = blockIdx.x; tile < pack.tiles; tile += gridDim.x) {
+    unsigned index = 0;
+    for (unsigned step = 128; step != 0; step /= 2) {
+      index += index + step < pack.count && pack.first_tiles[index + step] <= tile ? step : 0;
+    }
+    const auto [dst, src, size, kinds] = pack.items[index];
+    const unsigned first = (tile - pack.first_tiles[index]) * kinds.tile_size();
+    const unsigned count = min(kinds.tile_size(), size - first);
+    const auto part = [&](std::byte* data, unsigned element) {
+      return Tile{data + first * element, count * element, count * element};
+    };
+    copy_tile(kinds, part(dst, kinds.to_size), part(src, kinds.from_size), count);
+  }
+}
+
+}  // namespace
+
+cudaError_t load_gather_kernels() {
+  cudaFuncAttributes attributes{};
+  const cudaError_t status = cudaFuncGetAttributes(&attributes, pitched_kernel);
+  return status != cudaSuccess ? status : cudaFuncGetAttributes(&attributes, packed_kernel);
+}
+
+cudaError_t launch_pitched(const Span& dst, const Span& src, cudaStream_t stream) {
+  Rows to(dst);
+  Rows from(src);
+  Kinds kinds(dst, src);
+  std::size_t size = dst.size();
+  const std::size_t blocks =
+      std::min(detail::divide_up(size, kinds.tile_size()), max_blocks(dst, src));
+  void* arguments[] = {&to, &from, &kinds, &size};
+  return cudaLaunchKernel(pitched_kernel, static_cast<unsigned>(blocks), tile_threads, arguments, 0,
+                          stream);
+}
+
+cudaError_t launch_packed(std::span<const detail::SpanPair> pairs, cudaStream_t stream) {
+  cudaError_t status = cudaSuccess;
+  for (std::size_t done = 0; done < pairs.size() && status == cudaSuccess;) {
+    Pack pack{};
+    std::size_t blocks = 0;
+    for (; pack.count < Pack::capacity && done < pairs.size(); ++pack.count, ++done) {
+      const auto& [dst, src] = pairs[done];
+      const Kinds kinds(dst, src);
+      pack.items[pack.count] = {static_cast<std::byte*>(dst.writable_data()),
+                                static_cast<std::byte*>(const_cast<void*>(src.data())),
+                                static_cast<unsigned>(dst.size()), kinds};
+      pack.first_tiles[pack.count] = static_cast<std::uint16_t>(pack.tiles);
+      pack.tiles += static_cast<unsigned>(detail::divide_up(dst.size(), kinds.tile_size()));
+      blocks = std::max(blocks, max_blocks(dst, src));
+    }
+    void* arguments[] = {&pack};
+    status = cudaLaunchKernel(packed_kernel,
+                              static_cast<unsigned>(std::min<std::size_t>(blocks, pack.tiles)),
+                              tile_threads, arguments, 0, stream);
+  }
+  return status;
+}
+
+}  // namespace tonnage::cuda

@@ -1,0 +1,352 @@
+/* Calls every function of the C interface, on the device that its argument names. */
+#include "check.h"
+
+#define OK(call) CHECK((call) == TN_OK)
+#define FAILS(call, status, text) CHECK((call) == (status) && strstr(tn_last_error(), text))
+
+static tn_device device;
+static tn_stream* stream; /* Null on the host. */
+
+static tn_span ints(int32_t* data, int64_t size) {
+  return (tn_span){.struct_size = sizeof(tn_span), .data = data, .size = size, .dtype = TN_INT32};
+}
+
+static tn_span all_of(const tn_storage* storage) {
+  return (tn_span){.struct_size = sizeof(tn_span), .storage = storage};
+}
+
+static tn_storage_info info_of(const tn_storage* storage) {
+  tn_storage_info info = {.struct_size = sizeof info};
+  OK(tn_storage_get_info(storage, &info));
+  return info;
+}
+
+static tn_storage* with_digits(const char* digits, tn_dtype dtype) {
+  int32_t values[16];
+  const tn_span span = ints(values, (int64_t)strlen(digits));
+  for (int index = 0; index < span.size; ++index) {
+    values[index] = digits[index] - '0';
+  }
+  tn_storage* storage = NULL;
+  OK(tn_storage_from_values(&span, dtype, device, stream, &storage));
+  return storage;
+}
+
+static int holds(const tn_storage* storage, const char* digits) {
+  int same = info_of(storage).size == (int64_t)strlen(digits);
+  for (int index = 0; same && digits[index] != '\0'; ++index) {
+    int32_t value = -1;
+    OK(tn_storage_get(storage, index, TN_INT32, &value, NULL));
+    same = value == digits[index] - '0';
+  }
+  return same;
+}
+
+static void count(void* context, void* data) { *(int*)context += data != NULL; }
+
+static void names_round_trip(void) {
+  const char* const names[] = {"bool",        "uint8",     "int8",     "int16",   "uint16",
+                               "int32",       "uint32",    "int64",    "uint64",  "float8_e4m3fn",
+                               "float8_e5m2", "float16",   "bfloat16", "float32", "float64",
+                               "complex64",   "complex128"};
+  const tn_dtype dtypes[] = {
+      TN_BOOL,     TN_UINT8,   TN_INT8,    TN_INT16,         TN_UINT16,      TN_INT32,
+      TN_UINT32,   TN_INT64,   TN_UINT64,  TN_FLOAT8_E4M3FN, TN_FLOAT8_E5M2, TN_FLOAT16,
+      TN_BFLOAT16, TN_FLOAT32, TN_FLOAT64, TN_COMPLEX64,     TN_COMPLEX128};
+  for (int index = 0; index < 17; ++index) {
+    tn_dtype dtype = -1;
+    const char* name = NULL;
+    OK(tn_dtype_parse(names[index], &dtype));
+    OK(tn_dtype_name(dtype, &name));
+    CHECK(dtype == dtypes[index] && strcmp(name, names[index]) == 0);
+  }
+  int64_t size = 0;
+  tn_device parsed = 0;
+  CHECK(tn_dtype_size(TN_COMPLEX128, &size) == TN_OK && size == 16);
+  CHECK(tn_device_parse("cuda:3", &parsed) == TN_OK && parsed == TN_CUDA_0 + 3);
+  CHECK(tn_device_parse("cuda", &parsed) == TN_OK && parsed == TN_CUDA);
+  FAILS(tn_dtype_size(17, &size), TN_ERROR_VALUE, "17 is not a tn_dtype");
+  FAILS(tn_device_parse("gpu", &parsed), TN_ERROR_VALUE, "gpu");
+  CHECK(strchr(tn_version(), '.') != NULL);
+}
+
+static void storages_change_and_share(void) {
+  tn_storage* storage = NULL;
+  tn_storage* made[5] = {NULL};
+  OK(tn_storage_new(3, TN_FLOAT16, device, stream, &storage));
+  OK(tn_storage_retain(storage, &made[0]));
+  OK(tn_storage_reserve(storage, 100, stream));
+  OK(tn_storage_fill(storage, TN_FLOAT64, &(double){7}, stream));
+  OK(tn_storage_clone(storage, stream, &made[1]));
+  OK(tn_storage_view(storage, 1, 2, &made[2]));
+  OK(tn_storage_resize(storage, 4, stream));
+  OK(tn_storage_set(storage, 3, TN_INT8, &(int8_t){5}, stream));
+  OK(tn_storage_fill(made[2], TN_INT8, &(int8_t){0}, stream));
+  OK(tn_storage_to(storage, TN_CPU, TN_INT64, stream, &made[3]));
+  OK(tn_storage_view_as(made[2], TN_UINT8, &made[4]));
+  FAILS(tn_storage_resize(storage, 1, stream), TN_ERROR_STATE, "view");
+  FAILS(tn_storage_flush(storage), TN_ERROR_STATE, "shared mapping");
+  const tn_storage_info info = info_of(made[2]);
+  tn_device found = -1;
+  OK(tn_device_of(info.data, &found));
+  CHECK(info.nbytes == 4 && info.dtype == TN_FLOAT16 && info.device == device && found == device);
+  CHECK(info.is_view && !info.is_resizable && !info.is_read_only && !info.is_shared);
+  tn_storage_release(storage);
+  const char* const expected[] = {"7005", "777", "00", "7005", "0000"};
+  for (int index = 0; index < 5; ++index) {
+    CHECK(holds(made[index], expected[index]));
+    tn_storage_release(made[index]);
+  }
+}
+
+static void spans_copy_and_fill(void) {
+  int32_t grid[] = {1, 2, 9, 3, 4, 9};
+  tn_storage* const first = with_digits("0000", TN_FLOAT32);
+  tn_storage* const second = with_digits("0000", TN_UINT8);
+  tn_span rows = ints(grid, 2);
+  rows.rows = 2;
+  rows.pitch = 12;
+  const tn_span dsts[] = {all_of(first), all_of(second)};
+  const tn_span srcs[] = {ints(grid, 4), ints(grid + 2, 4)};
+  OK(tn_copy(&dsts[0], &rows, stream));
+  OK(tn_storage_copy(second, first, stream));
+  CHECK(holds(second, "1234"));
+  OK(tn_fill(&rows, TN_FLOAT32, &(float){5.5F}, NULL));
+  OK(tn_copy_many(dsts, srcs, 2, stream));
+  CHECK(holds(first, "5595") && holds(second, "9559"));
+  OK(tn_fill(&dsts[0], TN_INT32, &grid[2], stream));
+  CHECK(holds(first, "9999"));
+  tn_storage_release(first);
+  tn_storage_release(second);
+}
+
+static void memory_is_adopted_and_borrowed(void) {
+  int32_t values[] = {4, 2};
+  tn_span span = ints(values, 2);
+  tn_storage* storage = NULL;
+  int deleted = 0;
+  OK(tn_storage_adopt(&span, count, &deleted, NULL, &storage));
+  CHECK(holds(storage, "42") && deleted == 0);
+  tn_storage_release(storage);
+  CHECK(deleted == 1);
+
+  span.read_only = 1;
+  OK(tn_storage_borrow(&span, NULL, &storage));
+  CHECK(info_of(storage).data == values && info_of(storage).is_read_only);
+  FAILS(tn_storage_set(storage, 0, TN_INT32, &deleted, NULL), TN_ERROR_VALUE, "read-only");
+  tn_storage_release(storage);
+}
+
+static void files_are_mapped(void) {
+  const TemporaryFile file = file_with("\1\2\3", 3);
+  tn_map_options options = {.struct_size = sizeof options, .offset = 1, .device = device};
+  tn_storage* storage = NULL;
+  OK(tn_storage_map_file(file.path, TN_UINT8, &options, &storage));
+  CHECK(holds(storage, "23") && info_of(storage).device == device);
+  tn_storage_release(storage);
+  options = (tn_map_options){.struct_size = sizeof options, .size = 2, .offset = 2, .shared = 1};
+  OK(tn_storage_map_file(file.path, TN_UINT8, &options, &storage));
+  OK(tn_storage_fill(storage, TN_UINT8, "\7", NULL));
+  OK(tn_storage_flush(storage));
+  tn_storage_release(storage);
+  CHECK(file_holds(&file, "\1\2\7\7", 4) && remove(file.path) == 0);
+  FAILS(tn_storage_map_file(file.path, TN_UINT8, NULL, &storage), TN_ERROR_SYSTEM, file.path);
+}
+
+static void checkpoints_are_listed_and_loaded(void) {
+  char contents[] =
+      "?\0\0\0\0\0\0\0{\"__metadata__\":{\"k\":\"v\\u0000w\"},"
+      "\"w\":{\"dtype\":\"F16\",\"shape\":[1,2],\"data_offsets\":[0,4]}}\0\x3C\0\x40";
+  contents[0] = sizeof contents - 13;
+  const TemporaryFile file = file_with(contents, sizeof contents - 1);
+  tn_checkpoint* checkpoint = NULL;
+  tn_checkpoint_info info = {.struct_size = sizeof info};
+  tn_tensor_info tensor = {.struct_size = sizeof tensor};
+  tn_metadata entry = {.struct_size = sizeof entry};
+  OK(tn_checkpoint_open(file.path, &checkpoint));
+  OK(tn_checkpoint_get_info(checkpoint, &info));
+  OK(tn_checkpoint_tensor(checkpoint, 0, &tensor));
+  OK(tn_checkpoint_metadata(checkpoint, 0, &entry));
+  CHECK(info.tensor_count == 1 && info.metadata_count == 1 && strcmp(tensor.name, "w") == 0);
+  CHECK(tensor.rank == 2 && tensor.shape[1] == 2 && tensor.dtype == TN_FLOAT16);
+  CHECK(strcmp(entry.key, "k") == 0 && entry.value_length == 3 && entry.value[2] == 'w');
+  FAILS(tn_checkpoint_tensor(checkpoint, 1, &tensor), TN_ERROR_INDEX, "index 1");
+
+  const char* const keep = "w*";
+  tn_load_options options = {sizeof options, device, TN_FLOAT64, &keep, 0, stream};
+  tn_storage* storage = NULL;
+  FAILS(tn_checkpoint_load(checkpoint, &options, &storage, 2), TN_ERROR_VALUE, "count is 2");
+  for (; options.keep_count < 2; ++options.keep_count) {
+    OK(tn_checkpoint_load(checkpoint, &options, &storage, 1));
+    CHECK(holds(storage, "12") && info_of(storage).device == device);
+    CHECK(info_of(storage).dtype == (options.keep_count == 0 ? TN_FLOAT64 : TN_FLOAT16));
+    tn_storage_release(storage);
+  }
+  tn_checkpoint_release(checkpoint);
+  CHECK(truncate(file.path, 20) == 0);
+  FAILS(tn_checkpoint_open(file.path, &checkpoint), TN_ERROR_FORMAT, file.path);
+  CHECK(remove(file.path) == 0);
+}
+
+static void* allocate_from(void* context, size_t bytes, void* handle) {
+  void* data = NULL;
+  CHECK((handle == NULL) == (device == TN_CPU));
+  return tn_allocator_allocate(context, (int64_t)bytes, NULL, &data) == TN_OK ? data : NULL;
+}
+
+static void give_back(void* context, void* data, size_t bytes, void* handle) {
+  CHECK((handle == NULL) == (device == TN_CPU));
+  OK(tn_allocator_deallocate(context, data, (int64_t)bytes, NULL));
+}
+
+static void release(void* context) { tn_allocator_release(context); }
+
+static int32_t lift_limit(void* context, size_t bytes) {
+  return bytes > 0 && tn_pool_set_limit(context, 0) == TN_OK;
+}
+
+static void unexpected(void* context, const char* fault) { check(0, fault, context, __LINE__); }
+
+static void allocators_wrap_each_other(void) {
+  const TemporaryFile trace = file_with("", 0);
+  const tn_pool_options options = {.struct_size = sizeof options, .limit = 4 << 20};
+  tn_allocator* chain[6] = {NULL};
+  OK(tn_allocator_new_pool(device, &options, &chain[0]));
+  const tn_allocator_callbacks callbacks = {sizeof callbacks, chain[0], allocate_from, give_back,
+                                            release};
+  OK(tn_allocator_new_custom(device, &callbacks, &chain[1]));
+  OK(tn_allocator_new_guard(chain[1], unexpected, "the guard", &chain[2]));
+  OK(tn_allocator_new_limit(chain[2], 16 << 20, &chain[3]));
+  OK(tn_allocator_new_statistics(chain[3], &chain[4]));
+  OK(tn_allocator_new_recorder(chain[4], trace.path, &chain[5]));
+
+  tn_storage* storage = NULL;
+  FAILS(tn_storage_new_with_allocator(8 << 20, TN_INT8, chain[5], NULL, &storage),
+        TN_ERROR_OUT_OF_MEMORY, "gave null");
+  OK(tn_pool_set_out_of_memory_callback(chain[0], lift_limit, chain[0]));
+  OK(tn_set_default_allocator(device, chain[5]));
+  OK(tn_storage_new(8 << 20, TN_INT8, device, NULL, &storage));
+  OK(tn_set_default_allocator(device, NULL));
+  tn_storage_release(storage);
+
+  tn_span memory = {.struct_size = sizeof memory, .size = 64, .dtype = TN_INT8, .device = device};
+  OK(tn_allocator_allocate(chain[4], 64, NULL, &memory.data));
+  OK(tn_storage_adopt_with_allocator(&memory, chain[4], NULL, &storage));
+  tn_storage_release(storage);
+
+  tn_usage usage = {.struct_size = sizeof usage};
+  OK(tn_allocator_usage(chain[4], &usage));
+  CHECK(usage.live_bytes == 0 && usage.peak_live_bytes == 8 << 20 && usage.deallocations == 2);
+  OK(tn_allocator_trim(chain[0]));
+  OK(tn_allocator_usage(chain[0], &usage));
+  CHECK(usage.reserved_bytes == 0 && usage.peak_reserved_bytes >= 8 << 20);
+  FAILS(tn_pool_set_limit(chain[4], 1), TN_ERROR_TYPE, "not a pool");
+  OK(tn_recorder_flush(chain[5]));
+  const char lines[] = "op,id,bytes\na,0,8388608\nf,0,8388608\n";
+  CHECK(file_holds(&trace, lines, strlen(lines)) && remove(trace.path) == 0);
+  for (int index = 1; index < 6; ++index) {
+    tn_allocator_release(chain[index]);
+  }
+}
+
+static void streams_order_work_on_pinned_memory(void) {
+  static int32_t values[1024];
+  tn_storage* const storage = with_digits("31", TN_INT32);
+  tn_stream* other = NULL;
+  tn_stream* wrapped = NULL;
+  tn_pinning* pinning = NULL;
+  void* handle = NULL;
+  int32_t idle = 0;
+  OK(tn_stream_new(TN_CUDA, &other));
+  OK(tn_stream_handle(other, &handle));
+  OK(tn_stream_wrap(handle, device, &wrapped));
+  OK(tn_pinning_new(values, sizeof values, &pinning));
+  tn_span dst = ints(values, 2);
+  dst.device = TN_PINNED;
+  const tn_span src = all_of(storage);
+  OK(tn_storage_set(storage, 1, TN_INT32, &(int32_t){8}, stream));
+  OK(tn_stream_wait(wrapped, stream));
+  OK(tn_copy(&dst, &src, wrapped));
+  OK(tn_storage_record_stream(storage, other));
+  tn_storage_release(storage);
+  OK(tn_stream_synchronize(other));
+  CHECK(tn_stream_idle(wrapped, &idle) == TN_OK && idle && values[0] == 3 && values[1] == 8);
+  tn_pinning_release(pinning);
+  tn_stream_release(wrapped);
+  OK(tn_stream_forget(handle));
+  tn_stream_release(other);
+}
+
+static void bad_arguments_change_nothing(void) {
+  tn_storage* const storage = with_digits("12", TN_INT32);
+  tn_storage* const longer = with_digits("345", TN_INT32);
+  tn_storage* out = longer;
+  int32_t value = 6;
+  FAILS(tn_storage_new(-1, TN_INT8, device, NULL, &out), TN_ERROR_VALUE, "negative");
+  FAILS(tn_storage_new(INT64_MAX, TN_INT32, device, NULL, &out), TN_ERROR_VALUE, "overflow");
+  FAILS(tn_storage_new(1, -1, device, NULL, &out), TN_ERROR_VALUE, "tn_dtype");
+  FAILS(tn_storage_new(1, TN_INT8, -1, NULL, &out), TN_ERROR_VALUE, "tn_device");
+  FAILS(tn_storage_new(1, TN_INT8, TN_CUDA_0 + 99, NULL, &out), TN_ERROR_DEVICE, "");
+  FAILS(tn_storage_new(1, TN_INT8, device, NULL, NULL), TN_ERROR_VALUE, "out is null");
+  FAILS(tn_storage_new_with_allocator(1, TN_INT8, NULL, NULL, &out), TN_ERROR_VALUE, "is null");
+  FAILS(tn_storage_clone(NULL, NULL, &out), TN_ERROR_VALUE, "storage is null");
+  FAILS(tn_storage_view(storage, 1, 2, &out), TN_ERROR_INDEX, "");
+  FAILS(tn_storage_view(storage, 0, -1, &out), TN_ERROR_VALUE, "negative");
+  FAILS(tn_storage_resize(storage, -1, NULL), TN_ERROR_VALUE, "negative");
+  FAILS(tn_storage_get(storage, 2, TN_INT32, &value, NULL), TN_ERROR_INDEX, "index 2");
+  FAILS(tn_storage_set(storage, -1, TN_INT32, &value, NULL), TN_ERROR_INDEX, "index -1");
+  FAILS(tn_storage_fill(storage, TN_INT32, NULL, NULL), TN_ERROR_VALUE, "value is null");
+  FAILS(tn_storage_copy(storage, longer, NULL), TN_ERROR_VALUE, "3");
+  FAILS(tn_storage_copy(storage, NULL, NULL), TN_ERROR_VALUE, "src is null");
+  FAILS(tn_stream_synchronize(NULL), TN_ERROR_VALUE, "stream is null");
+  FAILS(tn_checkpoint_open(NULL, NULL), TN_ERROR_VALUE, "is null");
+
+  const tn_span dsts[] = {ints(&value, 1), all_of(storage)};
+  const tn_span srcs[] = {ints(&(int32_t){0}, 1), all_of(longer)};
+  FAILS(tn_copy_many(dsts, srcs, 2, NULL), TN_ERROR_VALUE, "3");
+  FAILS(tn_copy_many(dsts, srcs, -1, NULL), TN_ERROR_VALUE, "negative");
+  FAILS(tn_copy_many(dsts, srcs, INT64_MAX, NULL), TN_ERROR_VALUE, "count");
+  FAILS(tn_copy_many(dsts, NULL, 1, NULL), TN_ERROR_VALUE, "srcs is null");
+  FAILS(tn_copy(dsts, &(tn_span){0}, NULL), TN_ERROR_VALUE, "struct_size");
+  CHECK(out == longer && value == 6 && holds(storage, "12"));
+  tn_storage_release(storage);
+  tn_storage_release(longer);
+  tn_storage_release(NULL);
+}
+
+static void a_later_versions_structs_work_unless_they_ask_for_more(void) {
+  int32_t values[] = {1, 2, 0, 0};
+  struct {
+    tn_span span;
+    int64_t added;
+  } spans[4];
+  for (int index = 0; index < 4; ++index) {
+    spans[index].span = ints(&values[index], 1);
+    spans[index].span.struct_size = sizeof spans[0];
+    spans[index].added = 0;
+  }
+  OK(tn_copy_many(&spans[2].span, &spans[0].span, 2, NULL));
+  CHECK(values[2] == 1 && values[3] == 2);
+  spans[0].added = 1;
+  FAILS(tn_copy(&spans[1].span, &spans[0].span, NULL), TN_ERROR_VALUE, "later version");
+}
+
+int main(int argc, char** argv) {
+  CHECK(strcmp(tn_last_error(), "") == 0);
+  if (wants_gpu(argc, argv)) {
+    device = TN_CUDA_0;
+    OK(tn_stream_new(device, &stream));
+    streams_order_work_on_pinned_memory();
+  }
+  names_round_trip();
+  storages_change_and_share();
+  spans_copy_and_fill();
+  memory_is_adopted_and_borrowed();
+  files_are_mapped();
+  checkpoints_are_listed_and_loaded();
+  allocators_wrap_each_other();
+  bad_arguments_change_nothing();
+  a_later_versions_structs_work_unless_they_ask_for_more();
+  tn_stream_release(stream);
+  return 0;
+}
