@@ -16,11 +16,10 @@ class Segments final : public Pages {
   Segments(Ledger& ledger, SegmentSource source)
       : Pages(ledger, source.capacity), source_(std::move(source)) {}
 
-  /// Segments grow with the pool, so that their unusable ends stay a small part of it.
+  /// Segments grow with their total, so that their unusable ends stay a small part of it.
   std::size_t extend(std::size_t size, FreeRanges& own, FreeRanges& /*common*/) override {
     const std::size_t least = detail::round_up(size + seam_bytes, detail::page_bytes);
-    const std::size_t shared =
-        std::min(ledger().reserved_bytes / 8, max_shared_bytes) / size * size;
+    const std::size_t shared = std::min(total_bytes_ / 8, max_shared_bytes) / size * size;
     const std::size_t wanted =
         std::max(least, detail::round_up(shared + seam_bytes, detail::page_bytes));
     if (add(wanted, own) || (wanted != least && add(least, own))) {
@@ -42,6 +41,7 @@ class Segments final : public Pages {
       const Range usable{data, bytes - seam_bytes};
       add_unit({usable, bytes});
       own.add(usable);
+      total_bytes_ += bytes;
     }
     return data != nullptr;
   }
@@ -49,6 +49,9 @@ class Segments final : public Pages {
   void give_back(const std::vector<Unit>& units, Lock& lock) override {
     if (units.empty()) {
       return;
+    }
+    for (const Unit& unit : units) {
+      total_bytes_ -= unit.reserved;
     }
     lock.unlock();
     for (const Unit& unit : units) {
@@ -58,6 +61,7 @@ class Segments final : public Pages {
   }
 
   const SegmentSource source_;
+  std::size_t total_bytes_ = 0;
 };
 
 }  // namespace
