@@ -16,8 +16,8 @@ build/lint-venv/bin/ruff check
 build/lint-venv/bin/mypy --strict benchmarks
 
 # clang can't parse current CUDA headers as device code, so nvcc's warnings cover the .cu files.
-# The rivals' adapters need those libraries' headers.
-skipped='rivals/'
-grep -q 'cuda/backend.cpp' "$build/compile_commands.json" || skipped='cuda/|benchmarks/'
+# The rivals' adapters need those libraries' headers, and the consumer is a project of its own.
+skipped='rivals/|consumer/'
+grep -q 'cuda/backend.cpp' "$build/compile_commands.json" || skipped+='|cuda/|benchmarks/'
 git ls-files '*.c' '*.cpp' | grep -Ev "$skipped" |
   xargs -P "$(nproc)" -n 1 clang-tidy --quiet -p "$build" 2> >(grep -v 'warnings generated' >&2)

@@ -86,6 +86,7 @@ endif()
 add_library(tonnage_internal STATIC)
 target_link_libraries(tonnage_internal PUBLIC tonnage_common tonnage_backend)
 
+# The minor version is in the soname, because the C++ option structs may grow with it.
 function(tonnage_add_shared_library target name)
   add_library(${target} SHARED)
   add_library(tonnage::${name} ALIAS ${target})
@@ -93,12 +94,13 @@ function(tonnage_add_shared_library target name)
   target_link_options(${target} PRIVATE LINKER:--version-script=${exports})
   set_target_properties(
     ${target} PROPERTIES EXPORT_NAME ${name} VERSION ${PROJECT_VERSION}
-                         SOVERSION ${PROJECT_VERSION_MAJOR} LINK_DEPENDS ${exports})
+                         SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR} LINK_DEPENDS ${exports})
   target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 endfunction()
 
 tonnage_add_shared_library(tonnage tonnage)
-target_compile_features(tonnage INTERFACE cxx_std_20)
+# A project in C alone has no C++ compiler to ask.
+target_compile_features(tonnage INTERFACE $<$<BOOL:$<CXX_COMPILER_ID>>:cxx_std_20>)
 target_link_libraries(tonnage PRIVATE tonnage_common tonnage_backend)
 # Worker threads never end, so their code must never be unloaded.
 target_link_options(tonnage PRIVATE LINKER:-z,nodelete LINKER:--exclude-libs,ALL)
@@ -110,4 +112,4 @@ target_include_directories(
 
 tonnage_add_shared_library(tonnage_thc thc)
 target_include_directories(tonnage_thc PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include/THC>)
-target_link_libraries(tonnage_thc PRIVATE tonnage_thc_objects PUBLIC tonnage)
+target_link_libraries(tonnage_thc PRIVATE tonnage_thc_objects tonnage INTERFACE $<LINK_ONLY:tonnage>)

@@ -24,9 +24,9 @@ TONNAGE_API void cuda_free(void* data) noexcept;
 /// `device_memory::allocation`. Unless it is given an allocator, it uses `cudaMalloc` and
 /// `cudaFree` on the current GPU, so pointers pass freely between it and CUDA.
 ///
-/// Unlike a Storage it remembers no streams. `cudaFree` waits for the GPU; with another allocator,
-/// end the work on other streams than its own before the memory is freed. After an error it is as
-/// it was.
+/// Its calls without a stream follow the stream that it was made on, and unlike a Storage it
+/// remembers no others. `cudaFree` waits for the GPU; with another allocator, end the work on other
+/// streams before the memory is freed. After an error it is as it was.
 template <class T>
 class Allocation {
   static_assert(std::is_trivially_copyable_v<T>, "elements are copied as bytes");
@@ -64,7 +64,7 @@ class Allocation {
   /// Copies the elements, to memory from the same allocator.
   Allocation(const Allocation& other)
       : Allocation(other.size(), other.get_deleter().allocator, other.get_deleter().stream) {
-    copy_from_device(other.get(), get_deleter().stream);
+    copy_from_device(other.get());
   }
 
   Allocation(Allocation&& other) noexcept
@@ -75,7 +75,6 @@ class Allocation {
     if (size() != other.size()) {
       *this = Allocation(other);
     } else if (this != &other) {
-      finish_own_stream();
       other.finish_own_stream();
       copy_from_device(other.get());
     }
@@ -128,6 +127,7 @@ class Allocation {
   }
 
   /// The elements if `T` has a dtype, so that `copy` converts them, and otherwise their bytes.
+  /// Calls on the span know nothing of the stream.
   Span span() const {
     const Device device = smart_ptr ? device_of(get()) : Device::cpu();
     if constexpr (Element<T>) {
@@ -141,12 +141,12 @@ class Allocation {
   // IndexError beyond the size.
 
   void copy_from_host(const T* src, std::size_t count, const Stream& stream = {}) const {
-    const Span dst = first(count);
+    const Span dst = first(count, stream);
     copy(dst, Span(src, dst.size(), DType::uint8, device_of(src)), stream);
   }
 
   void copy_to_host(T* dst, std::size_t count, const Stream& stream = {}) const {
-    const Span src = first(count);
+    const Span src = first(count, stream);
     copy(Span(dst, src.size(), DType::uint8, device_of(dst)), src, stream);
   }
 
@@ -183,10 +183,14 @@ class Allocation {
     }
   }
 
-  Span first(std::size_t count) const {
+  /// Ready for a call with `stream`.
+  Span first(std::size_t count, const Stream& stream) const {
     if (count > size()) {
       throw IndexError("can't copy " + std::to_string(count) + " elements: the Allocation has " +
                        std::to_string(size()));
+    }
+    if (!stream) {
+      finish_own_stream();
     }
     return {static_cast<void*>(get()), count * sizeof(T), DType::uint8, device_of(get())};
   }

@@ -24,9 +24,8 @@ class TONNAGE_API Array {
   Storage storage() const&& { return storage_; }
   Shape shape() const&& { return shape_; }
   /// So that `copy` takes an Array.
-  operator const Storage&() const noexcept {
-    return storage_;
-  }  // NOLINT(google-explicit-constructor)
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  operator const Storage&() const noexcept { return storage_; }
   std::size_t size() const noexcept { return storage_.size(); }
   std::size_t nbytes() const noexcept { return storage_.nbytes(); }
   DType dtype() const noexcept { return storage_.dtype(); }

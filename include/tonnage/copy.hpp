@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <initializer_list>
 #include <iterator>
 #include <span>
@@ -10,6 +11,7 @@
 #include <tonnage/span.hpp>
 #include <tonnage/storage.hpp>
 #include <tonnage/stream.hpp>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -48,6 +50,23 @@ inline void copy_many(std::initializer_list<Copy> copies, const Stream& stream =
   copy_many(std::span(copies.begin(), copies.size()), stream);
 }
 
+namespace detail {
+
+/// An Operand that leaves a storage's handle where it is, because copying one is slow.
+using OperandRef = std::variant<const Storage*, Span>;
+
+inline OperandRef refer_to(const Storage& storage) { return &storage; }
+inline OperandRef refer_to(const Span& span) { return span; }
+template <std::same_as<Operand> Either>
+OperandRef refer_to(const Either& operand) {
+  return std::visit([](const auto& side) { return refer_to(side); }, operand);
+}
+
+TONNAGE_API void copy_many(std::span<const std::pair<OperandRef, OperandRef>> copies,
+                           const Stream& stream);
+
+}  // namespace detail
+
 /// Takes two containers of storages, arrays or spans.
 template <class Dsts, class Srcs>
 requires requires(const Dsts& dsts, const Srcs& srcs) {
@@ -58,13 +77,25 @@ void copy_many(const Dsts& dsts, const Srcs& srcs, const Stream& stream = {}) {
     throw ValueError("copy_many has " + std::to_string(std::size(dsts)) + " destinations, but " +
                      std::to_string(std::size(srcs)) + " sources");
   }
-  std::vector<Copy> copies;
+  // A view that makes its handles as it goes has none that last.
+  constexpr bool lasting = std::is_lvalue_reference_v<decltype(*std::begin(dsts))> &&
+                           std::is_lvalue_reference_v<decltype(*std::begin(srcs))>;
+  std::vector<std::conditional_t<lasting, std::pair<detail::OperandRef, detail::OperandRef>, Copy>>
+      copies;
   copies.reserve(std::size(dsts));
   auto src = std::begin(srcs);
   for (const auto& dst : dsts) {
-    copies.push_back({dst, *src++});
+    if constexpr (lasting) {
+      copies.emplace_back(detail::refer_to(dst), detail::refer_to(*src++));
+    } else {
+      copies.push_back({dst, *src++});
+    }
   }
-  copy_many(copies, stream);
+  if constexpr (lasting) {
+    detail::copy_many(copies, stream);
+  } else {
+    copy_many(copies, stream);
+  }
 }
 
 }  // namespace tonnage

@@ -5,7 +5,7 @@
  * - Each handle that a call gives out is released once. Releasing null does nothing.
  * - A null stream is no stream: the call is complete when it returns.
  * - Set `struct_size` to `sizeof` the struct. Zero is the default of every other field, and null
- *   options are all defaults.
+ *   options are all defaults. In a result, fields that the library doesn't know yet are zero.
  * - The C++ class or function of the same name has the details.
  */
 #ifndef TONNAGE_H
@@ -41,6 +41,7 @@ const char* tn_version(void);
 
 typedef int32_t tn_dtype;
 enum {
+  TN_NO_DTYPE,
   TN_BOOL,
   TN_UINT8,
   TN_INT8,
@@ -285,7 +286,7 @@ typedef struct tn_metadata {
 typedef struct tn_load_options {
   size_t struct_size;
   tn_device device;
-  tn_dtype dtype; /* A float, or 0 to convert nothing. */
+  tn_dtype dtype; /* A float, or none to convert nothing. */
   const char* const* keep;
   int64_t keep_count;
   const tn_stream* stream;

@@ -7,7 +7,7 @@
 namespace tonnage::c {
 namespace {
 
-static_assert(TN_COMPLEX128 + 1 == all_dtypes.size() && all_dtypes[TN_FLOAT32] == DType::float32);
+static_assert(from_dtype(all_dtypes.back()) == TN_COMPLEX128);
 
 /// Of fixed size, so that it can be set without memory, and read while a thread exits.
 thread_local std::array<char, 4096> last_error{};
@@ -72,10 +72,10 @@ std::size_t to_index(std::int64_t index) {
 }
 
 DType to_dtype(tn_dtype dtype) {
-  if (static_cast<std::size_t>(dtype) >= all_dtypes.size()) {
+  if (dtype < TN_BOOL || dtype > from_dtype(all_dtypes.back())) {
     throw ValueError(fmt::format("{} is not a tn_dtype", dtype));
   }
-  return static_cast<DType>(dtype);
+  return static_cast<DType>(dtype - TN_BOOL);
 }
 
 Device to_device(tn_device device) {

@@ -59,9 +59,12 @@ tn_status giving(T* out, const Work& work) noexcept {
 /// The handle exists before the work, so that nothing fails once memory has been adopted.
 template <class Handle, class Work>
 tn_status making(Handle** out, const Work& work) noexcept {
+  // NOLINTNEXTLINE(*-exception-at-new): `giving` catches it.
   return giving(out, [&] { return new Handle{work()}; });
 }
 
+/// `known` is the size in the first release. Once a struct grows, `read` and `describing` must go
+/// on taking that size, and copy only as much as the caller has.
 void check_struct_size(std::size_t given, std::size_t known, const char* what);
 
 /// A struct from the caller, in which fields that a later version adds must be unset.
@@ -81,7 +84,7 @@ Struct read_options(const Struct* given) {
   return given != nullptr ? read(given, "options") : Struct{};
 }
 
-/// Fills in a caller's struct, and leaves its size, and any fields that we don't know, alone.
+/// Fills in a caller's struct, keeps its size, and zeroes any fields that we don't know.
 template <class Struct, class Work>
 tn_status describing(Struct* out, const Work& work) noexcept {
   return guarded([&] {
@@ -89,6 +92,7 @@ tn_status describing(Struct* out, const Work& work) noexcept {
     check_struct_size(size, sizeof(Struct), "out");
     *out = work();
     out->struct_size = size;
+    std::memset(out + 1, 0, size - sizeof(Struct));
   });
 }
 
@@ -96,6 +100,7 @@ std::size_t to_size(std::int64_t size, const char* what);
 /// Throws IndexError.
 std::size_t to_index(std::int64_t index);
 DType to_dtype(tn_dtype dtype);
+constexpr tn_dtype from_dtype(DType dtype) { return TN_BOOL + static_cast<tn_dtype>(dtype); }
 Device to_device(tn_device device);
 tn_device from_device(Device device);
 Scalar to_scalar(tn_dtype dtype, const void* value);

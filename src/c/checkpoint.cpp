@@ -27,7 +27,7 @@ const Entry& entry_at(const std::vector<Entry>& entries, int64_t index) {
 
 LoadOptions to_options(const tn_load_options& given) {
   LoadOptions options{.device = to_device(given.device), .stream = stream_or_none(given.stream)};
-  if (given.dtype != 0) {
+  if (given.dtype != TN_NO_DTYPE) {
     options.dtype = to_dtype(given.dtype);
   }
   for (std::size_t index = 0; index < to_size(given.keep_count, "keep_count"); ++index) {
@@ -58,7 +58,7 @@ tn_status tn_checkpoint_tensor(const tn_checkpoint* checkpoint, int64_t index,
                           from_size(tensor.name.size()),
                           tensor.shape.data(),
                           static_cast<int32_t>(tensor.shape.size()),
-                          static_cast<tn_dtype>(tensor.dtype),
+                          from_dtype(tensor.dtype),
                           from_size(tensor.nbytes)};
   });
 }

@@ -7,7 +7,7 @@ using namespace tonnage::c;
 const char* tn_version() { return TONNAGE_VERSION; }
 
 tn_status tn_dtype_parse(const char* name, tn_dtype* out) {
-  return giving(out, [&] { return static_cast<tn_dtype>(parse_dtype(required(name, "name"))); });
+  return giving(out, [&] { return from_dtype(parse_dtype(required(name, "name"))); });
 }
 
 tn_status tn_dtype_name(tn_dtype dtype, const char** out) {

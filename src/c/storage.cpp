@@ -84,7 +84,7 @@ tn_status tn_storage_get_info(const tn_storage* storage, tn_storage_info* out) {
                            self.data(),
                            from_size(self.size()),
                            from_size(self.nbytes()),
-                           static_cast<tn_dtype>(self.dtype()),
+                           from_dtype(self.dtype()),
                            from_device(self.device()),
                            self.is_view(),
                            self.is_read_only(),

@@ -27,9 +27,10 @@ void add_openmp_places(CpuMask& mask) {
   int (*count_places)() = nullptr;
   int (*count_cpus)(int) = nullptr;
   void (*list_cpus)(int, int*) = nullptr;
-  // NOLINTNEXTLINE(*-mt-unsafe)
-  const bool binds =
-      std::getenv("OMP_PROC_BIND") != nullptr || std::getenv("OMP_PLACES") != nullptr;
+  const auto is_set = [](const char* name) {
+    return std::getenv(name) != nullptr;  // NOLINT(*-mt-unsafe)
+  };
+  const bool binds = is_set("OMP_PROC_BIND") || is_set("OMP_PLACES");
   if (!binds || !find("omp_get_num_places", count_places) ||
       !find("omp_get_place_num_procs", count_cpus) || !find("omp_get_place_proc_ids", list_cpus)) {
     return;

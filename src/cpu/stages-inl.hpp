@@ -263,7 +263,7 @@ HWY_INLINE Vec<Bits<sizeof(To)>, D> saturate(D d, V v) {
       return resize<sizeof(To)>(d, truncate(d, low));
     } else {
       // The upper half of the range is converted as a signed integer, less its top bit.
-      const V top = hn::Set(df, static_cast<Float>(Limits::max() / 2 + 1));
+      const V top = hn::Set(df, static_cast<Float>((Limits::max() >> 1) + 1));
       const auto upper = hn::Ge(low, top);
       const auto rest = truncate(d, hn::Sub(low, hn::IfThenElseZero(upper, top)));
       return resize<sizeof(To)>(

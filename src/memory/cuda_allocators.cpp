@@ -2,6 +2,7 @@
 
 #include <tonnage/allocator.hpp>
 #include <tonnage/error.hpp>
+#include <tonnage/pool.hpp>
 
 #include "core/cleanup.hpp"
 #include "core/sizes.hpp"
@@ -32,7 +33,11 @@ class CudaAllocator final : public Allocator {
                              "an allocation by cuda_malloc_async_allocator");
       order.handle = stream ? detail::native(stream).handle : order.handle;
     }
-    void* const data = backend().allocate(heap_, detail::checked_bytes(bytes), order);
+    void* data = backend().allocate(heap_, detail::checked_bytes(bytes), order);
+    if (data == nullptr) {
+      default_pool(device())->trim();  // That also frees what waited for queued work.
+      data = backend().allocate(heap_, bytes, order);
+    }
     if (data == nullptr) {
       throw OutOfMemoryError(fmt::format("{}: can't allocate {}: {} free of {}", device().name(),
                                          format_bytes(bytes),

@@ -6,11 +6,23 @@ namespace tonnage::detail {
 
 Lease::Lease(const Storage& storage)
     : owner_(storage.is_view() ? storage.body_->viewed->owner_ : storage.body_),
-      span_(acquire(*owner_, *storage.body_)) {}
+      span_(acquire(*owner_, storage)) {}
 
 Lease::~Lease() { --owner_->leases; }
 
-Span Lease::acquire(StorageBody& owner, const StorageBody& body) {
+const Lease* Lease::of_view(const Storage& storage) {
+  const std::optional<Lease>& viewed = storage.body_->viewed;
+  return viewed ? &*viewed : nullptr;
+}
+
+Span Lease::span_of(const Storage& storage) {
+  const StorageBody& body = *storage.body_;
+  void* const data = body.data;
+  return body.read_only ? Span(static_cast<const void*>(data), body.size, body.dtype, body.device)
+                        : Span(data, body.size, body.dtype, body.device);
+}
+
+Span Lease::acquire(StorageBody& owner, const Storage& storage) {
   std::ptrdiff_t leases = owner.leases;
   do {
     if (leases == StorageBody::resizing) {
@@ -18,9 +30,7 @@ Span Lease::acquire(StorageBody& owner, const StorageBody& body) {
     }
   } while (!owner.leases.compare_exchange_weak(leases, leases + 1));
   try {
-    void* const data = body.data;
-    return body.read_only ? Span(static_cast<const void*>(data), body.size, body.dtype, body.device)
-                          : Span(data, body.size, body.dtype, body.device);
+    return span_of(storage);
   } catch (...) {
     --owner.leases;
     throw;

@@ -28,8 +28,13 @@ class Lease {
   /// The span, once the storage is ready for a call with `stream`, or for one without.
   const Span& ordered(const Stream& stream) const;
 
+  /// The lease that a view holds as long as it lives, or null.
+  static const Lease* of_view(const Storage& storage);
+  /// For a storage that some lease holds still.
+  static Span span_of(const Storage& storage);
+
  private:
-  static Span acquire(StorageBody& owner, const StorageBody& body);
+  static Span acquire(StorageBody& owner, const Storage& storage);
 
   std::shared_ptr<StorageBody> owner_;  // The storage itself, or the one that it views.
   Span span_;

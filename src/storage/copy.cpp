@@ -5,6 +5,20 @@
 #include "transfer/transfer.hpp"
 
 namespace tonnage {
+namespace {
+
+template <class Pair>
+void run_batch(std::span<const Pair> copies, const Stream& stream) {
+  detail::Operands operands(stream);
+  std::vector<detail::SpanPair> pairs;
+  pairs.reserve(copies.size());
+  for (const auto& [dst, src] : copies) {
+    pairs.push_back({operands.span_of(dst), operands.span_of(src)});
+  }
+  transfer::copy_many(pairs, stream);
+}
+
+}  // namespace
 
 using detail::Lease;
 
@@ -28,14 +42,11 @@ void fill(const Span& dst, const Scalar& value, const Stream& stream) {
   transfer::fill(dst, value, stream);
 }
 
-void copy_many(std::span<const Copy> copies, const Stream& stream) {
-  detail::Operands operands(stream);
-  std::vector<detail::SpanPair> pairs;
-  pairs.reserve(copies.size());
-  for (const auto& [dst, src] : copies) {
-    pairs.push_back({operands.span_of(dst), operands.span_of(src)});
-  }
-  transfer::copy_many(pairs, stream);
+void copy_many(std::span<const Copy> copies, const Stream& stream) { run_batch(copies, stream); }
+
+void detail::copy_many(std::span<const std::pair<OperandRef, OperandRef>> copies,
+                       const Stream& stream) {
+  run_batch(copies, stream);
 }
 
 }  // namespace tonnage

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <deque>
 #include <tonnage/copy.hpp>
 
@@ -12,17 +13,32 @@ class Operands {
  public:
   explicit Operands(const Stream& stream) : call_(stream) {}
 
-  const Span& span_of(const Operand& operand) {
-    if (const Span* const span = std::get_if<Span>(&operand)) {
-      return *span;
+  Span span_of(const Operand& operand) {
+    const Span* const span = std::get_if<Span>(&operand);
+    return span != nullptr ? *span : span_of(std::get<Storage>(operand));
+  }
+
+  Span span_of(const OperandRef& operand) {
+    const Span* const span = std::get_if<Span>(&operand);
+    return span != nullptr ? *span : span_of(*std::get<const Storage*>(operand));
+  }
+
+  /// The handle must outlive the call.
+  Span span_of(const Storage& storage) {
+    const Lease* const lease = Lease::of_view(storage);
+    memory::Block* const block =
+        &(lease != nullptr ? *lease : leases_.emplace_back(storage)).block();
+    if (block != ordered_[0] && block != ordered_[1]) {
+      block->order(call_);
+      ordered_ = {block, ordered_[0]};
     }
-    const Lease& lease = leases_.emplace_back(std::get<Storage>(operand));
-    lease.block().order(call_);
-    return lease.span();
+    return Lease::span_of(storage);
   }
 
  private:
   memory::Call call_;
+  /// The latest two, because a batch often copies between views of two large storages.
+  std::array<const memory::Block*, 2> ordered_{};
   std::deque<Lease> leases_;
 };
 

@@ -129,7 +129,10 @@ void* Family::make_from(const void* values, long size) const {
 void* Family::adopt(void* data, long size, THAllocator* allocator, void* context) const {
   bytes_in(size, 2);
   check_allocator(allocator, 3);
-  span({data, size, 0, 0, nullptr, nullptr, nullptr}, 1);
+  const Span memory = span({data, size, 0, 0, nullptr, nullptr, nullptr}, 1);
+  if (allocator == &cuda_allocator && size != 0 && memory.device() == Device::cpu()) {
+    throw ArgumentError(1, "the data is in host memory, and must come from cudaMalloc");
+  }
   return new_record(data, size, allocator, context);
 }
 
@@ -225,7 +228,7 @@ void Family::fill(void* self, const void* value) const {
 void Family::copy_raw(void* self, const void* src) const {
   const Span dst = span(record(self), 1);
   const Record source{const_cast<void*>(src), record(self).size, 0, 0, nullptr, nullptr, nullptr};
-  tonnage::copy(dst, span(source, 2, true));
+  tonnage::copy(dst, span(source, 2));
 }
 
 void Family::copy(void* self, const Family& from, const void* src) const {

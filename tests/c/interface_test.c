@@ -65,7 +65,7 @@ static void names_round_trip(void) {
   CHECK(tn_dtype_size(TN_COMPLEX128, &size) == TN_OK && size == 16);
   CHECK(tn_device_parse("cuda:3", &parsed) == TN_OK && parsed == TN_CUDA_0 + 3);
   CHECK(tn_device_parse("cuda", &parsed) == TN_OK && parsed == TN_CUDA);
-  FAILS(tn_dtype_size(17, &size), TN_ERROR_VALUE, "17 is not a tn_dtype");
+  FAILS(tn_dtype_size(18, &size), TN_ERROR_VALUE, "18 is not a tn_dtype");
   FAILS(tn_device_parse("gpu", &parsed), TN_ERROR_VALUE, "gpu");
   CHECK(strchr(tn_version(), '.') != NULL);
 }
@@ -284,7 +284,7 @@ static void bad_arguments_change_nothing(void) {
   int32_t value = 6;
   FAILS(tn_storage_new(-1, TN_INT8, device, NULL, &out), TN_ERROR_VALUE, "negative");
   FAILS(tn_storage_new(INT64_MAX, TN_INT32, device, NULL, &out), TN_ERROR_VALUE, "overflow");
-  FAILS(tn_storage_new(1, -1, device, NULL, &out), TN_ERROR_VALUE, "tn_dtype");
+  FAILS(tn_storage_new(1, TN_NO_DTYPE, device, NULL, &out), TN_ERROR_VALUE, "tn_dtype");
   FAILS(tn_storage_new(1, TN_INT8, -1, NULL, &out), TN_ERROR_VALUE, "tn_device");
   FAILS(tn_storage_new(1, TN_INT8, TN_CUDA_0 + 99, NULL, &out), TN_ERROR_DEVICE, "");
   FAILS(tn_storage_new(1, TN_INT8, device, NULL, NULL), TN_ERROR_VALUE, "out is null");

@@ -106,6 +106,19 @@ TEST_F(Allocations, HoldStructsAsBytesAndNumbersAsTheirDtype) {
   EXPECT_THAT(values_of<double>(Storage(counting(2).span(), DType::float64)), ElementsAre(1, 2));
 }
 
+TEST_F(Allocations, CallsWithoutAStreamFollowTheOneItWasMadeOn) {
+  const Stream stream(gpu);
+  const Allocation<int> first(2, default_allocator(gpu), stream);
+  slow_work(stream);
+  fill(first.span(), 1, stream);
+  EXPECT_THAT(values_in(Allocation<int>(first)), ElementsAre(1, 1));
+  slow_work(stream);
+  fill(first.span(), 2, stream);
+  first.copy_from_host(std::array{7, 8}.data());
+  stream.synchronize();
+  EXPECT_THAT(values_in(first), ElementsAre(7, 8));
+}
+
 TEST_F(Allocations, AnErrorChangesNothing) {
   Allocation<int> two = counting(2);
   const std::array<int, 3> three{};

@@ -13,14 +13,15 @@ lib=$(dirname "$(find "$prefix" -name libtonnage.so)")
 echo "With find_package"
 cmake -G Ninja -S "$consumer" -B "$work/build" -DCMAKE_PREFIX_PATH="$prefix" >/dev/null
 cmake --build "$work/build"
-"$work/build/in_cpp"
+"$work/build/cpp/in_cpp"
+"$work/build/cpp/in_old_cpp"
 "$work/build/in_c"
 
 echo "With pkg-config"
 export PKG_CONFIG_PATH=$lib/pkgconfig
 strict=(-Wall -Wextra -Wpedantic -Werror "-Wl,-rpath,$lib" -o "$work/program")
 read -ra flags < <(pkg-config --cflags --libs tonnage)
-g++ -std=c++20 "${strict[@]}" "$consumer/main.cpp" "${flags[@]}" -MD -MF "$work/headers"
+g++ -std=c++20 "${strict[@]}" "$consumer/cpp/main.cpp" "${flags[@]}" -MD -MF "$work/headers"
 "$work/program"
 read -ra flags < <(pkg-config --cflags --libs tonnage-thc)
 gcc -std=c99 "${strict[@]}" "$consumer/main.c" "${flags[@]}"
@@ -39,4 +40,4 @@ strays=$(
 )
 echo "${strays:-None}"
 [[ -z $strays ]]
-readelf -d "$lib/libtonnage.so" | grep 'soname: \[libtonnage.so.[0-9]*\]'
+readelf -d "$lib/libtonnage.so" | grep 'soname: \[libtonnage.so.[0-9.]*\]'

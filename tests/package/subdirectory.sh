@@ -5,5 +5,6 @@ here=$(cd "$(dirname "$0")" && pwd)
 
 cmake -G Ninja -S "$here/consumer" -B "$1" -DTONNAGE_SOURCE="$here/../.." -DTONNAGE_CUDA=OFF
 cmake --build "$1"
-"$1/in_cpp"
+"$1/cpp/in_cpp"
+"$1/cpp/in_old_cpp"
 "$1/in_c"

@@ -119,6 +119,13 @@ TEST_F(Faults, ALoadOntoAFullDeviceLeaksNothing) {
   EXPECT_EQ(held(), before);
 }
 
+TEST_F(Faults, CudaMallocGetsTheMemoryThatThePoolHasCached) {
+  const std::size_t capacity = simulated::set_capacity(held().device_bytes + 40 * mib);
+  Storage(30 * mib, DType::uint8, gpu).fill(0);
+  EXPECT_NO_THROW(Allocation<char>(30 * mib));
+  simulated::set_capacity(capacity);
+}
+
 TEST_F(Faults, APoolGivesBackItsPagesAndAddressesWhateverFails) {
   const simulated::Held before = held();
   fail_each_call([&] {

@@ -167,6 +167,7 @@ static void TH(refuses_bad_arguments)(void) {
   FAILS(CALL(size, NULL), 1, "the storage is null");
   FAILS(CALL(fill, NULL, V(0)), 1, "the storage is null");
 #if ON_GPU
+  FAILS(CALL(newWithData, (REAL[]){V(0)}, 1), 1, "must come from cudaMalloc");
   FAILS(TH(fill)(NULL, storage, V(0)), 0, "the state is null");
 #endif
   CHECK(TH(holds)(storage, "10"));

@@ -1,6 +1,6 @@
 # A user's project. It takes Tonnage from TONNAGE_SOURCE if that is set, and otherwise finds it.
 cmake_minimum_required(VERSION 3.25)
-project(consumer LANGUAGES C CXX)
+project(consumer LANGUAGES C)
 
 if(TONNAGE_SOURCE)
   add_subdirectory(${TONNAGE_SOURCE} tonnage)
@@ -8,7 +8,6 @@ else()
   find_package(tonnage 0.1 REQUIRED)
 endif()
 
-add_executable(in_cpp main.cpp)
-target_link_libraries(in_cpp PRIVATE tonnage::tonnage)
 add_executable(in_c main.c)
-target_link_libraries(in_c PRIVATE tonnage::thc)
+target_link_libraries(in_c PRIVATE tonnage::thc tonnage::tonnage)
+add_subdirectory(cpp)

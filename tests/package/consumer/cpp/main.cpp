@@ -1,4 +1,4 @@
-#include <THC/THC.h>
+
 
 #include <tonnage/tonnage.hpp>
 
