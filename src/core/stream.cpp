@@ -186,6 +186,7 @@ Stream Stream::wrap(void* handle, Device device) {
   state = entry.lock();
   if (!state) {
     state = std::make_shared<StreamState>(detail::StreamRef{index, handle});
+    state->wrapped = true;
     entry = state;
   } else if (device.index() >= 0 && state->ref.device != index) {
     throw ValueError(fmt::format("stream {} belongs to cuda:{}, not to cuda:{}", handle,

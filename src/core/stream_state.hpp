@@ -40,7 +40,14 @@ struct StreamState {
   StreamRef reachable() const { return is_here() ? ref : StreamRef{ref.device, legacy_handle}; }
 
   /// Whether work would go into a CUDA graph, and a query or a wait would ruin the capture.
-  bool capturing() const { return exposed && !forgotten && backend().capturing(reachable()); }
+  bool capturing() const {
+    if (!exposed) {
+      return false;
+    }
+    Backend& gpus = backend();  // Throws after a fork, when the lock may be held for good.
+    const auto lock = wrapped ? std::unique_lock(mutex) : std::unique_lock<std::recursive_mutex>();
+    return !forgotten && gpus.capturing(reachable());
+  }
 
   /// The caller holds `mutex`.
   Event record() const;
@@ -48,11 +55,13 @@ struct StreamState {
   const std::uint64_t id = unique_number();
   StreamRef ref;
   bool owned = false;
+  bool wrapped = false;      // A caller's own, which may be forgotten at any moment.
   std::uint64_t thread = 0;  // Whose default stream this is, or 0.
   /// False while the program has no way to capture it, which saves asking the driver.
   std::atomic<bool> exposed = true;
 
-  std::mutex mutex;  // Keeps `forget` from returning while another thread uses the handle.
+  /// Keeps `forget` from returning while another thread uses the handle.
+  mutable std::recursive_mutex mutex;
   std::atomic<bool> forgotten = false;
   Event last_work;  // Stands in for a forgotten stream.
 };

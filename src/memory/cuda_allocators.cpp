@@ -50,11 +50,19 @@ class CudaAllocator final : public Allocator {
   void deallocate(void* data, std::size_t /*bytes*/, const Stream& given) noexcept override {
     detail::attempt([&] {
       const Stream& stream = given ? given : legacy_;
-      const bool captured = stream.accepts_work() && detail::capturing(stream);
-      if (stream.accepts_work() && !captured) {
-        backend().deallocate(heap_, data, detail::native(stream));
+      detail::Backend& gpus =
+          backend();  // Throws after a fork, when the lock may be held for good.
+      const detail::StreamState& state = detail::state_of(stream);
+      std::unique_lock lock(state.mutex);
+      const bool captured = state.accepts_work() && state.capturing();
+      if (state.accepts_work() && !captured) {
+        if (heap_ != Heap::ordered) {
+          lock.unlock();  // The other heaps ignore the stream, and wait for the whole GPU.
+        }
+        gpus.deallocate(heap_, data, state.ref);
         return;
       }
+      lock.unlock();
       memory::release_after({Fence(stream), captured ? Fence::of_graph(stream) : Fence()},
                             [heap = heap_, data, order = detail::native(legacy_)] {
                               backend().deallocate(heap, data, order);

@@ -172,6 +172,31 @@ TEST_F(Faults, TheModelHoldsWhileCallsFail) {
   EXPECT_EQ(held(), before);
 }
 
+TEST_F(Faults, AStreamMayBeDestroyedWhileAnotherThreadFreesItsBlocks) {
+  const std::size_t before = held().device_bytes;
+  for (const auto& allocator : {default_allocator(gpu), cuda_malloc_async_allocator(gpu)}) {
+    for (int round = 0; round < 300; ++round) {
+      void* const handle = create_foreign_stream();
+      std::vector<Storage> blocks(32);
+      for (Storage& block : blocks) {
+        block = Storage(256, DType::uint8, allocator, Stream::wrap(handle));
+      }
+      std::atomic<bool> freeing = false;
+      const std::jthread other([&] {
+        freeing = true;
+        blocks.clear();
+      });
+      while (!freeing) {
+        std::this_thread::yield();
+      }
+      Stream::forget(handle);
+      destroy_foreign_stream(handle);
+    }
+  }
+  EXPECT_EQ(failed_checks(), 0);
+  EXPECT_EQ(held().device_bytes, before);
+}
+
 TEST_F(Faults, StagingStaysWithinItsBound) {
   const simulated::Held before = held();
   Storage(300 * mib, DType::uint8).to(gpu, DType::int16).to(cpu, DType::uint8);
