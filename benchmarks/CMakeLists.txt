@@ -1,5 +1,5 @@
 if(TONNAGE_HAS_CUDA)
-  foreach(name allocators copies)
+  foreach(name allocators copies files)
     add_executable(bench_${name} ${name}.cpp)
     target_link_libraries(bench_${name} PRIVATE tonnage_tools)
   endforeach()

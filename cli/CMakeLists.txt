@@ -8,9 +8,13 @@ target_link_libraries(tonnage_tools PUBLIC tonnage_internal nlohmann_json::nlohm
 add_executable(
   tonnage_command
   main.cpp
+  convert.cpp
   info.cpp
   inspect.cpp
   load.cpp
+  progress_bar.cpp
+  signals.cpp
+  tally.cpp
   bench/bench.cpp
   bench/gpu_rows.cpp
   bench/host_rows.cpp

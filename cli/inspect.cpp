@@ -30,12 +30,12 @@ Report inspect(const std::string& path) {
     report.text += fmt::format("metadata {}: {}\n", printable(key), printable(value));
   }
   for (const TensorInfo& tensor : checkpoint.tensors()) {
-    report.json["tensors"].push_back({{"name", tensor.name},
-                                      {"dtype", name(tensor.dtype)},
-                                      {"shape", tensor.shape},
-                                      {"bytes", tensor.nbytes}});
-    report.text += fmt::format("{:{}}  {:13}  {:>10}  {}\n", printable(tensor.name), column,
-                               name(tensor.dtype), format_bytes(tensor.nbytes), tensor.shape);
+    const std::string_view dtype = tensor.opaque ? tensor.opaque->dtype : name(tensor.dtype);
+    const Shape& shape = tensor.opaque ? tensor.opaque->shape : tensor.shape;
+    report.json["tensors"].push_back(
+        {{"name", tensor.name}, {"dtype", dtype}, {"shape", shape}, {"bytes", tensor.nbytes}});
+    report.text += fmt::format("{:{}}  {:13}  {:>10}  {}\n", printable(tensor.name), column, dtype,
+                               format_bytes(tensor.nbytes), shape);
   }
   return report;
 }

@@ -1,13 +1,16 @@
 #include <fmt/format.h>
+#include <sys/resource.h>
 
 #include <CLI/CLI.hpp>
 #include <cerrno>
+#include <csignal>
 #include <cstdio>
 #include <tonnage/error.hpp>
 
 #include "core/sizes.hpp"
 #include "core/text.hpp"
 #include "replay/trace.hpp"
+#include "signals.hpp"
 #include "verbs.hpp"
 
 namespace tonnage::cli {
@@ -22,7 +25,30 @@ void print(const Report& report, bool as_json) {
   }
 }
 
+/// Lets each of many shards stay open, and makes a limit on files' sizes an error and not a kill.
+void prepare_process() {
+  rlimit files{};
+  if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
+    files.rlim_cur = files.rlim_max;
+    static_cast<void>(setrlimit(RLIMIT_NOFILE, &files));  // If not, an open names the limit.
+  }
+  if (std::signal(SIGXFSZ, SIG_IGN) == SIG_ERR) {
+    throw SystemError("can't handle signals", errno);
+  }
+}
+
+template <class Options>
+void add_conversion_options(CLI::App& command, Options& options) {
+  command.add_option_function<std::string>(
+      "--dtype", [&](const std::string& text) { options.dtype = parse_dtype(text); },
+      "A float dtype for the float16, bfloat16, float32 and float64 tensors");
+  command.add_option("--keep", options.keep, "Don't convert tensors whose names match; repeatable")
+      ->type_name("GLOB")
+      ->allow_extra_args(false);
+}
+
 int run(int argc, char** argv) {
+  prepare_process();
   CLI::App app("Typed storage for host and GPU memory.", "tonnage");
   app.set_version_flag("--version", TONNAGE_VERSION);
   app.require_subcommand(0, 1);
@@ -40,24 +66,44 @@ int run(int argc, char** argv) {
   verb("info", "Show the devices, the SIMD level and the threads", info);
 
   std::string path;
+  const char* const checkpoint =
+      "A safetensors file, an index of shards, a model's folder or a .npy file";
   verb("inspect", "List a checkpoint's names, dtypes, shapes and metadata",
        [&] { return inspect(path); })
-      ->add_option("FILE", path, "A safetensors file")
+      ->add_option("FILE", path, checkpoint)
       ->required();
 
   LoadOptions options;
   CLI::App* const loading = verb("load", "Load a checkpoint, and report bytes, time and speed",
                                  [&] { return cli::load(path, options); });
-  loading->add_option("FILE", path, "A safetensors file")->required();
+  loading->add_option("FILE", path, checkpoint)->required();
   loading->add_option_function<std::string>(
       "--device", [&](const std::string& text) { options.device = Device::parse(text); },
       "cpu (the default), pinned, cuda or cuda:N");
-  loading->add_option_function<std::string>(
-      "--dtype", [&](const std::string& text) { options.dtype = parse_dtype(text); },
-      "A float dtype for the float16, bfloat16, float32 and float64 tensors");
-  loading->add_option("--keep", options.keep, "Don't convert tensors whose names match; repeatable")
-      ->type_name("GLOB")
-      ->allow_extra_args(false);
+  add_conversion_options(*loading, options);
+  loading->add_flag("--direct-io", options.direct_io,
+                    "Read a file that isn't cached past the page cache");
+
+  std::string out;
+  SaveOptions saving;
+  CLI::App* const converting = verb("convert", "Stream one checkpoint into another",
+                                    [&] { return convert(path, out, saving); });
+  converting->add_option("IN", path, checkpoint)->required();
+  converting->add_option("OUT", out, "A .safetensors or .npy file, or a folder; may be IN")
+      ->required();
+  add_conversion_options(*converting, saving);
+  converting
+      ->add_option_function<std::size_t>(
+          "--shard-size",
+          [&](std::size_t bytes) {
+            if (bytes > detail::max_bytes) {  // The parser wraps a negative number.
+              throw ValueError("--shard-size must be from 1 byte to 2^63 - 1");
+            }
+            saving.shard_bytes = bytes;
+          },
+          "Write shards of at most this much data, such as 5GB or 512MiB, and their index")
+      ->transform(CLI::AsSizeValue(true).description(""))
+      ->type_name("SIZE");
 
   std::size_t mebibytes = 1024;
   verb("bench", "Measure this machine's ceilings, beside Tonnage's speed",
@@ -104,12 +150,14 @@ int run(int argc, char** argv) {
 }  // namespace tonnage::cli
 
 int main(int argc, char** argv) {
+  int status = 1;
   try {
-    return tonnage::cli::run(argc, argv);
+    status = tonnage::cli::run(argc, argv);
   } catch (const std::bad_alloc&) {
     std::fputs("tonnage: out of host memory\n", stderr);
   } catch (const std::exception& error) {
     std::fprintf(stderr, "tonnage: %s\n", tonnage::detail::printable(error.what()).c_str());
   }
-  return 1;
+  tonnage::cli::deliver_interrupt();
+  return status;
 }

@@ -12,7 +12,7 @@ int main(int argc, char** argv) {
   }
   try {
     const std::size_t size = 512 * tonnage::detail::mib / sizeof(float);
-    tonnage::cli::write_synthetic_checkpoint(argv[1], tonnage::cli::random_weights(size));
+    tonnage::save(argv[1], tonnage::cli::as_layers(tonnage::cli::random_weights(size)));
     return 0;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "make_demo_checkpoint: %s\n", error.what());

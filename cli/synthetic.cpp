@@ -4,11 +4,7 @@
 
 #include <algorithm>
 #include <array>
-#include <cerrno>
-#include <fstream>
-#include <nlohmann/json.hpp>
 #include <random>
-#include <tonnage/error.hpp>
 
 #include "core/sizes.hpp"
 #include "cpu/workers.hpp"
@@ -27,30 +23,18 @@ Storage random_weights(std::size_t size) {
   return weights;
 }
 
-void write_synthetic_checkpoint(const std::filesystem::path& path, const Storage& weights) {
+std::map<std::string, Array> as_layers(const Storage& weights) {
   constexpr std::size_t width = 1024;
   constexpr std::array rows{1, 3 * 1024, 3, 1024, 1, 1, 4 * 1024, 4, 4 * 1024, 1};  // Of one layer.
-  nlohmann::json header;
+  std::map<std::string, Array> arrays;
   for (std::size_t index = 0, first = 0; first < weights.size(); ++index) {
     const std::size_t size = std::min(width * rows.at(index % rows.size()), weights.size() - first);
-    header[fmt::format("layers.{:05}.{}", index / rows.size(), index % rows.size())] = {
-        {"dtype", "F32"},
-        {"shape", size % width == 0 ? std::vector{size / width, width} : std::vector{size}},
-        {"data_offsets", {4 * first, 4 * (first + size)}}};
+    arrays.try_emplace(fmt::format("layers.{:05}.{}", index / rows.size(), index % rows.size()),
+                       weights.view(first, size),
+                       size % width == 0 ? Shape{size / width, width} : Shape{size});
     first += size;
   }
-  std::string text = header.dump();
-  text.resize(detail::round_up(text.size(), 8), ' ');
-  const std::uint64_t length = text.size();
-
-  std::ofstream file(path, std::ios::binary);
-  file.write(reinterpret_cast<const char*>(&length), sizeof(length)) << text;
-  file.write(static_cast<const char*>(weights.data()),
-             static_cast<std::streamsize>(weights.nbytes()));
-  file.close();
-  if (!file) {
-    throw SystemError(fmt::format("{}: can't write", path.native()), errno);
-  }
+  return arrays;
 }
 
 }  // namespace tonnage::cli

@@ -22,7 +22,8 @@ struct ReplayOptions {
 
 Report info();
 Report inspect(const std::string& path);
-Report load(const std::string& path, const LoadOptions& options);
+Report load(const std::string& path, LoadOptions options);
+Report convert(const std::string& in, const std::string& out, SaveOptions options);
 Report replay(const std::string& path, const ReplayOptions& options);
 /// `bytes` is the size of the wider side of each timed copy.
 Report bench(std::size_t bytes);

@@ -13,8 +13,11 @@ add_library(
   cpu/affinity.cpp
   cpu/convert.cpp
   cpu/file.cpp
+  cpu/file_reader.cpp
   cpu/kernels.cpp
   cpu/mapping.cpp
+  cpu/new_file.cpp
+  cpu/overflow.cpp
   cpu/pages.cpp
   cpu/workers.cpp
   memory/block.cpp
@@ -48,22 +51,39 @@ add_library(
   transfer/source.cpp
   transfer/staging.cpp
   transfer/transfer.cpp
+  transfer/transpose.cpp
+  transfer/write.cpp
   storage/allocation.cpp
   storage/array.cpp
   storage/body.cpp
   storage/copy.cpp
   storage/foreign.cpp
+  storage/opaque.cpp
   storage/resize.cpp
   storage/storage.cpp
   io/checkpoint.cpp
-  io/load_dtype.cpp
+  io/contents.cpp
+  io/conversion.cpp
+  io/destination.cpp
+  io/formats.cpp
+  io/json.cpp
+  io/locate.cpp
+  io/npy.cpp
+  io/npy_header.cpp
+  io/open.cpp
+  io/origin.cpp
+  io/read.cpp
+  io/reporter.cpp
   io/safetensors.cpp
   io/safetensors_header.cpp
+  io/save.cpp
+  io/shard_index.cpp
   c/allocators.cpp
   c/bridge.cpp
   c/checkpoint.cpp
   c/copy.cpp
   c/core.cpp
+  c/file_options.cpp
   c/storage.cpp)
 set_source_files_properties(c/core.cpp PROPERTIES COMPILE_DEFINITIONS TONNAGE_VERSION="${PROJECT_VERSION}")
 target_include_directories(tonnage_common PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})

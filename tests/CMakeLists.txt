@@ -26,7 +26,10 @@ tonnage_add_tests(
           core/span_test.cpp
           cpu/convert_test.cpp
           cpu/workers_test.cpp
-          io/checkpoint_test.cpp
+          io/npy_test.cpp
+          io/safetensors_test.cpp
+          io/save_test.cpp
+          io/shards_test.cpp
           memory/free_ranges_test.cpp
           memory/host_pool_test.cpp
           memory/wrappers_test.cpp
@@ -45,6 +48,7 @@ add_library(
   contract/allocator_test.cpp
   contract/batch_test.cpp
   contract/capture_test.cpp
+  contract/checkpoint_test.cpp
   contract/convert_test.cpp
   contract/model.cpp
   contract/order_test.cpp

@@ -9,6 +9,7 @@
 #include <cerrno>
 #include <cmath>
 #include <cstring>
+#include <random>
 #include <tonnage/copy.hpp>
 #include <tonnage/error.hpp>
 
@@ -96,38 +97,50 @@ Speed measure_copy(std::size_t bytes, const Storage& dst, const Storage& src) {
   return speed;
 }
 
-// The file has no name, so that nothing is left behind however the program ends.
-CachedCheckpoint::CachedCheckpoint(const Storage& weights) : weights_(weights) {
-  std::string name = std::filesystem::temp_directory_path() / "tonnage-bench-XXXXXX";
-  descriptor_ = mkostemp(name.data(), O_CLOEXEC);
-  if (descriptor_ < 0 || unlink(name.c_str()) != 0) {
-    throw SystemError(name, errno);
-  }
-  path_ = fmt::format("/proc/self/fd/{}", descriptor_);
-  write_synthetic_checkpoint(path_, weights);
-  if (fdatasync(descriptor_) != 0) {  // Or the kernel would write it back during the timings.
-    throw SystemError(name, errno);
+// The file loses its name at once, so that nothing is left behind however the program ends.
+CachedCheckpoint::CachedCheckpoint(const Storage& weights)
+    : weights_(weights),
+      file_(save(scratch_name(std::filesystem::temp_directory_path()), as_layers(weights)).back()) {
+  std::filesystem::remove(std::filesystem::read_symlink(path()));
+}
+
+std::string CachedCheckpoint::path() const {
+  return fmt::format("/proc/self/fd/{}", file_.descriptor());
+}
+
+void CachedCheckpoint::evict() const {
+  if (const int error = posix_fadvise(file_.descriptor(), 0, 0, POSIX_FADV_DONTNEED); error != 0) {
+    throw SystemError(file_.name(), error);
   }
 }
 
-CachedCheckpoint::~CachedCheckpoint() { static_cast<void>(close(descriptor_)); }
+std::filesystem::path scratch_name(const std::filesystem::path& folder) {
+  return folder / fmt::format("tonnage-bench-{:08x}.safetensors", std::random_device()());
+}
 
-Speed CachedCheckpoint::measure_load(const LoadOptions& options) const {
+void verify(const std::map<std::string, Array>& layers, const Storage& weights) {
+  std::size_t first = 0;
+  for (const auto& [name, array] : layers) {
+    verify(array.storage(), weights.view(first, array.size()));
+    first += array.size();
+  }
+}
+
+Speed CachedCheckpoint::measure_load(const LoadOptions& options, Cache cache) const {
   std::map<std::string, Array> arrays;
   const auto discard = [&] {
     for (const auto& [name, array] : arrays) {
-      array.storage().fill(
-          0);  // The next load gets this memory, and must not find it right already.
+      // The next load gets this memory, and must not find it right already.
+      array.storage().fill(0);
     }
     arrays.clear();
+    if (cache == Cache::cold) {
+      evict();
+    }
   };
   const Speed speed = measure(
-      weights_.nbytes(), [&] { arrays = load(path_, options); }, discard);
-  std::size_t first = 0;
-  for (const auto& [name, array] : arrays) {
-    verify(array.storage(), weights_.view(first, array.size()));
-    first += array.size();
-  }
+      weights_.nbytes(), [&] { arrays = load(path(), options); }, discard);
+  verify(arrays, weights_);
   return speed;
 }
 

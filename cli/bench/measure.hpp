@@ -7,6 +7,8 @@
 #include <tonnage/checkpoint.hpp>
 #include <tonnage/storage.hpp>
 
+#include "cpu/file.hpp"
+
 namespace tonnage::cli {
 
 /// In GB/s.
@@ -43,24 +45,31 @@ void verify_samples(const Storage& actual, const Storage& source);
 /// Also compares every element with the host's conversion. `source` has no NaN.
 void verify(const Storage& actual, const Storage& source);
 
+/// The same for what `as_layers(weights)` has become.
+void verify(const std::map<std::string, Array>& layers, const Storage& weights);
+
 /// Times and verifies a copy.
 Speed measure_copy(std::size_t bytes, const Storage& dst, const Storage& src);
+
+/// For a checkpoint that the caller removes again.
+std::filesystem::path scratch_name(const std::filesystem::path& folder);
+
+enum class Cache { warm, cold };
 
 /// A file of `weights` in the temporary folder, and so in the page cache.
 class CachedCheckpoint {
  public:
   explicit CachedCheckpoint(const Storage& weights);
-  CachedCheckpoint(const CachedCheckpoint&) = delete;
-  CachedCheckpoint& operator=(const CachedCheckpoint&) = delete;
-  ~CachedCheckpoint();
 
+  std::string path() const;
   /// Times and verifies all of a load: opening, allocating and copying.
-  Speed measure_load(const LoadOptions& options) const;
+  Speed measure_load(const LoadOptions& options, Cache cache = Cache::warm) const;
 
  private:
+  void evict() const;
+
   Storage weights_;
-  int descriptor_;
-  std::string path_;
+  cpu::File file_;
 };
 
 }  // namespace tonnage::cli

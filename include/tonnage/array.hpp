@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
+#include <string>
 #include <tonnage/export.hpp>
 #include <tonnage/storage.hpp>
 #include <vector>
@@ -10,6 +12,15 @@ namespace tonnage {
 /// Lengths of the axes, slowest first. An empty shape is one element.
 using Shape = std::vector<std::size_t>;
 
+/// What the bytes of a tensor stand for, where its dtype is one that Tonnage doesn't convert.
+struct Opaque {
+  /// As safetensors names it: F4, F6_E2M3, F6_E3M2, F8_E8M0, F8_E4M3FNUZ or F8_E5M2FNUZ.
+  std::string dtype;
+  Shape shape;
+
+  friend bool operator==(const Opaque&, const Opaque&) = default;
+};
+
 /// A view of a whole Storage, with a contiguous, row-major shape.
 class TONNAGE_API Array {
  public:
@@ -17,12 +28,17 @@ class TONNAGE_API Array {
   Array(const Shape& shape, DType dtype, Device device = Device::cpu(), const Stream& stream = {});
   /// Shares the elements. Throws ValueError unless the shape has exactly as many.
   Array(const Storage& storage, Shape shape);
+  /// Shares the bytes, as uint8. The shape is that of `opaque` with its last axis counted in bytes,
+  /// or flat where rows don't end on a byte. Throws ValueError unless the bytes match it.
+  static Array from_bytes(const Storage& bytes, Opaque opaque);
 
   const Storage& storage() const& noexcept { return storage_; }
   const Shape& shape() const& noexcept { return shape_; }
+  const std::optional<Opaque>& opaque() const& noexcept { return opaque_; }
   // A temporary gives copies, which outlive it.
   Storage storage() const&& { return storage_; }
   Shape shape() const&& { return shape_; }
+  std::optional<Opaque> opaque() const&& { return opaque_; }
   /// So that `copy` takes an Array.
   // NOLINTNEXTLINE(google-explicit-constructor)
   operator const Storage&() const noexcept { return storage_; }
@@ -32,17 +48,19 @@ class TONNAGE_API Array {
   Device device() const noexcept { return storage_.device(); }
   void* data() const noexcept { return storage_.data(); }
 
-  Array clone(const Stream& stream = {}) const { return {storage_.clone(stream), shape_}; }
-  /// As `Storage::to`: the result shares the elements if nothing has to change.
-  Array to(Device device, DType dtype, const Stream& stream = {}) const {
-    return {storage_.to(device, dtype, stream), shape_};
-  }
+  Array clone(const Stream& stream = {}) const { return over(storage_.clone(stream)); }
+  /// As `Storage::to`: the result shares the elements if nothing has to change. Throws TypeError
+  /// if opaque bytes would be converted.
+  Array to(Device device, DType dtype, const Stream& stream = {}) const;
   Array to(Device device, const Stream& stream = {}) const { return to(device, dtype(), stream); }
   Array to(DType dtype, const Stream& stream = {}) const { return to(device(), dtype, stream); }
 
  private:
+  Array over(const Storage& storage) const;
+
   Storage storage_;
   Shape shape_;
+  std::optional<Opaque> opaque_;
 };
 
 }  // namespace tonnage

@@ -55,6 +55,12 @@ class TONNAGE_API DeviceError : public Error {
   using Error::Error;
 };
 
+/// A progress callback asked to stop.
+class TONNAGE_API CancelledError : public Error {
+ public:
+  using Error::Error;
+};
+
 /// A system call failed.
 class TONNAGE_API SystemError : public Error {
  public:

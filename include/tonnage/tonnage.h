@@ -1,7 +1,7 @@
 /* Tonnage's C interface, for C99 and for bindings to other languages.
  *
  * - A call that returns a status changes nothing if it fails, unless a GPU or a disk failed under
- *   it. `tn_last_error` then names the cause.
+ *   it, or a read was cancelled. `tn_last_error` then names the cause.
  * - Each handle that a call gives out is released once. Releasing null does nothing.
  * - A null stream is no stream: the call is complete when it returns.
  * - Set `struct_size` to `sizeof` the struct. Zero is the default of every other field, and null
@@ -30,7 +30,8 @@ enum {
   TN_ERROR_STATE,
   TN_ERROR_OUT_OF_MEMORY,
   TN_ERROR_DEVICE,
-  TN_ERROR_SYSTEM
+  TN_ERROR_SYSTEM,
+  TN_ERROR_CANCELLED
 };
 
 /* The calling thread's latest failure, valid until its next. Empty before the first. */
@@ -273,6 +274,10 @@ typedef struct tn_tensor_info {
   int32_t rank;
   tn_dtype dtype;
   int64_t nbytes;
+  /* Null, or a dtype that is carried as bytes, such as "F4", with the shape that they stand for. */
+  const char* opaque_dtype;
+  const size_t* opaque_shape;
+  int64_t opaque_rank;
 } tn_tensor_info;
 
 typedef struct tn_metadata {
@@ -283,6 +288,16 @@ typedef struct tn_metadata {
   int64_t value_length;
 } tn_metadata;
 
+/* Either function may be null. Both run on the calling thread. */
+typedef struct tn_observer {
+  size_t struct_size;
+  void* context;
+  /* Counts the source's bytes. Returns zero to cancel. */
+  int32_t (*progress)(void* context, int64_t done, int64_t total);
+  /* Names a tensor in which a float was too large for the float that it became. */
+  void (*on_overflow)(void* context, const char* name, int64_t name_length);
+} tn_observer;
+
 typedef struct tn_load_options {
   size_t struct_size;
   tn_device device;
@@ -290,7 +305,52 @@ typedef struct tn_load_options {
   const char* const* keep;
   int64_t keep_count;
   const tn_stream* stream;
+  const tn_observer* observer;
+  int64_t direct_io;
 } tn_load_options;
+
+typedef struct tn_read_options {
+  size_t struct_size;
+  const tn_stream* stream;
+  const tn_observer* observer;
+  int64_t direct_io;
+} tn_read_options;
+
+/* In the structs that you fill in, text with a length of 0 goes up to its first zero. */
+
+typedef struct tn_read_request {
+  size_t struct_size;
+  const char* name;
+  int64_t name_length;
+  const tn_span* dst;
+  int64_t sliced; /* 0: the whole tensor. Otherwise from `begin` up to `end` on `axis`. */
+  int64_t axis;
+  int64_t begin;
+  int64_t end;
+} tn_read_request;
+
+typedef struct tn_array {
+  size_t struct_size;
+  const char* name;
+  int64_t name_length;
+  const tn_storage* storage;
+  const size_t* shape; /* With an opaque dtype, the shape that the bytes stand for. */
+  int64_t rank;
+  const char* opaque_dtype;
+} tn_array;
+
+typedef struct tn_save_options {
+  size_t struct_size;
+  const tn_metadata* metadata;
+  int64_t metadata_count;
+  int64_t shard_bytes; /* 0: one file. */
+  const char* const* keep;
+  int64_t keep_count;
+  const tn_stream* stream;
+  const tn_observer* observer;
+  tn_dtype dtype;   /* As for a load. */
+  int32_t reserved; /* 0. */
+} tn_save_options;
 
 tn_status tn_checkpoint_open(const char* path, tn_checkpoint** out);
 tn_status tn_checkpoint_get_info(const tn_checkpoint* checkpoint, tn_checkpoint_info* out);
@@ -299,7 +359,16 @@ tn_status tn_checkpoint_metadata(const tn_checkpoint* checkpoint, int64_t index,
 /* Gives a storage for each tensor, in their order. `count` is the tensor count. */
 tn_status tn_checkpoint_load(const tn_checkpoint* checkpoint, const tn_load_options* options,
                              tn_storage** out, int64_t count);
+/* Gives the index of the tensor of that name. */
+tn_status tn_checkpoint_find(const tn_checkpoint* checkpoint, const char* name, int64_t* out);
+tn_status tn_checkpoint_read(const tn_checkpoint* checkpoint, const tn_read_request* requests,
+                             int64_t count, const tn_read_options* options);
+tn_status tn_checkpoint_save(const tn_checkpoint* checkpoint, const char* path,
+                             const tn_save_options* options);
 void tn_checkpoint_release(tn_checkpoint* checkpoint);
+
+tn_status tn_save(const char* path, const tn_array* arrays, int64_t count,
+                  const tn_save_options* options);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

@@ -38,6 +38,8 @@ tn_status current_status() noexcept {
     return keep(TN_ERROR_DEVICE, error.what());
   } catch (const SystemError& error) {
     return keep(TN_ERROR_SYSTEM, error.what());
+  } catch (const CancelledError& error) {
+    return keep(TN_ERROR_CANCELLED, error.what());
   } catch (const std::bad_alloc&) {
     return keep(TN_ERROR_OUT_OF_MEMORY, "the host is out of memory");
   } catch (const std::exception& error) {

@@ -79,6 +79,13 @@ Struct read(const Struct* given, const char* what) {
   return *given;
 }
 
+/// One of an array of the caller's structs, which may be larger than ours.
+template <class Struct>
+const Struct* item_at(const Struct* items, std::size_t index, const char* what) {
+  const std::size_t offset = index * required(items, what)->struct_size;
+  return reinterpret_cast<const Struct*>(reinterpret_cast<const char*>(items) + offset);
+}
+
 template <class Struct>
 Struct read_options(const Struct* given) {
   return given != nullptr ? read(given, "options") : Struct{};

@@ -1,6 +1,6 @@
 #include <fmt/format.h>
 
-#include "c/bridge.hpp"
+#include "c/file_options.hpp"
 
 using namespace tonnage;
 using namespace tonnage::c;
@@ -23,17 +23,6 @@ const Entry& entry_at(const std::vector<Entry>& entries, int64_t index) {
     throw IndexError(fmt::format("index {} is out of range for {} entries", index, entries.size()));
   }
   return entries[to_index(index)];
-}
-
-LoadOptions to_options(const tn_load_options& given) {
-  LoadOptions options{.device = to_device(given.device), .stream = stream_or_none(given.stream)};
-  if (given.dtype != TN_NO_DTYPE) {
-    options.dtype = to_dtype(given.dtype);
-  }
-  for (std::size_t index = 0; index < to_size(given.keep_count, "keep_count"); ++index) {
-    options.keep.emplace_back(required(required(given.keep, "keep")[index], "a pattern in keep"));
-  }
-  return options;
 }
 
 }  // namespace
@@ -59,7 +48,10 @@ tn_status tn_checkpoint_tensor(const tn_checkpoint* checkpoint, int64_t index,
                           tensor.shape.data(),
                           static_cast<int32_t>(tensor.shape.size()),
                           from_dtype(tensor.dtype),
-                          from_size(tensor.nbytes)};
+                          from_size(tensor.nbytes),
+                          tensor.opaque ? tensor.opaque->dtype.c_str() : nullptr,
+                          tensor.opaque ? tensor.opaque->shape.data() : nullptr,
+                          tensor.opaque ? from_size(tensor.opaque->shape.size()) : 0};
   });
 }
 
@@ -82,7 +74,7 @@ tn_status tn_checkpoint_load(const tn_checkpoint* checkpoint, const tn_load_opti
     if (count != 0) {
       required(out, "out");
     }
-    const auto arrays = checkpoint->value.load(to_options(read_options(options)));
+    const auto arrays = checkpoint->value.load(to_options(options));
     std::vector<std::unique_ptr<tn_storage>> handles;
     handles.reserve(tensors.size());
     for (const TensorInfo& tensor : tensors) {
@@ -93,4 +85,27 @@ tn_status tn_checkpoint_load(const tn_checkpoint* checkpoint, const tn_load_opti
   });
 }
 
+tn_status tn_checkpoint_find(const tn_checkpoint* checkpoint, const char* name, int64_t* out) {
+  return giving(out, [&] {
+    return &opened(checkpoint).tensor(required(name, "name")) - opened(checkpoint).tensors().data();
+  });
+}
+
+tn_status tn_checkpoint_read(const tn_checkpoint* checkpoint, const tn_read_request* requests,
+                             int64_t count, const tn_read_options* options) {
+  return guarded(
+      [&] { opened(checkpoint).read(to_requests(requests, count), to_options(options)); });
+}
+
+tn_status tn_checkpoint_save(const tn_checkpoint* checkpoint, const char* path,
+                             const tn_save_options* options) {
+  return guarded([&] { opened(checkpoint).save(required(path, "path"), to_options(options)); });
+}
+
 void tn_checkpoint_release(tn_checkpoint* checkpoint) { delete checkpoint; }
+
+tn_status tn_save(const char* path, const tn_array* arrays, int64_t count,
+                  const tn_save_options* options) {
+  return guarded(
+      [&] { save(required(path, "path"), to_arrays(arrays, count), to_options(options)); });
+}

@@ -12,12 +12,6 @@ tn_status tn_copy(const tn_span* dst, const tn_span* src, const tn_stream* strea
 
 tn_status tn_copy_many(const tn_span* dsts, const tn_span* srcs, int64_t count,
                        const tn_stream* stream) {
-  // The caller's spans may be larger than ours.
-  const auto at = [](const tn_span* spans, std::size_t index, const char* what) {
-    const std::size_t offset = index * required(spans, what)->struct_size;
-    return to_operand(
-        reinterpret_cast<const tn_span*>(reinterpret_cast<const char*>(spans) + offset), what);
-  };
   return guarded([&] {
     std::vector<Copy> copies;
     if (to_size(count, "count") > copies.max_size()) {
@@ -25,7 +19,8 @@ tn_status tn_copy_many(const tn_span* dsts, const tn_span* srcs, int64_t count,
     }
     copies.reserve(count);
     for (std::size_t index = 0; index < to_size(count, "count"); ++index) {
-      copies.push_back({at(dsts, index, "dsts"), at(srcs, index, "srcs")});
+      copies.push_back({to_operand(item_at(dsts, index, "dsts"), "dsts"),
+                        to_operand(item_at(srcs, index, "srcs"), "srcs")});
     }
     copy_many(copies, stream_or_none(stream));
   });

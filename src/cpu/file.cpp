@@ -12,12 +12,17 @@
 
 namespace tonnage::cpu {
 
+std::string checked_name(const std::filesystem::path& path) {
+  std::string name = detail::printable(path.native());
+  if (path.native().find('\0') != std::string::npos) {
+    throw ValueError(fmt::format("{}: a path can't hold a NUL", name));
+  }
+  return name;
+}
+
 // Delegating makes the destructor run if the body throws.
 File::File(const std::filesystem::path& path, int flags) : File() {
-  name_ = detail::printable(path.native());
-  if (path.native().find('\0') != std::string::npos) {
-    throw ValueError(fmt::format("{}: a path can't hold a NUL", name_));
-  }
+  name_ = checked_name(path);
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.
   descriptor_ = open(path.c_str(), flags | O_CLOEXEC | O_NONBLOCK, 0666);
   struct stat status {};
@@ -40,6 +45,14 @@ File::~File() {
   }
 }
 
+bool File::is_removed() const {
+  struct stat status {};
+  if (fstat(descriptor_, &status) != 0) {
+    throw SystemError(name_, errno);
+  }
+  return status.st_nlink == 0;
+}
+
 void File::read(void* dst, std::size_t bytes, std::uint64_t offset) const {
   for (std::size_t done = 0; done < bytes;) {
     const ssize_t got = pread(descriptor_, static_cast<std::byte*>(dst) + done, bytes - done,
@@ -54,6 +67,12 @@ void File::read(void* dst, std::size_t bytes, std::uint64_t offset) const {
       throw SystemError(fmt::format("{}: can't read at byte {}", name_, offset + done), error);
     }
   }
+}
+
+std::string File::read_text(std::uint64_t offset, std::size_t bytes) const {
+  std::string text(bytes, '\0');
+  read(text.data(), bytes, offset);
+  return text;
 }
 
 }  // namespace tonnage::cpu

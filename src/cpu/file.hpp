@@ -9,6 +9,9 @@
 
 namespace tonnage::cpu {
 
+/// The path, fit for a message. Throws ValueError if it holds a NUL.
+std::string checked_name(const std::filesystem::path& path);
+
 /// A regular file, open at any offset to any thread.
 class File {
  public:
@@ -23,9 +26,13 @@ class File {
   /// When it was opened.
   std::uint64_t size() const { return size_; }
   int descriptor() const { return descriptor_; }
+  /// Whether it has lost its last name.
+  bool is_removed() const;
 
   /// Reads all of a range within `size()`. Throws FormatError if the file has shrunk.
   void read(void* dst, std::size_t bytes, std::uint64_t offset) const;
+
+  std::string read_text(std::uint64_t offset, std::size_t bytes) const;
 
  private:
   File() = default;

@@ -2,40 +2,31 @@
 
 #include <fmt/format.h>
 
-#include <nlohmann/json.hpp>
 #include <tonnage/error.hpp>
 #include <unordered_set>
 
 #include "core/text.hpp"
+#include "io/formats.hpp"
+#include "io/json.hpp"
 
 namespace tonnage::io {
 namespace {
 
 using detail::quote;
-using Json = nlohmann::json;
 
-constexpr std::size_t max_depth = 64;
-constexpr std::size_t max_axes = 64;
-constexpr std::string_view metadata_key = "__metadata__";
-
-[[noreturn]] void refuse_syntax(std::size_t position) {
-  throw FormatError(
-      fmt::format("the header is not valid JSON in UTF-8, from about its byte {}", position));
-}
-
-/// Takes the parser's events. A tree would keep only the last of two equal keys, and would cost
-/// many times the text's size.
-class HeaderReader final : public nlohmann::json_sax<Json> {
+class HeaderReader final : public JsonReader {
  public:
+  HeaderReader() : JsonReader("the header") {}
+
   Header take() { return std::move(header_); }
 
   bool key(std::string& text) override {
-    if (depth_ == 1) {
+    if (depth() == 1) {
       name_ = std::move(text);
       if (!names_.insert(name_).second) {
         throw FormatError(fmt::format("the header has the name {} twice", quote(name_)));
       }
-    } else if (depth_ == 2) {
+    } else if (depth() == 2) {
       field_ = std::move(text);
     }
     return true;
@@ -59,9 +50,6 @@ class HeaderReader final : public nlohmann::json_sax<Json> {
     return descend();
   }
 
-  bool end_object() override { return ascend(); }
-  bool end_array() override { return ascend(); }
-
   bool string(std::string& text) override {
     if (place() == Place::dtype) {
       set_once(header_.entries.back().dtype, std::move(text));
@@ -73,7 +61,7 @@ class HeaderReader final : public nlohmann::json_sax<Json> {
     return true;
   }
 
-  bool number_unsigned(Json::number_unsigned_t value) override {
+  bool number_unsigned(number_unsigned_t value) override {
     if (place() != Place::list_item) {
       return other_value();
     }
@@ -87,16 +75,9 @@ class HeaderReader final : public nlohmann::json_sax<Json> {
 
   bool null() override { return place() == Place::metadata || other_value(); }
   bool boolean(bool /*value*/) override { return other_value(); }
-  bool number_integer(Json::number_integer_t /*value*/) override { return other_value(); }
+  bool number_integer(number_integer_t /*value*/) override { return other_value(); }
   bool number_float(double /*value*/, const std::string& /*text*/) override {
     return other_value();
-  }
-  bool binary(Json::binary_t& /*value*/) override { return other_value(); }
-
-  bool parse_error(std::size_t position, const std::string& /*token*/,
-                   const Json::exception& /*error*/) override {
-    // The parser's own message quotes the input, which may be huge or not text at all.
-    refuse_syntax(position);
   }
 
  private:
@@ -104,17 +85,17 @@ class HeaderReader final : public nlohmann::json_sax<Json> {
   enum class Place { root, metadata, metadata_value, tensor, dtype, list, list_item, ignored };
 
   Place place() const {
-    if (depth_ == 0) {
+    if (depth() == 0) {
       return Place::root;
     }
     if (name_ == metadata_key) {
-      return depth_ == 1 ? Place::metadata : Place::metadata_value;
+      return depth() == 1 ? Place::metadata : Place::metadata_value;
     }
-    if (depth_ == 1) {
+    if (depth() == 1) {
       return Place::tensor;
     }
     if (field_ == "shape" || field_ == "data_offsets") {
-      return depth_ == 2 ? Place::list : Place::list_item;
+      return depth() == 2 ? Place::list : Place::list_item;
     }
     return field_ == "dtype" ? Place::dtype : Place::ignored;
   }
@@ -154,21 +135,8 @@ class HeaderReader final : public nlohmann::json_sax<Json> {
     field = std::move(value);
   }
 
-  bool descend() {
-    if (++depth_ > max_depth) {
-      throw FormatError(fmt::format("the header is nested more than {} deep", max_depth));
-    }
-    return true;
-  }
-
-  bool ascend() {
-    --depth_;
-    return true;
-  }
-
   Header header_;
   std::unordered_set<std::string> names_;
-  std::size_t depth_ = 0;
   std::string name_;   // The latest key of the outer object.
   std::string field_;  // The latest key one level in.
 };
@@ -176,13 +144,12 @@ class HeaderReader final : public nlohmann::json_sax<Json> {
 }  // namespace
 
 Header parse_header(std::string_view json) {
-  // The parser would skip a byte order mark and stop at a NUL, and the format allows neither.
-  const std::size_t stray = json.starts_with("\xEF") ? 0 : json.find('\0');
-  if (stray != std::string_view::npos) {
-    refuse_syntax(stray);
-  }
   HeaderReader reader;
-  Json::sax_parse(json, &reader);
+  if (json.starts_with("\xEF")) {
+    reader.refuse_syntax(
+        0);  // The parser would skip a byte order mark, which the format doesn't allow.
+  }
+  reader.read(json);
   return reader.take();
 }
 

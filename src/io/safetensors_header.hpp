@@ -10,6 +10,8 @@
 
 namespace tonnage::io {
 
+inline constexpr std::string_view metadata_key = "__metadata__";
+
 /// A tensor as the header states it, not yet checked for sense.
 struct HeaderEntry {
   std::string name;

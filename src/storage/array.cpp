@@ -5,6 +5,7 @@
 #include <tonnage/error.hpp>
 
 #include "core/sizes.hpp"
+#include "storage/opaque.hpp"
 
 namespace tonnage {
 namespace {
@@ -29,6 +30,23 @@ Array::Array(const Storage& storage, Shape shape)
     throw ValueError(
         fmt::format("shape {} has {} elements, but the storage has {}", shape_, count, size()));
   }
+}
+
+Array Array::from_bytes(const Storage& bytes, Opaque opaque) {
+  Array array(bytes.view(DType::uint8), detail::byte_shape(opaque));
+  array.opaque_ = std::move(opaque);
+  return array;
+}
+
+Array Array::to(Device device, DType dtype, const Stream& stream) const {
+  detail::refuse_converting(opaque_, dtype, "this array");
+  return over(storage_.to(device, dtype, stream));
+}
+
+Array Array::over(const Storage& storage) const {
+  Array array(storage, shape_);
+  array.opaque_ = opaque_;
+  return array;
 }
 
 }  // namespace tonnage

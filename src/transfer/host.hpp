@@ -8,7 +8,7 @@
 
 namespace tonnage::transfer {
 
-void copy_on_host(std::span<const Piece> pieces);
+void copy_on_host(std::span<const Piece> pieces, Meter* meter = nullptr);
 
 /// `value` has the dtype of `dst`.
 void fill_on_host(const Span& dst, const Scalar& value);

@@ -139,13 +139,14 @@ class Download {
 
 }  // namespace
 
-void upload(std::span<const Piece> pieces, int device) {
+void upload(std::span<const Piece> pieces, int device, Meter* meter) {
   const Chunks chunks = chunks_of(pieces, upload_chunks);
   const auto stores =
       chunks.size() < chunks_worth_caching ? cpu::Stores::streaming : cpu::Stores::cached;
   try {
     cpu::parallel_for(chunks.size(), max_width, [&](std::size_t chunk) {
       upload_chunk(pieces, chunks[chunk], device, stores);
+      count(meter, pieces, chunks[chunk]);
     });
     finish_staged_work(device);
   } catch (...) {

@@ -13,7 +13,7 @@
 namespace tonnage::transfer {
 
 /// Every piece's destination is on `device`.
-void upload(std::span<const Piece> pieces, int device);
+void upload(std::span<const Piece> pieces, int device, Meter* meter = nullptr);
 
 /// Every source is on `device`, and every destination on the host.
 void download(std::span<const SpanPair> pairs, int device);

@@ -77,7 +77,7 @@ void carry(std::span<const SpanPair> pairs) {
   for (const SpanPair& pair : pairs) {
     pieces.push_back({pair.dst, Source(pair.src)});
   }
-  dst.is_cuda() ? upload(pieces, dst.index()) : copy_on_host(pieces);
+  read(pieces, dst);
 }
 
 void copy(const Span& dst, const Span& src, const Stream& stream) {
@@ -111,13 +111,10 @@ void fill(const Span& dst, const Scalar& value, const Stream& stream) {
   }
 }
 
-void read(std::span<const Piece> pieces, Device device, const Stream& stream) {
-  wait_for(stream_for(device, device, stream));
-  if (device.is_cuda()) {
-    upload(pieces, device.index());
-  } else {
-    copy_on_host(pieces);
-  }
+void follow(Device device, const Stream& stream) { wait_for(stream_for(device, device, stream)); }
+
+void read(std::span<const Piece> pieces, Device device, Meter* meter) {
+  device.is_cuda() ? upload(pieces, device.index(), meter) : copy_on_host(pieces, meter);
 }
 
 }  // namespace tonnage::transfer

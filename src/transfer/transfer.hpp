@@ -19,8 +19,11 @@ void fill(const Span& dst, const Scalar& value, const Stream& stream);
 /// the same two devices, and at least one of those is the host.
 void carry(std::span<const SpanPair> pairs);
 
-/// Runs pieces whose destinations are all on `device` as one job, after the stream's earlier
-/// work. It is complete on return.
-void read(std::span<const Piece> pieces, Device device, const Stream& stream);
+/// Waits for the earlier work that a call on memory of `device` must follow.
+void follow(Device device, const Stream& stream);
+
+/// Runs pieces whose destinations are all on `device` as one job, in no stream's order. It is
+/// complete on return.
+void read(std::span<const Piece> pieces, Device device, Meter* meter = nullptr);
 
 }  // namespace tonnage::transfer

@@ -173,7 +173,7 @@ static void checkpoints_are_listed_and_loaded(void) {
   FAILS(tn_checkpoint_tensor(checkpoint, 1, &tensor), TN_ERROR_INDEX, "index 1");
 
   const char* const keep = "w*";
-  tn_load_options options = {sizeof options, device, TN_FLOAT64, &keep, 0, stream};
+  tn_load_options options = {sizeof options, device, TN_FLOAT64, &keep, 0, stream, NULL, 0};
   tn_storage* storage = NULL;
   FAILS(tn_checkpoint_load(checkpoint, &options, &storage, 2), TN_ERROR_VALUE, "count is 2");
   for (; options.keep_count < 2; ++options.keep_count) {
@@ -185,6 +185,70 @@ static void checkpoints_are_listed_and_loaded(void) {
   tn_checkpoint_release(checkpoint);
   CHECK(truncate(file.path, 20) == 0);
   FAILS(tn_checkpoint_open(file.path, &checkpoint), TN_ERROR_FORMAT, file.path);
+  CHECK(remove(file.path) == 0);
+}
+
+static int32_t go_on_while_set(void* context, int64_t done, int64_t total) {
+  CHECK(done <= total);
+  return *(const int*)context;
+}
+
+static void count_overflow(void* context, const char* name, int64_t length) {
+  CHECK(length == 1 && strcmp(name, "w") == 0);
+  ++*(int*)context;
+}
+
+static void checkpoints_are_saved_and_read_in_slices(void) {
+  const TemporaryFile file = file_with("", 0);
+  int32_t values[] = {1, 2, 3, 100000};
+  const tn_span span = ints(values, 4);
+  tn_storage* weights = NULL;
+  OK(tn_storage_from_values(&span, TN_FLOAT32, device, stream, &weights));
+  const size_t square[] = {2, 2};
+  const size_t packed[] = {32};
+  tn_array arrays[] = {{sizeof *arrays, "w", 0, weights, square, 2, NULL},
+                       {sizeof *arrays, "w", 0, weights, packed, 1, "F4"}};
+  const tn_metadata entry = {sizeof entry, "k", 0, "v\0w", 3};
+  int state = 0;
+  const tn_observer observer = {sizeof observer, &state, go_on_while_set, count_overflow};
+  const tn_save_options options = {.struct_size = sizeof options,
+                                   .metadata = &entry,
+                                   .metadata_count = 1,
+                                   .stream = stream,
+                                   .observer = &observer,
+                                   .dtype = TN_FLOAT16};
+  FAILS(tn_save(file.path, arrays, 2, NULL), TN_ERROR_VALUE, "twice");
+  arrays[1].name = "packed";
+  FAILS(tn_save(file.path, arrays, 2, &options), TN_ERROR_CANCELLED, "cancelled");
+  CHECK(file_holds(&file, "", 0));
+  state = 1;
+  OK(tn_save(file.path, arrays, 2, &options));
+  CHECK(state == 2);
+
+  tn_checkpoint* checkpoint = NULL;
+  OK(tn_checkpoint_open(file.path, &checkpoint));
+  OK(tn_checkpoint_save(checkpoint, file.path, NULL));
+  tn_checkpoint_release(checkpoint);
+  OK(tn_checkpoint_open(file.path, &checkpoint));
+  int64_t index = -1;
+  tn_tensor_info tensor = {.struct_size = sizeof tensor};
+  tn_metadata kept = {.struct_size = sizeof kept};
+  FAILS(tn_checkpoint_find(checkpoint, "gone", &index), TN_ERROR_VALUE, "no tensor");
+  OK(tn_checkpoint_find(checkpoint, "packed", &index));
+  OK(tn_checkpoint_tensor(checkpoint, index, &tensor));
+  OK(tn_checkpoint_metadata(checkpoint, 0, &kept));
+  CHECK(strcmp(tensor.opaque_dtype, "F4") == 0 && tensor.opaque_shape[0] == 32 &&
+        tensor.shape[0] == 16);
+  CHECK(kept.value_length == 3);
+
+  const tn_span column = ints(values, 2);
+  tn_read_request request = {sizeof request, "w", 0, &column, 0, 1, 0, 1};
+  FAILS(tn_checkpoint_read(checkpoint, &request, 1, NULL), TN_ERROR_VALUE, "sliced");
+  request.sliced = 1;
+  OK(tn_checkpoint_read(checkpoint, &request, 1, NULL));
+  CHECK(values[0] == 1 && values[1] == 3);
+  tn_checkpoint_release(checkpoint);
+  tn_storage_release(weights);
   CHECK(remove(file.path) == 0);
 }
 
@@ -344,6 +408,7 @@ int main(int argc, char** argv) {
   memory_is_adopted_and_borrowed();
   files_are_mapped();
   checkpoints_are_listed_and_loaded();
+  checkpoints_are_saved_and_read_in_slices();
   allocators_wrap_each_other();
   bad_arguments_change_nothing();
   a_later_versions_structs_work_unless_they_ask_for_more();

@@ -1,5 +1,9 @@
 #include "cli/command.hpp"
 
+#include <pty.h>
+
+#include <csignal>
+
 namespace tonnage::test {
 namespace {
 
@@ -44,6 +48,55 @@ TEST_F(Command, LoadPointsToKeepWhenItNarrowsAnFp8Model) {
   EXPECT_THAT(run("load fp8 --dtype bfloat16").err, HasSubstr("--keep"));
   EXPECT_EQ(run("load fp8").err, "");
   EXPECT_THAT(run("--json load fp8 --keep scales").err, HasSubstr("matches no tensor"));
+}
+
+TEST_F(Command, ConvertWritesAFileOrShardsAndNamesOverflows) {
+  save(folder.path() / "in",
+       {{"big\n", Array(TypedStorage<float>({1, 1e6}), {2})},
+        {"small", Array(TypedStorage<float>({2}), {1})}},
+       {.metadata = {{"format", "pt"}}});
+  EXPECT_THAT(
+      run("convert in one --dtype float16").err,
+      testing::MatchesRegex("tonnage: note: tensor \"big.x0a\" overflowed float16[^\n]*\n"));
+  EXPECT_THAT(values_of<float>(load(folder.path() / "one").at("big\n")),
+              testing::ElementsAre(1, INFINITY));
+  const Json report = json("convert in parts --dtype float16 --keep 'b*' --shard-size 8B");
+  EXPECT_EQ(report["files"].size(), 3);
+  EXPECT_EQ(report["file"], "parts/model.safetensors.index.json");
+  EXPECT_EQ(report["overflowed"], Json::array());
+  EXPECT_EQ(json("inspect parts")["metadata"], (Json{{"format", "pt"}}));
+  EXPECT_EQ(json("load parts")["bytes"], 10);
+  expect_failure("convert in x --shard-size -1", "--shard-size");
+  expect_failure("convert in x.npy", "x.npy: a .npy file holds one array");
+}
+
+TEST_F(Command, OnATerminalThereIsABarAndCtrlCLeavesNoFile) {
+  constexpr std::size_t size = std::size_t{1} << 30;
+  const std::string header = safetensors_with_header(fmt::format(
+      R"({{"w":{{"dtype":"F64","shape":[{}],"data_offsets":[0,{}]}}}})", size / 8, size));
+  std::filesystem::resize_file(folder.write("huge", header), header.size() + size);
+  // Returns the status, and what the terminal showed. The keys are typed once it shows anything.
+  const auto on_terminal = [&](const std::string& arguments, std::string_view keys) {
+    const std::string line =
+        fmt::format("cd '{}' && exec '{}' {}", folder.path().string(), TONNAGE_COMMAND, arguments);
+    int terminal = -1;
+    const pid_t child = forkpty(&terminal, nullptr, nullptr, nullptr);
+    if (child == 0) {
+      std::signal(SIGINT, SIG_DFL);
+      _exit(execl("/bin/sh", "sh", "-c", line.c_str(), nullptr));
+    }
+    std::string shown;
+    for (char next = 0; read(terminal, &next, 1) == 1; shown += next) {
+      EXPECT_TRUE(!shown.empty() || write(terminal, keys.data(), keys.size()) >= 0);
+    }
+    int status = 0;
+    EXPECT_TRUE(waitpid(child, &status, 0) == child && close(terminal) == 0);
+    return std::pair{status, shown};
+  };
+  EXPECT_THAT(on_terminal("load model", ""), testing::Pair(0, HasSubstr("100% [####")));
+  EXPECT_THAT(on_terminal("convert huge new/ --dtype float16", "\x03"),
+              testing::Pair(SIGINT, HasSubstr("cancelled")));
+  EXPECT_THAT(folder.entries(), testing::ElementsAre("huge", "model"));
 }
 
 TEST_F(Command, BenchGivesEachRowBesideItsCeiling) {

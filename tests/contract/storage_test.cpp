@@ -103,45 +103,5 @@ TEST_F(StorageOnTheGpu, MappingAFileLoadsItFromAnyOffset) {
   }
 }
 
-using LoadOnTheGpu = GpuTest;
-
-TEST_F(LoadOnTheGpu, ConvertsLargeAndSmallTensorsFromUnalignedData) {
-  const Cases narrowed = all_cases(DType::bfloat16, DType::float32);
-  const Cases widened = all_cases(DType::float64, DType::float32);
-  const std::vector<std::size_t> sizes{1, 5 * mib + 1, 0, 63, 64, 65, 300'001, 3, mib, 1000};
-  std::vector<Tensor> tensors{{"mask", "BOOL", {3}, random_bytes(3)}};
-  for (const std::size_t size : sizes) {
-    tensors.push_back({std::to_string(size), "F32", {size}, narrowed.resized(size).input});
-    tensors.push_back({"wide" + std::to_string(size), "F32", {size}, widened.resized(size).input});
-  }
-  const TemporaryFolder folder;
-  const Checkpoint checkpoint(folder.write("model", safetensors_of(tensors, 2)));
-  for (const Device device : {gpu, pinned}) {
-    const auto narrow = checkpoint.load({.device = device, .dtype = DType::bfloat16});
-    const auto wide =
-        checkpoint.load({.device = device, .dtype = DType::float64, .stream = Stream(gpu)});
-    EXPECT_EQ(narrow.at("mask").device(), device);
-    EXPECT_EQ(bytes_of(narrow.at("mask").storage()), tensors[0].data);
-    for (const std::size_t size : sizes) {
-      EXPECT_TRUE(
-          narrowed.resized(size).match(bytes_of(narrow.at(std::to_string(size)).storage())));
-      EXPECT_TRUE(
-          widened.resized(size).match(bytes_of(wide.at("wide" + std::to_string(size)).storage())));
-    }
-  }
-}
-
-TEST_F(LoadOnTheGpu, AFileThatShrinksIsAnErrorAndTheNextLoadWorks) {
-  const TemporaryFolder folder;
-  const Bytes data = random_bytes(24 * mib);
-  const std::string contents = safetensors_of({{"weight", "U8", {data.size()}, data}});
-  const auto path = folder.write("model", contents);
-  const Checkpoint checkpoint(path);
-  std::filesystem::resize_file(path, 13 * mib);
-  EXPECT_THAT([&] { checkpoint.load({.device = gpu}); }, fails_with<FormatError>("shrank"));
-  folder.write("model", contents);
-  EXPECT_TRUE(bytes_of(checkpoint.load({.device = gpu}).at("weight").storage()) == data);
-}
-
 }  // namespace
 }  // namespace tonnage::test

@@ -30,9 +30,9 @@ class Faults : public GpuTest {
   }
 
   /// Grows the staging to its full size, so that it stays the same afterwards.
-  static void fill_staging() {
+  static void fill_staging(int device = 0) {
     std::vector<transfer::Slot> slots;
-    while (auto slot = transfer::Slot::try_acquire(0)) {
+    while (auto slot = transfer::Slot::try_acquire(device)) {
       slots.push_back(std::move(*slot));
     }
   }
@@ -88,6 +88,37 @@ TEST_F(Faults, AFailedCopyOrLoadLeaksNothing) {
     EXPECT_TRUE(bytes_of(up) == bytes);
   });
   EXPECT_EQ(held(), before);
+}
+
+TEST_F(Faults, AFailedSaveLeavesTheOldCheckpointAndLeaksNothing) {
+  const TemporaryFolder folder;
+  const auto path = folder.write("model", "old");
+  const Bytes bytes = random_bytes(3 * mib);
+  const std::map<std::string, Array> arrays{
+      {"a", Array(storage_of(bytes, DType::uint8, gpu), {bytes.size()})},
+      {"b", Array(storage_of(bytes, DType::uint8, Device::cuda(1)), {bytes.size()})}};
+  fill_staging();
+  fill_staging(1);
+  const simulated::Held before = held();
+  fail_each_call([&] {
+    EXPECT_EQ(read_file(path), "old");
+    save(path, arrays);
+    EXPECT_TRUE(bytes_of(load(path).at("b")) == bytes);
+    folder.write("model", "old");
+  });
+  EXPECT_THAT(folder.entries(), testing::ElementsAre("model"));
+  EXPECT_EQ(held(), before);
+}
+
+TEST_F(Faults, SmallTensorsShareTransfers) {
+  const TemporaryFolder folder;
+  std::map<std::string, Array> arrays;
+  while (arrays.size() < 2000) {
+    arrays.try_emplace(std::to_string(arrays.size()), Shape{100}, DType::float32, gpu);
+  }
+  const std::size_t before = simulated::launches();
+  load(save(folder.path(), arrays).back(), {.device = gpu});
+  EXPECT_LE(simulated::launches() - before, 20);
 }
 
 TEST_F(Faults, AFailedResizeChangesNothing) {

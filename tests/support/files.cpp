@@ -1,10 +1,13 @@
 #include "support/files.hpp"
 
+#include <gmock/gmock.h>
+
+#include <algorithm>
 #include <cerrno>
 #include <fstream>
 #include <nlohmann/json.hpp>
 #include <sstream>
-#include <tonnage/error.hpp>
+#include <tonnage/checkpoint.hpp>
 
 namespace tonnage::test {
 
@@ -25,9 +28,19 @@ TemporaryFolder::~TemporaryFolder() {
 }
 
 fs::path TemporaryFolder::write(const std::string& name, std::string_view contents) const {
+  fs::create_directories((path_ / name).parent_path());
   std::ofstream file(path_ / name, std::ios::binary);
   EXPECT_TRUE(file << contents << std::flush) << name;
   return path_ / name;
+}
+
+std::vector<std::string> TemporaryFolder::entries() const {
+  std::vector<std::string> names;
+  for (const fs::path& entry : fs::recursive_directory_iterator(path_)) {
+    names.push_back(entry.lexically_relative(path_));
+  }
+  std::sort(names.begin(), names.end());
+  return names;
 }
 
 std::string read_file(const fs::path& path) {
@@ -50,11 +63,32 @@ std::string safetensors_of(const std::vector<Tensor>& tensors, std::size_t misal
     header[tensor.name] = {{"dtype", tensor.dtype},
                            {"shape", tensor.shape},
                            {"data_offsets", {data.size(), data.size() + tensor.data.size()}}};
-    data.append(reinterpret_cast<const char*>(tensor.data.data()), tensor.data.size());
+    data += text_of(tensor.data);
   }
   std::string text = header.dump();
   text.append(8 - text.size() % 8 + misalignment, ' ');
   return safetensors_with_header(text, data);
+}
+
+std::string npy_with_header(std::string_view header, std::string_view data, int version) {
+  const std::size_t length = header.size();
+  return (std::string("\x93NUMPY") + static_cast<char>(version) + '\0')
+      .append(reinterpret_cast<const char*>(&length), version == 1 ? 2 : 4)
+      .append(header)
+      .append(data);
+}
+
+std::string_view text_of(const Bytes& bytes) {
+  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
+}
+
+void expect_malformed(const fs::path& path, const fs::path& file, const std::string& cause) {
+  using testing::HasSubstr;
+  const std::size_t descriptors = open_descriptors();
+  EXPECT_THAT([&] { load(path); }, testing::ThrowsMessage<FormatError>(testing::AllOf(
+                                       testing::StartsWith(file.string() + ": "), HasSubstr(cause),
+                                       testing::Not(HasSubstr("\n")))));
+  EXPECT_EQ(open_descriptors(), descriptors);
 }
 
 std::size_t open_descriptors() {

@@ -20,6 +20,8 @@ class TemporaryFolder {
 
   const std::filesystem::path& path() const { return path_; }
   std::filesystem::path write(const std::string& name, std::string_view contents) const;
+  /// In order, the hidden ones too.
+  std::vector<std::string> entries() const;
 
  private:
   std::filesystem::path path_;
@@ -39,6 +41,15 @@ std::string safetensors_with_header(std::string_view header, std::string_view da
 
 /// The contents of a valid file, whose data starts `misalignment` bytes past a multiple of 8.
 std::string safetensors_of(const std::vector<Tensor>& tensors, std::size_t misalignment = 0);
+
+/// The contents of a .npy file with this header, whatever it says.
+std::string npy_with_header(std::string_view header, std::string_view data = {}, int version = 1);
+
+std::string_view text_of(const Bytes& bytes);
+
+/// Opening `path` throws one line that starts with `file` and has `cause`, and leaves nothing open.
+void expect_malformed(const std::filesystem::path& path, const std::filesystem::path& file,
+                      const std::string& cause);
 
 std::size_t open_descriptors();
 

@@ -17,14 +17,9 @@ class Safetensors : public testing::Test {
     return folder.write("model.safetensors", contents);
   }
 
-  /// The error is one line that names the file and `cause`, and leaves no file open.
   void expect_refused(std::string_view contents, const std::string& cause) const {
     const auto path = file(contents);
-    const std::size_t descriptors = open_descriptors();
-    EXPECT_THAT([&] { load(path); }, testing::ThrowsMessage<FormatError>(testing::AllOf(
-                                         testing::StartsWith(path.string() + ": "),
-                                         HasSubstr(cause), testing::Not(HasSubstr("\n")))));
-    EXPECT_EQ(open_descriptors(), descriptors);
+    expect_malformed(path, path, cause);
   }
 
   /// A header with one tensor, before four bytes of data.
@@ -106,6 +101,32 @@ TEST_F(Safetensors, ADtypeConvertsOnlyTheWideFloatsThatAreNotKept) {
   }
 }
 
+TEST_F(Safetensors, OtherDtypesLoadAsBytesAndAreSavedBackUnchanged) {
+  const std::vector<Tensor> tensors{
+      {"a", "F4", {3, 4}, random_bytes(6)},       {"b", "F6_E2M3", {2, 2}, random_bytes(3)},
+      {"c", "F6_E3M2", {2, 4}, random_bytes(6)},  {"d", "F8_E8M0", {}, random_bytes(1)},
+      {"e", "F8_E4M3FNUZ", {2}, random_bytes(2)}, {"f", "F8_E5M2FNUZ", {0, 2}, {}}};
+  const Checkpoint checkpoint(file(safetensors_of(tensors)));
+  const auto arrays = checkpoint.load({.dtype = DType::float16});
+  EXPECT_THAT(arrays.at("a").shape(), ElementsAre(3, 2));
+  EXPECT_THAT(arrays.at("b").shape(), ElementsAre(3));
+  EXPECT_THAT([&] { arrays.at("a").to(DType::float32); }, fails_with<TypeError>("F4"));
+  EXPECT_THAT(
+      [&] {
+        checkpoint.read({{"e", Storage(2, DType::float32)}});
+      },
+      fails_with<TypeError>("F8_E4M3FNUZ"));
+  for (const auto& files :
+       {save(folder.path() / "saved", arrays),
+        checkpoint.save(folder.path() / "streamed", {.dtype = DType::float16})}) {
+    const auto again = load(files.back());
+    for (const Tensor& tensor : tensors) {
+      EXPECT_EQ(again.at(tensor.name).clone().opaque(), (Opaque{tensor.dtype, tensor.shape}));
+      EXPECT_EQ(bytes_of(again.at(tensor.name)), tensor.data);
+    }
+  }
+}
+
 TEST_F(Safetensors, ConvertsToFloatsAlone) {
   EXPECT_THAT([&] { load(file(safetensors_of({})), {.dtype = DType::int8}); },
               fails_with<TypeError>("int8"));
@@ -131,6 +152,9 @@ TEST_F(Safetensors, OtherFormatsAreNamed) {
   expect_refused("version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS");
   expect_refused("PK\x03\x04 and so on", "pickle");
   expect_refused("GGUF and so on", "GGUF");
+  expect_refused("\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9", "pickle");
+  expect_refused(std::string("\x01\xe1\xf5\x05\0\0\0\0{", 9),
+                 "100000001 bytes, over the limit of 100 MB");
   expect_refused("<!DOCTYPE html>", "web page");
   expect_refused(R"({"weight_map": {}})", "JSON");
   expect_refused("anything else", "is this a safetensors file?");
@@ -167,6 +191,9 @@ TEST_F(Safetensors, ASenselessTensorIsRefusedWithItsCause) {
           {R"("dtype":"F32","shape":[1],"data_offsets":[4,0])", "not a range"},
           {R"("dtype":"F32","shape":[1],"data_offsets":[4])", "not a range"},
           {R"("dtype":"F32","shape":[1])", "has no \"data_offsets\""},
+          {R"("dtype":"F4","shape":[7],"data_offsets":[0,4])", "ends within a byte"},
+          {R"("dtype":"F6_E2M3","shape":[4],"data_offsets":[0,4])", "needs 3 bytes"},
+          {R"("dtype":"U8","shape":[9],"data_offsets":[0,9])", "but the file has"},
           {R"("dtype":"U8","shape":[2],"data_offsets":[2,4])", "belong to no tensor"},
           {R"("dtype":"U8","shape":[2],"data_offsets":[0,2])", "the file goes on"},
           {R"("dtype":"U8","shape":[3],"data_offsets":[0,3]},"v":{"dtype":"U8","shape":[2],"data_offsets":[2,4])",

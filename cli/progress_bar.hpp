@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstddef>
+
+#include "stopwatch.hpp"
+
+namespace tonnage::cli {
+
+/// Draws on standard error if that is a terminal, and wipes its line when destroyed.
+class ProgressBar {
+ public:
+  ProgressBar();
+  ProgressBar(const ProgressBar&) = delete;
+  ProgressBar& operator=(const ProgressBar&) = delete;
+  ~ProgressBar();
+
+  void show(std::size_t done, std::size_t total);
+
+ private:
+  bool on_terminal_;
+  Stopwatch clock_;
+  double next_second_ = 0;
+  int drawn_ = 0;  // The columns that it covers.
+};
+
+}  // namespace tonnage::cli

@@ -1,0 +1,24 @@
+// What `load` and `convert` report alike.
+#pragma once
+
+#include "verbs.hpp"
+
+namespace tonnage::cli {
+
+/// A finished load or save of a whole checkpoint.
+struct Job {
+  const Checkpoint& checkpoint;
+  std::optional<DType> dtype;
+  const std::vector<std::string>& keep;
+  const std::vector<std::string>& overflowed;
+  double seconds;
+};
+
+/// Counts what the job did, and prints notes on what may have gone wrong. The text starts with
+/// `file`, has `where` after the size, and doesn't end its last line.
+Report tally(const Job& job, const std::string& file, std::string_view where);
+
+/// One line on standard error.
+void note(std::string_view text);
+
+}  // namespace tonnage::cli

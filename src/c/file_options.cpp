@@ -1,0 +1,115 @@
+#include "c/file_options.hpp"
+
+#include <fmt/format.h>
+
+#include "core/text.hpp"
+
+namespace tonnage::c {
+namespace {
+
+std::string to_text(const char* text, std::int64_t length, const char* what) {
+  required(text, what);
+  return length == 0 ? std::string(text) : std::string(text, to_size(length, "a text's length"));
+}
+
+template <class Value>
+void add_once(std::map<std::string, Value>& entries, const std::string& key, Value value) {
+  if (!entries.emplace(key, std::move(value)).second) {
+    throw ValueError(fmt::format("{} is given twice", detail::quote(key)));
+  }
+}
+
+/// The fields that all three kinds of options have.
+template <class Options, class Given>
+Options with_observer(const Given& given) {
+  Options options{.stream = stream_or_none(given.stream)};
+  const tn_observer observer =
+      given.observer != nullptr ? read(given.observer, "observer") : tn_observer{};
+  if (observer.progress != nullptr) {
+    options.progress = [observer](std::size_t done, std::size_t total) {
+      return observer.progress(observer.context, from_size(done), from_size(total)) != 0;
+    };
+  }
+  if (observer.on_overflow != nullptr) {
+    options.on_overflow = [observer](const std::string& name) {
+      observer.on_overflow(observer.context, name.c_str(), from_size(name.size()));
+    };
+  }
+  return options;
+}
+
+template <class Options, class Given>
+Options with_conversion(const Given& given) {
+  auto options = with_observer<Options>(given);
+  if (given.dtype != TN_NO_DTYPE) {
+    options.dtype = to_dtype(given.dtype);
+  }
+  for (std::size_t index = 0; index < to_size(given.keep_count, "keep_count"); ++index) {
+    options.keep.emplace_back(required(required(given.keep, "keep")[index], "a pattern in keep"));
+  }
+  return options;
+}
+
+}  // namespace
+
+LoadOptions to_options(const tn_load_options* options) {
+  const tn_load_options given = read_options(options);
+  auto result = with_conversion<LoadOptions>(given);
+  result.device = to_device(given.device);
+  result.direct_io = given.direct_io != 0;
+  return result;
+}
+
+ReadOptions to_options(const tn_read_options* options) {
+  const tn_read_options given = read_options(options);
+  auto result = with_observer<ReadOptions>(given);
+  result.direct_io = given.direct_io != 0;
+  return result;
+}
+
+SaveOptions to_options(const tn_save_options* options) {
+  const tn_save_options given = read_options(options);
+  if (given.reserved != 0) {
+    throw ValueError("options sets a field that only a later version of Tonnage has");
+  }
+  auto result = with_conversion<SaveOptions>(given);
+  result.shard_bytes = size_unless_zero(given.shard_bytes, "shard_bytes");
+  for (std::size_t index = 0; index < to_size(given.metadata_count, "metadata_count"); ++index) {
+    const tn_metadata entry = read(item_at(given.metadata, index, "metadata"), "metadata");
+    add_once(result.metadata, to_text(entry.key, entry.key_length, "key"),
+             to_text(entry.value, entry.value_length, "value"));
+  }
+  return result;
+}
+
+std::vector<ReadRequest> to_requests(const tn_read_request* requests, std::int64_t count) {
+  std::vector<ReadRequest> result;
+  for (std::size_t index = 0; index < to_size(count, "count"); ++index) {
+    const tn_read_request given = read(item_at(requests, index, "requests"), "a request");
+    result.push_back(
+        {to_text(given.name, given.name_length, "name"), to_operand(given.dst, "dst")});
+    if (given.sliced != 0) {
+      result.back().slice = Slice{to_index(given.axis), to_index(given.begin), to_index(given.end)};
+    } else if ((given.axis | given.begin | given.end) != 0) {
+      throw ValueError(fmt::format("request {} has a range, so it must set `sliced`", index));
+    }
+  }
+  return result;
+}
+
+std::map<std::string, Array> to_arrays(const tn_array* arrays, std::int64_t count) {
+  std::map<std::string, Array> result;
+  for (std::size_t index = 0; index < to_size(count, "count"); ++index) {
+    const tn_array given = read(item_at(arrays, index, "arrays"), "an array");
+    const std::size_t rank = to_size(given.rank, "rank");
+    const Shape shape =
+        rank == 0 ? Shape() : Shape(required(given.shape, "shape"), given.shape + rank);
+    add_once(result, to_text(given.name, given.name_length, "name"),
+             given.opaque_dtype != nullptr
+                 ? Array::from_bytes(of(given.storage), {given.opaque_dtype, shape})
+                 : Array(of(given.storage), shape));
+  }
+  return result;
+}
+
+}  // namespace tonnage::c

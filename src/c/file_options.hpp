@@ -1,0 +1,15 @@
+// The options, requests and arrays of the calls on files, from C to C++.
+#pragma once
+
+#include "c/bridge.hpp"
+
+namespace tonnage::c {
+
+LoadOptions to_options(const tn_load_options* options);
+ReadOptions to_options(const tn_read_options* options);
+SaveOptions to_options(const tn_save_options* options);
+
+std::vector<ReadRequest> to_requests(const tn_read_request* requests, std::int64_t count);
+std::map<std::string, Array> to_arrays(const tn_array* arrays, std::int64_t count);
+
+}  // namespace tonnage::c

@@ -1,0 +1,73 @@
+// Files that get their names only when they are whole and on the disk.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <string>
+#include <string_view>
+
+namespace tonnage::cpu {
+
+/// All its calls throw SystemError.
+class Folder {
+ public:
+  /// An empty path is the current folder.
+  explicit Folder(const std::filesystem::path& path);
+  Folder(const Folder&) = delete;
+  Folder& operator=(const Folder&) = delete;
+  ~Folder();
+
+  int descriptor() const { return descriptor_; }
+  /// An entry's path, fit for a message.
+  std::string name_of(const std::string& entry) const;
+
+  /// A broken link counts too.
+  bool has(const std::string& entry) const;
+  /// An entry that is gone already is no error.
+  void remove(const std::string& entry) const;
+  /// Returns when the changes to its names are on the disk.
+  void sync() const;
+  /// Waits for other holders, where the file system has locks, and holds until destroyed.
+  void lock() const;
+
+ private:
+  std::filesystem::path path_;
+  int descriptor_;
+};
+
+/// Leaves nothing behind unless it is published. Where the file system can't make a file without a
+/// name, a kill leaves a hidden one. All its calls throw SystemError.
+class NewFile {
+ public:
+  /// Takes the permissions of the entry `like`, if that exists, and its name for messages.
+  NewFile(const Folder& folder, const std::string& like, std::uint64_t size);
+  NewFile(const NewFile&) = delete;
+  NewFile& operator=(const NewFile&) = delete;
+  ~NewFile();
+
+  /// `fill` gets memory for the range, aligned as `offset` is, up to 16 bytes. Any thread may call.
+  void write(std::uint64_t offset, std::size_t bytes,
+             const std::function<void(std::byte*)>& fill) const;
+  void write(std::uint64_t offset, std::string_view text) const;
+  /// Returns when the data is on the disk.
+  void sync() const;
+  /// Gives the file its name in one step, in place of any file or link that had it.
+  void publish(const std::string& entry);
+
+ private:
+  explicit NewFile(const Folder& folder) : folder_(folder) {}
+  void create();
+  void take_permissions(const std::string& like) const;
+  void set_size(std::uint64_t size);
+  void check(bool succeeded, const char* what) const;
+
+  const Folder& folder_;
+  std::string name_;
+  std::string hidden_;  // Its entry before it is published, if it has one.
+  int descriptor_ = -1;
+  bool in_memory_ = false;
+};
+
+}  // namespace tonnage::cpu

@@ -1,0 +1,45 @@
+// What the readers and writers of all formats share.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <tonnage/array.hpp>
+#include <tonnage/error.hpp>
+
+#include "cpu/file.hpp"
+
+namespace tonnage::io {
+
+/// The limit of safetensors, which serves for an index too.
+inline constexpr std::size_t max_header_bytes = 100'000'000;
+inline constexpr std::size_t max_axes = 64;
+
+/// Enough of a file to tell its format by.
+std::string first_bytes(const cpu::File& file);
+
+/// Throws a FormatError if the file starts like one that people often have in place of `wanted`.
+void refuse_other_format(std::string_view start, std::string_view wanted);
+
+/// Whether the name ends as those of other formats for weights do.
+bool is_foreign_name(const std::filesystem::path& path);
+
+/// Throws a FormatError that asks about the download.
+[[noreturn]] void refuse_truncated(std::string_view what, std::uint64_t end,
+                                   std::uint64_t file_size);
+
+/// Throws FormatError if the shape overflows.
+std::size_t bytes_in(const Shape& shape, DType dtype, std::string_view tensor);
+
+/// Runs `step`, and puts a file's name before any `Kind` of error from it.
+template <class Kind = FormatError, class Step>
+auto naming(const std::string& file, const Step& step) {
+  try {
+    return step();
+  } catch (const Kind& error) {
+    throw Kind(file + ": " + error.what());
+  }
+}
+
+}  // namespace tonnage::io

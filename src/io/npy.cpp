@@ -1,0 +1,121 @@
+#include "io/npy.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "core/dtype_traits.hpp"
+#include "core/sizes.hpp"
+#include "core/text.hpp"
+#include "io/formats.hpp"
+#include "io/npy_header.hpp"
+
+namespace tonnage::io {
+namespace {
+
+using detail::quote;
+
+/// Such as "f4", or empty where NumPy has no such dtype.
+std::string code_of(DType dtype) {
+  const bool lacking =
+      dtype == DType::bfloat16 || (detail::is_real_float(dtype) && element_size(dtype) == 1);
+  return lacking ? "" : fmt::format("{}{}", name(dtype).front(), element_size(dtype));
+}
+
+DType dtype_of_descr(std::string_view descr) {
+  const std::string_view code = descr.substr(descr.find_first_of("<>|=") == 0 ? 1 : 0);
+  for (const DType dtype : all_dtypes) {
+    if (!code.empty() && code == code_of(dtype)) {
+      return dtype;
+    }
+  }
+  if (code.starts_with('O')) {
+    throw FormatError(
+        "this is an object array, whose data is a pickle; save it with a numeric dtype");
+  }
+  if (code.starts_with('V')) {
+    throw FormatError(fmt::format(
+        "the dtype {} is raw bytes, as NumPy stores bfloat16 and fp8; save those as safetensors",
+        quote(descr)));
+  }
+  throw FormatError(fmt::format("the dtype {} is not one of Tonnage's number types", quote(descr)));
+}
+
+/// Where the header's text begins, and its length. `start` is the file's first bytes.
+std::pair<std::size_t, std::size_t> find_header(std::string_view start, std::uint64_t file_size) {
+  if (!start.starts_with(npy_magic) && !npy_magic.starts_with(start)) {
+    refuse_other_format(start, "a .npy file");
+    throw FormatError("this doesn't start as a .npy file does");
+  }
+  constexpr std::size_t length_at = npy_magic.size() + 2;
+  const std::string_view version = start.substr(std::min(start.size(), npy_magic.size()), 2);
+  const std::size_t begin = length_at + (version.starts_with('\1') ? 2 : 4);
+  if (start.size() < begin) {
+    refuse_truncated("the header's length", begin, file_size);
+  }
+  if (version[0] < 1 || version[0] > 3 || version[1] != 0) {
+    throw FormatError(fmt::format("this is version {}.{} of .npy, and only 1.0 to 3.0 are known",
+                                  static_cast<std::uint8_t>(version[0]),
+                                  static_cast<std::uint8_t>(version[1])));
+  }
+  std::size_t length = 0;
+  std::memcpy(&length, start.data() + length_at, begin - length_at);
+  if (length > max_header_bytes) {
+    throw FormatError(fmt::format("the header claims {} bytes, over the limit of 100 MB", length));
+  }
+  if (begin + length > file_size) {
+    refuse_truncated("the header", begin + length, file_size);
+  }
+  return {begin, length};
+}
+
+/// Bytes may follow the array, as NumPy allows.
+Listing describe(const NpyHeader& header, const std::string& tensor, std::uint64_t offset,
+                 std::uint64_t file_size) {
+  const DType dtype = dtype_of_descr(header.descr);
+  const std::size_t bytes = bytes_in(header.shape, dtype, tensor);
+  if (offset + bytes > file_size) {
+    refuse_truncated("the array", offset + bytes, file_size);
+  }
+  const auto long_axes = std::count_if(header.shape.begin(), header.shape.end(),
+                                       [](std::size_t length) { return length > 1; });
+  return {.tensors = {{tensor, dtype, header.shape, bytes}},
+          .places = {{.offset = offset,
+                      .big_endian = header.descr.starts_with('>'),
+                      .column_major = header.fortran_order && long_axes > 1}}};
+}
+
+}  // namespace
+
+Listing read_npy(const cpu::File& file, const std::string& tensor) {
+  const std::string start = first_bytes(file);
+  const auto header = naming(file.name(), [&] { return find_header(start, file.size()); });
+  const std::string text = file.read_text(header.first, header.second);
+  return naming(file.name(), [&] {
+    return describe(parse_npy_header(text), tensor, header.first + header.second, file.size());
+  });
+}
+
+std::string npy_header(const TensorInfo& tensor) {
+  const std::string code = code_of(tensor.dtype);
+  if (code.empty() || tensor.opaque) {
+    throw TypeError(fmt::format("tensor {} is {}, which .npy can't hold, but safetensors can",
+                                quote(tensor.name),
+                                tensor.opaque ? tensor.opaque->dtype : name(tensor.dtype)));
+  }
+  // Version 1.0 has room for the text of any shape up to `max_axes`.
+  constexpr std::size_t begin = npy_magic.size() + 4;
+  std::string text =
+      fmt::format("{{'descr': '{}{}', 'fortran_order': False, 'shape': ({}{}), }}",
+                  element_size(tensor.dtype) == 1 ? '|' : '<', code, fmt::join(tensor.shape, ", "),
+                  tensor.shape.size() == 1 ? "," : "");
+  const std::size_t length = detail::round_up(begin + text.size() + 1, 64) - begin;
+  text.resize(length - 1, ' ');
+  return std::string(npy_magic) +
+         std::string{1, 0, static_cast<char>(length % 256), static_cast<char>(length / 256)} +
+         text + '\n';
+}
+
+}  // namespace tonnage::io

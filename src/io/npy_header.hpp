@@ -1,0 +1,19 @@
+// The syntax of a .npy header: a Python dict literal in, three fields out.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <tonnage/array.hpp>
+
+namespace tonnage::io {
+
+struct NpyHeader {
+  std::string descr;
+  bool fortran_order = false;
+  Shape shape;
+};
+
+/// Throws FormatError. The messages don't name the file.
+NpyHeader parse_npy_header(std::string_view text);
+
+}  // namespace tonnage::io

@@ -1,0 +1,103 @@
+#include "transfer/write.hpp"
+
+#include <algorithm>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "core/sizes.hpp"
+#include "cpu/workers.hpp"
+#include "transfer/pipeline.hpp"
+
+namespace tonnage::transfer {
+namespace {
+
+/// With `max_width`, this bounds a job's memory.
+constexpr std::size_t window_bytes = detail::mib;
+constexpr std::size_t max_width = 16;
+
+/// A range of one file that one thread fills. None crosses a multiple of `window_bytes`.
+struct Window {
+  const cpu::NewFile* file;
+  std::uint64_t offset;
+  std::size_t bytes = 0;
+  std::size_t first_segment = 0;
+  std::size_t segment_count = 0;
+};
+
+struct Windows {
+  std::vector<Window> windows;
+  std::vector<Segment> segments;
+};
+
+Windows cut_into_windows(std::span<const Write> writes) {
+  Windows cut;
+  auto& [windows, segments] = cut;
+  for (std::size_t index = 0; index < writes.size(); ++index) {
+    const Write& write = writes[index];
+    const std::size_t element = element_size(write.dtype);
+    for (std::size_t first = 0; first < write.size; first += segments.back().size) {
+      const std::uint64_t offset = write.offset + first * element;
+      if (offset % window_bytes == 0 || windows.empty() || windows.back().file != write.file ||
+          windows.back().offset + windows.back().bytes != offset) {
+        windows.push_back({write.file, offset, 0, segments.size(), 0});
+      }
+      const std::size_t size =
+          std::min(write.size - first, (window_bytes - offset % window_bytes) / element);
+      segments.push_back({index, first, size, windows.back().bytes});
+      windows.back().bytes += size * element;
+      ++windows.back().segment_count;
+    }
+  }
+  return cut;
+}
+
+/// The host must see the values as they were, so it is the one to convert them.
+void download_watched(const Span& dst, const Span& src, cpu::OverflowWatch* watch) {
+  const std::size_t step = std::min(src.size(), window_bytes / element_size(src.dtype()));
+  const auto buffer = std::make_unique_for_overwrite<std::byte[]>(
+      step * element_size(src.dtype()));  // NOLINT(*-c-arrays)
+  for (std::size_t done = 0; done < src.size(); done += step) {
+    const Span raw(buffer.get(), std::min(step, src.size() - done), src.dtype());
+    download(std::array{SpanPair{raw, src.subspan(done, raw.size())}}, src.device().index());
+    Source(raw, watch).read(dst.subspan(done, raw.size()), 0, cpu::Stores::cached);
+  }
+}
+
+void fill_window(std::byte* window, std::span<const Write> writes,
+                 std::span<const Segment> segments) {
+  std::map<int, std::vector<SpanPair>> by_gpu;
+  for (const Segment& segment : segments) {
+    const Write& write = writes[segment.piece];
+    const Span dst(window + segment.offset, segment.size, write.dtype);
+    const Span* const memory = write.src.memory();
+    if (memory == nullptr || !memory->device().is_cuda()) {
+      write.src.read(dst, segment.first, cpu::Stores::cached);
+    } else if (const Span src = memory->subspan(segment.first, segment.size);
+               write.src.watch() != nullptr) {
+      download_watched(dst, src, write.src.watch());
+    } else {
+      by_gpu[src.device().index()].push_back({dst, src});
+    }
+  }
+  for (const auto& [gpu, pairs] : by_gpu) {
+    download(pairs, gpu);
+  }
+}
+
+}  // namespace
+
+void write(std::span<const Write> writes, Meter* meter) {
+  const Windows cut = cut_into_windows(writes);
+  static const std::size_t width = getenv("WIDTH") ? atoi(getenv("WIDTH")) : max_width;  // KNOB
+  cpu::parallel_for(cut.windows.size(), width, [&](std::size_t index) {
+    const Window& window = cut.windows[index];
+    const auto segments =
+        std::span(cut.segments).subspan(window.first_segment, window.segment_count);
+    window.file->write(window.offset, window.bytes,
+                       [&](std::byte* data) { fill_window(data, writes, segments); });
+    count(meter, writes, segments);
+  });
+}
+
+}  // namespace tonnage::transfer
