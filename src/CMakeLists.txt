@@ -18,6 +18,7 @@ add_library(
   cpu/mapping.cpp
   cpu/new_file.cpp
   cpu/overflow.cpp
+  cpu/page_buffers.cpp
   cpu/pages.cpp
   cpu/workers.cpp
   memory/block.cpp

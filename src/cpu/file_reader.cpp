@@ -39,9 +39,9 @@ bool is_cold(const File& file) {
 
 }  // namespace
 
-FileReader::FileReader(const File& file, std::size_t bytes, bool direct_if_cold)
-    : file_(file), cold_(bytes >= 4 * mib && is_cold(file)) {
-  if (cold_ && direct_if_cold) {
+FileReader::FileReader(const File& file, std::size_t bytes, PageBuffers* direct)
+    : file_(file), cold_(bytes >= 4 * mib && is_cold(file)), buffers_(direct) {
+  if (cold_ && direct != nullptr) {
     // By its descriptor, as the name may be another file's by now. Not every file system can.
     detail::attempt([&] {
       direct_.emplace(fmt::format("/proc/self/fd/{}", file.descriptor()), O_RDONLY | O_DIRECT);
@@ -59,6 +59,7 @@ bool FileReader::is_direct(std::size_t bytes) const { return direct_ && bytes >=
 
 std::byte* FileReader::read_direct(std::byte* buffer, std::size_t bytes,
                                    std::uint64_t offset) const {
+  constexpr std::size_t alignment = 4 * kib;
   const std::size_t lead = offset % alignment;
   const ssize_t got =
       pread(direct_->descriptor(), buffer, detail::round_up(lead + bytes, alignment),

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "cpu/file.hpp"
+#include "cpu/page_buffers.hpp"
 
 namespace tonnage::cpu {
 
@@ -10,11 +11,9 @@ namespace tonnage::cpu {
 /// the page cache.
 class FileReader {
  public:
-  /// Of the buffers for `read_direct`, which also have this much to spare at both ends.
-  static constexpr std::size_t alignment = 4096;
-
-  /// The job reads `bytes` in all. The caller keeps `file` open.
-  FileReader(const File& file, std::size_t bytes, bool direct_if_cold);
+  /// The job reads `bytes` in all. Given `direct` buffers, it reads a cold file past the page
+  /// cache. The caller keeps them and `file` alive.
+  FileReader(const File& file, std::size_t bytes, PageBuffers* direct);
 
   const File& file() const { return file_; }
   /// The size of read that is fastest.
@@ -23,12 +22,15 @@ class FileReader {
   std::size_t gap_bytes() const;
   bool is_direct(std::size_t bytes) const;
 
-  /// For a size that `is_direct`. Returns where in `buffer` the bytes lie.
+  // These two are for a size that `is_direct`.
+  PageBuffers& direct_buffers() const { return *buffers_; }
+  /// Reads at most a step, and returns where in `buffer` the bytes lie.
   std::byte* read_direct(std::byte* buffer, std::size_t bytes, std::uint64_t offset) const;
 
  private:
   const File& file_;
   bool cold_;
+  PageBuffers* buffers_;
   std::optional<File> direct_;
 };
 

@@ -15,6 +15,7 @@
 
 #include "core/sizes.hpp"
 #include "cpu/file.hpp"
+#include "cpu/pages.hpp"
 
 namespace tonnage::cpu {
 namespace {
@@ -28,6 +29,23 @@ std::string hidden_entry() {
 }
 
 std::string path_of(int descriptor) { return fmt::format("/proc/self/fd/{}", descriptor); }
+
+/// Backs a range of a tmpfs file with one huge page and maps it, or returns null. Plain writes to
+/// a file take turns, and spend most of their time on making small pages.
+Page map_huge_page(int descriptor, std::uint64_t offset) {
+  using detail::page_bytes;
+  constexpr int populate_write = 23;  // MADV_POPULATE_WRITE, from Linux 5.14.
+  constexpr int collapse = 25;        // MADV_COLLAPSE, from Linux 6.1.
+  Page page(reserve_pages(page_bytes));
+  // Only a range that has a page can be collapsed. Populating reports what would be a SIGBUS.
+  const bool ready = page &&
+                     mmap(page.get(), page_bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED,
+                          descriptor, static_cast<off_t>(offset)) == page.get() &&
+                     madvise(page.get(), 1, populate_write) == 0 &&
+                     madvise(page.get(), page_bytes, collapse) == 0 &&
+                     madvise(page.get(), page_bytes, populate_write) == 0;
+  return ready ? std::move(page) : nullptr;
+}
 
 /// Makes a system call again for as long as signals interrupt it.
 template <class Call>
@@ -154,24 +172,18 @@ void NewFile::set_size(std::uint64_t size) {
 
 void NewFile::write(std::uint64_t offset, std::size_t bytes,
                     const std::function<void(std::byte*)>& fill) const {
-  static const int knob = getenv("KNOB") ? atoi(getenv("KNOB")) : 0;  // KNOB
-  if (in_memory_ && (knob & 1) && bytes >= 256 * detail::kib) {
-    const std::size_t lead = offset % 4096;
-    void* const m =
-        mmap(nullptr, lead + bytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor_, offset - lead);
-    check(m != MAP_FAILED, "map");
-    check(madvise(m, lead + bytes, (knob & 4) ? MADV_POPULATE_READ : MADV_POPULATE_WRITE) == 0,
-          "populate");
-    fill(static_cast<std::byte*>(m) + lead);
-    munmap(m, lead + bytes);
-    return;
+  if (in_memory_ && bytes == detail::page_bytes && offset % bytes == 0) {
+    if (const Page page = map_huge_page(descriptor_, offset)) {
+      fill(page.get());
+      return;
+    }
   }
   const std::size_t lead = offset % alignof(std::max_align_t);
   const auto buffer =
       std::make_unique_for_overwrite<std::byte[]>(lead + bytes);  // NOLINT(*-c-arrays)
   fill(buffer.get() + lead);
   write(offset, {reinterpret_cast<const char*>(buffer.get() + lead), bytes});
-  if (!in_memory_ && !(knob & 2) && bytes >= large_write) {
+  if (!in_memory_ && bytes >= large_write) {
     // Only a hint that the disk may start now. `sync` reports what fails.
     static_cast<void>(sync_file_range(descriptor_, static_cast<off_t>(offset),
                                       static_cast<off_t>(bytes), SYNC_FILE_RANGE_WRITE));

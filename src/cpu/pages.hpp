@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 
 #include "core/sizes.hpp"
 
@@ -24,5 +25,12 @@ std::size_t memory_bytes();
 bool addresses_are_limited();
 
 void unmap_pages(void* data, std::size_t bytes) noexcept;
+
+struct UnmapPage {
+  void operator()(std::byte* data) const noexcept { unmap_pages(data, detail::page_bytes); }
+};
+
+/// The addresses of one huge page.
+using Page = std::unique_ptr<std::byte, UnmapPage>;
 
 }  // namespace tonnage::cpu

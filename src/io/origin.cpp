@@ -25,7 +25,7 @@ std::size_t elements_in(const TensorInfo& tensor, const std::optional<Slice>& sl
 Readers::Readers(const Contents& contents, std::span<const std::size_t> bytes, bool direct_if_cold)
     : contents_(contents) {
   for (std::size_t file = 0; file < bytes.size(); ++file) {
-    readers_.emplace_back(contents.files[file], bytes[file], direct_if_cold);
+    readers_.emplace_back(contents.files[file], bytes[file], direct_if_cold ? &buffers_ : nullptr);
   }
 }
 

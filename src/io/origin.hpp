@@ -30,6 +30,7 @@ class Readers {
 
  private:
   const Contents& contents_;
+  cpu::PageBuffers buffers_;
   std::deque<cpu::FileReader> readers_;
 };
 

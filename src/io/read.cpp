@@ -1,9 +1,8 @@
 #include "io/read.hpp"
 
-#include <unistd.h>
-
 #include <algorithm>
 
+#include "cpu/pages.hpp"
 #include "io/origin.hpp"
 #include "io/reporter.hpp"
 #include "transfer/transfer.hpp"
@@ -19,8 +18,7 @@ bool exceeds_memory(const Contents& contents) {
   for (const cpu::File& file : contents.files) {
     bytes += file.size();
   }
-  const long pages = sysconf(_SC_PHYS_PAGES);
-  return pages > 0 && bytes / getpagesize() > static_cast<std::uint64_t>(pages);
+  return bytes > cpu::memory_bytes();
 }
 
 void read_transposed(const Span& dst, const Origin& origin, transfer::Meter& meter) {

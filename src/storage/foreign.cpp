@@ -44,7 +44,7 @@ Storage load_range(const std::filesystem::path& path, const cpu::FileRange& rang
   detail::refuse_capture(options.stream, "a load from a file");
   const cpu::File file(path);
   Storage storage(cpu::size_within(file, range), range.dtype, options.device, options.stream);
-  const cpu::FileReader reader(file, storage.nbytes(), false);
+  const cpu::FileReader reader(file, storage.nbytes(), nullptr);
   const transfer::Piece piece{
       storage.span(), transfer::Source(transfer::InFile{&reader, range.offset, range.dtype})};
   transfer::follow(storage.device(), options.stream);

@@ -12,18 +12,16 @@ namespace {
 
 using cpu::FileReader;
 
-/// Memory that suits a direct read, made on first need.
+/// Memory that is made on first need.
 class Buffer {
  public:
   explicit Buffer(std::size_t bytes) : bytes_(bytes) {}
 
   std::byte* data() {
-    constexpr std::size_t alignment = FileReader::alignment;
     if (!memory_) {
-      memory_ = std::make_unique_for_overwrite<std::byte[]>(bytes_ +
-                                                            3 * alignment);  // NOLINT(*-c-arrays)
+      memory_ = std::make_unique_for_overwrite<std::byte[]>(bytes_);  // NOLINT(*-c-arrays)
     }
-    return memory_.get() + (0 - detail::address(memory_.get())) % alignment;
+    return memory_.get();
   }
 
  private:
@@ -116,12 +114,17 @@ void Source::read(const Span& dst, std::size_t first, cpu::Stores stores) const 
   const std::size_t step =
       in_place ? dst.size() : std::min(dst.size(), file.reader->step_bytes() / element);
   Buffer buffer(step * element);
+  std::optional<cpu::PageBuffers::Loan> loan;
+  if (direct) {
+    loan.emplace(file.reader->direct_buffers());
+  }
   for (std::size_t done = 0; done < dst.size(); done += step) {
     const std::size_t size = std::min(step, dst.size() - done);
-    std::byte* data = in_place ? static_cast<std::byte*>(dst.writable_data()) : buffer.data();
-    if (direct) {
-      data = read_direct(file, data, (first + done) * element, size * element);
+    std::byte* data = nullptr;
+    if (loan) {
+      data = read_direct(file, loan->data(), (first + done) * element, size * element);
     } else {
+      data = in_place ? static_cast<std::byte*>(dst.writable_data()) : buffer.data();
       read_raw(file, data, (first + done) * element, size * element);
     }
     const Span raw(data, size, file.dtype);
