@@ -20,12 +20,13 @@ Report inspect(const std::string& path) {
     bytes += tensor.nbytes;
   }
 
-  Report report{{{"file", path},
-                 {"bytes", bytes},
-                 {"metadata", checkpoint.metadata()},
-                 {"tensors", Json::array()}},
-                fmt::format("{}: {} tensors, {}\n", printable(path), checkpoint.tensors().size(),
-                            format_bytes(bytes))};
+  Report report{
+      {{"file", path},
+       {"bytes", bytes},
+       {"metadata", checkpoint.metadata()},
+       {"tensors", Json::array()}},
+      fmt::format("{}: {}, {}\n", printable(path),
+                  detail::count_of(checkpoint.tensors().size(), "tensor"), format_bytes(bytes))};
   for (const auto& [key, value] : checkpoint.metadata()) {
     report.text += fmt::format("metadata {}: {}\n", printable(key), printable(value));
   }

@@ -86,12 +86,15 @@ int run(int argc, char** argv) {
 
   std::string out;
   SaveOptions saving;
+  bool force = false;
   CLI::App* const converting = verb("convert", "Stream one checkpoint into another",
-                                    [&] { return convert(path, out, saving); });
+                                    [&] { return convert(path, out, saving, force); });
   converting->add_option("IN", path, checkpoint)->required();
   converting->add_option("OUT", out, "A .safetensors or .npy file, or a folder; may be IN")
       ->required();
   add_conversion_options(*converting, saving);
+  converting->add_flag("--force", force,
+                       "Replace IN even if values overflow or a --keep matches nothing");
   converting
       ->add_option_function<std::size_t>(
           "--shard-size",

@@ -16,10 +16,8 @@ void print_notes(const Job& job, const io::Conversion& conversion) {
   const auto any_tensor = [&](const auto& holds) {
     return std::any_of(job.checkpoint.tensors().begin(), job.checkpoint.tensors().end(), holds);
   };
-  for (const std::string& pattern : job.keep) {
-    if (!any_tensor([&](const TensorInfo& tensor) { return io::matches(pattern, tensor.name); })) {
-      note(fmt::format("--keep {} matches no tensor", detail::quote(pattern)));
-    }
+  for (const std::string& mistake : unmatched_patterns(job.checkpoint, job.keep)) {
+    note(mistake);
   }
   const auto is_fp8 = [](const TensorInfo& tensor) {
     return tensor.opaque ||
@@ -41,6 +39,18 @@ void print_notes(const Job& job, const io::Conversion& conversion) {
 }
 
 }  // namespace
+
+std::vector<std::string> unmatched_patterns(const Checkpoint& checkpoint,
+                                            const std::vector<std::string>& keep) {
+  std::vector<std::string> mistakes;
+  for (const std::string& pattern : keep) {
+    if (std::none_of(checkpoint.tensors().begin(), checkpoint.tensors().end(),
+                     [&](const TensorInfo& tensor) { return io::matches(pattern, tensor.name); })) {
+      mistakes.push_back(fmt::format("--keep {} matches no tensor", detail::quote(pattern)));
+    }
+  }
+  return mistakes;
+}
 
 Report tally(const Job& job, const std::string& file, std::string_view where) {
   using detail::format_bytes;
@@ -67,8 +77,8 @@ Report tally(const Job& job, const std::string& file, std::string_view where) {
        {"bytes", bytes},
        {"seconds", job.seconds},
        {"gb_per_second", speed}},
-      fmt::format("{}: {} tensors, {}{}{}\nread {} in {:.1f} ms: {:.2f} GB/s",
-                  detail::printable(file), count, format_bytes(bytes), where,
+      fmt::format("{}: {}, {}{}{}\nread {} in {:.1f} ms: {:.2f} GB/s", detail::printable(file),
+                  detail::count_of(count, "tensor"), format_bytes(bytes), where,
                   job.dtype ? fmt::format(", {} converted to {}", converted, name(*job.dtype)) : "",
                   format_bytes(bytes_read), 1e3 * job.seconds, speed)};
 }

@@ -23,7 +23,8 @@ struct ReplayOptions {
 Report info();
 Report inspect(const std::string& path);
 Report load(const std::string& path, LoadOptions options);
-Report convert(const std::string& in, const std::string& out, SaveOptions options);
+/// Unless forced, it doesn't replace its source with a result that looks like a mistake.
+Report convert(const std::string& in, const std::string& out, SaveOptions options, bool force);
 Report replay(const std::string& path, const ReplayOptions& options);
 /// `bytes` is the size of the wider side of each timed copy.
 Report bench(std::size_t bytes);

@@ -2,8 +2,10 @@
 # Checks format and lint of all tracked code. Usage: lint.sh BUILD_DIR
 set -euo pipefail
 build=$1
+# Earlier versions also search the system's headers, and take three times as long.
+tidy=${CLANG_TIDY:-clang-tidy-22}
 
-scripts/install_packages.sh git clang-format clang-tidy python3-venv
+scripts/install_packages.sh git clang-format "$tidy" python3-venv
 if [[ ! -x build/lint-venv/bin/mypy ]]; then
   echo "Installing with pip, into build/lint-venv: ruff mypy"
   python3 -m venv build/lint-venv
@@ -20,4 +22,4 @@ build/lint-venv/bin/mypy --strict benchmarks
 skipped='rivals/|consumer/'
 grep -q 'cuda/backend.cpp' "$build/compile_commands.json" || skipped+='|cuda/|benchmarks/'
 git ls-files '*.c' '*.cpp' | grep -Ev "$skipped" |
-  xargs -P "$(nproc)" -n 1 clang-tidy --quiet -p "$build" 2> >(grep -v 'warnings generated' >&2)
+  xargs -P "$(nproc)" -n 1 "$tidy" --quiet -p "$build" 2> >(grep -v 'warnings generated' >&2)

@@ -79,6 +79,7 @@ add_library(
   io/safetensors_header.cpp
   io/save.cpp
   io/shard_index.cpp
+  io/target.cpp
   c/allocators.cpp
   c/bridge.cpp
   c/checkpoint.cpp

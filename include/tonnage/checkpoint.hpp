@@ -37,7 +37,8 @@ struct TensorInfo {
 using Progress = std::function<bool(std::size_t done, std::size_t total)>;
 
 /// Hears of each tensor in which a float was too large for the float that it became. It runs on
-/// the calling thread once all data has moved, and before a save replaces anything.
+/// the calling thread once all data has moved, before the last call of Progress, and before a save
+/// replaces anything.
 using OverflowHandler = std::function<void(const std::string& name)>;
 
 struct LoadOptions {
@@ -56,7 +57,8 @@ struct LoadOptions {
   bool direct_io = false;
 };
 
-/// The indices from `begin` up to `end` on one axis, and all of the other axes.
+/// The indices from `begin` up to `end` on one axis, and all of the other axes. They are those of
+/// `TensorInfo::shape`, so they count bytes on the last axis of an opaque tensor.
 struct Slice {
   std::size_t axis = 0;
   std::size_t begin = 0;

@@ -316,7 +316,7 @@ typedef struct tn_read_options {
   int64_t direct_io;
 } tn_read_options;
 
-/* In the structs that you fill in, text with a length of 0 goes up to its first zero. */
+/* Text that you give with a length of 0 goes up to its first zero. */
 
 typedef struct tn_read_request {
   size_t struct_size;
@@ -360,7 +360,8 @@ tn_status tn_checkpoint_metadata(const tn_checkpoint* checkpoint, int64_t index,
 tn_status tn_checkpoint_load(const tn_checkpoint* checkpoint, const tn_load_options* options,
                              tn_storage** out, int64_t count);
 /* Gives the index of the tensor of that name. */
-tn_status tn_checkpoint_find(const tn_checkpoint* checkpoint, const char* name, int64_t* out);
+tn_status tn_checkpoint_find(const tn_checkpoint* checkpoint, const char* name, int64_t name_length,
+                             int64_t* out);
 tn_status tn_checkpoint_read(const tn_checkpoint* checkpoint, const tn_read_request* requests,
                              int64_t count, const tn_read_options* options);
 tn_status tn_checkpoint_save(const tn_checkpoint* checkpoint, const char* path,

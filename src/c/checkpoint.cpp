@@ -85,9 +85,11 @@ tn_status tn_checkpoint_load(const tn_checkpoint* checkpoint, const tn_load_opti
   });
 }
 
-tn_status tn_checkpoint_find(const tn_checkpoint* checkpoint, const char* name, int64_t* out) {
+tn_status tn_checkpoint_find(const tn_checkpoint* checkpoint, const char* name, int64_t name_length,
+                             int64_t* out) {
   return giving(out, [&] {
-    return &opened(checkpoint).tensor(required(name, "name")) - opened(checkpoint).tensors().data();
+    return &opened(checkpoint).tensor(to_text(name, name_length, "name")) -
+           opened(checkpoint).tensors().data();
   });
 }
 

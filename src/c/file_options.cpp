@@ -7,11 +7,6 @@
 namespace tonnage::c {
 namespace {
 
-std::string to_text(const char* text, std::int64_t length, const char* what) {
-  required(text, what);
-  return length == 0 ? std::string(text) : std::string(text, to_size(length, "a text's length"));
-}
-
 template <class Value>
 void add_once(std::map<std::string, Value>& entries, const std::string& key, Value value) {
   if (!entries.emplace(key, std::move(value)).second) {
@@ -51,6 +46,11 @@ Options with_conversion(const Given& given) {
 }
 
 }  // namespace
+
+std::string to_text(const char* text, std::int64_t length, const char* what) {
+  required(text, what);
+  return length == 0 ? std::string(text) : std::string(text, to_size(length, "a text's length"));
+}
 
 LoadOptions to_options(const tn_load_options* options) {
   const tn_load_options given = read_options(options);

@@ -5,6 +5,8 @@
 
 namespace tonnage::c {
 
+std::string to_text(const char* text, std::int64_t length, const char* what);
+
 LoadOptions to_options(const tn_load_options* options);
 ReadOptions to_options(const tn_read_options* options);
 SaveOptions to_options(const tn_save_options* options);

@@ -14,6 +14,9 @@ std::string printable(std::string_view text);
 /// Printable, in double quotes, and cut short if it is very long.
 std::string quote(std::string_view text);
 
+/// Such as "1 tensor" or "2 tensors".
+std::string count_of(std::size_t count, std::string_view noun);
+
 /// Such as "512 B" or "4.0 GiB".
 std::string format_bytes(std::size_t bytes);
 

@@ -11,6 +11,7 @@
 #include <cerrno>
 #include <memory>
 #include <random>
+#include <thread>
 #include <tonnage/error.hpp>
 
 #include "core/sizes.hpp"
@@ -101,14 +102,24 @@ void Folder::sync() const {
   }
 }
 
-void Folder::lock() const {
-  uninterrupted([&] { return flock(descriptor_, LOCK_EX); });
+void Folder::lock(const std::function<void()>& waiting) const {
+  using namespace std::chrono_literals;
+  const auto limit = std::chrono::steady_clock::now() + 30s;
+  while (flock(descriptor_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    if (std::chrono::steady_clock::now() > limit) {
+      throw SystemError(name_of(".") + ": another program has held this folder's flock for 30 s",
+                        EWOULDBLOCK);
+    }
+    waiting();
+    std::this_thread::sleep_for(2ms);
+  }
 }
 
 // Delegating makes the destructor run if the body throws.
-NewFile::NewFile(const Folder& folder, const std::string& like, std::uint64_t size)
+NewFile::NewFile(const Folder& folder, const std::string& entry, const std::string& like,
+                 std::uint64_t size)
     : NewFile(folder) {
-  name_ = folder.name_of(like);
+  name_ = folder.name_of(entry);
   create();
   take_permissions(like);
   set_size(size);

@@ -29,8 +29,9 @@ class Folder {
   void remove(const std::string& entry) const;
   /// Returns when the changes to its names are on the disk.
   void sync() const;
-  /// Waits for other holders, where the file system has locks, and holds until destroyed.
-  void lock() const;
+  /// Holds `flock` until destroyed, where the file system has locks. Waits some seconds for
+  /// another holder, and calls `waiting` often meanwhile.
+  void lock(const std::function<void()>& waiting) const;
 
  private:
   std::filesystem::path path_;
@@ -41,8 +42,9 @@ class Folder {
 /// name, a kill leaves a hidden one. All its calls throw SystemError.
 class NewFile {
  public:
-  /// Takes the permissions of the entry `like`, if that exists, and its name for messages.
-  NewFile(const Folder& folder, const std::string& like, std::uint64_t size);
+  /// Messages call it `entry`. It takes the permissions of the entry `like`, if that exists.
+  NewFile(const Folder& folder, const std::string& entry, const std::string& like,
+          std::uint64_t size);
   NewFile(const NewFile&) = delete;
   NewFile& operator=(const NewFile&) = delete;
   ~NewFile();

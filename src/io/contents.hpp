@@ -3,13 +3,13 @@
 
 #include <cstdint>
 #include <deque>
-#include <filesystem>
 #include <map>
 #include <string>
 #include <tonnage/checkpoint.hpp>
 #include <vector>
 
 #include "cpu/file.hpp"
+#include "io/locate.hpp"
 
 namespace tonnage::io {
 
@@ -30,9 +30,8 @@ struct Listing {
 
 /// Of all the files.
 struct Contents : Listing {
-  std::string name;                 // The path, fit for a message.
-  std::filesystem::path opened_as;  // Absolute.
-  std::filesystem::path index;      // Absolute, or empty for a single file.
+  std::string name;  // The path, fit for a message.
+  Location location;
   std::deque<cpu::File> files;
   std::map<std::string, std::size_t, std::less<>> numbers;
 

@@ -1,6 +1,5 @@
 #include "io/destination.hpp"
 
-#include <fmt/format.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -10,71 +9,8 @@
 #include "io/shard_index.hpp"
 
 namespace tonnage::io {
-namespace {
 
 namespace fs = std::filesystem;
-
-/// For an index that is named with no size of shard.
-constexpr std::size_t default_shard_bytes = 5'000'000'000;
-
-bool is_same(const fs::path& a, const fs::path& b) {
-  std::error_code ignored;
-  return fs::equivalent(a, b, ignored) || a == fs::absolute(b, ignored);
-}
-
-/// A rename would replace the device itself, or a link such as /dev/stdout.
-void refuse_special(const fs::path& path) {
-  std::error_code ignored;
-  if (fs::is_directory(path, ignored)) {
-    throw SystemError(cpu::checked_name(path), EISDIR);
-  }
-  if (fs::is_other(path, ignored) ||
-      fs::read_symlink(path, ignored).native().starts_with("/proc/")) {
-    throw ValueError(fmt::format("{}: is a pipe or a device; a save needs a file's name",
-                                 cpu::checked_name(path)));
-  }
-}
-
-}  // namespace
-
-Target choose_target(const fs::path& path, std::optional<std::size_t> shard_bytes,
-                     const Contents* source) {
-  const std::string name = cpu::checked_name(path);
-  const auto refuse = [&](std::string_view cause) {
-    throw ValueError(fmt::format("{}: {}", name, cause));
-  };
-  if (path.empty()) {
-    throw ValueError("the path to save to is empty");
-  }
-  if (shard_bytes == 0) {
-    refuse("a shard can't be 0 bytes");
-  }
-  Target target{path.parent_path(), path.filename(), path.extension() == ".npy", shard_bytes};
-  std::error_code ignored;
-  if (fs::is_directory(path, ignored) || target.entry.empty()) {
-    target = {path, std::string(usual_name), false, shard_bytes, true};
-  } else if (target.entry.ends_with(index_suffix) && target.entry != index_suffix) {
-    target.entry.resize(target.entry.size() - index_suffix.size());
-    target.shard_bytes = shard_bytes.value_or(default_shard_bytes);
-  } else if (shard_bytes && target.is_npy) {
-    refuse("a .npy file has no shards");
-  } else if (shard_bytes && !target.entry.ends_with(safetensors_suffix) && !is_foreign_name(path) &&
-             !fs::exists(path, ignored)) {
-    target = {path, std::string(usual_name), false, shard_bytes, true};
-  }
-  if (is_foreign_name(target.entry) || target.entry.ends_with(".json")) {
-    refuse("that name stands for another format; end it in .safetensors or .npy");
-  }
-  const fs::path file = target.folder / target.entry;
-  const fs::path index = fs::path(file).concat(index_suffix);
-  refuse_special(file);
-  if (target.shard_bytes) {
-    refuse_special(index);
-  }
-  target.keeps_index =
-      source != nullptr && is_same(source->index, index) && !is_same(source->opened_as, path);
-  return target;
-}
 
 Destination::MadeFolder::MadeFolder(const Target& target) {
   std::error_code error;
@@ -102,14 +38,15 @@ Destination::Destination(const Target& target)
   made_.sync();
   // A name that is too long fails here, before the work.
   folder_.has(target.shard_bytes ? shard_name(target.entry, 1, 1, 1) : target.entry);
-  std::error_code ignored;
-  const bool by_index = !folder_.has(target.entry) &&
-                        (target.shard_bytes || fs::exists(target.folder / index_, ignored));
-  replaced_ = by_index ? index_ : target.entry;
+  const std::vector<std::string> old = indexed_shards();
+  old_data_ = old.empty() || folder_.has(target.entry) ? target.entry : old.front();
+}
+
+cpu::NewFile& Destination::create(std::uint64_t size) {
+  return files_.emplace_back(folder_, target_.entry, old_data_, size);
 }
 
 std::vector<fs::path> Destination::commit(cpu::NewFile& file) {
-  folder_.lock();
   const std::vector<std::string> old =
       target_.keeps_index ? std::vector<std::string>() : indexed_shards();
   file.publish(target_.entry);
@@ -124,7 +61,6 @@ std::vector<fs::path> Destination::commit(cpu::NewFile& file) {
 }
 
 std::vector<fs::path> Destination::commit(std::vector<Shard> shards, std::size_t total_bytes) {
-  folder_.lock();
   const std::vector<std::string> old = indexed_shards();
   const std::vector<std::string> names = unused_names(shards.size(), old);
   Shards listed;
@@ -136,7 +72,7 @@ std::vector<fs::path> Destination::commit(std::vector<Shard> shards, std::size_t
   paths.push_back(target_.folder / index_);
   const std::string text =
       naming<ValueError>(folder_.name_of(index_), [&] { return index_text(listed, total_bytes); });
-  cpu::NewFile index(folder_, replaced_, text.size());
+  cpu::NewFile index(folder_, index_, folder_.has(index_) ? index_ : old_data_, text.size());
   index.write(0, text);
   index.sync();
   try {
@@ -156,16 +92,8 @@ std::vector<fs::path> Destination::commit(std::vector<Shard> shards, std::size_t
   return paths;
 }
 
-/// An index that is missing or damaged lists none.
 std::vector<std::string> Destination::indexed_shards() const {
-  std::vector<std::string> entries;
-  detail::attempt([&] {
-    const ShardIndex index = read_index(cpu::File(target_.folder / index_));
-    for (const auto& [shard, tensors] : index.shards) {
-      entries.push_back(shard);
-    }
-  });
-  return entries;
+  return shards_listed_in(target_.folder / index_);
 }
 
 std::vector<std::string> Destination::unused_names(std::size_t count,

@@ -1,32 +1,16 @@
 // Where a save goes, and how its files take the old checkpoint's place.
 #pragma once
 
+#include <deque>
 #include <filesystem>
-#include <optional>
+#include <functional>
 #include <string>
 #include <vector>
 
 #include "cpu/new_file.hpp"
-#include "io/contents.hpp"
+#include "io/target.hpp"
 
 namespace tonnage::io {
-
-/// What a save's path and options ask for.
-struct Target {
-  std::filesystem::path folder;
-  /// Of the single file, or of the index without its suffix.
-  std::string entry;
-  bool is_npy = false;
-  std::optional<std::size_t> shard_bytes{};
-  /// Whether the folder is to be made, if it is missing.
-  bool makes_folder = false;
-  /// Set where shards are joined into a file beside them, which leaves them be.
-  bool keeps_index = false;
-};
-
-/// `source` is the checkpoint that is being saved, or null. Throws ValueError.
-Target choose_target(const std::filesystem::path& path, std::optional<std::size_t> shard_bytes,
-                     const Contents* source);
 
 struct Shard {
   cpu::NewFile* file;
@@ -38,11 +22,12 @@ class Destination {
  public:
   explicit Destination(const Target& target);
 
-  const cpu::Folder& folder() const { return folder_; }
-  /// The entry by which the old checkpoint opens, or else the new one will.
-  const std::string& replaced() const { return replaced_; }
+  /// A file for data, with the old data's permissions, that lives as long as this.
+  cpu::NewFile& create(std::uint64_t size);
+  /// Takes turns with other saves to the folder, and calls `waiting` while it can't.
+  void lock(const std::function<void()>& waiting) const { folder_.lock(waiting); }
 
-  // Both take files that are on the disk, and return their paths. At each step in between, the
+  // Both need the lock, take files that are on the disk, and return their paths. At each step, the
   // target opens as either the old checkpoint or the new.
   std::vector<std::filesystem::path> commit(cpu::NewFile& file);
   std::vector<std::filesystem::path> commit(std::vector<Shard> shards, std::size_t total_bytes);
@@ -70,7 +55,8 @@ class Destination {
   std::string index_;
   MadeFolder made_;
   cpu::Folder folder_;
-  std::string replaced_;
+  std::string old_data_;  // The old single file, or an old shard.
+  std::deque<cpu::NewFile> files_;
 };
 
 }  // namespace tonnage::io

@@ -8,7 +8,26 @@
 
 namespace tonnage::io {
 
-void JsonReader::read(std::string_view text) {
+namespace {
+
+/// For its error message, the parser would spell out each of these in eight bytes.
+void blank_line_breaks(std::string& text) {
+  bool in_string = false;
+  for (std::size_t at = 0; at < text.size(); ++at) {
+    if (in_string && text[at] == '\\') {
+      ++at;
+    } else if (text[at] == '"') {
+      in_string = !in_string;
+    } else if (!in_string && (text[at] == '\n' || text[at] == '\r' || text[at] == '\t')) {
+      text[at] = ' ';
+    }
+  }
+}
+
+}  // namespace
+
+void JsonReader::read(std::string text) {
+  blank_line_breaks(text);
   size_ = text.size();
   if (const std::size_t nul = text.find('\0'); nul != std::string_view::npos) {
     refuse_syntax(nul);  // The parser would take it for the end.

@@ -16,7 +16,7 @@ class JsonReader : public nlohmann::json_sax<nlohmann::json> {
   explicit JsonReader(std::string_view what) : what_(what) {}
 
   /// Throws FormatError.
-  void read(std::string_view text);
+  void read(std::string text);
 
   bool end_object() final { return ascend(); }
   bool end_array() final { return ascend(); }

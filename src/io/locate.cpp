@@ -88,6 +88,11 @@ fs::path checkpoint_in(const fs::path& folder) {
       })) {
     return file_or_its_index(folder / index->substr(0, index->size() - index_suffix.size()));
   }
+  if (const auto variant = sole(folder, entries, [](const std::string& entry) {
+        return entry.find(".safetensors.index.") != std::string::npos && entry.ends_with(".json");
+      })) {
+    return folder / *variant;  // Such as model.safetensors.index.fp16.json.
+  }
   if (const auto shard = std::find_if(entries.begin(), entries.end(), is_shard);
       shard != entries.end()) {
     refuse_folder(folder, fmt::format("the shard {}, but no index; is the download complete?",
@@ -109,6 +114,16 @@ fs::path checkpoint_in(const fs::path& folder) {
 
 }  // namespace
 
+Location::Location(const fs::path& path, const fs::path& located) {
+  std::error_code ignored;  // Opening the path names the cause.
+  given = fs::absolute(path, ignored);
+  found = fs::absolute(located, ignored);
+}
+
+bool is_hub_cache(const fs::path& path) {
+  return is_folder(path / "snapshots") && (is_folder(path / "blobs") || is_folder(path / "refs"));
+}
+
 fs::path locate(const fs::path& path) {
   if (!is_folder(path)) {
     return file_or_its_index(path);
@@ -116,9 +131,8 @@ fs::path locate(const fs::path& path) {
   const auto usual_in = [](const fs::path& folder) {
     return file_or_its_index(folder / usual_name);
   };
-  const bool is_cache = !is_there(usual_in(path)) && is_folder(path / "snapshots") &&
-                        (is_folder(path / "blobs") || is_folder(path / "refs"));
-  const fs::path folder = is_cache ? current_snapshot(path) : path;
+  const fs::path folder =
+      is_hub_cache(path) && !is_there(usual_in(path)) ? current_snapshot(path) : path;
   return is_there(usual_in(folder)) ? usual_in(folder) : checkpoint_in(folder);
 }
 

@@ -14,26 +14,17 @@ namespace {
 
 namespace fs = std::filesystem;
 
-fs::path absolute_path(const fs::path& path) {
-  std::error_code ignored;  // Opening the path names the cause.
-  return fs::absolute(path, ignored);
-}
-
-Contents open_file(const fs::path& path) {
-  Contents contents;
+void add_file(Contents& contents, const fs::path& path) {
   const cpu::File& file = contents.files.emplace_back(path);
   contents.name = file.name();
   const bool is_npy = path.extension() == ".npy" || first_bytes(file).starts_with(npy_magic);
   contents.add(is_npy ? read_npy(file, path.stem()) : read_safetensors(file));
-  return contents;
 }
 
 /// Tensors that a shard holds and the index doesn't list are part of the checkpoint too.
-Contents open_shards(const cpu::File& index_file, const fs::path& path) {
+void add_shards(Contents& contents, const cpu::File& index_file, const fs::path& path) {
   ShardIndex index = read_index(index_file);
-  Contents contents;
   contents.name = index_file.name();
-  contents.index = absolute_path(path);
   for (const auto& [shard, names] : index.shards) {
     try {
       contents.files.emplace_back(path.parent_path() / shard);
@@ -53,20 +44,22 @@ Contents open_shards(const cpu::File& index_file, const fs::path& path) {
     }
   }
   contents.metadata.merge(index.metadata);
-  return contents;
 }
 
-/// Starts again if a save replaces the index meanwhile, and so removes its shards.
+/// Starts again if a save may have replaced the checkpoint meanwhile, and removed its files.
 Contents open_current(const fs::path& given) {
   for (int tries_left = 8;; --tries_left) {
-    const fs::path path = locate(given);
-    if (path.extension() != ".json") {
-      return open_file(path);
-    }
-    const cpu::File index(path);
-    const auto is_last_try = [&] { return tries_left == 0 || !index.is_removed(); };
+    Contents contents;
+    std::optional<cpu::File> index;
+    const auto is_last_try = [&] {
+      return tries_left == 0 || (index ? !index->is_removed() : !contents.files.empty());
+    };
     try {
-      if (Contents contents = open_shards(index, path); is_last_try()) {
+      const fs::path path = locate(given);
+      contents.location = {given, path};
+      path.extension() == ".json" ? add_shards(contents, index.emplace(path), path)
+                                  : add_file(contents, path);
+      if (is_last_try()) {
         return contents;
       }
     } catch (const Error&) {
@@ -80,10 +73,12 @@ Contents open_current(const fs::path& given) {
 }  // namespace
 
 Contents open_checkpoint(const fs::path& path) {
-  cpu::checked_name(path);
-  Contents contents = open_current(path);
-  contents.opened_as = absolute_path(path);
-  return contents;
+  const std::string name = cpu::checked_name(path);
+  try {
+    return open_current(path);
+  } catch (const std::bad_alloc&) {
+    throw OutOfMemoryError(name + ": the host has too little memory for its header");
+  }
 }
 
 }  // namespace tonnage::io

@@ -19,7 +19,7 @@ void Reporter::finish() const {
       on_overflow_(tensor.name);
     }
   }
-  report(total_);
+  report_all();
 }
 
 void Reporter::report(std::size_t done) const {

@@ -23,10 +23,11 @@ class Reporter {
   /// must pass, or null.
   cpu::OverflowWatch* expect(const TensorInfo& tensor, std::size_t size, DType to);
 
-  // These three throw CancelledError, or whatever a callback throws.
+  // These throw CancelledError, or whatever a callback throws.
   void start() const { report(0); }
   transfer::Meter& meter() { return meter_; }
   void finish() const;
+  void report_all() const { report(total_); }
 
  private:
   struct Watched {

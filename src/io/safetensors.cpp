@@ -34,7 +34,7 @@ std::size_t header_length(std::string_view start, std::uint64_t file_size) {
   std::uint64_t length = 0;
   std::memcpy(&length, start.data(), length_bytes);
   if (length > max_header_bytes) {
-    if (start.substr(length_bytes, 1) != "{") {
+    if (length > UINT32_MAX || start.substr(length_bytes, 1) != "{") {
       refuse_other_format(start, "safetensors");
     }
     throw FormatError(fmt::format(
@@ -49,18 +49,18 @@ std::size_t header_length(std::string_view start, std::uint64_t file_size) {
 
 DType dtype_of_entry(const HeaderEntry& entry) {
   for (const DType dtype : all_dtypes) {
-    if (!entry.dtype->empty() && *entry.dtype == dtype_names.at(detail::row(dtype))) {
+    if (!entry.dtype.empty() && entry.dtype == dtype_names.at(detail::row(dtype))) {
       return dtype;
     }
   }
   throw FormatError(
-      fmt::format("tensor {} has the unknown dtype {}", quote(entry.name), quote(*entry.dtype)));
+      fmt::format("tensor {} has the unknown dtype {}", quote(entry.name), quote(entry.dtype)));
 }
 
 TensorInfo describe_opaque(const HeaderEntry& entry) {
-  TensorInfo tensor{entry.name, DType::uint8, {}, 0, Opaque{*entry.dtype, *entry.shape}};
+  TensorInfo tensor{entry.name, DType::uint8, {}, 0, Opaque{entry.dtype, entry.shape}};
   try {
-    tensor.shape = detail::byte_shape(*tensor.opaque);
+    tensor.shape = detail::byte_shape({entry.dtype, entry.shape});
   } catch (const ValueError& error) {
     throw FormatError(fmt::format("tensor {}: {}", quote(entry.name), error.what()));
   }
@@ -69,17 +69,10 @@ TensorInfo describe_opaque(const HeaderEntry& entry) {
 
 /// Checks an entry by itself.
 TensorInfo describe(const HeaderEntry& entry) {
-  for (const auto& [present, field] :
-       {std::pair{entry.dtype.has_value(), "dtype"}, std::pair{entry.shape.has_value(), "shape"},
-        std::pair{entry.data_offsets.has_value(), "data_offsets"}}) {
-    if (!present) {
-      throw FormatError(fmt::format("tensor {} has no \"{}\"", quote(entry.name), field));
-    }
-  }
-  TensorInfo tensor = detail::is_opaque_dtype(*entry.dtype)
+  TensorInfo tensor = detail::is_opaque_dtype(entry.dtype)
                           ? describe_opaque(entry)
-                          : TensorInfo{entry.name, dtype_of_entry(entry), *entry.shape};
-  const auto& offsets = *entry.data_offsets;
+                          : TensorInfo{entry.name, dtype_of_entry(entry), entry.shape};
+  const auto& offsets = entry.data_offsets;
   if (offsets.size() != 2 || offsets[0] > offsets[1] || offsets[1] > detail::max_bytes) {
     throw FormatError(fmt::format("tensor {}: data_offsets {} is not a range of a file",
                                   quote(entry.name), offsets));
@@ -88,7 +81,7 @@ TensorInfo describe(const HeaderEntry& entry) {
   if (tensor.nbytes != offsets[1] - offsets[0]) {
     throw FormatError(fmt::format(
         "tensor {}: shape {} of {} needs {} bytes, but its offsets hold {}", quote(entry.name),
-        *entry.shape, *entry.dtype, tensor.nbytes, offsets[1] - offsets[0]));
+        entry.shape, entry.dtype, tensor.nbytes, offsets[1] - offsets[0]));
   }
   return tensor;
 }
@@ -101,7 +94,7 @@ Listing lay_out(Header header, std::uint64_t data_start, std::uint64_t file_size
   std::uint64_t covered = data_start;
   for (const HeaderEntry& entry : header.entries) {
     TensorInfo tensor = describe(entry);
-    const std::uint64_t begin = data_start + entry.data_offsets->front();
+    const std::uint64_t begin = data_start + entry.data_offsets.front();
     const std::uint64_t end = begin + tensor.nbytes;
     if (end > file_size) {
       refuse_truncated("tensor " + quote(tensor.name), end, file_size);
@@ -146,9 +139,10 @@ std::string entry_text(const TensorInfo& tensor, std::size_t offset) {
 Listing read_safetensors(const cpu::File& file) {
   const std::string start = first_bytes(file);
   const std::size_t length = naming(file.name(), [&] { return header_length(start, file.size()); });
-  const std::string json = file.read_text(length_bytes, length);
-  return naming(file.name(),
-                [&] { return lay_out(parse_header(json), length_bytes + length, file.size()); });
+  std::string json = file.read_text(length_bytes, length);
+  return naming(file.name(), [&] {
+    return lay_out(parse_header(std::move(json)), length_bytes + length, file.size());
+  });
 }
 
 std::string safetensors_header(std::span<const TensorInfo* const> tensors,

@@ -2,8 +2,10 @@
 
 #include <fmt/format.h>
 
+#include <optional>
 #include <tonnage/error.hpp>
 #include <unordered_set>
+#include <utility>
 
 #include "core/text.hpp"
 #include "io/formats.hpp"
@@ -18,14 +20,18 @@ class HeaderReader final : public JsonReader {
  public:
   HeaderReader() : JsonReader("the header") {}
 
-  Header take() { return std::move(header_); }
+  Header take() {
+    finish_entry();
+    return std::move(header_);
+  }
 
   bool key(std::string& text) override {
     if (depth() == 1) {
-      name_ = std::move(text);
-      if (!names_.insert(name_).second) {
-        throw FormatError(fmt::format("the header has the name {} twice", quote(name_)));
+      if (!names_.insert(text).second) {
+        throw FormatError(fmt::format("the header has the name {} twice", quote(text)));
       }
+      finish_entry();
+      name_ = std::move(text);
     } else if (depth() == 2) {
       field_ = std::move(text);
     }
@@ -34,7 +40,7 @@ class HeaderReader final : public JsonReader {
 
   bool start_object(std::size_t /*size*/) override {
     if (place() == Place::tensor) {
-      header_.entries.push_back({name_});
+      in_entry_ = true;
     } else if (place() != Place::root && place() != Place::metadata) {
       other_value();
     }
@@ -52,7 +58,7 @@ class HeaderReader final : public JsonReader {
 
   bool string(std::string& text) override {
     if (place() == Place::dtype) {
-      set_once(header_.entries.back().dtype, std::move(text));
+      set_once(dtype_, std::move(text));
     } else if (place() != Place::metadata_value) {
       other_value();
     } else if (!header_.metadata.emplace(field_, std::move(text)).second) {
@@ -65,11 +71,12 @@ class HeaderReader final : public JsonReader {
     if (place() != Place::list_item) {
       return other_value();
     }
-    if (list()->size() == max_axes) {
+    std::vector<std::size_t>& numbers = required(list(), field_);
+    if (numbers.size() == max_axes) {
       throw FormatError(fmt::format("tensor {}: {} has more than {} numbers", quote(name_),
                                     quote(field_), max_axes));
     }
-    list()->push_back(value);
+    numbers.push_back(value);
     return true;
   }
 
@@ -123,8 +130,24 @@ class HeaderReader final : public JsonReader {
   }
 
   std::optional<std::vector<std::size_t>>& list() {
-    HeaderEntry& entry = header_.entries.back();
-    return field_ == "shape" ? entry.shape : entry.data_offsets;
+    return field_ == "shape" ? shape_ : data_offsets_;
+  }
+
+  void finish_entry() {
+    if (std::exchange(in_entry_, false)) {
+      header_.entries.push_back({name_, required(dtype_, "dtype"), required(shape_, "shape"),
+                                 required(data_offsets_, "data_offsets")});
+      dtype_.reset();
+      shape_ = data_offsets_ = std::nullopt;
+    }
+  }
+
+  template <class T>
+  T& required(std::optional<T>& field, std::string_view key) const {
+    if (!field) {
+      throw FormatError(fmt::format("tensor {} has no \"{}\"", quote(name_), key));
+    }
+    return *field;
   }
 
   template <class T>
@@ -139,17 +162,21 @@ class HeaderReader final : public JsonReader {
   std::unordered_set<std::string> names_;
   std::string name_;   // The latest key of the outer object.
   std::string field_;  // The latest key one level in.
+  bool in_entry_ = false;
+  std::optional<std::string> dtype_;
+  std::optional<std::vector<std::size_t>> shape_;
+  std::optional<std::vector<std::size_t>> data_offsets_;
 };
 
 }  // namespace
 
-Header parse_header(std::string_view json) {
+Header parse_header(std::string json) {
   HeaderReader reader;
   if (json.starts_with("\xEF")) {
     reader.refuse_syntax(
         0);  // The parser would skip a byte order mark, which the format doesn't allow.
   }
-  reader.read(json);
+  reader.read(std::move(json));
   return reader.take();
 }
 

@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <map>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -15,9 +14,9 @@ inline constexpr std::string_view metadata_key = "__metadata__";
 /// A tensor as the header states it, not yet checked for sense.
 struct HeaderEntry {
   std::string name;
-  std::optional<std::string> dtype{};
-  std::optional<std::vector<std::size_t>> shape{};
-  std::optional<std::vector<std::size_t>> data_offsets{};
+  std::string dtype;
+  std::vector<std::size_t> shape;
+  std::vector<std::size_t> data_offsets;
 };
 
 struct Header {
@@ -26,6 +25,6 @@ struct Header {
 };
 
 /// Throws FormatError. The messages don't name the file.
-Header parse_header(std::string_view json);
+Header parse_header(std::string json);
 
 }  // namespace tonnage::io

@@ -37,7 +37,7 @@ std::vector<TensorInfo> converted(std::span<const TensorInfo> tensors,
 
 std::vector<FilePlan> plan_files(std::span<const TensorInfo> tensors, const Target& target,
                                  const Metadata& metadata) {
-  if (target.is_npy && tensors.size() != 1) {
+  if (target.is_npy() && tensors.size() != 1) {
     throw ValueError(fmt::format("a .npy file holds one array, and there are {}", tensors.size()));
   }
   std::vector<FilePlan> plans(1);
@@ -59,7 +59,7 @@ std::vector<FilePlan> plan_files(std::span<const TensorInfo> tensors, const Targ
       return element_size(a->dtype) > element_size(b->dtype);
     });
     plan.header =
-        target.is_npy ? npy_header(tensors.front()) : safetensors_header(plan.tensors, metadata);
+        target.is_npy() ? npy_header(tensors.front()) : safetensors_header(plan.tensors, metadata);
   }
   return plans;
 }
@@ -83,8 +83,9 @@ std::vector<std::filesystem::path> save(const std::filesystem::path& path,
                                         std::span<const TensorInfo> tensors, const Origins& origins,
                                         const Contents* source, const SaveOptions& options) {
   const std::string name = cpu::checked_name(path);
-  const Target target = choose_target(path, options.shard_bytes, source);
-  if (target.is_npy && !options.metadata.empty()) {
+  const Target target =
+      choose_target(path, options.shard_bytes, source != nullptr ? &source->location : nullptr);
+  if (target.is_npy() && !options.metadata.empty()) {
     throw ValueError(name + ": a .npy file can't hold metadata");
   }
   Metadata metadata = options.metadata;
@@ -98,15 +99,14 @@ std::vector<std::filesystem::path> save(const std::filesystem::path& path,
 
   Destination destination(target);
   Reporter reporter(name + ": the save", options);
-  std::deque<cpu::NewFile> files;
+
   std::vector<Shard> shards;
   std::vector<Write> writes;
   std::vector<std::pair<Write, std::vector<transfer::Axis>>> transposed;
   std::size_t total_bytes = 0;
   for (const FilePlan& plan : plans) {
     std::uint64_t offset = plan.header.size();
-    cpu::NewFile& file =
-        files.emplace_back(destination.folder(), destination.replaced(), offset + plan.data_bytes);
+    cpu::NewFile& file = destination.create(offset + plan.data_bytes);
     file.write(0, plan.header);
     shards.push_back({&file, {}});
     for (const TensorInfo* tensor : plan.tensors) {
@@ -130,13 +130,14 @@ std::vector<std::filesystem::path> save(const std::filesystem::path& path,
   for (const auto& [write, axes] : transposed) {
     write_transposed(write, axes, reporter.meter());
   }
-  for (const cpu::NewFile& file : files) {
-    file.sync();
+  for (const Shard& shard : shards) {
+    shard.file->sync();
   }
   reporter.finish();
+  destination.lock([&] { reporter.report_all(); });
   // An index can't name a shard that has no tensor, and so would lose the metadata.
   return target.shard_bytes && !saved.empty() ? destination.commit(std::move(shards), total_bytes)
-                                              : destination.commit(files.front());
+                                              : destination.commit(*shards.front().file);
 }
 
 }  // namespace tonnage::io

@@ -8,6 +8,7 @@
 #include <climits>
 #include <unordered_set>
 
+#include "core/cleanup.hpp"
 #include "core/text.hpp"
 #include "io/formats.hpp"
 #include "io/json.hpp"
@@ -119,12 +120,23 @@ ShardIndex read_index(const cpu::File& file) {
     throw FormatError(fmt::format("{}: the index has {} bytes, over the limit of 100 MB",
                                   file.name(), file.size()));
   }
-  const std::string text = file.read_text(0, file.size());
+  std::string text = file.read_text(0, file.size());
   return naming(file.name(), [&] {
     IndexReader reader;
-    reader.read(text);
+    reader.read(std::move(text));
     return reader.take();
   });
+}
+
+std::vector<std::string> shards_listed_in(const std::filesystem::path& index) {
+  std::vector<std::string> entries;
+  detail::attempt([&] {
+    const ShardIndex contents = read_index(cpu::File(index));
+    for (const auto& [shard, tensors] : contents.shards) {
+      entries.push_back(shard);
+    }
+  });
+  return entries;
 }
 
 std::string index_text(const Shards& shards, std::size_t total_bytes) {

@@ -233,8 +233,8 @@ static void checkpoints_are_saved_and_read_in_slices(void) {
   int64_t index = -1;
   tn_tensor_info tensor = {.struct_size = sizeof tensor};
   tn_metadata kept = {.struct_size = sizeof kept};
-  FAILS(tn_checkpoint_find(checkpoint, "gone", &index), TN_ERROR_VALUE, "no tensor");
-  OK(tn_checkpoint_find(checkpoint, "packed", &index));
+  FAILS(tn_checkpoint_find(checkpoint, "gone", 0, &index), TN_ERROR_VALUE, "no tensor");
+  OK(tn_checkpoint_find(checkpoint, "packed!", 6, &index));
   OK(tn_checkpoint_tensor(checkpoint, index, &tensor));
   OK(tn_checkpoint_metadata(checkpoint, 0, &kept));
   CHECK(strcmp(tensor.opaque_dtype, "F4") == 0 && tensor.opaque_shape[0] == 32 &&

@@ -33,6 +33,13 @@ TEST_F(Command, InspectListsTensorsAndEscapesTheirNames) {
               testing::ContainsRegex(R"(w\\x1b\[2J +float32 +24 B +\[2, 3\])"));
 }
 
+TEST_F(Command, InspectEscapesUnicodeControlsAndNamesOpaqueDtypes) {
+  folder.write("f4",
+               safetensors_of({{std::string("a\xE2\x80") + "\xAE€", "F4", {2}, random_bytes(1)}}));
+  EXPECT_THAT(run("inspect f4").out,
+              testing::ContainsRegex(R"(1 tensor, .*a\\u202e€ +F4 +1 B +\[2\])"));
+}
+
 TEST_F(Command, LoadReportsWhatItDid) {
   const Json report = json("load --keep 'sc*' model --dtype bfloat16");
   EXPECT_EQ(report["tensors"], 3);
@@ -66,6 +73,12 @@ TEST_F(Command, ConvertWritesAFileOrShardsAndNamesOverflows) {
   EXPECT_EQ(report["overflowed"], Json::array());
   EXPECT_EQ(json("inspect parts")["metadata"], (Json{{"format", "pt"}}));
   EXPECT_EQ(json("load parts")["bytes"], 10);
+  const std::string source = read_file(folder.path() / "in");
+  expect_failure("convert in in --dtype float16",
+                 R"(overflowed in "big\x0a", so the source was not replaced)");
+  expect_failure("convert in in --dtype bfloat16 --keep typo", "matches no tensor");
+  EXPECT_EQ(read_file(folder.path() / "in"), source);
+  EXPECT_EQ(json("convert in in --dtype float16 --force")["overflowed"].size(), 1);
   expect_failure("convert in x --shard-size -1", "--shard-size");
   expect_failure("convert in x.npy", "x.npy: a .npy file holds one array");
 }

@@ -152,6 +152,7 @@ TEST_F(Safetensors, OtherFormatsAreNamed) {
   expect_refused("version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS");
   expect_refused("PK\x03\x04 and so on", "pickle");
   expect_refused("GGUF and so on", "GGUF");
+  expect_refused(std::string("GGUF\3\0\0\0{", 9), "GGUF");
   expect_refused("\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9", "pickle");
   expect_refused(std::string("\x01\xe1\xf5\x05\0\0\0\0{", 9),
                  "100000001 bytes, over the limit of 100 MB");
@@ -165,6 +166,7 @@ TEST_F(Safetensors, AMalformedHeaderIsRefusedWithItsCause) {
            {"", "not valid JSON"},
            {"{", "not valid JSON"},
            {"{} x", "not valid JSON"},
+           {"{\"\\\"\n\":{}}", "not valid JSON"},
            {std::string("{}\0x", 4), "not valid JSON"},
            {"\xEF\xBB\xBF{}", "not valid JSON"},
            {"{\"\xff\":1}", "UTF-8"},

@@ -6,6 +6,7 @@
 #include <csignal>
 #include <thread>
 
+#include "cpu/new_file.hpp"
 #include "support/child.hpp"
 #include "support/files.hpp"
 #include "support/storages.hpp"
@@ -112,6 +113,33 @@ TEST_F(Save, JoiningShardsIntoAFileBesideThemLeavesThem) {
   EXPECT_EQ(load(path).at("c").dtype(), DType::float16);
 }
 
+TEST_F(Save, OneShardNeverReplacesTheOthers) {
+  const auto files = save(path, model(1), {.shard_bytes = 1});
+  const Checkpoint shard(files[0]);
+  for (const fs::path& target : {path, folder.path(), files[1], files.back()}) {
+    EXPECT_THAT([&] { shard.save(target); }, fails_with<ValueError>("is one shard"));
+  }
+  EXPECT_THAT([&] { shard.save(files[0], {.shard_bytes = 1}); }, fails_with<ValueError>("a shard"));
+  shard.save(files[0], {.dtype = DType::float16});
+  EXPECT_EQ(value(), 1);
+}
+
+TEST_F(Save, OntoItsOwnFolderKeepsItsName) {
+  save(folder.path() / "adapter.safetensors", model(1));
+  Checkpoint(folder.path()).save(folder.path(), {.dtype = DType::float16});
+  EXPECT_THAT(folder.entries(), ElementsAre("adapter.safetensors"));
+  EXPECT_EQ(load(folder.path()).at("a").dtype(), DType::float16);
+}
+
+TEST_F(Save, CanBeCancelledWhileItWaitsForTheFolder) {
+  const cpu::Folder holder(folder.path());
+  holder.lock([] {});
+  int calls = 0;
+  EXPECT_THAT([&] { save(path, {}, {.progress = [&](auto...) { return ++calls < 5; }}); },
+              fails_with<CancelledError>("cancelled"));
+  EXPECT_THAT(folder.entries(), ElementsAre());
+}
+
 TEST_F(Save, OntoItsOwnSourceKeepsTheDataTheMetadataAndThePermissions) {
   save(path, model(7, 1'000'001), {.metadata = {{"kept", "1"}, {"changed", "2"}}});
   constexpr auto mode = fs::perms::owner_read | fs::perms::owner_write | fs::perms::group_read;
@@ -120,8 +148,9 @@ TEST_F(Save, OntoItsOwnSourceKeepsTheDataTheMetadataAndThePermissions) {
   old.save(
       path,
       {.metadata = {{"changed", "3"}}, .dtype = DType::bfloat16, .keep = {"b"}, .shard_bytes = 1});
-  Checkpoint(folder.path()).save(folder.path(), {.shard_bytes = 1});
-  Checkpoint(folder.path()).save(folder.path());
+  fs::permissions(folder.path() / "model.safetensors.index.json", fs::perms::all);
+  EXPECT_EQ(Checkpoint(folder.path()).save(folder.path()).size(), 2);  // A shard and its index.
+  Checkpoint(path).save(path);
   EXPECT_THAT(folder.entries(), ElementsAre("model.safetensors"));
   EXPECT_EQ(value(), 7);
   EXPECT_EQ(fs::status(path).permissions(), mode);
@@ -185,7 +214,8 @@ TEST_F(Save, AReaderSeesOneWholeCheckpointWhileOthersSave) {
   std::atomic<int> running = 2;
   const auto write = [&](float first) {
     for (int round = 0; round < 10; ++round) {
-      save(path, model(first + static_cast<float>(round)), {.shard_bytes = 1});
+      save(path, model(first + static_cast<float>(round)),
+           {.shard_bytes = round % 3 == 1 ? std::nullopt : std::optional<std::size_t>(1)});
     }
     --running;
   };

@@ -47,6 +47,7 @@ TEST_F(Shards, AHuggingFaceCacheOpensThroughItsLinks) {
   const fs::path snapshot = folder.write("snapshots/new/config.json", "{}").parent_path();
   fs::create_symlink("../../blobs/01", snapshot / "model.safetensors.index.json");
   fs::create_symlink("../../blobs/02", snapshot / "part.safetensors");
+  EXPECT_THAT([&] { save(folder.path(), {}); }, fails_with<ValueError>("Hugging Face cache"));
   for (const fs::path& way : {folder.path(), snapshot, snapshot / "model.safetensors.index.json"}) {
     EXPECT_THAT(load(way), ElementsAre(Key("a")));
   }
@@ -64,6 +65,9 @@ TEST_F(Shards, AFolderOpensOnlyIfItsCheckpointIsPlain) {
   expect_malformed(path, path, "2 candidates");
   folder.write("model-00001-of-00002.safetensors", holding("c"));
   expect_malformed(path, path, "but no index");
+  folder.write("model.safetensors.index.fp16.json",
+               R"({"weight_map":{"c":"model-00001-of-00002.safetensors"}})");
+  EXPECT_THAT(load(path), ElementsAre(Key("c")));
   folder.write("model.safetensors", holding("d"));
   EXPECT_THAT(load(path), ElementsAre(Key("d")));
 }
