@@ -40,7 +40,7 @@ const detail::EventState& outside_a_graph(const detail::EventState& event) {
         "this event was recorded during a CUDA graph capture; only a stream in that capture can "
         "wait for it");
   }
-  return event;
+  return event;  // NOLINT(*-const-ref-from-parameter)
 }
 
 int gpu_index(Device device) {

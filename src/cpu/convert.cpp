@@ -86,7 +86,8 @@ void for_each_run(const Span& span, const Visit& visit) {
   std::size_t left = span.nbytes();
   for (std::size_t bytes = span.run(0).nbytes();; bytes = std::min(left, row_bytes)) {
     visit(at, bytes);
-    if ((left -= bytes) == 0) {
+    left -= bytes;
+    if (left == 0) {
       return;
     }
     at += bytes + gap;

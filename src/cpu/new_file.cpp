@@ -9,11 +9,11 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <memory>
 #include <random>
 #include <thread>
 #include <tonnage/error.hpp>
 
+#include "core/scratch.hpp"
 #include "core/sizes.hpp"
 #include "cpu/file.hpp"
 #include "cpu/pages.hpp"
@@ -190,8 +190,7 @@ void NewFile::write(std::uint64_t offset, std::size_t bytes,
     }
   }
   const std::size_t lead = offset % alignof(std::max_align_t);
-  const auto buffer =
-      std::make_unique_for_overwrite<std::byte[]>(lead + bytes);  // NOLINT(*-c-arrays)
+  const auto buffer = detail::scratch(lead + bytes);
   fill(buffer.get() + lead);
   write(offset, {reinterpret_cast<const char*>(buffer.get() + lead), bytes});
   if (!in_memory_ && bytes >= large_write) {

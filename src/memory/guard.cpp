@@ -7,6 +7,7 @@
 #include <map>
 #include <mutex>
 #include <tonnage/wrappers.hpp>
+#include <utility>
 
 #include "core/cleanup.hpp"
 #include "core/sizes.hpp"
@@ -118,7 +119,8 @@ class Guard final : public AllocatorWrapper, public std::enable_shared_from_this
     } else {
       std::copy_n(band, band_bytes, bytes.begin());
     }
-    return std::count(bytes.begin(), bytes.end(), std::byte{band_value}) == band_bytes;
+    return std::cmp_equal(std::count(bytes.begin(), bytes.end(), std::byte{band_value}),
+                          band_bytes);
   }
 
   /// All work on the block is done.

@@ -39,14 +39,15 @@ void* MemoryResource::do_allocate(std::size_t bytes, std::size_t alignment) {
   }
   std::byte* const data =
       static_cast<std::byte*>(start) + alignment - detail::address(start) % alignment;
-  std::memcpy(data - sizeof(start), &start, sizeof(start));
+  std::memcpy(data - sizeof(start), static_cast<const void*>(&start), sizeof(start));
   return data;
 }
 
 void MemoryResource::do_deallocate(void* data, std::size_t bytes, std::size_t alignment) {
   void* start = data;
   if (alignment > natural_alignment) {
-    std::memcpy(&start, static_cast<std::byte*>(data) - sizeof(start), sizeof(start));
+    std::memcpy(static_cast<void*>(&start), static_cast<std::byte*>(data) - sizeof(start),
+                sizeof(start));
   }
   allocator_->deallocate(start, padded(bytes, alignment), {});
 }

@@ -73,7 +73,7 @@ std::size_t PagePool::rounded(std::size_t bytes) const {
 }
 
 const Stream& PagePool::order_on(const Stream& given) const {
-  return given && device_ != Device::cpu() ? given : legacy_;
+  return given && device_ != Device::cpu() ? given : legacy_;  // NOLINT(*-from-parameter)
 }
 
 bool PagePool::takes_work(const detail::StreamState& stream) const {

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <cstring>
-#include <memory>
 
 #include "core/dtype_traits.hpp"
+#include "core/scratch.hpp"
 #include "core/sizes.hpp"
 
 namespace tonnage::transfer {
@@ -19,14 +19,14 @@ class Buffer {
 
   std::byte* data() {
     if (!memory_) {
-      memory_ = std::make_unique_for_overwrite<std::byte[]>(bytes_);  // NOLINT(*-c-arrays)
+      memory_ = detail::scratch(bytes_);
     }
     return memory_.get();
   }
 
  private:
   std::size_t bytes_;
-  std::unique_ptr<std::byte[]> memory_;  // NOLINT(*-c-arrays)
+  detail::Scratch memory_;
 };
 
 /// Reads `bytes` of rows, from `first` bytes into them, and leaves out the gaps.

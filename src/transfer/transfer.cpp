@@ -1,9 +1,9 @@
 #include "transfer/transfer.hpp"
 
 #include <array>
-#include <memory>
 #include <vector>
 
+#include "core/scratch.hpp"
 #include "core/stream_state.hpp"
 #include "transfer/bounce.hpp"
 #include "transfer/host.hpp"
@@ -19,8 +19,7 @@ using detail::backend;
 void copy_small(const Span& dst, const Span& src, const Stream& stream) {
   const bool up = dst.device().is_cuda();
   const Span& gpu = up ? dst : src;
-  const auto buffer =
-      std::make_unique_for_overwrite<std::byte[]>(gpu.nbytes());  // NOLINT(*-c-arrays)
+  const auto buffer = detail::scratch(gpu.nbytes());
   const Span temporary(buffer.get(), gpu.size(), gpu.dtype());
   if (up) {
     stream.synchronize();  // Earlier work, such as a host callback, may write the source.

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
-#include <memory>
 #include <numeric>
 #include <utility>
 
+#include "core/scratch.hpp"
 #include "core/sizes.hpp"
 #include "cpu/workers.hpp"
 
@@ -117,8 +117,7 @@ void transpose(const Source& src, const Axes& axes,
       in_src.push_back({axes[axis].length, axes[axis].begin + begin, in_result.back().size});
     }
     const std::size_t bytes = volume(in_src) * element;
-    const auto buffer =
-        std::make_unique_for_overwrite<std::byte[]>(2 * bytes);  // NOLINT(*-c-arrays)
+    const auto buffer = detail::scratch(2 * bytes);
     std::byte* const turned = buffer.get() + bytes;
     for_each_run(in_src, [&](std::size_t first, std::size_t at, std::size_t size) {
       src.read(Span(buffer.get() + at * element, size, src.dtype()), first, cpu::Stores::cached);

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <map>
-#include <memory>
 #include <vector>
 
+#include "core/scratch.hpp"
 #include "core/sizes.hpp"
 #include "cpu/workers.hpp"
 #include "transfer/pipeline.hpp"
@@ -55,8 +55,7 @@ Windows cut_into_windows(std::span<const Write> writes) {
 /// The host must see the values as they were, so it is the one to convert them.
 void download_watched(const Span& dst, const Span& src, cpu::OverflowWatch* watch) {
   const std::size_t step = std::min(src.size(), window_bytes / element_size(src.dtype()));
-  const auto buffer = std::make_unique_for_overwrite<std::byte[]>(
-      step * element_size(src.dtype()));  // NOLINT(*-c-arrays)
+  const auto buffer = detail::scratch(step * element_size(src.dtype()));
   for (std::size_t done = 0; done < src.size(); done += step) {
     const Span raw(buffer.get(), std::min(step, src.size() - done), src.dtype());
     download(std::array{SpanPair{raw, src.subspan(done, raw.size())}}, src.device().index());

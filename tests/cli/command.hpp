@@ -25,7 +25,7 @@ class CommandTest : public testing::Test {
   Result run(const std::string& arguments) const {
     const std::string line = fmt::format("cd '{}' && '{}' >out 2>err {}", folder.path().string(),
                                          TONNAGE_COMMAND, arguments);
-    const int status = std::system(line.c_str());  // NOLINT(*-mt-unsafe)
+    const int status = std::system(line.c_str());  // NOLINT(*-mt-unsafe,*-command-processor)
     return {WEXITSTATUS(status), read_file(folder.path() / "out"),
             read_file(folder.path() / "err")};
   }
