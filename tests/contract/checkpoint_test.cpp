@@ -210,6 +210,17 @@ TEST_F(SaveFromTheGpu, ConvertsFromEveryDeviceWithOrWithoutAWatchForOverflow) {
   }
 }
 
+TEST_F(SaveFromTheGpu, FillsAFileInMemoryAsItDoesOneOnADisk) {
+  const Bytes bytes = random_bytes(9 * mib + 4);
+  const std::map<std::string, Array> arrays{
+      {"a", Array(storage_of(bytes, DType::int32, gpu), {bytes.size() / 4})},
+      {"b", Array(storage_of(bytes, DType::uint8, cpu), {bytes.size()})}};
+  const TemporaryFolder tmpfs("/dev/shm");
+  for (const auto& [name, array] : load(save(tmpfs.path(), arrays).back())) {
+    EXPECT_TRUE(bytes_of(array) == bytes) << name;
+  }
+}
+
 TEST_F(SaveFromTheGpu, FollowsTheWorkOnItsArraysAndOnItsStream) {
   const TemporaryFolder folder;
   const Stream stream(gpu);

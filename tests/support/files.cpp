@@ -13,8 +13,8 @@ namespace tonnage::test {
 
 namespace fs = std::filesystem;
 
-TemporaryFolder::TemporaryFolder() {
-  std::string name = fs::temp_directory_path() / "tonnage-test-XXXXXX";
+TemporaryFolder::TemporaryFolder(const fs::path& parent) {
+  std::string name = parent / "tonnage-test-XXXXXX";
   if (mkdtemp(name.data()) == nullptr) {
     throw SystemError(name, errno);
   }
