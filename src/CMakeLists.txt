@@ -88,6 +88,8 @@ add_library(
   c/file_options.cpp
   c/storage.cpp)
 set_source_files_properties(c/core.cpp PROPERTIES COMPILE_DEFINITIONS TONNAGE_VERSION="${PROJECT_VERSION}")
+# Highway includes this file once for each SIMD target.
+set_source_files_properties(cpu/kernels.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(tonnage_common PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(
   tonnage_common

@@ -29,20 +29,16 @@ Span in_pinned(const Slot& slot, const Segment& segment, DType dtype) {
   return {slot.data() + segment.offset, segment.size, dtype, Device::pinned()};
 }
 
-DType link_dtype(const Piece& piece) {
-  return transfer::link_dtype(piece.src.dtype(), piece.dst.dtype());
-}
+DType staged_dtype(const Piece& piece) { return link_dtype(piece.src.dtype(), piece.dst.dtype()); }
 
-DType link_dtype(const SpanPair& pair) {
-  return transfer::link_dtype(pair.dst.dtype(), pair.src.dtype());
-}
+DType staged_dtype(const SpanPair& pair) { return link_dtype(pair.dst.dtype(), pair.src.dtype()); }
 
 template <class Copy>
 Chunks chunks_of(std::span<const Copy> copies, ChunkSizes sizes) {
   std::vector<Extent> extents;
   extents.reserve(copies.size());
   for (const Copy& copy : copies) {
-    extents.push_back({copy.dst.size(), element_size(link_dtype(copy))});
+    extents.push_back({copy.dst.size(), element_size(staged_dtype(copy))});
   }
   return {extents, sizes};
 }
@@ -55,7 +51,7 @@ void upload_chunk(std::span<const Piece> pieces, std::span<const Segment> chunk,
   for (const Segment& segment : chunk) {
     const Piece& piece = pieces[segment.piece];
     staged.push_back({piece.dst.subspan(segment.first, segment.size),
-                      in_pinned(slot, segment, link_dtype(piece))});
+                      in_pinned(slot, segment, staged_dtype(piece))});
     piece.src.read(staged.back().src, segment.first, stores);
   }
   // The copy engine would pause after each chunk, while kernels on several streams overlap.
@@ -88,7 +84,7 @@ class Download {
     for (const Segment& segment : chunks_[chunk]) {
       const SpanPair& pair = pairs_[segment.piece];
       cpu::convert(pair.dst.subspan(segment.first, segment.size),
-                   in_pinned(slot, segment, link_dtype(pair)), stores_);
+                   in_pinned(slot, segment, staged_dtype(pair)), stores_);
     }
   }
 
@@ -120,7 +116,7 @@ class Download {
     std::vector<SpanPair> staged;
     for (const Segment& segment : chunks_[next_]) {
       const SpanPair& pair = pairs_[segment.piece];
-      staged.push_back({in_pinned(slot, segment, link_dtype(pair)),
+      staged.push_back({in_pinned(slot, segment, staged_dtype(pair)),
                         pair.src.subspan(segment.first, segment.size)});
     }
     enqueue_many(staged, slot.stream());

@@ -17,7 +17,7 @@ using Axes = std::vector<Axis>;
 
 /// A tile has from one to three times this.
 constexpr std::size_t tile_bytes = detail::mib;
-constexpr std::size_t max_width = 16;
+constexpr std::size_t max_turners = 16;
 
 std::size_t volume(const Axes& box) {
   return std::accumulate(box.begin(), box.end(), std::size_t{1},
@@ -105,7 +105,7 @@ void transpose(const Source& src, const Axes& axes,
   for (const Axis& axis : tile) {
     tile_count *= detail::divide_up(axis.length, axis.size);
   }
-  cpu::parallel_for(tile_count, max_width, [&](std::size_t index) {
+  cpu::parallel_for(tile_count, max_turners, [&](std::size_t index) {
     Axes in_result;
     Axes in_src;
     for (std::size_t axis = 0; axis < tile.size(); ++axis) {  // In the order of `src`.

@@ -12,9 +12,9 @@
 namespace tonnage::transfer {
 namespace {
 
-/// With `max_width`, this bounds a job's memory.
+/// With `max_writers`, this bounds a job's memory.
 constexpr std::size_t window_bytes = detail::page_bytes;
-constexpr std::size_t max_width = 16;
+constexpr std::size_t max_writers = 16;
 
 /// A range of one file that one thread fills. None crosses a multiple of `window_bytes`.
 struct Window {
@@ -88,7 +88,7 @@ void fill_window(std::byte* window, std::span<const Write> writes,
 
 void write(std::span<const Write> writes, Meter* meter) {
   const Windows cut = cut_into_windows(writes);
-  cpu::parallel_for(cut.windows.size(), max_width, [&](std::size_t index) {
+  cpu::parallel_for(cut.windows.size(), max_writers, [&](std::size_t index) {
     const Window& window = cut.windows[index];
     const auto segments =
         std::span(cut.segments).subspan(window.first_segment, window.segment_count);

@@ -12,7 +12,7 @@ namespace {
 using testing::ElementsAre;
 
 /// Each element is `first` and its index.
-Array counting(const Shape& shape, int first) {
+Array numbered(const Shape& shape, int first) {
   Array array(shape, DType::int32);
   std::iota(static_cast<int*>(array.data()), static_cast<int*>(array.data()) + array.size(), first);
   return array;
@@ -61,7 +61,7 @@ TEST_F(LoadOnTheGpu, AFileThatShrinksIsAnErrorAndTheNextLoadWorks) {
 TEST_F(LoadOnTheGpu, FreeingOneTensorFreesItsMemory) {
   const TemporaryFolder folder;
   const auto path =
-      save(folder.path(), {{"a", counting({4 * mib}, 0)}, {"b", counting({4 * mib}, 0)}}).back();
+      save(folder.path(), {{"a", numbered({4 * mib}, 0)}, {"b", numbered({4 * mib}, 0)}}).back();
   const auto reserved = [&] {
     default_pool(gpu)->trim();
     return default_pool(gpu)->usage().reserved_bytes;
@@ -94,7 +94,7 @@ TEST_F(LoadOnTheGpu, TransposesAFortranArray) {
   const TemporaryFolder folder;
   const auto path = folder.write(
       "x.npy", npy_with_header("{'descr':'<i4','fortran_order':True,'shape':(601,1100)}",
-                               text_of(bytes_of(counting({columns, rows}, 0)))));
+                               text_of(bytes_of(numbered({columns, rows}, 0)))));
   std::vector<std::size_t> expected;
   for (std::size_t at = 0; at < rows * columns; ++at) {
     expected.push_back(at % columns * rows + at / columns);
@@ -110,11 +110,11 @@ class ReadOnTheGpu : public GpuTest {
   Checkpoint layer() const {
     const Shape square{width, width};
     return Checkpoint(save(folder.path(),
-                           {{"q", counting(square, 0)},
-                            {"k", counting(square, step)},
-                            {"v", counting(square, 2 * step)},
-                            {"out", counting(square, 3 * step)},
-                            {"norm", counting({width}, 4 * step)}},
+                           {{"q", numbered(square, 0)},
+                            {"k", numbered(square, step)},
+                            {"v", numbered(square, 2 * step)},
+                            {"out", numbered(square, 3 * step)},
+                            {"norm", numbered({width}, 4 * step)}},
                            {.shard_bytes = 9 * mib})
                           .back());
   }

@@ -3,7 +3,8 @@
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 
-cmake -G Ninja -S "$here/consumer" -B "$1" -DTONNAGE_SOURCE="$here/../.." -DTONNAGE_CUDA=OFF
+cmake -G Ninja -S "$here/consumer" -B "$1" -DTONNAGE_SOURCE="$here/../.." -DTONNAGE_CUDA=OFF \
+  -DCMAKE_UNITY_BUILD=ON
 cmake --build "$1"
 "$1/cpp/in_cpp"
 "$1/cpp/in_old_cpp"
