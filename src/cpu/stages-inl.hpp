@@ -306,11 +306,14 @@ HWY_INLINE auto convert_vector(D d, const std::byte* src) {
 template <class To, class V>
 HWY_INLINE void pack(V v, std::byte* dst) {
   const hn::DFromV<V> d;
-  auto* const lanes = reinterpret_cast<hn::TFromV<V>*>(dst);
   if constexpr (detail::is_complex<To>) {
-    hn::StoreInterleaved2(v, hn::Zero(d), d, lanes);
+    // As integers: for AVX-512, GCC 12 can turn an interleave of doubles into `vmovddup`, which
+    // makes the imaginary part a copy of the real one.
+    const hn::RebindToUnsigned<decltype(d)> du;
+    hn::StoreInterleaved2(hn::BitCast(du, v), hn::Zero(du), du,
+                          reinterpret_cast<hn::TFromD<decltype(du)>*>(dst));
   } else {
-    hn::StoreU(v, d, lanes);
+    hn::StoreU(v, d, reinterpret_cast<hn::TFromV<V>*>(dst));
   }
 }
 
