@@ -40,6 +40,8 @@ tonnage_add_tests(
   LIBRARIES tonnage_internal)
 target_compile_definitions(host_tests PRIVATE TONNAGE_COMMAND="$<TARGET_FILE:tonnage_command>")
 add_dependencies(host_tests tonnage_command)
+# It undefines NDEBUG before the headers are read.
+set_source_files_properties(storage/local_memory_test.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 # One suite, linked once with the simulated device and once with CUDA.
 add_library(
