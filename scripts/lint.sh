@@ -21,5 +21,21 @@ build/lint-venv/bin/mypy --strict benchmarks
 # The rivals' adapters need those libraries' headers, and the consumer is a project of its own.
 skipped='rivals/|consumer/'
 grep -q 'cuda/backend.cpp' "$build/compile_commands.json" || skipped+='|cuda/|benchmarks/'
-git ls-files '*.c' '*.cpp' | grep -Ev "$skipped" |
-  xargs -P "$(nproc)" -n 1 "$tidy" --quiet -p "$build" 2> >(grep -v 'warnings generated' >&2)
+sources=$(git ls-files '*.c' '*.cpp' | grep -Ev "$skipped")
+
+# In a unity build, batches stand in for the files that they include, so headers are parsed less often.
+batches=$(sed -n 's|.*"file": "\(.*/Unity/.*\)".*|\1|p' "$build/compile_commands.json")
+batched=$(printf %s "$batches" | xargs -rd '\n' sed -n 's|^#include "\(.*\)"|\1|p' |
+  xargs -rd '\n' realpath --relative-to=.)
+printf '%s\n' "$batches" "$sources" | grep . | grep -vxF "$batched" |
+  xargs -d '\n' -P "$(nproc)" -n 1 "$tidy" --quiet -p "$build" 2> >(grep -v 'warnings generated' >&2)
+
+# clang-tidy looks for unused using-declarations and namespace aliases in no included file.
+for file in $batched; do
+  for name in $(sed -nE 's/^(using [[:alnum:]_:]*::(\w+);|namespace (\w+) = ).*/\2\3/p' "$file"); do
+    if (($(grep -cw "$name" "$file") == 1)); then
+      echo "$file: error: '$name' is unused" >&2
+      exit 1
+    fi
+  done
+done
