@@ -20,6 +20,8 @@ add_executable(
   bench/host_rows.cpp
   replay/plot.cpp
   replay/replay.cpp)
+# Nearly all of its code is CLI11's, which is slow to compile and parses the flags once.
+set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS "-Og;-fno-sanitize=undefined")
 set_target_properties(tonnage_command PROPERTIES OUTPUT_NAME tonnage)
 target_compile_definitions(tonnage_command PRIVATE TONNAGE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(tonnage_command PRIVATE tonnage_tools CLI11::CLI11)

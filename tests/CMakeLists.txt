@@ -7,10 +7,18 @@ target_include_directories(
 target_compile_definitions(test_support PRIVATE TONNAGE_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 target_link_libraries(test_support PUBLIC GTest::gmock GTest::gtest_main fmt::fmt nlohmann_json::nlohmann_json)
 
+# Test bodies take longer to compile than to run. Optimisation and UndefinedBehaviorSanitizer's
+# pointer checks each double that time.
+set(quick_to_compile -Og -fno-sanitize=null,alignment,vptr,pointer-overflow,object-size)
+target_compile_options(test_support PRIVATE ${quick_to_compile})
+# These only make and compare data, and must be fast in every build.
+set_source_files_properties(support/cases.cpp support/oracle.cpp PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all")
+
 function(tonnage_add_tests name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
   add_executable(${name}_tests ${arg_SOURCES})
   target_link_libraries(${name}_tests PRIVATE test_support ${arg_LIBRARIES})
+  target_compile_options(${name}_tests PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${quick_to_compile}>")
   # More threads than a small machine has cores, so that the threaded paths always run.
   gtest_discover_tests(
     ${name}_tests TEST_PREFIX ${name}. NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
@@ -58,6 +66,7 @@ add_library(
   contract/pool_test.cpp
   contract/storage_test.cpp)
 target_link_libraries(contract PUBLIC test_support)
+target_compile_options(contract PRIVATE ${quick_to_compile})
 
 add_library(simulated OBJECT simulated/device.cpp simulated/memory.cpp simulated/timeline.cpp)
 target_link_libraries(simulated PUBLIC test_support)

@@ -13,6 +13,9 @@ namespace tonnage::test {
 
 using Bytes = std::vector<std::byte>;
 
+/// The standard library's own compares byte by byte, which is slow under a sanitizer.
+bool operator==(const Bytes& a, const Bytes& b);
+
 Bytes random_bytes(std::size_t size, std::uint64_t seed = 1);
 
 struct Cases {
