@@ -4,11 +4,13 @@ add_library(
   core/device.cpp
   core/dtype.cpp
   core/fence.cpp
+  core/lent_stream.cpp
   core/overlap.cpp
   core/scalar.cpp
   core/sizes.cpp
   core/span.cpp
   core/stream.cpp
+  core/strided.cpp
   core/text.cpp
   cpu/affinity.cpp
   cpu/convert.cpp
@@ -18,6 +20,7 @@ add_library(
   cpu/mapping.cpp
   cpu/new_file.cpp
   cpu/overflow.cpp
+  cpu/pack.cpp
   cpu/page_buffers.cpp
   cpu/pages.cpp
   cpu/workers.cpp
@@ -38,6 +41,7 @@ add_library(
   memory/pool_reclaim.cpp
   memory/recorder.cpp
   memory/segments.cpp
+  memory/shared.cpp
   memory/shelves.cpp
   memory/statistics.cpp
   memory/wrapper.cpp
@@ -51,16 +55,20 @@ add_library(
   transfer/plan.cpp
   transfer/source.cpp
   transfer/staging.cpp
+  transfer/strided.cpp
   transfer/transfer.cpp
   transfer/transpose.cpp
   transfer/write.cpp
   storage/allocation.cpp
   storage/array.cpp
   storage/body.cpp
+  storage/change.cpp
   storage/copy.cpp
+  storage/exchange.cpp
   storage/foreign.cpp
   storage/opaque.cpp
   storage/resize.cpp
+  storage/sharing.cpp
   storage/storage.cpp
   io/checkpoint.cpp
   io/contents.cpp
@@ -100,7 +108,8 @@ add_library(tonnage_backend OBJECT)
 target_link_libraries(tonnage_backend PUBLIC tonnage_common)
 if(TONNAGE_HAS_CUDA)
   target_sources(tonnage_backend PRIVATE cuda/backend.cpp cuda/capture.cpp cuda/convert.cu
-                                         cuda/driver.cpp cuda/fill.cu cuda/gather.cu cuda/pages.cpp)
+                                         cuda/driver.cpp cuda/fill.cu cuda/gather.cu cuda/pack.cu
+                                         cuda/pages.cpp)
   target_link_libraries(tonnage_backend PUBLIC CUDA::cudart_static)
 else()
   target_sources(tonnage_backend PRIVATE cuda/absent.cpp)

@@ -27,7 +27,7 @@ struct MapOptions {
   /// In bytes. On `cpu` it must suit the dtype's alignment.
   std::uint64_t offset = 0;
   /// Writes go to the file, which is created or grown to hold `size`, with its disk space
-  /// reserved. Otherwise they stay private, and the file may be read-only.
+  /// reserved, and which stays open. Otherwise they stay private, and the file may be read-only.
   bool shared = false;
   /// Any but `cpu` loads the range into a new storage there, and can't be shared.
   Device device = Device::cpu();
@@ -87,7 +87,7 @@ class TONNAGE_API Storage {
   void* data() const noexcept;
   bool is_view() const noexcept;
   bool is_read_only() const noexcept;
-  /// Whether writes reach a file.
+  /// Whether writes reach a file, or other processes.
   bool is_shared() const noexcept;
   /// False for views, and for borrowed, mapped and read-only memory.
   bool is_resizable() const noexcept;

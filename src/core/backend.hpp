@@ -11,6 +11,8 @@
 #include <tonnage/span.hpp>
 #include <tonnage/stream.hpp>
 
+#include "core/strided.hpp"
+
 namespace tonnage::detail {
 
 // CUDA's handles for its two default streams.
@@ -45,6 +47,8 @@ struct GpuInfo {
   std::string name;
   std::string architecture;
   std::size_t memory_bytes;
+  /// The same in every process.
+  std::string uuid;
 };
 
 /// Calls are safe from any thread, leave its current device alone, and throw DeviceError.
@@ -60,8 +64,9 @@ class Backend {
   virtual int current_device() = 0;
   virtual GpuInfo info(int device) = 0;
   virtual std::size_t free_bytes(int device) = 0;
-  /// `cpu` for any address that the driver doesn't know. Makes no context.
-  virtual Device locate(const void* data) = 0;
+  /// `cpu` for any address that the driver doesn't know, and for host memory that doesn't lie
+  /// within one pinned block. Makes no context.
+  virtual Device locate(const void* data, std::size_t bytes) = 0;
 
   /// Memory for work on `stream`, aligned to 256 bytes. Null if the device is full.
   virtual void* allocate(Heap heap, std::size_t bytes, StreamRef stream) = 0;
@@ -77,7 +82,12 @@ class Backend {
   virtual void unreserve(void* data, std::size_t bytes, int device) = 0;
   /// False if the device is full.
   virtual bool map(void* data, std::size_t bytes, int device) = 0;
-  /// Takes exactly what one `map` was given, which no queued work may still use.
+  /// As `map`, and returns a file descriptor that stands for the pages, or -1 if the device is
+  /// full. The caller closes it.
+  virtual int map_shareable(void* data, std::size_t bytes, int device) = 0;
+  /// Maps all the pages of such a descriptor, which may be another process's.
+  virtual bool map_shared(void* data, std::size_t bytes, int descriptor, int device) = 0;
+  /// Takes exactly what one of those calls was given, which no queued work may still use.
   virtual void unmap(void* data, std::size_t bytes, int device) = 0;
 
   /// Lets every GPU reach host pages at their own address. False if the system refuses.
@@ -118,6 +128,8 @@ class Backend {
   virtual void convert_packed(std::span<const SpanPair> pairs, StreamRef stream) = 0;
   /// Launches a kernel. `value` has the dtype of `dst`, which is pinned or on the stream's GPU.
   virtual void fill(const Span& dst, const Scalar& value, StreamRef stream) = 0;
+  /// Launches a kernel. Each side is pinned or on the stream's GPU, and there is at least one axis.
+  virtual void pack(const Packing& job, StreamRef stream) = 0;
 };
 
 /// The process's backend. Throws a DeviceError that says why, if no GPU can be used.
@@ -127,6 +139,9 @@ class Backend {
 Backend& backend();
 
 /// Gives `cuda` its index. Throws DeviceError if the device needs a GPU that isn't there.
-Device resolve(Device device);
+TONNAGE_API Device resolve(Device device);
+
+/// Whether `resolve` has been given a device that needs CUDA.
+bool has_used_a_gpu();
 
 }  // namespace tonnage::detail

@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 
+#include <atomic>
 #include <charconv>
 #include <tonnage/device.hpp>
 #include <tonnage/error.hpp>
@@ -8,6 +9,11 @@
 #include "core/text.hpp"
 
 namespace tonnage {
+namespace {
+
+std::atomic<bool> gpu_was_used = false;
+
+}  // namespace
 
 Device Device::cuda(int index) {
   if (index < 0) {
@@ -51,14 +57,19 @@ int cuda_device_count() noexcept {
 }
 
 Device device_of(const void* data) {
-  return cuda_device_count() == 0 ? Device::cpu() : detail::backend().locate(data);
+  return cuda_device_count() == 0 ? Device::cpu() : detail::backend().locate(data, 1);
 }
+
+bool detail::has_used_a_gpu() { return gpu_was_used; }
 
 Device detail::resolve(Device device) {
   if (device == Device::cpu()) {
     return device;
   }
   Backend& gpus = backend();
+  if (!gpu_was_used) {
+    gpu_was_used = true;
+  }
   if (device == Device::cuda()) {
     return Device::cuda(gpus.current_device());
   }

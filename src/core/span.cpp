@@ -52,7 +52,7 @@ Span Span::pitched(std::size_t rows, std::size_t pitch) const {
 
 void* Span::writable_data() const {
   if (!writable_) {
-    throw ValueError("can't write to read-only memory: it was given as a const pointer");
+    throw ValueError("can't write to read-only memory");
   }
   return const_cast<void*>(data_);
 }

@@ -100,6 +100,13 @@ Event StreamState::record() const {
   return event;
 }
 
+Stream registered_stream(void* handle) {
+  backend();  // Throws after a fork, when the lock may be held for good.
+  const std::lock_guard lock(registry().mutex);
+  const auto entry = registry().by_handle.find(handle);
+  return StreamAccess::over(entry != registry().by_handle.end() ? entry->second.lock() : nullptr);
+}
+
 StreamRef native(const Stream& stream) {
   if (!stream.accepts_work()) {
     const Device device = stream.device();  // Throws for no stream.

@@ -63,17 +63,22 @@ struct StreamState {
   /// Keeps `forget` from returning while another thread uses the handle.
   mutable std::recursive_mutex mutex;
   std::atomic<bool> forgotten = false;
-  Event last_work;  // Stands in for a forgotten stream.
+  Event last_work;                    // Stands in for a forgotten stream.
+  std::shared_ptr<const void> owner;  // Keeps a caller's stream alive.
 };
 
 struct StreamAccess {
   static const std::shared_ptr<StreamState>& state(const Stream& stream) { return stream.state_; }
+  static Stream over(std::shared_ptr<StreamState> state) { return Stream::over(std::move(state)); }
 };
 
 /// `stream` is not empty.
 inline StreamState& state_of(const Stream& stream) { return *StreamAccess::state(stream); }
 
 inline bool capturing(const Stream& stream) { return stream && state_of(stream).capturing(); }
+
+/// The stream that was made or wrapped with this handle, if it is alive.
+Stream registered_stream(void* handle);
 
 /// Throws StateError unless the stream accepts work.
 StreamRef native(const Stream& stream);

@@ -20,13 +20,21 @@ std::string checked_name(const std::filesystem::path& path) {
   return name;
 }
 
-// Delegating makes the destructor run if the body throws.
-File::File(const std::filesystem::path& path, int flags) : File() {
-  name_ = checked_name(path);
-  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
-  descriptor_ = open(path.c_str(), flags | O_CLOEXEC | O_NONBLOCK, 0666);
+// Without O_NONBLOCK, opening a named pipe would wait for a writer.
+File::File(const std::filesystem::path& path, int flags)
+    : name_(checked_name(path)),
+      descriptor_(open(path.c_str(), flags | O_CLOEXEC | O_NONBLOCK, 0666)) {
+  inspect();
+}
+
+File::File(Descriptor descriptor, std::string name)
+    : name_(std::move(name)), descriptor_(std::move(descriptor)) {
+  inspect();
+}
+
+void File::inspect() {
   struct stat status {};
-  if (descriptor_ < 0 || fstat(descriptor_, &status) != 0) {
+  if (descriptor() < 0 || fstat(descriptor(), &status) != 0) {
     throw SystemError(name_, errno);
   }
   if (S_ISDIR(status.st_mode)) {
@@ -39,15 +47,9 @@ File::File(const std::filesystem::path& path, int flags) : File() {
   size_ = static_cast<std::uint64_t>(status.st_size);
 }
 
-File::~File() {
-  if (descriptor_ >= 0) {
-    static_cast<void>(close(descriptor_));  // Writers learn of errors when they flush.
-  }
-}
-
 bool File::is_removed() const {
   struct stat status {};
-  if (fstat(descriptor_, &status) != 0) {
+  if (fstat(descriptor(), &status) != 0) {
     throw SystemError(name_, errno);
   }
   return status.st_nlink == 0;
@@ -55,7 +57,7 @@ bool File::is_removed() const {
 
 void File::read(void* dst, std::size_t bytes, std::uint64_t offset) const {
   for (std::size_t done = 0; done < bytes;) {
-    const ssize_t got = pread(descriptor_, static_cast<std::byte*>(dst) + done, bytes - done,
+    const ssize_t got = pread(descriptor(), static_cast<std::byte*>(dst) + done, bytes - done,
                               static_cast<off_t>(offset + done));
     if (got > 0) {
       done += static_cast<std::size_t>(got);

@@ -7,6 +7,8 @@
 #include <filesystem>
 #include <string>
 
+#include "cpu/descriptor.hpp"
+
 namespace tonnage::cpu {
 
 /// The path, fit for a message. Throws ValueError if it holds a NUL.
@@ -17,15 +19,13 @@ class File {
  public:
   /// `flags` are those of `open`. Throws SystemError, or ValueError for a pipe or a device.
   explicit File(const std::filesystem::path& path, int flags = O_RDONLY);
-  File(const File&) = delete;
-  File& operator=(const File&) = delete;
-  ~File();
+  File(Descriptor descriptor, std::string name);
 
   /// The path, fit for a message.
   const std::string& name() const { return name_; }
   /// When it was opened.
   std::uint64_t size() const { return size_; }
-  int descriptor() const { return descriptor_; }
+  int descriptor() const { return descriptor_.get(); }
   /// Whether it has lost its last name.
   bool is_removed() const;
 
@@ -35,10 +35,10 @@ class File {
   std::string read_text(std::uint64_t offset, std::size_t bytes) const;
 
  private:
-  File() = default;
+  void inspect();
 
   std::string name_;
-  int descriptor_ = -1;
+  Descriptor descriptor_;
   std::uint64_t size_ = 0;
 };
 

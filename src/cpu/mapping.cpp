@@ -36,7 +36,7 @@ std::size_t size_within(const File& file, const FileRange& range) {
 }
 
 Mapping::Mapping(const std::filesystem::path& path, const FileRange& range, bool shared)
-    : name_(detail::printable(path.native())), dtype_(range.dtype) {
+    : name_(detail::printable(path.native())), dtype_(range.dtype), offset_(range.offset) {
   if (const std::size_t alignment = detail::layout(dtype_).part_size;
       range.offset % alignment != 0) {
     throw ValueError(fmt::format("{}: offset {} is not aligned to the {} bytes that {} needs",
@@ -47,59 +47,78 @@ Mapping::Mapping(const std::filesystem::path& path, const FileRange& range, bool
     if (range.offset > detail::max_bytes - detail::byte_size(size_, dtype_)) {
       throw ValueError(fmt::format("{}: the range ends beyond the limit of 2^63 - 1 bytes", name_));
     }
-    map_growing(path, range.offset);
+    map_growing(path);
     return;
   }
-  const File file(path, shared ? O_RDWR : O_RDONLY);
-  size_ = size_within(file, range);
-  map(file, range.offset, shared);
+  size_ = size_within(file_.emplace(path, shared ? O_RDWR : O_RDONLY), range);
+  map(shared);
+  shared ? reserve_space() : file_.reset();
+}
+
+Mapping::Mapping(std::size_t bytes) : name_("shared memory"), dtype_(DType::uint8), size_(bytes) {
+  Descriptor descriptor(memfd_create("tonnage", MFD_CLOEXEC));
+  if (descriptor.get() < 0) {
+    throw SystemError("can't make shared memory", errno);
+  }
+  file_.emplace(std::move(descriptor), name_);
+  map(true);
+  reserve_space();
+}
+
+Mapping::Mapping(int descriptor, const FileRange& range)
+    : name_("shared memory"), dtype_(range.dtype), offset_(range.offset) {
+  size_ = size_within(file_.emplace(Descriptor::copy_of(descriptor), name_), range);
+  map(true);
 }
 
 Mapping::~Mapping() { unmap_pages(pages_, mapped_bytes()); }
 
-void Mapping::map_growing(const std::filesystem::path& path, std::uint64_t offset) {
-  std::optional<File> file;
+void Mapping::map_growing(const std::filesystem::path& path) {
   bool created = true;
   try {
-    file.emplace(path, O_RDWR | O_CREAT | O_EXCL);
+    file_.emplace(path, O_RDWR | O_CREAT | O_EXCL);
   } catch (const SystemError& error) {
     if (error.code() != std::errc::file_exists) {
       throw;
     }
     created = false;
-    file.emplace(path, O_RDWR | O_CREAT);  // A link may point to a file that is yet to be made.
+    file_.emplace(path, O_RDWR | O_CREAT);  // A link may point to a file that is yet to be made.
   }
   try {
-    map(*file, offset, true);
+    map(true);
+    reserve_space();
   } catch (const SystemError&) {
     // The first error is the one to report.
     if (created) {
       std::ignore = unlink(path.c_str());
-    } else if (file->size() < offset + size_ * element_size(dtype_)) {
-      std::ignore = ftruncate(file->descriptor(), static_cast<off_t>(file->size()));
+    } else if (file_->size() < offset_ + size_ * element_size(dtype_)) {
+      std::ignore = ftruncate(descriptor(), static_cast<off_t>(file_->size()));
     }
     throw;
   }
 }
 
-void Mapping::map(const File& file, std::uint64_t offset, bool shared) {
+void Mapping::map(bool shared) {
   if (size_ == 0) {
     return;
   }
-  lead_ = offset % static_cast<std::size_t>(getpagesize());
+  lead_ = offset_ % static_cast<std::size_t>(getpagesize());
   // Without MAP_NORESERVE, a private mapping couldn't be larger than the memory.
   void* const pages = mmap(nullptr, mapped_bytes(), PROT_READ | PROT_WRITE,
-                           shared ? MAP_SHARED : MAP_PRIVATE | MAP_NORESERVE, file.descriptor(),
-                           static_cast<off_t>(offset - lead_));
+                           shared ? MAP_SHARED : MAP_PRIVATE | MAP_NORESERVE, descriptor(),
+                           static_cast<off_t>(offset_ - lead_));
   if (pages == MAP_FAILED) {  // NOLINT(*-int-to-ptr)
     throw SystemError(fmt::format("{}: can't map it", name_), errno);
   }
   pages_ = static_cast<std::byte*>(pages);
-  // A write to a hole on a full disk would be a SIGBUS.
+}
+
+/// A write to a hole on a full disk would be a SIGBUS. A failure undoes the mapping.
+void Mapping::reserve_space() {
   const std::size_t bytes = mapped_bytes() - lead_;
-  if (const int error = shared ? posix_fallocate(file.descriptor(), static_cast<off_t>(offset),
-                                                 static_cast<off_t>(bytes))
-                               : 0;
+  if (const int error = bytes != 0 ? posix_fallocate(descriptor(), static_cast<off_t>(offset_),
+                                                     static_cast<off_t>(bytes))
+                                   : 0;
       error != 0) {
     unmap_pages(pages_, mapped_bytes());
     throw SystemError(

@@ -26,21 +26,31 @@ class Mapping {
  public:
   /// A shared range with a size creates or grows the file. After an error it is as it was.
   Mapping(const std::filesystem::path& path, const FileRange& range, bool shared);
+  /// Shared bytes of a new file that has no name and lies in memory.
+  explicit Mapping(std::size_t bytes);
+  /// A shared range of the file behind a descriptor, which stays the caller's.
+  Mapping(int descriptor, const FileRange& range);
   Mapping(const Mapping&) = delete;
   Mapping& operator=(const Mapping&) = delete;
   ~Mapping();
 
   Span span() const { return {pages_ + lead_, size_, dtype_}; }
+  std::uint64_t offset() const { return offset_; }
+  /// A shared mapping keeps its file open, so that it can be sent to another process.
+  int descriptor() const { return file_.value().descriptor(); }
   /// Returns when the changes are on the disk.
   void flush() const;
 
  private:
-  void map(const File& file, std::uint64_t offset, bool shared);
-  void map_growing(const std::filesystem::path& path, std::uint64_t offset);
+  void map(bool shared);
+  void reserve_space();
+  void map_growing(const std::filesystem::path& path);
   std::size_t mapped_bytes() const { return lead_ + size_ * element_size(dtype_); }
 
   std::string name_;
   DType dtype_;
+  std::uint64_t offset_ = 0;
+  std::optional<File> file_;
   std::size_t size_ = 0;
   std::byte* pages_ = nullptr;
   std::size_t lead_ = 0;  // From the start of the first page to the first element.

@@ -1,8 +1,10 @@
 #include "core/backend.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <array>
+#include <bit>
 #include <tonnage/error.hpp>
 
 #include "core/sizes.hpp"
@@ -40,8 +42,9 @@ class CudaBackend final : public detail::Backend {
   detail::GpuInfo info(int device) override {
     cudaDeviceProp properties{};
     check(cudaGetDeviceProperties(&properties, device), "cudaGetDeviceProperties", device);
+    const auto uuid = std::bit_cast<std::array<std::uint8_t, 16>>(properties.uuid);
     return {properties.name, fmt::format("sm_{}{}", properties.major, properties.minor),
-            properties.totalGlobalMem};
+            properties.totalGlobalMem, fmt::format("{:02x}", fmt::join(uuid, ""))};
   }
 
   std::size_t free_bytes(int device) override {
@@ -51,20 +54,24 @@ class CudaBackend final : public detail::Backend {
     return free;
   }
 
-  Device locate(const void* data) override {
+  Device locate(const void* data, std::size_t bytes) override {
     unsigned type = 0;
     int device = 0;
     unsigned managed = 0;
+    CUdeviceptr start = 0;
+    std::size_t size = 0;
     std::array attributes{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
-                          CU_POINTER_ATTRIBUTE_IS_MANAGED};
-    std::array<void*, 3> answers{&type, &device, &managed};
+                          CU_POINTER_ATTRIBUTE_IS_MANAGED, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+                          CU_POINTER_ATTRIBUTE_RANGE_SIZE};
+    std::array<void*, 5> answers{&type, &device, &managed, &start, &size};
     check(driver().get_pointer_attributes(attributes.size(), attributes.data(), answers.data(),
                                           detail::address(data)),
           "cuPointerGetAttributes", device);
     if (type == CU_MEMORYTYPE_DEVICE || managed != 0) {
       return Device::cuda(device);
     }
-    return type == CU_MEMORYTYPE_HOST ? Device::pinned() : Device::cpu();
+    const bool is_within = bytes <= 1 || detail::address(data) + bytes <= start + size;
+    return type == CU_MEMORYTYPE_HOST && is_within ? Device::pinned() : Device::cpu();
   }
 
   void* allocate(Heap heap, std::size_t bytes, StreamRef stream) override {
@@ -91,6 +98,12 @@ class CudaBackend final : public detail::Backend {
   }
   bool map(void* data, std::size_t bytes, int device) override {
     return cuda::map(data, bytes, device);
+  }
+  int map_shareable(void* data, std::size_t bytes, int device) override {
+    return cuda::map_shareable(data, bytes, device);
+  }
+  bool map_shared(void* data, std::size_t bytes, int descriptor, int device) override {
+    return cuda::map_shared(data, bytes, descriptor, device);
   }
   void unmap(void* data, std::size_t bytes, int device) override {
     cuda::unmap(data, bytes, device);
@@ -123,6 +136,7 @@ class CudaBackend final : public detail::Backend {
       call(device, "loading the convert kernels", load_convert_kernels);
       call(device, "loading the fill kernels", load_fill_kernels);
       call(device, "loading the gather kernels", load_gather_kernels);
+      call(device, "loading the pack kernels", load_pack_kernels);
       loaded = true;
     }
   }
@@ -219,6 +233,10 @@ class CudaBackend final : public detail::Backend {
   void fill(const Span& dst, const Scalar& value, StreamRef stream) override {
     const auto launch = dst.is_contiguous() ? launch_fill : launch_pitched_fill;
     call(stream.device, "the fill kernel", [&] { return launch(dst, value, handle(stream)); });
+  }
+
+  void pack(const detail::Packing& job, StreamRef stream) override {
+    call(stream.device, "the pack kernel", [&] { return launch_pack(job, handle(stream)); });
   }
 
  private:

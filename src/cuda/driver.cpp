@@ -65,6 +65,8 @@ Driver::Driver() {
   look_up(library, "cuMemAddressFree", unreserve);
   look_up(library, "cuMemCreate", create);
   look_up(library, "cuMemRelease", release);
+  look_up(library, "cuMemExportToShareableHandle", export_handle);
+  look_up(library, "cuMemImportFromShareableHandle", import_handle);
   look_up(library, "cuMemMap", map);
   look_up(library, "cuMemUnmap", unmap);
   look_up(library, "cuMemSetAccess", set_access);

@@ -10,6 +10,7 @@ namespace tonnage::cuda {
 cudaError_t load_convert_kernels();
 cudaError_t load_fill_kernels();
 cudaError_t load_gather_kernels();
+cudaError_t load_pack_kernels();
 
 // For contiguous spans.
 cudaError_t launch_convert(const Span& dst, const Span& src, cudaStream_t stream);
@@ -18,6 +19,7 @@ cudaError_t launch_packed(std::span<const detail::SpanPair> pairs, cudaStream_t 
 
 cudaError_t launch_pitched(const Span& dst, const Span& src, cudaStream_t stream);
 cudaError_t launch_pitched_fill(const Span& dst, const Scalar& value, cudaStream_t stream);
+cudaError_t launch_pack(const detail::Packing& packing, cudaStream_t stream);
 
 /// The most blocks for a kernel. One that reaches over the link needs few to fill it, and leaves
 /// the other multiprocessors to the caller's work.

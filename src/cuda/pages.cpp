@@ -1,11 +1,14 @@
 #include "cuda/pages.hpp"
 
+#include <fmt/format.h>
+
 #include <map>
 #include <mutex>
 #include <vector>
 
 #include "core/backend.hpp"
 #include "core/sizes.hpp"
+#include "cpu/descriptor.hpp"
 #include "cuda/driver.hpp"
 
 namespace tonnage::cuda {
@@ -66,6 +69,24 @@ CUresult grant_access(void* data, std::size_t bytes, int device) {
   return driver().set_access(address(data), bytes, access.data(), access.size());
 }
 
+/// Releases the handle, as the mapping holds the memory from here on.
+bool map_handle(void* data, std::size_t bytes, CUmemGenericAllocationHandle handle, int device) {
+  const CUresult mapped = driver().map(address(data), bytes, 0, handle, 0);
+  CUresult status = driver().release(handle);
+  if (!fits(mapped, "cuMemMap", device)) {
+    return false;
+  }
+  const char* last_call = "cuMemRelease";
+  if (status == CUDA_SUCCESS) {
+    status = grant_access(data, bytes, device);
+    last_call = "cuMemSetAccess";
+  }
+  if (status != CUDA_SUCCESS) {
+    unmap(data, bytes, device);
+  }
+  return fits(status, last_call, device);
+}
+
 }  // namespace
 
 bool maps_pages(int device) {
@@ -102,21 +123,40 @@ bool map(void* data, std::size_t bytes, int device) {
   if (!fits(driver().create(&handle, bytes, &wanted, 0), "cuMemCreate", device)) {
     return false;
   }
-  // The mapping holds the memory from here on, so no handle has to be kept.
-  const CUresult mapped = driver().map(address(data), bytes, 0, handle, 0);
-  CUresult status = driver().release(handle);
-  if (!fits(mapped, "cuMemMap", device)) {
-    return false;
+  return map_handle(data, bytes, handle, device);
+}
+
+int map_shareable(void* data, std::size_t bytes, int device) {
+  if (!has(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED, device)) {
+    throw DeviceError(fmt::format("cuda:{}: this GPU can't share memory among processes", device));
   }
-  const char* last_call = "cuMemRelease";
-  if (status == CUDA_SUCCESS) {
-    status = grant_access(data, bytes, device);
-    last_call = "cuMemSetAccess";
+  const OnDevice scope(device);
+  CUmemAllocationProp wanted = properties(device);
+  wanted.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+  CUmemGenericAllocationHandle handle = 0;
+  if (!fits(driver().create(&handle, bytes, &wanted, 0), "cuMemCreate", device)) {
+    return -1;
   }
-  if (status != CUDA_SUCCESS) {
-    unmap(data, bytes, device);
+  int number = -1;
+  const CUresult status = driver().export_handle(&number, handle, wanted.requestedHandleTypes, 0);
+  cpu::Descriptor descriptor(number);
+  if (status != CUDA_SUCCESS || fcntl(number, F_SETFD, FD_CLOEXEC) != 0) {
+    const int error = errno;
+    static_cast<void>(driver().release(handle));  // The first error is the one to report.
+    check(status, "cuMemExportToShareableHandle", device);
+    throw SystemError("can't keep a descriptor of shared memory", error);
   }
-  return fits(status, last_call, device);
+  return map_handle(data, bytes, handle, device) ? descriptor.release() : -1;
+}
+
+bool map_shared(void* data, std::size_t bytes, int descriptor, int device) {
+  const OnDevice scope(device);
+  // NOLINTNEXTLINE(*-int-to-ptr)
+  auto* const number = reinterpret_cast<void*>(static_cast<std::intptr_t>(descriptor));
+  CUmemGenericAllocationHandle handle = 0;
+  return fits(driver().import_handle(&handle, number, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR),
+              "cuMemImportFromShareableHandle", device) &&
+         map_handle(data, bytes, handle, device);
 }
 
 void unmap(void* data, std::size_t bytes, int device) {

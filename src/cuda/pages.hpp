@@ -9,6 +9,8 @@ bool maps_pages(int device);
 void* reserve(std::size_t bytes, int device);
 void unreserve(void* data, std::size_t bytes, int device);
 bool map(void* data, std::size_t bytes, int device);
+int map_shareable(void* data, std::size_t bytes, int device);
+bool map_shared(void* data, std::size_t bytes, int descriptor, int device);
 void unmap(void* data, std::size_t bytes, int device);
 
 /// Lets `peer` reach all of `device`'s memory from now on, if the hardware can. Mapped pages need

@@ -30,3 +30,14 @@ DType Conversion::dtype_for(const TensorInfo& tensor) const {
 }
 
 }  // namespace tonnage::io
+
+std::vector<tonnage::DType> tonnage::detail::loaded_dtypes(const Checkpoint& checkpoint,
+                                                           std::optional<DType> dtype,
+                                                           const std::vector<std::string>& keep) {
+  const io::Conversion conversion(dtype, keep);
+  std::vector<DType> dtypes;
+  for (const TensorInfo& tensor : checkpoint.tensors()) {
+    dtypes.push_back(conversion.dtype_for(tensor));
+  }
+  return dtypes;
+}

@@ -22,3 +22,12 @@ class Conversion {
 };
 
 }  // namespace tonnage::io
+
+namespace tonnage::detail {
+
+/// What a load makes of each tensor, for a binding that allocates the destinations itself.
+TONNAGE_API std::vector<DType> loaded_dtypes(const Checkpoint& checkpoint,
+                                             std::optional<DType> dtype,
+                                             const std::vector<std::string>& keep);
+
+}  // namespace tonnage::detail

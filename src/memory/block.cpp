@@ -103,7 +103,7 @@ void Block::choose_home(const Stream& stream) {
     }
   } else {
     home_ = Stream::legacy(on_gpu ? device_ : Device::cuda());
-    follows_legacy_ = on_gpu;
+    follows_home_ = on_gpu;
   }
   release_some_finished();
 }
@@ -187,7 +187,7 @@ void Block::remember(Call& call, bool declared) {
   if (stream == home_) {
     return;
   }
-  if (follows_legacy_) {
+  if (follows_home_) {
     lock.unlock();
     call.follow(home_);
     lock.lock();
@@ -208,22 +208,39 @@ void Block::wait_for_streams(Call& call) {
     return;
   }
   std::unique_lock lock(mutex_);
-  const bool followed_legacy = follows_legacy_;
+  const bool followed_home = follows_home_;
   const std::vector<Use> uses = others_;
   lock.unlock();
   // The call itself follows the legacy stream of each GPU that it touches.
-  if (followed_legacy || !device_.is_cuda() ||
+  if (followed_home || !device_.is_cuda() ||
       detail::state_of(home_).ref.handle != detail::legacy_handle) {
     call.follow(home_);
   }
-  if (followed_legacy) {
+  if (followed_home) {
     lock.lock();
-    follows_legacy_ = false;
+    follows_home_ = false;
     lock.unlock();
   }
   for (const Use& use : uses) {
     call.follow(use.stream);
   }
+}
+
+void Block::hand_over(const Stream& consumer) {
+  if (!home_) {
+    return;
+  }
+  Call call(consumer);
+  std::unique_lock lock(mutex_);
+  std::vector<Use> uses = others_;
+  lock.unlock();
+  uses.push_back({home_, false});
+  for (const Use& use : uses) {
+    if (use.stream != consumer) {
+      call.follow(use.stream);
+    }
+  }
+  remember(call, true);
 }
 
 bool Block::is_in_a_graph() {

@@ -69,6 +69,10 @@ class Block {
     Call call(stream);
     remember(call, true);
   }
+  /// Declares `consumer`, and makes it wait for the work on the block's other streams.
+  void hand_over(const Stream& consumer);
+  /// Makes the first work on any other stream follow that on the block's own.
+  void follow_home() { follows_home_ = true; }
   bool is_in_a_graph();
 
   /// Up to this size, `resize_in_place` succeeds while there is memory.
@@ -101,9 +105,9 @@ class Block {
   std::mutex mutex_;
   std::vector<Use> others_;
   std::vector<detail::Fence> graphs_;
-  /// Made without a stream, so usable on any, while legacy work on its last owner's data may
-  /// still be queued.
-  bool follows_legacy_ = false;
+  /// Usable on any stream, as one made without a stream is, while work on its last owner's data
+  /// may still be queued on its own.
+  bool follows_home_ = false;
 };
 
 }  // namespace tonnage::memory

@@ -15,6 +15,10 @@ const Lease* Lease::of_view(const Storage& storage) {
   return viewed ? &*viewed : nullptr;
 }
 
+StorageBody& Lease::owner_of(const Storage& storage) {
+  return storage.is_view() ? *storage.body_->viewed->owner_ : *storage.body_;
+}
+
 Span Lease::span_of(const Storage& storage) {
   const StorageBody& body = *storage.body_;
   void* const data = body.data;
@@ -42,6 +46,11 @@ memory::Block& Lease::block() const { return *owner_->block; }
 const Span& Lease::ordered(const Stream& stream) const {
   block().order(stream);
   return span_;
+}
+
+void mark_shared(StorageBody& body, const memory::Shared& memory) {
+  body.fixed_as = "shared memory";
+  body.shared = &memory;
 }
 
 }  // namespace tonnage::detail

@@ -7,8 +7,8 @@
 #include <optional>
 #include <tonnage/storage.hpp>
 
-#include "cpu/mapping.hpp"
 #include "memory/block.hpp"
+#include "memory/shared.hpp"
 
 namespace tonnage::detail {
 
@@ -23,13 +23,15 @@ class Lease {
 
   const Span& span() const { return span_; }
   memory::Block& block() const;
-  const StorageBody& owner() const { return *owner_; }
 
   /// The span, once the storage is ready for a call with `stream`, or for one without.
   const Span& ordered(const Stream& stream) const;
 
   /// The lease that a view holds as long as it lives, or null.
   static const Lease* of_view(const Storage& storage);
+  static StorageBody& body_of(const Storage& storage) { return *storage.body_; }
+  /// The body that has the block.
+  static StorageBody& owner_of(const Storage& storage);
   /// For a storage that some lease holds still.
   static Span span_of(const Storage& storage);
 
@@ -50,8 +52,9 @@ struct StorageBody {
   std::atomic<void*> data = nullptr;
   std::atomic<std::size_t> size = 0;
   bool read_only = false;
-  const char* fixed_as = nullptr;                // What it is, if that rules out a resize.
-  const cpu::Mapping* shared_mapping = nullptr;  // Which the block keeps alive.
+  std::atomic<bool> address_is_fixed = false;
+  std::atomic<const char*> fixed_as = nullptr;          // What it is, if that rules out a resize.
+  std::atomic<const memory::Shared*> shared = nullptr;  // Which the block keeps alive.
 
   // A body has either a block, or a lease on the body that has it.
   std::unique_ptr<memory::Block> block;
@@ -59,5 +62,8 @@ struct StorageBody {
   std::atomic<std::ptrdiff_t> leases = 0;  // Or `resizing`.
   std::atomic<bool> changing = false;      // Set for all of a resize, even one that allows leases.
 };
+
+/// The body's block keeps `memory` alive.
+void mark_shared(StorageBody& body, const memory::Shared& memory);
 
 }  // namespace tonnage::detail

@@ -85,9 +85,10 @@ Storage Storage::map_file(const std::filesystem::path& path, DType dtype,
     return load_range(path, range, options);
   }
   const auto mapping = std::make_shared<const cpu::Mapping>(path, range, options.shared);
-  Storage storage = adopt(mapping->span(), [mapping](void*) {});
+  const auto shared = options.shared ? memory::shared_file(mapping) : nullptr;
+  Storage storage = adopt(mapping->span(), [mapping, shared](void*) {});
   storage.body_->fixed_as = "a mapped file";
-  storage.body_->shared_mapping = options.shared ? mapping.get() : nullptr;
+  storage.body_->shared = shared.get();
   return storage;
 }
 
@@ -95,7 +96,7 @@ void Storage::flush() const {
   if (!is_shared()) {
     throw StateError("only a shared mapping has a file to flush to");
   }
-  body_->shared_mapping->flush();
+  detail::Lease::owner_of(*this).shared.load()->flush();
 }
 
 }  // namespace tonnage

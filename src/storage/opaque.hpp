@@ -12,6 +12,7 @@ bool is_opaque_dtype(std::string_view name);
 Shape byte_shape(const Opaque& opaque);
 
 /// Throws a TypeError that names `what` if opaque bytes would become anything but uint8.
-void refuse_converting(const std::optional<Opaque>& opaque, DType to, std::string_view what);
+TONNAGE_API void refuse_converting(const std::optional<Opaque>& opaque, DType to,
+                                   std::string_view what);
 
 }  // namespace tonnage::detail

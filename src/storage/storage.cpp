@@ -42,12 +42,12 @@ std::shared_ptr<StorageBody> view_body(const Storage& storage, const Span& span)
   body->data = const_cast<void*>(span.data());
   body->read_only = storage.is_read_only();
   body->fixed_as = "a view";
-  body->shared_mapping = body->viewed->owner().shared_mapping;
   body->size = span.size();
   return body;
 }
 
 /// Lives for ever, so its handles count nothing.
+// NOLINTNEXTLINE(bugprone-exception-escape)
 std::shared_ptr<StorageBody> moved_from_body(DType dtype) noexcept {
   // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new)
   static const auto* const bodies = new auto(detail::dtype_column([](auto row) {
@@ -98,7 +98,7 @@ Device Storage::device() const noexcept { return body_->device; }
 void* Storage::data() const noexcept { return body_->data; }
 bool Storage::is_view() const noexcept { return body_->viewed.has_value(); }
 bool Storage::is_read_only() const noexcept { return body_->read_only; }
-bool Storage::is_shared() const noexcept { return body_->shared_mapping != nullptr; }
+bool Storage::is_shared() const noexcept { return Lease::owner_of(*this).shared != nullptr; }
 bool Storage::is_resizable() const noexcept { return body_->fixed_as == nullptr; }
 Span Storage::span() const { return Lease(*this).span(); }
 

@@ -1,6 +1,7 @@
 #include "simulated/device.hpp"
 
 #include <fmt/format.h>
+#include <sys/mman.h>
 
 #include <cstring>
 #include <optional>
@@ -10,6 +11,8 @@
 #include "core/sizes.hpp"
 #include "core/stream_state.hpp"
 #include "cpu/convert.hpp"
+#include "cpu/descriptor.hpp"
+#include "cpu/pack.hpp"
 #include "simulated/memory.hpp"
 #include "simulated/timeline.hpp"
 
@@ -36,9 +39,9 @@ struct Gpus final : detail::Backend {
   int device_count() override { return 2; }
   int current_device() override { return current; }
 
-  detail::GpuInfo info(int /*device*/) override {
+  detail::GpuInfo info(int device) override {
     const Lock lock(mutex);
-    return {"Simulated GPU", "none", memory.capacity};
+    return {"Simulated GPU", "none", memory.capacity, std::to_string(device)};
   }
 
   std::size_t free_bytes(int device) override {
@@ -46,9 +49,9 @@ struct Gpus final : detail::Backend {
     return memory.capacity - std::min(memory.capacity, memory.used_bytes(device));
   }
 
-  Device locate(const void* data) override {
+  Device locate(const void* data, std::size_t bytes) override {
     const Lock lock(mutex);
-    return memory.locate(data);
+    return memory.locate(data, bytes);
   }
 
   void* allocate(Heap heap, std::size_t bytes, StreamRef stream) override {
@@ -86,6 +89,18 @@ struct Gpus final : detail::Backend {
   bool map(void* data, std::size_t bytes, int device) override {
     const Lock lock = enter("map");
     return memory.map(data, bytes, device);
+  }
+
+  int map_shareable(void* data, std::size_t bytes, int device) override {
+    const Lock lock = enter("map_shareable");
+    cpu::Descriptor file(memfd_create("simulated", MFD_CLOEXEC));
+    EXPECT_EQ(ftruncate(file.get(), static_cast<off_t>(bytes)), 0);
+    return memory.map_file(data, bytes, file.get(), device) ? file.release() : -1;
+  }
+
+  bool map_shared(void* data, std::size_t bytes, int descriptor, int device) override {
+    const Lock lock = enter("map_shared");
+    return memory.map_file(data, bytes, descriptor, device);
   }
 
   void unmap(void* data, std::size_t bytes, int /*device*/) override {
@@ -222,6 +237,16 @@ struct Gpus final : detail::Backend {
     const Lock lock = enter("fill");
     EXPECT_TRUE(reaches(stream, dst)) << "a kernel can't reach its memory";
     timeline.enqueue(stream, [this, dst, value] { cpu::fill(memory.backing(dst), value); });
+  }
+
+  void pack(const detail::Packing& job, StreamRef stream) override {
+    const Lock lock = enter("pack");
+    EXPECT_TRUE(reaches(stream, job.packed) && reaches(stream, job.strided.extent));
+    timeline.enqueue(stream, [this, job, strided = job.strided]() {
+      detail::Strided reached = strided;
+      reached.extent = memory.backing(strided.extent);
+      cpu::pack({job.way, memory.backing(job.packed), reached, job.first});
+    });
   }
 
   void run_kernel(const Span& dst, const Span& src, StreamRef stream) {

@@ -1,6 +1,7 @@
 #include "simulated/memory.hpp"
 
 #include <gtest/gtest.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <tonnage/error.hpp>
@@ -96,6 +97,16 @@ bool Memory::map(void* data, std::size_t bytes, int device) {
   return true;
 }
 
+bool Memory::map_file(void* data, std::size_t bytes, int descriptor, int device) {
+  if (!map(data, bytes, device)) {
+    return false;
+  }
+  void* const behind = backing({data, bytes, DType::uint8, Device::cuda(device)}).writable_data();
+  EXPECT_EQ(mmap(behind, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, descriptor, 0),
+            behind);
+  return true;
+}
+
 void Memory::unmap(void* data, std::size_t bytes) {
   const auto mapping = mappings_.extract(static_cast<std::byte*>(data));
   if (!mapping || mapping.mapped() != bytes) {
@@ -151,10 +162,12 @@ Span Memory::backing(const Span& span) const {
   return moved_to(span, range.backing + (data - first));
 }
 
-Device Memory::locate(const void* data) const {
-  const auto found = ranges_.lower_bound(static_cast<const std::byte*>(data));
-  return found != ranges_.end() && data < found->first + found->second.bytes ? found->second.device
-                                                                             : Device::cpu();
+Device Memory::locate(const void* data, std::size_t bytes) const {
+  const auto* const first = static_cast<const std::byte*>(data);
+  const auto found = ranges_.lower_bound(first);
+  return found != ranges_.end() && first + bytes <= found->first + found->second.bytes
+             ? found->second.device
+             : Device::cpu();
 }
 
 std::size_t Memory::used_bytes(int device) const { return used_.at(device); }

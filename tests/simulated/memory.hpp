@@ -17,13 +17,14 @@ class Memory {
   void* reserve(std::size_t bytes, int device);
   void unreserve(void* data, std::size_t bytes);
   bool map(void* data, std::size_t bytes, int device);
+  bool map_file(void* data, std::size_t bytes, int descriptor, int device);
   void unmap(void* data, std::size_t bytes);
   void pin(void* data, std::size_t bytes);
   void unpin(void* data);
 
   /// The bytes behind a span, as the GPU reaches them now.
   Span backing(const Span& span) const;
-  Device locate(const void* data) const;
+  Device locate(const void* data, std::size_t bytes) const;
 
   std::size_t used_bytes(int device) const;
   std::size_t pinned_bytes() const;

@@ -1,0 +1,41 @@
+// Memory that other processes reach by a file descriptor. It lasts until the last descriptor and
+// the last mapping are gone, so nothing outlives a kill.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <tonnage/device.hpp>
+
+#include "cpu/mapping.hpp"
+
+namespace tonnage::memory {
+
+class Shared {
+ public:
+  Shared() = default;
+  Shared(const Shared&) = delete;
+  Shared& operator=(const Shared&) = delete;
+  virtual ~Shared() = default;
+
+  /// The bytes that are mapped here.
+  virtual Span span() const = 0;
+  /// Where those begin behind the descriptor.
+  virtual std::uint64_t offset() const { return 0; }
+  /// It is open while this lives.
+  virtual int descriptor() const = 0;
+  virtual void flush() const {}
+};
+
+/// A GPU has its index.
+std::shared_ptr<const Shared> new_shared(Device device, std::size_t bytes);
+
+/// Maps what another's `descriptor`, `offset` and `span` describe. The descriptor stays the
+/// caller's.
+std::shared_ptr<const Shared> open_shared(Device device, int descriptor, std::uint64_t offset,
+                                          std::size_t bytes);
+
+/// `mapping` is a shared one.
+std::shared_ptr<const Shared> shared_file(std::shared_ptr<const cpu::Mapping> mapping);
+
+}  // namespace tonnage::memory

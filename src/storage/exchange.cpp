@@ -1,0 +1,56 @@
+#include "storage/exchange.hpp"
+
+#include "core/stream_state.hpp"
+#include "memory/deferred.hpp"
+#include "storage/body.hpp"
+#include "transfer/strided.hpp"
+#include "transfer/transfer.hpp"
+
+namespace tonnage::detail {
+
+Device host_device_of(const void* data, std::size_t bytes) {
+  const bool is_pinned = bytes != 0 && has_used_a_gpu() && cuda_device_count() != 0 &&
+                         backend().locate(data, bytes) == Device::pinned();
+  return is_pinned ? Device::pinned() : Device::cpu();
+}
+
+Storage hold(const Span& memory, std::shared_ptr<const void> owner, const Stream& stream) {
+  Storage storage = Storage::adopt(
+      memory, [owner = std::move(owner)](void*) {}, stream);
+  StorageBody& body = Lease::body_of(storage);
+  body.fixed_as = "another object's memory";
+  body.block->follow_home();
+  return storage;
+}
+
+void keep_until_done(std::shared_ptr<const void> owner, const Stream& stream) {
+  // If this fails, losing the memory is safer than freeing it.
+  auto* const kept = new auto(std::move(owner));
+  memory::release_after({capturing(stream) ? Fence::of_graph(stream) : Fence(stream)},
+                        [kept] { delete kept; });
+  memory::release_some_finished();
+}
+
+void release_finished() { memory::release_all_finished(); }
+
+void order(const Storage& storage, const Stream& stream) { Lease(storage).ordered(stream); }
+
+void hand_over(const Storage& storage, const Stream& consumer) {
+  const Lease lease(storage);
+  if (consumer) {
+    lease.block().hand_over(consumer);
+  } else {
+    transfer::follow(lease.ordered({}).device(), {});
+  }
+}
+
+void fix_address(const Storage& storage) {
+  const Lease lease(storage);
+  Lease::owner_of(storage).address_is_fixed = true;
+}
+
+void copy_strided(std::vector<StridedPair> pairs, const Stream& stream) {
+  transfer::copy_strided(std::move(pairs), stream);
+}
+
+}  // namespace tonnage::detail

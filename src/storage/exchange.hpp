@@ -1,0 +1,42 @@
+// What a language binding needs in order to exchange memory with other libraries. The library
+// exports these for the Python package, which is built with it; they are not public.
+#pragma once
+
+#include <memory>
+#include <tonnage/storage.hpp>
+#include <vector>
+
+#include "core/strided.hpp"
+
+namespace tonnage::detail {
+
+/// `pinned` if the range lies within one pinned block, or else `cpu`. It doesn't start CUDA: until
+/// the library has used a GPU, all is `cpu`.
+TONNAGE_API Device host_device_of(const void* data, std::size_t bytes);
+
+/// A storage over memory that `owner` keeps alive. The memory is ready for work on `stream`, or
+/// without one on the legacy stream, and the first work on any other stream follows that.
+TONNAGE_API Storage hold(const Span& memory, std::shared_ptr<const void> owner,
+                         const Stream& stream);
+
+/// Keeps `owner` until the work queued on `stream` so far, or the graph that it joined, is gone.
+TONNAGE_API void keep_until_done(std::shared_ptr<const void> owner, const Stream& stream);
+
+/// Runs the releases whose work has ended.
+TONNAGE_API void release_finished();
+
+/// Readies the storage for a call on its span with `stream`, or for one without.
+TONNAGE_API void order(const Storage& storage, const Stream& stream);
+
+/// Makes `consumer` wait for all the storage's work, and remembers it. Without one, the caller
+/// waits.
+TONNAGE_API void hand_over(const Storage& storage, const Stream& consumer);
+
+/// From now on, nothing moves the elements.
+TONNAGE_API void fix_address(const Storage& storage);
+
+/// As `copy_many`, for any layouts. A pair that isn't contiguous or in rows on both sides may not
+/// overlap, or lie on two GPUs.
+TONNAGE_API void copy_strided(std::vector<StridedPair> pairs, const Stream& stream);
+
+}  // namespace tonnage::detail

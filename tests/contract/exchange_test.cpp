@@ -1,0 +1,179 @@
+// What the Python package needs of the library: other layouts, streams and processes.
+#include "storage/exchange.hpp"
+
+#include <numeric>
+#include <random>
+
+#include "contract/gpu.hpp"
+#include "core/lent_stream.hpp"
+#include "storage/sharing.hpp"
+
+namespace tonnage::test {
+namespace {
+
+using detail::Axes;
+using detail::Strided;
+
+/// Elements of a storage in a random layout of a shape.
+struct Scattered {
+  Scattered(std::mt19937_64& random, const Shape& shape) : axes(shape.size()) {
+    std::vector<std::size_t> order(shape.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::shuffle(order.begin(), order.end(), random);
+    for (const std::size_t axis : order) {
+      const std::size_t step = extent * (random() % 4 == 0 ? 2 : 1);
+      const bool is_reversed = random() % 4 == 0;
+      axes[axis] = {shape[axis], static_cast<std::ptrdiff_t>(is_reversed ? 0 - step : step)};
+      origin += is_reversed ? (shape[axis] - 1) * step : 0;
+      extent = step * shape[axis];
+    }
+  }
+
+  std::size_t place(std::size_t index) const {
+    std::size_t at = origin;
+    for (std::size_t axis = axes.size(); axis-- > 0; index /= axes[axis].size) {
+      at += index % axes[axis].size * static_cast<std::size_t>(axes[axis].stride);
+    }
+    return at;
+  }
+
+  Strided in(const Storage& storage) const { return {storage.span().subspan(origin, 1), axes}; }
+
+  Axes axes;
+  std::size_t origin = 0;
+  std::size_t extent = 1;
+};
+
+using Exchange = GpuTest;
+
+TEST_F(Exchange, CopiesBetweenAnyLayoutsOnEveryRoute) {
+  std::mt19937_64 random(3);
+  const Stream queue(gpu);
+  const std::array devices{cpu, pinned, gpu};
+  for (std::size_t round = 0; round < 360; ++round) {
+    Shape shape(random() % 5);
+    std::generate(shape.begin(), shape.end(), [&] { return 1 + random() % 6; });
+    const Scattered from(random, shape);
+    const Scattered to(random, shape);
+    std::vector<std::int32_t> values(from.extent);
+    std::iota(values.begin(), values.end(), 1);
+    const Storage src(Span(values.data(), values.size()), DType::int32, devices.at(round % 3));
+    const Storage dst(to.extent, random() % 2 == 0 ? DType::int32 : DType::complex128,
+                      devices.at(round / 3 % 3));
+    dst.fill(0);
+    const Stream stream = round / 9 % 2 == 0 ? Stream() : queue;
+    detail::copy_strided({{to.in(dst), from.in(src)}}, stream);
+    queue.synchronize();
+    std::vector<std::int32_t> expected(to.extent);
+    for (std::size_t index = 0; index < to.in(dst).size; ++index) {
+      expected[to.place(index)] = values[from.place(index)];
+    }
+    ASSERT_EQ(values_of<std::int32_t>(dst), expected) << "round " << round;
+  }
+}
+
+TEST_F(Exchange, RefusesLayoutsThatCantBeRight) {
+  const Storage memory(9, DType::int8, gpu);
+  const Strided rows(memory.span());
+  const auto copying = [](const Strided& dst, const Strided& src) {
+    return [=] { detail::copy_strided({{dst, src}}, {}); };
+  };
+  EXPECT_THAT(copying(rows, {memory.span(), {{3, 1}, {3, 3}}}),
+              fails_with<ValueError>("same memory"));
+  EXPECT_THAT(copying({memory.span(), {{9, 0}}}, rows), fails_with<ValueError>("repeat"));
+  EXPECT_THAT(([&] {
+                Strided(memory.span(), {{3, PTRDIFF_MAX}});
+              }),
+              fails_with<ValueError>("overflow"));
+}
+
+TEST_F(Exchange, AConsumerWaitsForAllOfAStoragesStreams) {
+  const Stream home(gpu);
+  const Stream other(gpu);
+  const Stream consumer(gpu);
+  const Storage storage(mib, DType::uint8, gpu, home);
+  storage.fill(0);
+  slow_work(home);
+  storage.view(0, 100).fill(1, home);
+  slow_work(other);
+  storage.view(100, mib - 100).fill(1, other);
+  detail::hand_over(storage, consumer);
+  check_on_gpu(storage.data(), mib, 1, consumer);
+  consumer.synchronize();
+  EXPECT_EQ(failed_checks(), 0);
+}
+
+TEST_F(Exchange, HeldMemoryFollowsItsProducerAndOutlivesItsWork) {
+  const Stream producer(gpu);
+  const Stream reader(gpu);
+  const Storage dst(mib, DType::uint8, gpu, reader);
+  auto owner = std::make_shared<Storage>(mib, DType::uint8, gpu);
+  owner->fill(0);
+  Gate gate(producer);
+  foreign_fill(owner->data(), mib, 1, producer);
+  copy(dst, detail::hold(owner->span(), owner, producer), reader);
+  detail::keep_until_done(owner, reader);
+  EXPECT_EQ(owner.use_count(), 3);
+  gate.open();
+  EXPECT_TRUE(holds_only(dst, 1));
+  EXPECT_TRUE(eventually([&] {
+    detail::release_finished();
+    return owner.use_count() == 1;
+  }));
+}
+
+TEST_F(Exchange, ALentStreamMayBeDestroyedAtOnce) {
+  void* const handle = create_foreign_stream();
+  Storage storage;
+  {
+    const detail::LentStream lent(handle, gpu);
+    storage = Storage(mib, DType::uint8, gpu, lent.get());
+    slow_work(lent.get());
+    storage.fill(1, lent.get());
+  }
+  destroy_foreign_stream(handle);
+  EXPECT_TRUE(holds_only(storage, 1));
+  storage = Storage();
+  default_pool(gpu)->trim();
+}
+
+TEST_F(Exchange, AKeptStreamsOwnerLivesWhileAStorageRemembersIt) {
+  void* const handle = create_foreign_stream();
+  std::shared_ptr<void> owner(handle, destroy_foreign_stream);
+  const std::weak_ptr<void> alive = owner;
+  Storage storage(mib, DType::uint8, gpu, detail::kept_stream(handle, gpu, std::move(owner)));
+  EXPECT_FALSE(alive.expired());
+  storage = Storage();
+  default_pool(gpu)->trim();
+  default_pool(gpu)->trim();
+  EXPECT_TRUE(alive.expired());
+}
+
+TEST_F(Exchange, AFixedAddressRefusesMoves) {
+  const Storage storage(10, DType::uint8, gpu);
+  detail::fix_address(storage.view(1, 2));
+  EXPECT_THAT([&] { storage.resize(mib); }, fails_with<StateError>("__cuda_array_interface__"));
+  EXPECT_EQ(storage.size(), 10);
+}
+
+TEST_F(Exchange, SharedMemoryLastsUntilItsLastMappingGoes) {
+  for (const Device device : {cpu, pinned, gpu}) {
+    Storage first(Span(std::array{1, 2, 3, 4}.data(), 4), DType::int16, device);
+    {
+      const Storage view = first.view(1, 3);
+      EXPECT_THAT([&] { detail::share(first); }, fails_with<StateError>("can't share"));
+      detail::share(view);
+      EXPECT_EQ(values_of<int>(view), (std::vector{2, 3, 4}));
+    }
+    EXPECT_TRUE(first.is_shared() && !first.is_resizable());
+    const Storage second =
+        detail::open_shared(detail::shared_range(first.view(2, 2)), 2, DType::int16);
+    EXPECT_NE(second.data(), first.view(2, 2).data());
+    first.set(3, 9);
+    first = Storage();
+    EXPECT_EQ(values_of<int>(second), (std::vector{3, 9})) << device;
+  }
+}
+
+}  // namespace
+}  // namespace tonnage::test
