@@ -3,6 +3,7 @@ project(tonnage VERSION 0.1.0 DESCRIPTION "Typed storage for host and GPU memory
 
 set(TONNAGE_CUDA AUTO CACHE STRING "Build the CUDA backend: ON, OFF, or AUTO for where nvcc is found")
 option(TONNAGE_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(TONNAGE_BUILD_PYTHON "Build the Python package" OFF)
 option(TONNAGE_WERROR "Treat warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -30,6 +31,9 @@ if(PROJECT_IS_TOP_LEVEL OR TONNAGE_BUILD_TESTS)
   add_subdirectory(cli)
 endif()
 include(cmake/install.cmake)
+if(TONNAGE_BUILD_PYTHON)
+  add_subdirectory(python)
+endif()
 
 if(TONNAGE_BUILD_TESTS)
   enable_language(C)

@@ -8,7 +8,12 @@ export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
 export CMAKE_CUDA_COMPILER_LAUNCHER ?= ccache
 endif
 
-.PHONY: all deps configure demo test lint format
+# `make test PYTHON=...` takes your own interpreter, and with an empty one leaves Python out.
+PYTHON_ENV := build/python-env
+PYTHON ?= $(CURDIR)/$(PYTHON_ENV)/bin/python
+PYTHON_FLAGS := -DTONNAGE_BUILD_PYTHON=$(if $(PYTHON),ON -DPython_EXECUTABLE=$(PYTHON),OFF)
+
+.PHONY: all deps configure configure-python demo test lint format stub
 
 all: configure
 	cmake --build $(BUILD)
@@ -25,10 +30,23 @@ demo: configure
 	cmake --build $(BUILD) --target tonnage_command make_demo_checkpoint
 	@scripts/demo.sh $(BUILD) $(if $(MODEL),"$$MODEL")
 
-test: all
-	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel $(shell nproc) $(CTEST_FLAGS)
+$(PYTHON_ENV)/requirements.txt: tests/python/requirements.txt
+	@scripts/python_env.sh $(PYTHON_ENV)
 
-lint: configure
+configure-python: deps $(if $(findstring $(PYTHON_ENV),$(PYTHON)),$(PYTHON_ENV)/requirements.txt)
+	cmake --preset $(PRESET) $(PYTHON_FLAGS) $(CMAKE_FLAGS)
+
+test: configure-python
+	cmake --build $(BUILD)
+	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel $(shell nproc) $(CTEST_FLAGS)
+	$(if $(PYTHON),PYTHONPATH=$(BUILD)/python TONNAGE_NUM_THREADS=4 $(PYTHON) -m pytest -q -p no:cacheprovider)
+
+stub: configure-python
+	cmake --build $(BUILD) --target tonnage_python
+	$(PYTHON) scripts/write_stub.py $(BUILD)/python >$(BUILD)/_core.pyi
+	cp $(BUILD)/_core.pyi python/tonnage
+
+lint: configure-python
 	@scripts/lint.sh $(BUILD)
 
 format:

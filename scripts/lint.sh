@@ -15,16 +15,18 @@ fi
 git ls-files '*.c' '*.h' '*.cpp' '*.hpp' '*.cu' '*.cuh' | xargs clang-format --dry-run --Werror
 build/lint-venv/bin/ruff format --check
 build/lint-venv/bin/ruff check
-build/lint-venv/bin/mypy --strict benchmarks
+build/lint-venv/bin/mypy python/tonnage benchmarks scripts
 
 # clang can't parse current CUDA headers as device code, so nvcc's warnings cover the .cu files.
 # The rivals' adapters need those libraries' headers, and the consumer is a project of its own.
 skipped='rivals/|consumer/'
 grep -q 'cuda/backend.cpp' "$build/compile_commands.json" || skipped+='|cuda/|benchmarks/'
+grep -q 'python/src' "$build/build.ninja" || skipped+='|python/'
 sources=$(git ls-files '*.c' '*.cpp' | grep -Ev "$skipped")
 
 # In a unity build, batches stand in for the files that they include, so headers are parsed less often.
-batches=$(sed -n 's|.*"file": "\(.*/Unity/.*\)".*|\1|p' "$build/compile_commands.json")
+batches=$(sed -n 's|.*"file": "\(.*/Unity/.*\)".*|\1|p' "$build/compile_commands.json" |
+  grep -v nanobind-static || true)
 batched=$(printf %s "$batches" | xargs -rd '\n' sed -n 's|^#include "\(.*\)"|\1|p' |
   xargs -rd '\n' realpath --relative-to=.)
 printf '%s\n' "$batches" "$sources" | grep . | grep -vxF "$batched" |

@@ -60,6 +60,7 @@ add_library(
   contract/capture_test.cpp
   contract/checkpoint_test.cpp
   contract/convert_test.cpp
+  contract/exchange_test.cpp
   contract/model.cpp
   contract/order_test.cpp
   contract/pitched_test.cpp
@@ -112,6 +113,25 @@ if(NOT CMAKE_CXX_FLAGS MATCHES -fsanitize)
   add_test(NAME package.Installed COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/installed.sh ${PROJECT_BINARY_DIR})
   add_test(NAME package.AsASubdirectory COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/subdirectory.sh
                                                 ${CMAKE_CURRENT_BINARY_DIR}/consumer)
+endif()
+
+if(TONNAGE_BUILD_PYTHON)
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+  # Preloaded, this library takes the real one's place, and gives Python the simulated device.
+  add_library(tonnage_simulated SHARED)
+  target_link_libraries(tonnage_simulated PRIVATE simulated tonnage_common)
+  target_link_options(tonnage_simulated PRIVATE LINKER:-soname,$<TARGET_SONAME_FILE_NAME:tonnage>)
+  set_target_properties(tonnage_simulated PROPERTIES NO_SONAME ON OUTPUT_NAME simulated)
+  add_test(NAME simulated.python WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
+           COMMAND ${CMAKE_COMMAND} -E env LD_PRELOAD=$<TARGET_FILE:tonnage_simulated>
+                   PYTHONPATH=${PROJECT_BINARY_DIR}/python ${Python_EXECUTABLE} -m pytest -q -s
+                   -p no:cacheprovider -m gpu -k "not forked" --ignore-glob=*/test_gpu_*
+                   --ignore-glob=*/test_torch.py)
+  set_tests_properties(simulated.python PROPERTIES FAIL_REGULAR_EXPRESSION Failure)
+  # pytest builds it for itself. This is for the compiler's warnings and the linter.
+  add_library(python_extension OBJECT python/extension.c)
+  target_include_directories(python_extension PRIVATE ${PROJECT_SOURCE_DIR}/include)
+  target_link_libraries(python_extension PRIVATE Python::Module)
 endif()
 
 add_executable(dump_tensors peers/dump_tensors.cpp)

@@ -1,0 +1,47 @@
+// Dtypes, devices, sizes and streams, in all the forms that users give them.
+#pragma once
+
+#include <optional>
+#include <tonnage/dtype.hpp>
+#include <tonnage/stream.hpp>
+
+#include "core/lent_stream.hpp"
+#include "interpreter.hpp"
+
+namespace tonnage::python {
+
+DType to_dtype(nb::handle dtype);
+Device to_device(nb::handle device);
+nb::str from_dtype(DType dtype);
+
+inline DType dtype_or(nb::handle dtype, DType otherwise) {
+  return dtype.is_none() ? otherwise : to_dtype(dtype);
+}
+
+/// With its index, if it is a GPU. None for None.
+std::optional<Device> resolved_device(nb::handle device);
+/// None is the current GPU. Throws ValueError for the host.
+Device to_gpu(nb::handle device);
+
+/// Throws ValueError, which names `what`, unless the integer is from 0 to 2^63 - 1.
+std::size_t to_size(nb::handle size, const char* what);
+void* to_pointer(nb::handle address);
+nb::int_ from_pointer(const void* pointer);
+
+/// The stream of one call, which its owner is free to destroy afterwards.
+class StreamArgument {
+ public:
+  explicit StreamArgument(nb::handle stream);
+  StreamArgument(void* handle, Device device) { take(handle, device, {}); }
+
+  const Stream& get() const { return lent_ ? lent_->get() : lasting_; }
+
+ private:
+  /// Without an owner, it asks the libraries that are loaded for one.
+  void take(void* handle, Device device, nb::handle owner);
+
+  Stream lasting_;
+  std::optional<detail::LentStream> lent_;
+};
+
+}  // namespace tonnage::python

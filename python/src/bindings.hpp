@@ -1,0 +1,28 @@
+// Each adds one part to the module.
+#pragma once
+
+#include "objects.hpp"
+
+namespace tonnage::python {
+
+void bind_streams(nb::module_& module);
+void bind_storage(nb::class_<StorageObject>& type);
+void bind_array(nb::class_<ArrayObject>& type);
+/// The methods that both classes have.
+void bind_shared_methods(nb::class_<StorageObject>& storage, nb::class_<ArrayObject>& array);
+void bind_copies(nb::module_& module);
+void bind_files(nb::module_& module);
+void bind_memory(nb::module_& module);
+void bind_c_interface(nb::module_& module);
+
+/// A change of a storage's size or memory, whose refusal Python calls a BufferError.
+template <class Work>
+void changing(const Work& work) {
+  try {
+    unlocked(work);
+  } catch (const StateError& error) {
+    throw nb::buffer_error(error.what());
+  }
+}
+
+}  // namespace tonnage::python

@@ -1,0 +1,79 @@
+// DLPack 1.x: the layout of its structs, and its names for our dtypes.
+#pragma once
+
+#include <cstdint>
+#include <tonnage/dtype.hpp>
+
+#include "core/dtype_traits.hpp"
+
+namespace tonnage::python::dlpack {
+
+enum DeviceType : std::int32_t { cpu = 1, cuda = 2, cuda_host = 3, cuda_managed = 13 };
+
+enum Flags : std::uint64_t { read_only = 1, is_copied = 2 };
+
+struct DataType {
+  std::uint8_t code;
+  std::uint8_t bits;
+  std::uint16_t lanes;
+
+  friend bool operator==(DataType, DataType) = default;
+};
+
+struct Tensor {
+  void* data;
+  std::int32_t device_type;
+  std::int32_t device_index;
+  std::int32_t axis_count;
+  DataType dtype;
+  std::int64_t* shape;
+  std::int64_t* strides;  // In elements. Null: row-major.
+  std::uint64_t byte_offset;
+};
+
+/// Before version 1.
+struct OldManaged {
+  static constexpr const char* name = "dltensor";
+  static constexpr const char* used_name = "used_dltensor";
+
+  Tensor tensor;
+  void* context;
+  void (*deleter)(OldManaged*);
+};
+
+struct Managed {
+  static constexpr const char* name = "dltensor_versioned";
+  static constexpr const char* used_name = "used_dltensor_versioned";
+
+  std::uint32_t major;
+  std::uint32_t minor;
+  void* context;
+  void (*deleter)(Managed*);
+  std::uint64_t flags;
+  Tensor tensor;
+};
+
+constexpr std::uint8_t type_code(DType dtype) {
+  const detail::Layout& layout = detail::layout(dtype);
+  switch (dtype) {
+    case DType::bfloat16:
+      return 4;
+    case DType::bool_:
+      return 6;
+    case DType::float8_e4m3fn:
+      return 10;
+    case DType::float8_e5m2:
+      return 12;
+    default:
+      if (layout.is_float()) {
+        return layout.is_complex ? 5 : 2;
+      }
+      return layout.is_signed ? 0 : 1;
+  }
+}
+
+constexpr DataType data_type(DType dtype) {
+  return {type_code(dtype), static_cast<std::uint8_t>(8 * element_size(dtype)), 1};
+}
+
+}  // namespace tonnage::python::dlpack

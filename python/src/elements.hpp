@@ -1,0 +1,43 @@
+// Any array that a call is given, ours or another library's, in one form.
+#pragma once
+
+#include <optional>
+
+#include "objects.hpp"
+
+namespace tonnage::python {
+
+struct Elements {
+  DType dtype() const { return layout.extent.dtype(); }
+  /// Asks the driver whether another library's host memory is pinned. Call it once the call's
+  /// other arguments have been read, which start CUDA if the call needs it.
+  Device locate();
+
+  detail::Strided layout;
+  /// Ours: a view of all of them, which holds them in place.
+  std::optional<Storage> storage{};
+  std::optional<Opaque> opaque{};
+  /// Another library's: what keeps them alive, and the stream on which they are ready.
+  Owner owner{};
+  std::optional<void*> stream{};
+  bool is_located = false;
+};
+
+enum class Access { read, write, share };
+
+Elements elements_of(const Storage& storage);
+/// Throws TypeError unless the object has DLPack, the buffer protocol or the CUDA array interface.
+Elements elements_of(nb::handle object, Access access = Access::read);
+/// An iterable of numbers becomes elements of `dtype`.
+Elements elements_or_numbers(nb::handle object, DType dtype);
+/// The bytes of any contiguous buffer.
+Elements bytes_of(nb::handle object);
+
+bool is_array(nb::handle object);
+/// Whether it has no length.
+bool is_scalar(nb::handle object);
+
+/// A storage of the elements' extent, which keeps them alive and follows their library's stream.
+Storage storage_of(Elements& elements);
+
+}  // namespace tonnage::python

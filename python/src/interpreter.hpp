@@ -1,0 +1,112 @@
+// Living with the interpreter: its lock, its objects' lifetimes, its text and its exceptions.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <string_view>
+
+namespace tonnage::python {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+/// Releases the GIL for its scope.
+class Unlocked {
+ public:
+  Unlocked() : thread_(PyEval_SaveThread()) {}
+  Unlocked(const Unlocked&) = delete;
+  Unlocked& operator=(const Unlocked&) = delete;
+  ~Unlocked();
+
+ private:
+  PyThreadState* thread_;
+};
+
+template <class Work>
+auto unlocked(const Work& work) {
+  const Unlocked scope;
+  return work();
+}
+
+/// Takes the GIL for a callback from within an `Unlocked` scope.
+class Locked {
+ public:
+  Locked();
+  Locked(const Locked&) = delete;
+  Locked& operator=(const Locked&) = delete;
+  ~Locked() { PyGILState_Release(state_); }
+
+ private:
+  PyGILState_STATE state_ = PyGILState_UNLOCKED;
+};
+
+/// Something of Python's that the library holds, and may let go of in any thread.
+struct Held {
+  Held() = default;
+  Held(const Held&) = delete;
+  Held& operator=(const Held&) = delete;
+  virtual ~Held() = default;
+
+  /// Set if the library may let go with its locks held, when no Python code may run.
+  bool always_later = false;
+  Held* next = nullptr;
+};
+
+using Owner = std::shared_ptr<const void>;
+
+/// The last handle never waits for the GIL. Without it, `held` is destroyed at the end of the next
+/// `Unlocked` scope or by the main thread, and never once Python has begun to exit.
+Owner own(std::unique_ptr<Held> held);
+Owner own(nb::handle object, bool always_later = false);
+
+/// While it lives, owners that end in this thread are destroyed later, even with the GIL.
+class Postponing {
+ public:
+  Postponing();
+  Postponing(const Postponing&) = delete;
+  Postponing& operator=(const Postponing&) = delete;
+  ~Postponing();
+};
+
+/// Takes the result of a call to Python's C interface, and throws if it is null.
+template <class Object = nb::object>
+Object checked(PyObject* result) {
+  if (result == nullptr) {
+    throw nb::python_error();
+  }
+  return nb::steal<Object>(result);
+}
+
+/// A function of one of the package's Python modules.
+inline nb::object helper(const char* module, const char* name) {
+  return nb::module_::import_(module).attr(name);
+}
+
+/// The functions of tonnage._peers, which know other libraries' objects.
+struct Peers {
+  nb::handle dtype_name;
+  nb::handle device_name;
+  nb::handle describe_stream;
+  nb::handle stream_owner;
+  nb::handle describe_array;
+};
+
+/// The module's initialisation fills it in.
+Peers& peers();
+
+// Bytes that aren't UTF-8 become lone surrogates, and back, as in file names.
+nb::str to_text(std::string_view text);
+std::string from_text(nb::handle text, const char* what);
+std::filesystem::path to_path(nb::handle path);
+
+std::string type_of(nb::handle object);
+
+/// Sets Python's error for the exception that is being handled.
+void raise_in_python() noexcept;
+
+void bind_errors(nb::module_& module);
+
+}  // namespace tonnage::python

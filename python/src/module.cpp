@@ -1,0 +1,31 @@
+#include "bindings.hpp"
+#include "exports.hpp"
+
+// NOLINTNEXTLINE(*-avoid-c-arrays,*-unnecessary-value-param)
+NB_MODULE(_core, module) {
+  using namespace tonnage::python;
+  // Storages may be alive at exit, in other libraries' globals for instance.
+  nb::set_leak_warnings(false);
+  module.doc() = "The compiled part of tonnage. Import its names from there.";
+  module.attr("__version__") = tn_version();
+
+  const auto peer = [](const char* name) { return helper("tonnage._peers", name).release(); };
+  peers() = {peer("dtype_name"), peer("device_name"), peer("describe_stream"), peer("stream_owner"),
+             peer("describe_array")};
+
+  bind_errors(module);
+  bind_streams(module);
+  auto storage = bind_storage_classes(module);
+  nb::class_<ArrayObject> array(module, "Array", nb::type_slots(buffer_slots()), nb::is_final(),
+                                nb::is_weak_referenceable(),
+                                R"(A view of a whole Storage, with a shape.
+
+It is row-major, unless `strides`, in bytes, put its axes in another dense order.)");
+  bind_shared_methods(storage, array);
+  bind_storage(storage);
+  bind_array(array);
+  bind_copies(module);
+  bind_files(module);
+  bind_memory(module);
+  bind_c_interface(module);
+}

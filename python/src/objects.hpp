@@ -1,0 +1,108 @@
+// What Python's Storage and Array objects hold.
+#pragma once
+
+#include <nanobind/stl/optional.h>
+
+#include <array>
+#include <functional>
+#include <optional>
+#include <tonnage/array.hpp>
+
+#include "c/bridge.hpp"
+#include "core/strided.hpp"
+#include "interpreter.hpp"
+
+namespace tonnage::python {
+
+/// A Python object that holds a `T`.
+template <class T>
+class Instance : public nb::object {
+ public:
+  static constexpr auto Name = nb::detail::const_name<T>();  // NOLINT(*-identifier-naming)
+  using nb::object::object;
+  static bool check_(nb::handle object) {  // NOLINT(*-identifier-naming)
+    return nb::isinstance<T>(object) && nb::inst_ready(object);
+  }
+
+  T& held() const { return *nb::inst_ptr<T>(*this); }
+};
+
+struct StorageObject {
+  const Storage& get() const { return handle.value; }
+
+  /// The C interface's, so that extensions can be given it.
+  tn_storage handle;
+};
+
+/// Its axes are dense, in any order.
+struct ArrayObject {
+  const Storage& get() const { return storage.held().get(); }
+
+  Instance<StorageObject> storage;  // A view, which holds the elements in place.
+  detail::Axes axes;
+  std::optional<Opaque> opaque;
+};
+
+/// The names that PyTorch gives to dtypes: in a typed class, and as the method that casts.
+struct TypedName {
+  DType dtype;
+  const char* class_name;
+  const char* cast;
+};
+
+inline constexpr std::array<TypedName, 12> typed_names{{
+    {DType::float64, "DoubleStorage", "double"},
+    {DType::float32, "FloatStorage", "float"},
+    {DType::float16, "HalfStorage", "half"},
+    {DType::int64, "LongStorage", "long"},
+    {DType::int32, "IntStorage", "int"},
+    {DType::int16, "ShortStorage", "short"},
+    {DType::int8, "CharStorage", "char"},
+    {DType::uint8, "ByteStorage", "byte"},
+    {DType::bool_, "BoolStorage", "bool"},
+    {DType::bfloat16, "BFloat16Storage", "bfloat16"},
+    {DType::complex128, "ComplexDoubleStorage", "complex_double"},
+    {DType::complex64, "ComplexFloatStorage", "complex_float"},
+}};
+
+/// An instance of the typed class for its dtype and device, or of Storage where there is none.
+Instance<StorageObject> wrap(const Storage& storage);
+Instance<ArrayObject> wrap(const Storage& storage, detail::Axes axes, std::optional<Opaque> opaque);
+Instance<ArrayObject> wrap(const Array& array);
+
+using Integers = nb::typed<nb::tuple, int, nb::ellipsis>;
+
+template <class Integer>
+Integers to_tuple(const std::vector<Integer>& values) {
+  nb::list list;
+  for (const Integer value : values) {
+    list.append(value);
+  }
+  return nb::tuple(list);
+}
+
+std::optional<nb::typed<nb::tuple, nb::str, Integers>> from_opaque(
+    const std::optional<Opaque>& opaque);
+
+Shape shape_of(const detail::Axes& axes);
+detail::Axes row_major_axes(const Shape& shape);
+
+/// Lets `make` choose the class of a new object. It takes the class that was called, and then the
+/// arguments that `extra` names. Stubs, and nanobind itself, read the signature from `__init__`.
+template <class Make, class... Extra>
+void define_new(nb::handle type, const Make& make, const Extra&... extra) {
+  nb::cpp_function_def(make, nb::scope(type), nb::name("__new__"), "cls"_a, extra...);
+  [&]<class Result, class... Arguments>(const std::function<Result(nb::handle, Arguments...)>&) {
+    nb::cpp_function_def([](nb::handle, Arguments...) {}, nb::scope(type), nb::name("__init__"),
+                         nb::is_method(), extra...);
+  }(std::function(make));
+}
+
+/// Makes the classes, without their methods.
+nb::class_<StorageObject> bind_storage_classes(nb::module_& module);
+/// The dtype of a typed class, given itself or by its full name, and whether it is a GPU's.
+std::optional<std::pair<DType, bool>> kind_of_class(nb::handle type);
+/// Such as "tonnage.cuda.FloatStorage".
+std::string class_name(const Storage& storage);
+
+}  // namespace tonnage::python

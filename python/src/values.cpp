@@ -1,0 +1,128 @@
+#include "values.hpp"
+
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <span>
+#include <tonnage/error.hpp>
+
+#include "core/dtype_traits.hpp"
+
+namespace tonnage::python {
+namespace {
+
+/// Of an integer beyond 64 bits, the value that converts to `dtype` as the integer itself would.
+Scalar beyond_64_bits(nb::handle integer, bool is_negative, DType dtype) {
+  const detail::Layout& layout = detail::layout(dtype);
+  if (!layout.is_float()) {
+    return dtype == DType::bool_ ? Scalar(true) : PyLong_AsUnsignedLongLongMask(integer.ptr());
+  }
+  constexpr double infinity = std::numeric_limits<double>::infinity();
+  const double nearest = PyLong_AsDouble(integer.ptr());
+  if (PyErr_Occurred() != nullptr) {
+    PyErr_Clear();
+    return is_negative ? -infinity : infinity;
+  }
+  // Before a second rounding, the first must round to odd.
+  const nb::float_ rounded(nearest);
+  if (layout.part_size == 8 || (std::bit_cast<std::uint64_t>(nearest) & 1) != 0 ||
+      integer.equal(rounded)) {
+    return nearest;
+  }
+  return std::nextafter(nearest, integer < rounded ? -infinity : infinity);
+}
+
+Scalar from_integer(nb::handle integer, DType dtype) {
+  int overflow = 0;
+  const long long value = PyLong_AsLongLongAndOverflow(integer.ptr(), &overflow);
+  return overflow == 0 ? value : beyond_64_bits(integer, overflow < 0, dtype);
+}
+
+Scalar exact_value(nb::handle value, DType dtype) {
+  if (PyFloat_Check(value.ptr())) {
+    return PyFloat_AS_DOUBLE(value.ptr());
+  }
+  if (PyIndex_Check(value.ptr()) != 0) {
+    if (const nb::object integer = nb::steal(PyNumber_Index(value.ptr())); integer.is_valid()) {
+      return from_integer(integer, dtype);
+    }
+    if (PyErr_ExceptionMatches(PyExc_TypeError) == 0) {
+      throw nb::python_error();
+    }
+    PyErr_Clear();  // An array of one float has the method too.
+  }
+  if (PyNumber_Check(value.ptr()) == 0) {
+    throw TypeError("an element must be a number, not " + type_of(value));
+  }
+  const Py_complex number = PyComplex_AsCComplex(value.ptr());
+  if (PyErr_Occurred() != nullptr) {
+    throw nb::python_error();
+  }
+  return std::complex(number.real, number.imag);
+}
+
+/// `element` has one of the widest dtypes.
+nb::object to_number(DType dtype, const void* element) {
+  switch (dtype) {
+    case DType::bool_:
+      return nb::bool_(*static_cast<const std::uint8_t*>(element) != 0);
+    case DType::int64:
+      return checked(PyLong_FromLongLong(*static_cast<const std::int64_t*>(element)));
+    case DType::uint64:
+      return checked(PyLong_FromUnsignedLongLong(*static_cast<const std::uint64_t*>(element)));
+    case DType::float64:
+      return checked(PyFloat_FromDouble(*static_cast<const double*>(element)));
+    default:
+      const auto* const parts = static_cast<const double*>(element);
+      return checked(PyComplex_FromDoubles(parts[0], parts[1]));
+  }
+}
+
+nb::object nest(std::span<const std::size_t> shape, DType dtype, const std::byte*& next) {
+  if (shape.empty()) {
+    return to_number(dtype, std::exchange(next, next + element_size(dtype)));
+  }
+  const auto size = static_cast<Py_ssize_t>(shape[0]);
+  nb::object list = checked(PyList_New(size));
+  for (Py_ssize_t index = 0; index < size; ++index) {
+    PyList_SET_ITEM(list.ptr(), index, nest(shape.subspan(1), dtype, next).release().ptr());
+  }
+  return list;
+}
+
+}  // namespace
+
+Scalar to_scalar(nb::handle value, DType dtype) { return exact_value(value, dtype).to(dtype); }
+
+nb::object from_scalar(const Scalar& value) {
+  const Scalar wide = value.to(widest(value.dtype()));
+  return to_number(wide.dtype(), wide.data());
+}
+
+Storage from_iterable(nb::handle values, DType dtype) {
+  // A tuple, because a number's own methods could change a list.
+  const auto numbers = checked<nb::tuple>(PySequence_Tuple(values.ptr()));
+  Storage storage(numbers.size(), dtype);
+  auto* next = static_cast<std::byte*>(storage.data());
+  for (const nb::handle number : numbers) {
+    std::memcpy(next, to_scalar(number, dtype).data(), element_size(dtype));
+    next += element_size(dtype);
+  }
+  return storage;
+}
+
+DType widest(DType dtype) {
+  const detail::Layout& layout = detail::layout(dtype);
+  if (layout.is_float()) {
+    return layout.is_complex ? DType::complex128 : DType::float64;
+  }
+  return dtype == DType::bool_ || dtype == DType::uint64 ? dtype : DType::int64;
+}
+
+nb::object to_lists(const Array& wide) {
+  const auto* next = static_cast<const std::byte*>(wide.data());
+  return nest(wide.shape(), wide.dtype(), next);
+}
+
+}  // namespace tonnage::python

@@ -1,0 +1,91 @@
+"""Typed storage for host and GPU memory.
+
+A dtype is a name such as "bfloat16", or NumPy's or PyTorch's own. A device is "cpu", "pinned",
+"cuda", "cuda:N", a GPU's index, or PyTorch's or CuPy's own. A stream is a Stream, PyTorch's,
+CuPy's, or the integer of a cudaStream_t on the current GPU.
+"""
+
+import importlib as _importlib
+import types as _types
+
+from . import _sharing, cuda
+from ._core import (
+    Array,
+    BFloat16Storage,
+    BoolStorage,
+    ByteStorage,
+    CharStorage,
+    ComplexDoubleStorage,
+    ComplexFloatStorage,
+    DoubleStorage,
+    Event,
+    FloatStorage,
+    HalfStorage,
+    IntStorage,
+    LongStorage,
+    OutOfMemoryError,
+    ShortStorage,
+    Storage,
+    Stream,
+    __version__,
+    copy,
+    copy_many,
+    from_dlpack,
+    set_memory_limit,
+    to,
+    trim,
+)
+from ._files import Checkpoint, Slice, TensorInfo, load, save
+from ._files import open as open
+from ._memory import MemoryUsage, memory_usage
+from ._paths import get_include, get_library
+
+# `open` is left out, so that `import *` doesn't hide Python's.
+__all__ = [
+    "Array",
+    "BFloat16Storage",
+    "BoolStorage",
+    "ByteStorage",
+    "CharStorage",
+    "Checkpoint",
+    "ComplexDoubleStorage",
+    "ComplexFloatStorage",
+    "DoubleStorage",
+    "Event",
+    "FloatStorage",
+    "HalfStorage",
+    "IntStorage",
+    "LongStorage",
+    "MemoryUsage",
+    "OutOfMemoryError",
+    "ShortStorage",
+    "Slice",
+    "Storage",
+    "Stream",
+    "TensorInfo",
+    "__version__",
+    "copy",
+    "copy_many",
+    "cuda",
+    "from_dlpack",
+    "get_include",
+    "get_library",
+    "load",
+    "memory_usage",
+    "save",
+    "set_memory_limit",
+    "to",
+    "trim",
+]
+
+for _name in __all__:
+    if isinstance(globals()[_name], type):
+        globals()[_name].__module__ = __name__
+
+_sharing.register([Array, Storage, *Storage.__subclasses__()])
+
+
+def __getattr__(name: str) -> _types.ModuleType:
+    if name in ("torch", "cupy"):
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,631 @@
+# Written by `make stub`, from the bindings.
+# mypy: disable-error-code="no-untyped-def, type-arg"
+"""The compiled part of tonnage. Import its names from there."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, SupportsIndex, overload
+
+
+class OutOfMemoryError(MemoryError):
+    """Host, pinned or GPU memory ran out, or a limit was reached."""
+
+class Event:
+    """A point in a stream's work, made by Stream.record."""
+
+    def done(self) -> bool:
+        """Whether the work before it has ended."""
+
+    def synchronize(self) -> None:
+        """Waits for the work before it."""
+
+class Stream:
+    """
+    A new queue of GPU work, which doesn't synchronise with the default stream.
+
+    It lives while a storage remembers it, or you hold it.
+    """
+
+    def __init__(self, device: object | None = None) -> None: ...
+
+    @staticmethod
+    def legacy(device: object | None = None) -> Stream:
+        """CUDA's default stream, which is PyTorch's and CuPy's too."""
+
+    @staticmethod
+    def per_thread(device: object | None = None) -> Stream:
+        """The calling thread's own default stream."""
+
+    @property
+    def device(self) -> str:
+        """Such as "cuda:0"."""
+
+    @property
+    def handle(self) -> int:
+        """The cudaStream_t, as torch.cuda.ExternalStream takes it."""
+
+    def __cuda_stream__(self) -> tuple[int, int]: ...
+
+    def record(self) -> Event:
+        """An Event behind the work that is queued so far."""
+
+    def wait(self, event_or_stream: object) -> None:
+        """
+        Makes later work wait for an Event, or for what any stream has queued so far.
+        """
+
+    def idle(self) -> bool:
+        """Whether all the work that is queued has ended."""
+
+    def synchronize(self) -> None:
+        """Waits for the work that is queued."""
+
+    def __eq__(self, arg: object | None, /) -> bool: ...
+
+    def __hash__(self) -> int: ...
+
+    def __repr__(self) -> str: ...
+
+def _kept_stream(arg0: object, arg1: object, /) -> Stream: ...
+
+class Storage:
+    """
+    Elements of one dtype on "cpu", "pinned", "cuda" or "cuda:N".
+
+    Give a size, for elements that are not initialised, or values to copy: any iterable of numbers, or
+    any array. Without `dtype`, an array keeps its own, and all else is float32. The result is an
+    instance of the typed class for its dtype and device, such as FloatStorage, where there is one.
+
+    A call without `stream` is complete when it returns. With one, it is ordered on that stream.
+    """
+
+    def __init__(self, size_or_values: object = 0, dtype: object | None = None, device: object | None = 'cpu', *, stream: object | None = None) -> None: ...
+
+
+
+    @property
+    def dtype(self) -> str:
+        """The dtype's name, such as "float32"."""
+
+    @property
+    def device(self) -> str:
+        """One of "cpu", "pinned" and "cuda:N"."""
+
+    @property
+    def nbytes(self) -> int:
+        """The size in bytes."""
+
+    @property
+    def is_cuda(self) -> bool:
+        """Whether it is on a GPU."""
+
+    def data_ptr(self) -> int:
+        """The address of the first element. A resize, or sharing, may change it."""
+
+    def tolist(self) -> Any:
+        """The values as Python's numbers."""
+
+    def tobytes(self) -> bytes:
+        """The bytes, in row-major order."""
+
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+    def __bytes__(self) -> bytes: ...
+
+    def fill_(self, value: object, *, stream: object | None = None) -> Storage:
+        """Sets every element to `value`, converted to the dtype."""
+
+    def copy_(self, src: object, non_blocking: object | None = False, *, stream: object | None = None) -> Storage:
+        """
+        Takes the values of any array or iterable of the same size, as `tonnage.copy` does.
+
+        `non_blocking` is there for code written for PyTorch, and changes nothing: give a stream.
+        """
+
+    def record_stream(self, stream: object) -> None:
+        """
+        Declares that your own work on `stream` uses this memory, so that its reuse waits.
+
+        Call it after you have queued the work, if the stream is given as an integer.
+        """
+
+    def share_memory_(self) -> Storage:
+        """
+        Moves the elements to shared memory, so that multiprocessing sends them without a copy.
+
+        Raises BufferError while another view or an export uses them.
+        """
+
+    def __dlpack__(self, *, stream: object | None = None, max_version: object | None = None, dl_device: object | None = None, copy: object | None = None) -> object:
+        """
+        Exports the memory, and makes `stream` wait for the work that is queued on it.
+        """
+
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        """Reading it waits for queued work, and fixes the address for good."""
+
+    def __array__(self, dtype: object | None = None, copy: object | None = None) -> Any: ...
+
+    def __repr__(self) -> str: ...
+
+    def __reduce_ex__(self, arg: object, /) -> tuple[Any, ...]: ...
+
+    def __copy__(self) -> Storage: ...
+
+    def __deepcopy__(self, arg: object, /) -> Storage: ...
+
+    @staticmethod
+    def from_buffer(obj: object, dtype: object = 'uint8') -> Storage:
+        """
+        Shares the bytes of a contiguous buffer, as elements of `dtype`.
+
+        It keeps the buffer alive, and is read-only if that is.
+        """
+
+    @staticmethod
+    def from_file(path: object, dtype: object = 'uint8', size: object | None = None, offset: object = 0, shared: bool = False, *, device: object = 'cpu', stream: object | None = None) -> Storage:
+        """
+        Maps `size` elements of a file, or all of it, from the byte at `offset`.
+
+        Writes stay in memory unless `shared`, which also creates or grows the file. With another device
+        than "cpu", the range is loaded there.
+        """
+
+    def __len__(self) -> int: ...
+
+    def size(self) -> int:
+        """The number of elements."""
+
+    @overload
+    def __getitem__(self, arg: slice, /) -> Storage:
+        """A view of a range."""
+
+    @overload
+    def __getitem__(self, index: SupportsIndex, /) -> Any:
+        """One value, from any device."""
+
+    def __setitem__(self, arg0: object, arg1: object, /) -> None:
+        """Sets one value, fills a range, or copies values into it."""
+
+    def __iter__(self) -> Iterator[Any]: ...
+
+    def element_size(self) -> int:
+        """The bytes in one element."""
+
+    def get_device(self) -> int:
+        """The GPU's index, or -1 on the host."""
+
+    def is_pinned(self) -> bool:
+        """Whether it is in pinned host memory."""
+
+    def is_shared(self) -> bool:
+        """Whether it is in shared memory, or in a shared mapping of a file."""
+
+    def is_read_only(self) -> bool:
+        """Whether writes are refused."""
+
+    def resizable(self) -> bool:
+        """False for views, and for shared, mapped and other objects' memory."""
+
+    def resize_(self, size: object, *, stream: object | None = None) -> Storage:
+        """
+        Changes the number of elements, and keeps the leading ones.
+
+        Raises BufferError, changing nothing, unless it is resizable and no view or export is alive.
+        """
+
+    def reserve_(self, max_size: object, *, stream: object | None = None) -> Storage:
+        """
+        Sets addresses aside, so that growth up to `max_size` is allowed with views alive.
+        """
+
+    def flush(self) -> None:
+        """Returns when a shared mapping's changes are on the disk."""
+
+    def view(self, dtype: object) -> Storage:
+        """The same bytes as another dtype."""
+
+    def clone(self, *, stream: object | None = None) -> Storage:
+        """An independent copy."""
+
+    def to(self, device: object | None = None, dtype: object | None = None, *, stream: object | None = None) -> Storage:
+        """
+        A converted copy, or this storage itself if it has that device and dtype.
+        """
+
+    def cpu(self) -> Storage:
+        """A copy on the host, or this storage itself if it is there."""
+
+    def cuda(self, device: object | None = None, non_blocking: object | None = False, *, stream: object | None = None) -> Storage:
+        """
+        A copy on a GPU, the current one by default, or this storage itself if it is there.
+        """
+
+    def pin_memory(self) -> Storage:
+        """A copy in pinned memory, or this storage itself if it is there."""
+
+    @overload
+    def type(self) -> str:
+        """The name of its class, such as "tonnage.cuda.FloatStorage"."""
+
+    @overload
+    def type(self, dtype: object, non_blocking: object | None = False) -> Storage:
+        """Converts to a dtype, or to a typed class, given itself or by its name."""
+
+    def double(self) -> Storage:
+        """Converts to float64, on the same device."""
+
+    def float(self) -> Storage:
+        """Converts to float32, on the same device."""
+
+    def half(self) -> Storage:
+        """Converts to float16, on the same device."""
+
+    def long(self) -> Storage:
+        """Converts to int64, on the same device."""
+
+    def int(self) -> Storage:
+        """Converts to int32, on the same device."""
+
+    def short(self) -> Storage:
+        """Converts to int16, on the same device."""
+
+    def char(self) -> Storage:
+        """Converts to int8, on the same device."""
+
+    def byte(self) -> Storage:
+        """Converts to uint8, on the same device."""
+
+    def bool(self) -> Storage:
+        """Converts to bool, on the same device."""
+
+    def bfloat16(self) -> Storage:
+        """Converts to bfloat16, on the same device."""
+
+    def complex_double(self) -> Storage:
+        """Converts to complex128, on the same device."""
+
+    def complex_float(self) -> Storage:
+        """Converts to complex64, on the same device."""
+
+    def float8_e4m3fn(self) -> Storage:
+        """Converts to float8_e4m3fn, on the same device."""
+
+    def float8_e5m2(self) -> Storage:
+        """Converts to float8_e5m2, on the same device."""
+
+class DoubleStorage(Storage):
+    """A Storage of float64 on the host."""
+
+    def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
+
+class FloatStorage(Storage):
+    """A Storage of float32 on the host."""
+
+    def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
+
+class HalfStorage(Storage):
+    """A Storage of float16 on the host."""
+
+    def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
+
+class LongStorage(Storage):
+    """A Storage of int64 on the host."""
+
+    def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
+
+class IntStorage(Storage):
+    """A Storage of int32 on the host."""
+
+    def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
+
+class ShortStorage(Storage):
+    """A Storage of int16 on the host."""
+
+    def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
+
+class CharStorage(Storage):
+    """A Storage of int8 on the host."""
+
+    def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
+
+class ByteStorage(Storage):
+    """A Storage of uint8 on the host."""
+
+    def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
+
+class BoolStorage(Storage):
+    """A Storage of bool on the host."""
+
+    def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
+
+class BFloat16Storage(Storage):
+    """A Storage of bfloat16 on the host."""
+
+    def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
+
+class ComplexDoubleStorage(Storage):
+    """A Storage of complex128 on the host."""
+
+    def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
+
+class ComplexFloatStorage(Storage):
+    """A Storage of complex64 on the host."""
+
+    def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
+
+class CudaDoubleStorage(Storage):
+    """A Storage of float64 on a GPU."""
+
+    def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
+
+class CudaFloatStorage(Storage):
+    """A Storage of float32 on a GPU."""
+
+    def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
+
+class CudaHalfStorage(Storage):
+    """A Storage of float16 on a GPU."""
+
+    def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
+
+class CudaLongStorage(Storage):
+    """A Storage of int64 on a GPU."""
+
+    def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
+
+class CudaIntStorage(Storage):
+    """A Storage of int32 on a GPU."""
+
+    def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
+
+class CudaShortStorage(Storage):
+    """A Storage of int16 on a GPU."""
+
+    def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
+
+class CudaCharStorage(Storage):
+    """A Storage of int8 on a GPU."""
+
+    def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
+
+class CudaByteStorage(Storage):
+    """A Storage of uint8 on a GPU."""
+
+    def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
+
+class CudaBoolStorage(Storage):
+    """A Storage of bool on a GPU."""
+
+    def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
+
+class CudaBFloat16Storage(Storage):
+    """A Storage of bfloat16 on a GPU."""
+
+    def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
+
+class CudaComplexDoubleStorage(Storage):
+    """A Storage of complex128 on a GPU."""
+
+    def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
+
+class CudaComplexFloatStorage(Storage):
+    """A Storage of complex64 on a GPU."""
+
+    def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
+
+class Array:
+    """
+    A view of a whole Storage, with a shape.
+
+    It is row-major, unless `strides`, in bytes, put its axes in another dense order.
+    """
+
+    def __init__(self, storage: Storage, shape: Iterable, strides: Iterable | None = None) -> None: ...
+
+
+
+    @property
+    def dtype(self) -> str:
+        """The dtype's name, such as "float32"."""
+
+    @property
+    def device(self) -> str:
+        """One of "cpu", "pinned" and "cuda:N"."""
+
+    @property
+    def nbytes(self) -> int:
+        """The size in bytes."""
+
+    @property
+    def is_cuda(self) -> bool:
+        """Whether it is on a GPU."""
+
+    def data_ptr(self) -> int:
+        """The address of the first element. A resize, or sharing, may change it."""
+
+    def tolist(self) -> Any:
+        """The values as Python's numbers."""
+
+    def tobytes(self) -> bytes:
+        """The bytes, in row-major order."""
+
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+    def __bytes__(self) -> bytes: ...
+
+    def fill_(self, value: object, *, stream: object | None = None) -> Array:
+        """Sets every element to `value`, converted to the dtype."""
+
+    def copy_(self, src: object, non_blocking: object | None = False, *, stream: object | None = None) -> Array:
+        """
+        Takes the values of any array or iterable of the same size, as `tonnage.copy` does.
+
+        `non_blocking` is there for code written for PyTorch, and changes nothing: give a stream.
+        """
+
+    def record_stream(self, stream: object) -> None:
+        """
+        Declares that your own work on `stream` uses this memory, so that its reuse waits.
+
+        Call it after you have queued the work, if the stream is given as an integer.
+        """
+
+    def share_memory_(self) -> Array:
+        """
+        Moves the elements to shared memory, so that multiprocessing sends them without a copy.
+
+        Raises BufferError while another view or an export uses them.
+        """
+
+    def __dlpack__(self, *, stream: object | None = None, max_version: object | None = None, dl_device: object | None = None, copy: object | None = None) -> object:
+        """
+        Exports the memory, and makes `stream` wait for the work that is queued on it.
+        """
+
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        """Reading it waits for queued work, and fixes the address for good."""
+
+    def __array__(self, dtype: object | None = None, copy: object | None = None) -> Any: ...
+
+    def __repr__(self) -> str: ...
+
+    def __reduce_ex__(self, arg: object, /) -> tuple[Any, ...]: ...
+
+    def __copy__(self) -> Array: ...
+
+    def __deepcopy__(self, arg: object, /) -> Array: ...
+
+    @staticmethod
+    def from_bytes(storage: Storage, dtype: object, shape: Iterable) -> Array:
+        """
+        Shares bytes that hold a dtype of safetensors' that Tonnage only carries, such as "F4".
+        """
+
+    @property
+    def storage(self) -> Storage:
+        """A view of the elements, in the order of their addresses."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The sizes of the axes."""
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """The bytes from one index to the next, on each axis."""
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+
+    @property
+    def opaque(self) -> tuple[str, tuple[int, ...]] | None:
+        """
+        If the elements are the bytes of a dtype that Tonnage only carries: its name and shape.
+        """
+
+    def is_contiguous(self) -> bool:
+        """Whether it is row-major."""
+
+    def contiguous(self, *, stream: object | None = None) -> Array:
+        """A row-major copy, or this Array if it is so."""
+
+    def clone(self, *, stream: object | None = None) -> Array:
+        """An independent copy."""
+
+    def to(self, device: object | None = None, dtype: object | None = None, *, stream: object | None = None) -> Array:
+        """
+        A converted copy, or this Array itself if it has that device and dtype.
+        """
+
+    def cpu(self) -> Array:
+        """A copy on the host, or this Array itself if it is there."""
+
+    def cuda(self, device: object | None = None, *, stream: object | None = None) -> Array:
+        """
+        A copy on a GPU, the current one by default, or this Array itself if it is there.
+        """
+
+def copy(dst: object, src: object, stream: object | None = None) -> None:
+    """
+    Copies between any two arrays, on any devices, and converts the values.
+
+    Each is ours, or has DLPack, the buffer protocol or the CUDA array interface. Their sizes must
+    match, and elements pair up in row-major order, whatever the strides. The copy follows the current
+    stream of the library that owns each array.
+
+    Without `stream` it is complete on return. With one, a copy among pinned and GPU memory is queued,
+    and the arrays are kept alive until it has ended.
+    """
+
+def copy_many(dsts: Iterable, srcs: Iterable, stream: object | None = None) -> None:
+    """
+    Does many copies as one, so that small ones share transfers and launches.
+
+    All are checked before any is done. A destination may not overlap another pair.
+    """
+
+def to(x: object, device: object | None = None, dtype: object | None = None, stream: object | None = None) -> Array:
+    """
+    Any array as an Array on `device`, in `dtype`. It is ordered as `copy` is.
+
+    A dense order of the axes, such as channels_last, is kept; other layouts become row-major. The
+    result shares the memory if nothing has to change.
+    """
+
+def from_dlpack(x: object) -> Array:
+    """
+    An Array over the memory of any dense array, which it keeps alive.
+
+    It takes DLPack objects and capsules, buffers, and objects with the CUDA array interface.
+    """
+
+class _Checkpoint:
+    def __init__(self, arg: object, /) -> None: ...
+
+    def tensors(self) -> list[Any]: ...
+
+    def metadata(self) -> dict[str, str]: ...
+
+    def loaded_dtypes(self, dtype: object | None, keep: object) -> list[str]: ...
+
+    def load(self, **kwargs) -> dict[str, Array]: ...
+
+    def read_into(self, arg0: Iterable, /, **kwargs) -> None: ...
+
+    def save(self, arg0: object, /, **kwargs) -> list[str]: ...
+
+def _save(arg0: object, arg1: dict, /, **kwargs) -> list[str]: ...
+
+def device_count() -> int:
+    """
+    The number of GPUs that can be used: 0 without a driver, or in a build without CUDA.
+    """
+
+def _pool_usage(arg: object, /) -> tuple[Any, ...]: ...
+
+def set_memory_limit(device: object, nbytes: object | None) -> None:
+    """
+    Sets the most that a device's pool may hold, in use or not. None removes the limit.
+
+    A limit below what it holds only stops it from taking more: `trim` gives memory back.
+    """
+
+def trim(device: object) -> None:
+    """
+    Gives a pool's unused memory back to the system. It may wait for queued work.
+    """
+
+def _shared_range(arg: Storage, /) -> tuple[Any, ...]: ...
+
+def _open_shared(arg0: int, arg1: object, arg2: int, arg3: int, arg4: int, arg5: int, arg6: object, /) -> Storage: ...
+
+__version__: str
+

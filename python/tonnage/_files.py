@@ -1,0 +1,261 @@
+"""Loads and saves checkpoints."""
+
+import dataclasses
+import math
+import os
+import types
+from collections.abc import Callable, Iterable, Iterator, KeysView, Mapping
+from typing import NamedTuple
+
+from . import _core
+from ._core import Array, Storage
+
+AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+Patterns = str | Iterable[str]
+Progress = Callable[[int, int], object]
+OverflowHandler = Callable[[str], object]
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorInfo:
+    """A tensor in a checkpoint."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    nbytes: int
+    opaque: tuple[str, tuple[int, ...]] | None
+    """For a dtype that Tonnage only carries, its name and shape. The rest describes its bytes."""
+
+
+class Slice(NamedTuple):
+    """The indices from `begin` up to `end` on one axis, and all of the other axes."""
+
+    axis: int
+    begin: int
+    end: int
+
+
+Request = tuple[str, object] | tuple[str, object, Slice | None]
+
+
+class Checkpoint:
+    """An open checkpoint, of which only the headers have been read. Any thread may use it."""
+
+    def __init__(self, path: AnyPath) -> None:
+        self._path = os.fsdecode(path)
+        self._files: _core._Checkpoint | None = _core._Checkpoint(path)
+        self._tensors = {each[0]: TensorInfo(*each) for each in self._files.tensors()}
+        self._metadata = self._files.metadata()
+
+    @property
+    def tensors(self) -> Mapping[str, TensorInfo]:
+        """By name, in the order of their data in the files."""
+        return types.MappingProxyType(self._tensors)
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """The text that was saved with the tensors."""
+        return dict(self._metadata)
+
+    def keys(self) -> KeysView[str]:
+        """The tensors' names."""
+        return self._tensors.keys()
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._tensors
+
+    def __getitem__(self, name: str) -> Array:
+        return self.read(name)
+
+    def __repr__(self) -> str:
+        return f"<tonnage.Checkpoint {self._path!r} of {len(self)} tensors>"
+
+    def __enter__(self) -> "Checkpoint":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Closes the files, once running calls have ended. Arrays that were read stay valid."""
+        self._files = None
+
+    def _open(self) -> _core._Checkpoint:
+        if (files := self._files) is None:
+            raise ValueError(f"{self._path}: this checkpoint has been closed")
+        return files
+
+    def load(
+        self,
+        device: object = "cpu",
+        dtype: object = None,
+        keep: Patterns = (),
+        *,
+        stream: object = None,
+        progress: Progress | None = None,
+        on_overflow: OverflowHandler | None = None,
+        direct_io: bool = False,
+    ) -> dict[str, Array]:
+        """Loads every tensor, as `tonnage.load` does."""
+        return self._open().load(
+            device=device,
+            dtype=dtype,
+            keep=keep,
+            stream=stream,
+            progress=progress,
+            on_overflow=on_overflow,
+            direct_io=direct_io,
+        )
+
+    def read(
+        self,
+        name: str,
+        device: object = "cpu",
+        dtype: object = None,
+        *,
+        slice: Slice | None = None,
+        stream: object = None,
+    ) -> Array:
+        """Reads one tensor or a slice of it, converted to `dtype` whatever its own is."""
+        if name not in self._tensors:
+            raise KeyError(f"{self._path} has no tensor {name!r}")
+        info = self._tensors[name]
+        shape = list(info.shape)
+        if slice is not None:
+            axis, begin, end = slice
+            if not (0 <= axis < len(shape) and 0 <= begin <= end <= shape[axis]):
+                raise IndexError(
+                    f"{Slice(*slice)} is outside tensor {name!r}, of shape {info.shape}"
+                )
+            shape[axis] = end - begin
+        chosen = info.dtype if dtype is None else dtype
+        storage = Storage(math.prod(shape), chosen, device, stream=stream)
+        self.read_into([(name, storage, slice)], stream=stream)
+        if info.opaque and slice is None:
+            return Array.from_bytes(storage, *info.opaque)
+        return Array(storage, shape)
+
+    def read_into(
+        self,
+        requests: Mapping[str, object] | Iterable[Request],
+        *,
+        stream: object = None,
+        progress: Progress | None = None,
+        on_overflow: OverflowHandler | None = None,
+        direct_io: bool = False,
+    ) -> None:
+        """Reads tensors into arrays of any library, converted to their dtypes, as one job.
+
+        A request is a name, a destination of the same size, and optionally a Slice. All are checked
+        before anything is written.
+        """
+        listed = requests.items() if isinstance(requests, Mapping) else requests
+        self._open().read_into(
+            [(*request, None) for request in listed],
+            stream=stream,
+            progress=progress,
+            on_overflow=on_overflow,
+            direct_io=direct_io,
+        )
+
+    def save(
+        self,
+        path: AnyPath,
+        metadata: Mapping[str, str] | None = None,
+        *,
+        dtype: object = None,
+        keep: Patterns = (),
+        shard_bytes: int | None = None,
+        progress: Progress | None = None,
+        on_overflow: OverflowHandler | None = None,
+    ) -> list[str]:
+        """Streams the tensors to `path`, which may be their own, as `tonnage.save` does.
+
+        `metadata` adds to the checkpoint's.
+        """
+        return self._open().save(
+            path,
+            metadata=metadata or {},
+            dtype=dtype,
+            keep=keep,
+            shard_bytes=shard_bytes,
+            stream=None,
+            progress=progress,
+            on_overflow=on_overflow,
+        )
+
+
+def open(path: AnyPath) -> Checkpoint:
+    """Opens a safetensors file, an index of shards, a model's folder or a .npy file."""
+    return Checkpoint(path)
+
+
+def load(
+    path: AnyPath,
+    device: object = "cpu",
+    dtype: object = None,
+    keep: Patterns = (),
+    *,
+    stream: object = None,
+    progress: Progress | None = None,
+    on_overflow: OverflowHandler | None = None,
+    direct_io: bool = False,
+) -> dict[str, Array]:
+    """Loads every tensor of anything that `open` takes. It is complete on return.
+
+    `dtype` is a float dtype for the float16, bfloat16, float32 and float64 tensors, except those
+    whose names match a shell pattern in `keep`. The arrays belong to `stream`.
+
+    `progress(done, total)` counts bytes, up to 20 times a second; returning False cancels the call
+    with a RuntimeError. `on_overflow(name)` hears of each tensor in which a float was too large for
+    `dtype`. `direct_io` reads files that aren't cached past the page cache.
+    """
+    return Checkpoint(path).load(
+        device,
+        dtype,
+        keep,
+        stream=stream,
+        progress=progress,
+        on_overflow=on_overflow,
+        direct_io=direct_io,
+    )
+
+
+def save(
+    path: AnyPath,
+    arrays: Mapping[str, object],
+    metadata: Mapping[str, str] | None = None,
+    *,
+    dtype: object = None,
+    keep: Patterns = (),
+    shard_bytes: int | None = None,
+    stream: object = None,
+    progress: Progress | None = None,
+    on_overflow: OverflowHandler | None = None,
+) -> list[str]:
+    """Writes arrays of any library and device as safetensors, or one as .npy if `path` ends so.
+
+    With `shard_bytes` it writes shards and their index. The other options are those of `load`.
+    Whatever goes wrong, `path` opens the old checkpoint until the new one is whole. Returns the
+    files that it wrote; the last is the one to open.
+    """
+    if not isinstance(arrays, Mapping):
+        raise TypeError(f"save takes a mapping of names to arrays, not {type(arrays).__name__}")
+    return _core._save(
+        path,
+        dict(arrays),
+        metadata=metadata or {},
+        dtype=dtype,
+        keep=keep,
+        shard_bytes=shard_bytes,
+        stream=stream,
+        progress=progress,
+        on_overflow=on_overflow,
+    )

@@ -1,0 +1,44 @@
+"""Pickles of storages and arrays.
+
+Stored pickles name this module and its two `restore` functions, so those stay for good. The first
+argument of each is the version of the format. In version 1 a storage is its dtype's name, its
+device's name and its little-endian bytes, and an array is a storage, a shape, strides in bytes,
+and None or an opaque dtype's name and shape.
+"""
+
+import pickle
+from typing import Any
+
+from ._core import Array, Storage
+
+VERSION = 1
+
+
+def reduce(x: Storage | Array, protocol: int) -> tuple[Any, ...]:
+    if isinstance(x, Array):
+        return restore_array, (VERSION, x.storage, x.shape, x.strides, x.opaque)
+    data = pickle.PickleBuffer(x.cpu().view("uint8")) if protocol >= 5 else x.tobytes()
+    return restore_storage, (VERSION, x.dtype, x.device, data)
+
+
+def _check(version: int) -> None:
+    if version != VERSION:
+        raise ValueError(
+            f"this pickle has version {version} of Tonnage's format, and this release reads only "
+            f"version {VERSION}; upgrade Tonnage"
+        )
+
+
+def restore_storage(version: int, *parts: Any) -> Storage:
+    _check(version)
+    dtype, device, data = parts
+    source = Storage.from_buffer(data)  # As bytes, because it needn't be aligned.
+    storage = Storage(len(source) // Storage(0, dtype).element_size(), dtype, device)
+    storage.view("uint8").copy_(source)
+    return storage
+
+
+def restore_array(version: int, *parts: Any) -> Array:
+    _check(version)
+    storage, shape, strides, opaque = parts
+    return Array.from_bytes(storage, *opaque) if opaque else Array(storage, shape, strides)

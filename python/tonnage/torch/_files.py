@@ -1,0 +1,105 @@
+"""Loads and saves dicts of tensors."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from .. import _core, _files
+from .._files import AnyPath, Checkpoint, Patterns, TensorInfo
+from . import _ranks
+from ._tensors import aliases, as_device, empty
+
+# The dtypes that Tonnage only carries: PyTorch's name, and the values in one of its elements.
+_CARRIED = {
+    "F4": ("float4_e2m1fn_x2", 2),
+    "F8_E8M0": ("float8_e8m0fnu", 1),
+    "F8_E4M3FNUZ": ("float8_e4m3fnuz", 1),
+    "F8_E5M2FNUZ": ("float8_e5m2fnuz", 1),
+}
+
+
+def _carried_dtype(info: TensorInfo) -> torch.dtype | None:
+    if info.opaque is None:
+        return None
+    name, _ = _CARRIED.get(info.opaque[0], ("", 0))
+    if not hasattr(torch, name):
+        raise TypeError(
+            f"tensor {info.name!r} holds {info.opaque[0]}, which this PyTorch has no dtype for; "
+            "tonnage.load gives its bytes"
+        )
+    return getattr(torch, name)
+
+
+def _as_saved(tensor: torch.Tensor) -> object:
+    for carried, (name, count) in _CARRIED.items():
+        if str(tensor.dtype) == f"torch.{name}":
+            storage = _core.to(tensor.detach().view(torch.uint8)).contiguous().storage
+            shape = [*tensor.shape[:-1], *(count * size for size in tensor.shape[-1:])]
+            return _core.Array.from_bytes(storage, carried, shape)
+    return tensor
+
+
+def check_backend(backend: str) -> None:
+    if backend not in ("mmap", "pread"):
+        raise ValueError(f'backend is "mmap" or "pread", not {backend!r}')
+
+
+def load_file(
+    filename: AnyPath,
+    device: Any = "cpu",
+    *,
+    dtype: object = None,
+    keep: Patterns = (),
+    group: Any = None,
+    backend: str = "pread",
+) -> dict[str, torch.Tensor]:
+    """Loads anything that `tonnage.open` takes, as safetensors.torch.load_file does a file.
+
+    `dtype` and `keep` are those of `tonnage.load`. With a torch.distributed `group`, all its ranks
+    make this call; each reads a share of the bytes, and all get the whole. `backend` is there for
+    code written for safetensors, and changes nothing.
+    """
+    check_backend(backend)
+    device = as_device(device)
+    reached = device if device.type == "cuda" else torch.device("cpu")
+    with _ranks.together(group, reached) as agreement:
+        checkpoint = Checkpoint(filename)
+        infos = checkpoint.tensors.values()
+        carried = {info.name: _carried_dtype(info) for info in infos}
+        tensors = {
+            info.name: empty(info.shape, getattr(torch, name), reached)
+            for info, name in zip(infos, checkpoint._open().loaded_dtypes(dtype, keep), strict=True)
+        }
+        _ranks.agree(agreement, checkpoint, tensors)
+    _ranks.read(checkpoint, tensors, group, reached)
+    return {
+        name: (tensor if carried[name] is None else tensor.view(carried[name])).to(device)
+        for name, tensor in tensors.items()
+    }
+
+
+def save_file(
+    tensors: Mapping[str, torch.Tensor],
+    filename: AnyPath,
+    metadata: Mapping[str, str] | None = None,
+    *,
+    dtype: object = None,
+    keep: Patterns = (),
+    shard_bytes: int | None = None,
+) -> None:
+    """Saves tensors of any device and layout, as safetensors.torch.save_file does.
+
+    Tied tensors would come back untied, and are refused: use `save_model`. The other options are
+    those of `tonnage.save`.
+    """
+    if not isinstance(tensors, Mapping):
+        raise ValueError(f"save_file takes a dict of tensors, not {type(tensors).__name__}")
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, torch.Tensor):
+            raise ValueError(f"{name!r} is no tensor, but {type(tensor).__name__}")
+    if tied := aliases(tensors):
+        pairs = ", ".join(f"{name!r} with {kept!r}" for name, kept in tied.items())
+        raise RuntimeError(f"some tensors share memory: {pairs}; clone them, or use save_model")
+    arrays = {name: _as_saved(tensor) for name, tensor in tensors.items()}
+    _files.save(filename, arrays, metadata, dtype=dtype, keep=keep, shard_bytes=shard_bytes)

@@ -1,0 +1,114 @@
+"""Reads a checkpoint once among the ranks of a process group."""
+
+import contextlib
+import hashlib
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from .._files import Checkpoint, Slice, TensorInfo
+
+
+class Part(NamedTuple):
+    """A contiguous range of a tensor's elements, and the rank that reads it."""
+
+    rank: int
+    name: str
+    slice: Slice | None
+    begin: int
+    end: int
+
+
+def plan(tensors: Sequence[TensorInfo], ranks: int) -> list[Part]:
+    """Cuts the files into one even run of bytes for each rank, between whole rows."""
+    total = sum(info.nbytes for info in tensors)
+    parts = []
+    start = 0
+    for info in (each for each in tensors if each.nbytes):
+        axis = next((axis for axis, size in enumerate(info.shape) if size > 1), None)
+        rows = 1 if axis is None else info.shape[axis]
+        row_bytes, row_size = info.nbytes // rows, math.prod(info.shape) // rows
+        row = 0
+        while row < rows:
+            rank = (start + row * row_bytes) * ranks // total
+            next_share = -(-(rank + 1) * total // ranks)
+            end = min(rows, -(-(next_share - start) // row_bytes))
+            rows_read = None if axis is None else Slice(axis, row, end)
+            parts.append(Part(rank, info.name, rows_read, row * row_size, end * row_size))
+            row = end
+        start += info.nbytes
+    return parts
+
+
+class Agreement:
+    """What the ranks must have in common before they exchange data."""
+
+    def __init__(self) -> None:
+        self.digest = hashlib.sha256()
+
+    def add(self, fact: object) -> None:
+        self.digest.update(repr(fact).encode())
+
+
+@contextlib.contextmanager
+def together(group: Any, device: torch.device) -> Iterator[Agreement]:
+    """If any rank fails within this, all raise at its end, and none is left waiting."""
+    agreement = Agreement()
+    if group is None:
+        yield agreement
+        return
+    outcomes: list[Any] = [None] * dist.get_world_size(group)
+
+    def exchange(failure: str | None) -> None:
+        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+            dist.all_gather_object(outcomes, (failure, agreement.digest.digest()), group)
+
+    try:
+        yield agreement
+    except Exception as error:
+        exchange(str(error))
+        raise
+    exchange(None)
+    for rank, (failure, _) in enumerate(outcomes):
+        if failure is not None:
+            raise RuntimeError(f"rank {rank} couldn't read its share: {failure}")
+    if len({digest for _, digest in outcomes}) > 1:
+        raise ValueError("the ranks' checkpoints, or the dtypes that they ask for, differ")
+
+
+def agree(agreement: Agreement, checkpoint: Checkpoint, dsts: Mapping[str, torch.Tensor]) -> None:
+    agreement.add([(checkpoint.tensors[name], dst.dtype) for name, dst in dsts.items()])
+    agreement.add(checkpoint.metadata)
+
+
+def read(
+    checkpoint: Checkpoint, dsts: Mapping[str, torch.Tensor], group: Any, device: torch.device
+) -> None:
+    """Fills the destinations, which are in the order of the files. Each rank reads its share."""
+    if group is None:
+        checkpoint.read_into(dsts)
+        return
+    with together(group, device):
+        parts = plan([checkpoint.tensors[name] for name in dsts], dist.get_world_size(group))
+        rows = {name: dst.contiguous() for name, dst in dsts.items()}
+        pieces = [rows[part.name].view(-1)[part.begin : part.end] for part in parts]
+        checkpoint.read_into(
+            (part.name, piece, part.slice)
+            for part, piece in zip(parts, pieces, strict=True)
+            if part.rank == dist.get_rank(group)
+        )
+    # As bytes, because the engines lack some dtypes.
+    sends = [
+        dist.broadcast(
+            piece.view(torch.uint8), dist.get_global_rank(group, part.rank), group, async_op=True
+        )
+        for part, piece in zip(parts, pieces, strict=True)
+    ]
+    for send in sends:
+        send.wait()
+    for name, dst in dsts.items():
+        if rows[name] is not dst:
+            dst.copy_(rows[name])

@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+# Makes the environment that builds and tests the Python package. Usage: python_env.sh FOLDER
+set -euo pipefail
+env=$1
+
+if [[ -x $env/bin/python ]]; then
+  :
+elif command -v micromamba >/dev/null; then
+  echo "Installing with micromamba, into $env: Python, PyTorch for the CPU, and MPI"
+  micromamba create --quiet --yes --prefix "$PWD/$env" --channel conda-forge \
+    python=3.12 pip numpy pytorch-cpu mpi4py mpich
+else
+  echo "Making $env. Without micromamba it gets no PyTorch or MPI, and their tests are skipped."
+  scripts/install_packages.sh python3-venv python3-dev
+  python3 -m venv "$env"
+fi
+"$env/bin/python" -m pip install --quiet --disable-pip-version-check -r tests/python/requirements.txt
+cp tests/python/requirements.txt "$env"
