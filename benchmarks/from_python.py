@@ -101,6 +101,15 @@ def transfer_rows(host: torch.Tensor) -> Iterator[Row]:
             seconds(lambda: safetensors.torch.load_file(path, "cuda"), equals_layers),
             0.75,
         )
+        yield Row(
+            "Load it as Arrays",
+            seconds(
+                lambda: tn.load(path, "cuda"),
+                lambda result: equals_layers({n: torch.from_dlpack(x) for n, x in result.items()}),
+            ),
+            seconds(lambda: safetensors.torch.load_file(path, "cuda"), equals_layers),
+            0.75,
+        )
     yield Row(
         "Move a state dict, as bfloat16",
         seconds(lambda: tn.torch.to(layers, "cuda", torch.bfloat16), equals_layers),

@@ -31,7 +31,7 @@ def train(allocator: str, lengths: list[int]) -> Run:
         tn.torch.use_allocator()
     torch.use_deterministic_algorithms(True)
     torch.manual_seed(0)
-    config = GPT2Config()
+    config = GPT2Config(loss_type="ForCausalLM")
     with torch.device("cuda"):
         model = GPT2LMHeadModel(config)
         batches = [torch.randint(config.vocab_size, (BATCH, length)) for length in lengths]

@@ -9,7 +9,7 @@ endif()
 
 # A domain of its own keeps our types and exceptions from other extensions' sight.
 nanobind_add_module(
-  tonnage_python NB_DOMAIN tonnage NB_SUPPRESS_WARNINGS NOMINSIZE PROTECT_STACK
+  tonnage_python NB_DOMAIN tonnage NB_SUPPRESS_WARNINGS NOMINSIZE NOSTRIP PROTECT_STACK
   src/arguments.cpp
   src/array.cpp
   src/c_interface.cpp

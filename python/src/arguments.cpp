@@ -86,13 +86,19 @@ StreamArgument::StreamArgument(nb::handle stream) {
   if (stream.is_none()) {
     return;
   }
-  if (nb::isinstance<Stream>(stream)) {
-    lasting_ = nb::cast<const Stream&>(stream);
+  static const nb::handle ours = nb::type<Stream>();
+  // The latest of PyTorch's streams, which last for ever. The GIL guards it.
+  static auto* const latest = new std::pair<nb::object, Stream>;
+  if (stream.type().is(ours) || stream.is(latest->first)) {
+    lasting_ = stream.is(latest->first) ? latest->second : *nb::inst_ptr<Stream>(stream);
     return;
   }
   const nb::object parts = peers().describe_stream(stream);
   const nb::object owner = parts[2];
   take(to_pointer(parts[0]), to_gpu(parts[1]), owner.is_none() ? nb::handle() : nb::handle(owner));
+  if (owner.is(nb::bool_(true))) {
+    std::pair<nb::object, Stream>(nb::borrow(stream), lasting_).swap(*latest);
+  }
 }
 
 // A stream's first use loads the kernels, which waits for the GPU.

@@ -16,20 +16,22 @@ struct Typed : StorageObject {};
 
 struct StorageClass {
   nb::handle type;
-  void (*construct)(nb::handle instance, const Storage& storage);
+  void (*construct)(nb::handle instance, Storage&& storage);
   std::string name;
 };
 
 /// By whether it is a GPU's, and then by dtype.
 std::array<std::array<StorageClass, detail::dtype_count>, 2> storage_classes;
 
+nb::handle base_class;
+
 StorageClass& class_for(DType dtype, bool on_gpu) {
   return storage_classes.at(on_gpu ? 1 : 0).at(detail::row(dtype));
 }
 
 template <class T>
-void construct(nb::handle instance, const Storage& storage) {
-  new (nb::inst_ptr<T>(instance)) T{StorageObject{{storage}}};
+void construct(nb::handle instance, Storage&& storage) {
+  new (nb::inst_ptr<T>(instance)) T{StorageObject{{std::move(storage)}}};
 }
 
 /// Without a dtype, an array keeps its own, and all else is float32.
@@ -50,7 +52,7 @@ Storage make_storage(nb::handle what, std::optional<DType> dtype, Device device,
 }
 
 void refuse_subclass(nb::handle type) {
-  if (!type.is(nb::type<StorageObject>())) {
+  if (!type.is(base_class)) {
     throw TypeError("tonnage.Storage can't be subclassed; hold one in your class instead");
   }
 }
@@ -78,17 +80,18 @@ void bind_typed_class(nb::module_& module) {
   const std::string doc =
       "A Storage of " + std::string(name(names.dtype)) + (OnGpu ? " on a GPU." : " on the host.");
   const std::string private_name = std::string(OnGpu ? "Cuda" : "") + names.class_name;
-  nb::class_<Class, StorageObject> type(module, private_name.c_str(), doc.c_str(), nb::is_final());
+  nb::class_<Class, StorageObject> type(module, private_name.c_str(), doc.c_str(), nb::is_final(),
+                                        nb::pooled());
   class_for(names.dtype, OnGpu) = {type.inc_ref(), construct<Class>, home + "." + names.class_name};
   finish_typed_class(type, names.dtype, OnGpu);
 }
 
 }  // namespace
 
-Instance<StorageObject> wrap(const Storage& storage) {
+Instance<StorageObject> wrap(Storage storage) {
   const StorageClass& chosen = class_for(storage.dtype(), storage.device().is_cuda());
   nb::object instance = nb::inst_alloc(chosen.type);
-  chosen.construct(instance, storage);
+  chosen.construct(instance, std::move(storage));
   nb::inst_mark_ready(instance);
   return nb::steal<Instance<StorageObject>>(instance.release());
 }
@@ -128,7 +131,7 @@ detail::Axes row_major_axes(const Shape& shape) {
 
 nb::class_<StorageObject> bind_storage_classes(nb::module_& module) {
   nb::class_<StorageObject> base(module, "Storage", nb::type_slots(buffer_slots()),
-                                 nb::is_weak_referenceable(),
+                                 nb::is_weak_referenceable(), nb::pooled(),
                                  R"(Elements of one dtype on "cpu", "pinned", "cuda" or "cuda:N".
 
 Give a size, for elements that are not initialised, or values to copy: any iterable of numbers, or
@@ -146,8 +149,9 @@ A call without `stream` is complete when it returns. With one, it is ordered on 
       },
       "size_or_values"_a = 0, "dtype"_a = nb::none(), "device"_a.none() = "cpu", nb::kw_only(),
       "stream"_a = nb::none());
+  base_class = base.inc_ref();
   for (auto& classes : storage_classes) {
-    classes.fill({base.inc_ref(), construct<StorageObject>, "tonnage.Storage"});
+    classes.fill({base_class, construct<StorageObject>, "tonnage.Storage"});
   }
   [&]<std::size_t... Row>(std::index_sequence<Row...>) {
     (bind_typed_class<Row, false>(module), ...);

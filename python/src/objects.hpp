@@ -66,7 +66,7 @@ inline constexpr std::array<TypedName, 12> typed_names{{
 }};
 
 /// An instance of the typed class for its dtype and device, or of Storage where there is none.
-Instance<StorageObject> wrap(const Storage& storage);
+Instance<StorageObject> wrap(Storage storage);
 Instance<ArrayObject> wrap(const Storage& storage, detail::Axes axes, std::optional<Opaque> opaque);
 Instance<ArrayObject> wrap(const Array& array);
 

@@ -5,9 +5,6 @@ A dtype is a name such as "bfloat16", or NumPy's or PyTorch's own. A device is "
 CuPy's, or the integer of a cudaStream_t on the current GPU.
 """
 
-import importlib as _importlib
-import types as _types
-
 from . import _sharing, cuda
 from ._core import (
     Array,
@@ -83,9 +80,3 @@ for _name in __all__:
         globals()[_name].__module__ = __name__
 
 _sharing.register([Array, Storage, *Storage.__subclasses__()])
-
-
-def __getattr__(name: str) -> _types.ModuleType:
-    if name in ("torch", "cupy"):
-        return _importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -49,7 +49,7 @@ def device_name(device: Any) -> str:
 
 def _lasting_torch(stream: Any) -> object:
     """PyTorch never destroys its own streams. An external one has its handle for an id."""
-    return stream if stream.stream_id != stream.cuda_stream else None
+    return True if stream.stream_id != stream.cuda_stream else None
 
 
 def _lasting_cupy(stream: Any) -> object:
@@ -57,7 +57,7 @@ def _lasting_cupy(stream: Any) -> object:
 
 
 def describe_stream(stream: Any) -> tuple[int, int | None, object]:
-    """Its handle, its GPU if it says, and an object that keeps it alive if there is one."""
+    """Its handle, its GPU if it says, and what keeps it alive: True for ever, None for nothing."""
     if _is(stream, "torch", "Stream") and stream.device.type == "cuda":
         cuda = sys.modules["torch"].cuda
         if not isinstance(stream, cuda.Stream):
@@ -101,29 +101,33 @@ Described = tuple[object, str | None, int | None]
 """A DLPack capsule, a Pointer or a buffer; its dtype, unless that says it; and its stream."""
 
 
-def _describe_torch(x: Any, is_written: bool, is_shared: bool) -> Described:
-    torch = sys.modules["torch"]
+def _refuse_torch(torch: Any, x: Any) -> None:
     if x.layout != torch.strided or x.is_nested or x.is_quantized:
-        raise ValueError(
-            "this tensor is sparse, nested or quantised; make it an ordinary one first"
-        )
+        raise ValueError("this tensor is sparse, nested or quantised; make it a plain one first")
     if not x.is_cuda and not x.is_cpu:
         raise ValueError(f"this tensor is on {x.device}, which is neither the host nor a CUDA GPU")
+
+
+def _describe_torch(torch: Any, x: Any, is_written: bool, is_shared: bool) -> Described:
+    if type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise TypeError(f"a {type(x).__name__} only stands for its values; give a plain tensor")
     if x.is_conj() or x.is_neg():  # Its memory doesn't hold its values.
         if is_written or is_shared:
             raise ValueError("this tensor is a lazy view; call resolve_conj() and resolve_neg()")
         x = x.resolve_conj().resolve_neg()
-    if type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        raise TypeError(f"a {type(x).__name__} only stands for its values; give a plain tensor")
+    try:
+        # A tensor of our own holds the memory even if the caller's is given other memory.
+        capsule = torch.utils.dlpack.to_dlpack(x.detach())
+    except (BufferError, RuntimeError):
+        _refuse_torch(torch, x)
+        raise
     if is_written:
         torch.autograd.graph.increment_version(x)
-    stream = None
     if x.is_cuda:
-        stream = torch._C._cuda_getCurrentRawStream(x.get_device())
-    elif torch.cuda.is_initialized() and x.is_pinned():
-        stream = torch.cuda.current_stream().cuda_stream
-    # A tensor of our own holds the memory even if the caller's is given other memory.
-    return torch.utils.dlpack.to_dlpack(x.detach()), None, stream
+        return capsule, None, torch._C._cuda_getCurrentRawStream(x.get_device())
+    if torch.cuda.is_initialized() and x.is_pinned():
+        return capsule, None, torch.cuda.current_stream().cuda_stream
+    return capsule, None, None
 
 
 def _describe_numpy(x: Any) -> Described:
@@ -161,8 +165,8 @@ def _describe_dlpack(x: Any) -> Described:
 
 
 def describe_array(x: Any, is_written: bool, is_shared: bool) -> Described:
-    if _is(x, "torch", "Tensor"):
-        return _describe_torch(x, is_written, is_shared)
+    if (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor):
+        return _describe_torch(torch, x, is_written, is_shared)
     if _is(x, "cupy", "ndarray"):
         stream = sys.modules["cupy"].cuda.get_current_stream(x.data.device_id).ptr
         return Pointer(x.data.ptr, False, x.shape, x.strides), dtype_name(x.dtype), stream

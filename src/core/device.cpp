@@ -23,10 +23,11 @@ Device Device::cuda(int index) {
 }
 
 Device Device::parse(std::string_view text) {
-  for (const Device device : {cpu(), pinned(), cuda()}) {
-    if (text == device.name()) {
-      return device;
-    }
+  if (text == "cuda") {
+    return cuda();
+  }
+  if (text == "cpu" || text == "pinned") {
+    return text == "cpu" ? cpu() : pinned();
   }
   constexpr std::string_view prefix = "cuda:";
   if (text.starts_with(prefix)) {

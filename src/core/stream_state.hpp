@@ -6,6 +6,7 @@
 #include <mutex>
 #include <string_view>
 #include <tonnage/stream.hpp>
+#include <utility>
 
 #include "core/backend.hpp"
 
@@ -41,7 +42,7 @@ struct StreamState {
 
   /// Whether work would go into a CUDA graph, and a query or a wait would ruin the capture.
   bool capturing() const {
-    if (!exposed) {
+    if (!exposed || this == just_asked) {
       return false;
     }
     Backend& gpus = backend();  // Throws after a fork, when the lock may be held for good.
@@ -51,6 +52,8 @@ struct StreamState {
 
   /// The caller holds `mutex`.
   Event record() const;
+
+  static inline thread_local const StreamState* just_asked = nullptr;  // See `Uncaptured`.
 
   const std::uint64_t id = unique_number();
   StreamRef ref;
@@ -76,6 +79,20 @@ struct StreamAccess {
 inline StreamState& state_of(const Stream& stream) { return *StreamAccess::state(stream); }
 
 inline bool capturing(const Stream& stream) { return stream && state_of(stream).capturing(); }
+
+/// For a caller who has just learned that a stream isn't being captured: while this lives, the
+/// calls that it makes don't ask the driver again.
+class Uncaptured {
+ public:
+  explicit Uncaptured(const Stream& stream)
+      : before_(std::exchange(StreamState::just_asked, stream ? &state_of(stream) : nullptr)) {}
+  Uncaptured(const Uncaptured&) = delete;
+  Uncaptured& operator=(const Uncaptured&) = delete;
+  ~Uncaptured() { StreamState::just_asked = before_; }
+
+ private:
+  const StreamState* before_;
+};
 
 /// The stream that was made or wrapped with this handle, if it is alive.
 Stream registered_stream(void* handle);

@@ -5,8 +5,10 @@
 
 #include <array>
 #include <bit>
+#include <cstring>
 #include <tonnage/error.hpp>
 
+#include "core/scratch.hpp"
 #include "core/sizes.hpp"
 #include "cuda/capture.hpp"
 #include "cuda/driver.hpp"
@@ -35,6 +37,9 @@ class CudaBackend final : public detail::Backend {
 
   int current_device() override {
     int device = 0;
+    if (device_count() == 1) {
+      return device;
+    }
     check(cudaGetDevice(&device), "cudaGetDevice", device);
     return device;
   }
@@ -214,10 +219,28 @@ class CudaBackend final : public detail::Backend {
       return;
     }
     const cudaMemcpyKind across = up ? cudaMemcpyHostToDevice : cudaMemcpyDeviceToHost;
-    call(stream.device, "cudaMemcpyAsync", [&] {
+    const auto queue = [&] {
       return cudaMemcpyAsync(to, src.data(), dst.nbytes(),
                              up && down ? cudaMemcpyDeviceToDevice : across, handle(stream));
-    });
+    };
+    const Span& other = up ? src : dst;
+    if (other.device() != Device::cpu()) {
+      call(stream.device, "cudaMemcpyAsync", queue);
+    } else if (!call(stream.device, "cudaMemcpyAsync", queue, cudaErrorInvalidValue)) {
+      // CUDA refuses host memory that is only partly pinned. With pageable memory, it is done with
+      // the buffer when it returns.
+      const auto buffer = detail::scratch(dst.nbytes());
+      if (up) {
+        std::memcpy(buffer.get(), src.data(), dst.nbytes());
+      }
+      call(stream.device, "cudaMemcpyAsync", [&] {
+        return cudaMemcpyAsync(up ? to : buffer.get(), up ? buffer.get() : src.data(), dst.nbytes(),
+                               across, handle(stream));
+      });
+      if (!up) {
+        std::memcpy(to, buffer.get(), dst.nbytes());
+      }
+    }
   }
 
   void convert(const Span& dst, const Span& src, StreamRef stream) override {

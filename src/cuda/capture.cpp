@@ -32,7 +32,8 @@ void hand_to_graph(const Token& token, cudaGraph_t graph, int device) {
 
 bool capturing(detail::StreamRef stream) {
   std::optional<OnDevice> scope;  // Other streams know their own context.
-  if (stream.handle == detail::legacy_handle || stream.handle == detail::per_thread_handle) {
+  if ((stream.handle == detail::legacy_handle || stream.handle == detail::per_thread_handle) &&
+      !is_current(stream.device)) {
     scope.emplace(stream.device);
   }
   CUstreamCaptureStatus state = CU_STREAM_CAPTURE_STATUS_NONE;

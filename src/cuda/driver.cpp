@@ -85,6 +85,12 @@ Driver& driver() {
   return *instance;
 }
 
+bool is_current(int device) {
+  CUcontext current = nullptr;
+  check(driver().get_context(&current), "cuCtxGetCurrent", device);
+  return current != nullptr && current == driver().contexts.at(static_cast<std::size_t>(device));
+}
+
 OnDevice::OnDevice(int device) {
   std::atomic<CUcontext>& primary = driver_.contexts.at(static_cast<std::size_t>(device));
   CUcontext context = primary;

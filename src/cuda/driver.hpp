@@ -44,6 +44,9 @@ struct Driver {
 /// Never destroyed. Throws DeviceError without a usable GPU, and in a child forked after first use.
 Driver& driver();
 
+/// Whether the GPU's primary context is the calling thread's. False until the library has used it.
+bool is_current(int device);
+
 /// Makes a GPU current for the calls in its scope. Restoring with `cudaSetDevice` instead would
 /// create a context on GPU 0 from every thread that had none.
 ///

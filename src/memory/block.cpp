@@ -81,6 +81,8 @@ Block::Block(std::shared_ptr<Allocator> allocator, std::size_t bytes, const Stre
     return;
   }
   choose_home(stream);
+  const Stream none;
+  const detail::Uncaptured asked(home_ == stream && graphs_.empty() ? home_ : none);
   with_deferred_blocks(*allocator_, [&] { allocate(room); });
 }
 
@@ -156,6 +158,7 @@ void Block::release() {
                   [deleter = std::move(deleter_), data = data_] { deleter(data); });
   } else if (device_.is_cuda() && home_.accepts_work() && !captured &&
              std::all_of(fences.begin(), fences.end(), std::mem_fn(&Fence::passed))) {
+    const detail::Uncaptured asked(home_);
     allocator_->deallocate(data_, bytes_, home_);
   } else {
     fences.emplace_back(home_);

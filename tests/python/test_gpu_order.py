@@ -10,6 +10,7 @@ from support import run, slow_work
 
 pytestmark = pytest.mark.gpu
 torch = pytest.importorskip("torch")
+pytest.importorskip("tonnage.torch")
 SIZE = 1 << 20
 
 
@@ -180,7 +181,7 @@ def test_a_copy_joins_pytorchs_graph_and_a_wait_is_refused():
 
 def test_pytorch_runs_on_our_pool(tmp_path):
     code = """
-        import torch, tonnage as tn
+        import torch, tonnage as tn, tonnage.torch
         from support import slow_work
 
         tn.torch.use_allocator()
@@ -226,6 +227,7 @@ def test_pytorch_runs_on_our_pool(tmp_path):
 
 def test_cupy_runs_on_our_pool():
     cupy = pytest.importorskip("cupy")
+    pytest.importorskip("tonnage.cupy")
     default = cupy.cuda.get_allocator()
     tn.trim("cuda")
     before = tn.memory_usage("cuda").live_bytes

@@ -82,6 +82,8 @@ def test_pinned_memory_is_recognised_only_within_one_block():
         assert [tn.from_dlpack(each).device for each in (x[: 1 << 19], x)] == ["pinned", "cpu"]
         x[:] = 7
         assert set(tn.to(x, "cuda", "int16").tolist()) == set(tn.to(x, "cuda").tolist()) == {7}
+        tn.copy(across := x[(1 << 19) - 2 :][:4], tn.cuda.ByteStorage([1, 2, 3, 4]))
+        assert across.tolist() == [1, 2, 3, 4]
     finally:
         runtime.cudaHostUnregister(x.ctypes.data)
 
@@ -89,6 +91,7 @@ def test_pinned_memory_is_recognised_only_within_one_block():
 def test_a_transformers_model_gives_the_same_logits(tmp_path):
     torch = pytest.importorskip("torch")
     transformers = pytest.importorskip("transformers")
+    pytest.importorskip("tonnage.torch")
     config = transformers.GPT2Config(n_layer=2)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
     usual = transformers.GPT2LMHeadModel.from_pretrained(tmp_path, dtype=torch.bfloat16).cuda()

@@ -196,6 +196,8 @@ def test_exits_cleanly_with_storages_exports_and_threads_alive(tmp_path, device)
 def test_host_storages_are_mpi_buffers(tmp_path):
     pytest.importorskip("mpi4py")
     launcher = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    if not launcher or subprocess.run([launcher, "-n", "2", "true"]).returncode:
+        pytest.skip("mpiexec is missing or won't start here; Open MPI's refuses to run as root")
     code = """
         import tonnage as tn
         from mpi4py import MPI

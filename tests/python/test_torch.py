@@ -7,7 +7,7 @@ from support import DTYPES, run
 
 torch = pytest.importorskip("torch")
 theirs = pytest.importorskip("safetensors.torch")
-ours = tn.torch
+ours = pytest.importorskip("tonnage.torch")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])

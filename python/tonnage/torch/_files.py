@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .. import _core, _files
-from .._files import AnyPath, Checkpoint, Patterns, TensorInfo
+from .._files import AnyPath, Checkpoint, Patterns
 from . import _ranks
 from ._tensors import aliases, as_device, empty
 
@@ -19,13 +19,11 @@ _CARRIED = {
 }
 
 
-def _carried_dtype(info: TensorInfo) -> torch.dtype | None:
-    if info.opaque is None:
-        return None
-    name, _ = _CARRIED.get(info.opaque[0], ("", 0))
+def _carried_dtype(tensor: str, carried: str) -> torch.dtype:
+    name, _ = _CARRIED.get(carried, ("", 0))
     if not hasattr(torch, name):
         raise TypeError(
-            f"tensor {info.name!r} holds {info.opaque[0]}, which this PyTorch has no dtype for; "
+            f"tensor {tensor!r} holds {carried}, which this PyTorch has no dtype for; "
             "tonnage.load gives its bytes"
         )
     return getattr(torch, name)
@@ -63,20 +61,18 @@ def load_file(
     check_backend(backend)
     device = as_device(device)
     reached = device if device.type == "cuda" else torch.device("cpu")
-    with _ranks.together(group, reached) as agreement:
+    with _ranks.together(group, reached) as facts:
         checkpoint = Checkpoint(filename)
         infos = checkpoint.tensors.values()
-        carried = {info.name: _carried_dtype(info) for info in infos}
+        carried = {i.name: _carried_dtype(i.name, i.opaque[0]) for i in infos if i.opaque}
         tensors = {
             info.name: empty(info.shape, getattr(torch, name), reached)
             for info, name in zip(infos, checkpoint._open().loaded_dtypes(dtype, keep), strict=True)
         }
-        _ranks.agree(agreement, checkpoint, tensors)
+        facts += _ranks.facts_of(checkpoint, tensors)
     _ranks.read(checkpoint, tensors, group, reached)
-    return {
-        name: (tensor if carried[name] is None else tensor.view(carried[name])).to(device)
-        for name, tensor in tensors.items()
-    }
+    tensors.update({name: tensors[name].view(each) for name, each in carried.items()})
+    return tensors if device == reached else {name: x.to(device) for name, x in tensors.items()}
 
 
 def save_file(

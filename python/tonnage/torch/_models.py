@@ -54,11 +54,13 @@ def _only_copies(module: torch.nn.Module) -> bool:
 def _can_read_in_place(
     model: torch.nn.Module, state: Mapping[str, Any], stored: Mapping[str, TensorInfo]
 ) -> bool:
+    if not all(is_plain(each) and is_dense(each) for each in state.values()):
+        return False
     tied = aliases(state, stored)
+    untied = {name: each for name, each in state.items() if name not in tied and each.numel()}
     return (
         all(map(_only_copies, model.modules()))
-        and all(is_plain(each) and is_dense(each) for each in state.values())
-        and all(sum(name not in tied for name in group) == 1 for group in overlapping(state))
+        and all(len(group) == 1 for group in overlapping(untied))
         and not any(name in stored for name in tied)
         and not any(info.opaque for info in stored.values())
         and all(
@@ -109,10 +111,9 @@ def load_model(
         each.device for each in state.values() if isinstance(each, torch.Tensor) and each.is_cuda
     )
     home = next(gpus, as_device(device))
-    with _ranks.together(group, home) as agreement:
+    with _ranks.together(group, home) as facts:
         checkpoint = Checkpoint(filename)
         in_place = _can_read_in_place(model, state, checkpoint.tensors)
-        agreement.add(in_place)
         if in_place:
             infos = checkpoint.tensors.items()
             dsts = {
@@ -123,7 +124,7 @@ def load_model(
             # Loading its own tensors changes nothing, and lets PyTorch judge the names and shapes.
             others = {n: torch.empty(i.shape, device="meta") for n, i in infos if n not in dsts}
             mismatches = _load_state(model, {**dsts, **others}, strict)
-            _ranks.agree(agreement, checkpoint, dsts)
+            facts += _ranks.facts_of(checkpoint, dsts)
     if not in_place:
         return _load_state(model, load_file(filename, device, group=group), strict)
     _ranks.read(checkpoint, dsts, group, home)

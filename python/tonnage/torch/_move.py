@@ -1,7 +1,7 @@
 """Moves and converts tensors, modules and state dicts."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 import torch
@@ -23,8 +23,8 @@ def _moved_together(
     Several tensors overlap, are in the order of their addresses, and have one dtype and storage.
     """
     device, dtype = target
-    first = tensors[0].detach()
-    if len(tensors) == 1 and not is_dense(first):
+    first = tensors[0]
+    if len(tensors) == 1 and (first.is_contiguous() or not is_dense(first)):
         dst = empty(first.shape, dtype, device)
         return dst, first, [dst]
     offsets = [each.storage_offset() - first.storage_offset() for each in tensors]
@@ -34,7 +34,17 @@ def _moved_together(
         dst.as_strided(each.shape, each.stride(), at).detach()
         for at, each in zip(offsets, tensors, strict=True)
     ]
-    return dst, first.as_strided([size], [1]), views
+    return dst, first.detach().as_strided([size], [1]), views
+
+
+def _sharing_memory(tensors: Mapping[int, torch.Tensor]) -> Iterator[list[int]]:
+    for group in overlapping(tensors):
+        kinds: dict[object, list[int]] = {}
+        for key in group:
+            x = tensors[key]
+            kind = (x.dtype, x.untyped_storage().data_ptr()) if len(group) > 1 else None
+            kinds.setdefault(kind, []).append(key)
+        yield from kinds.values()
 
 
 def _move_all(jobs: Iterable[tuple[torch.Tensor, Target]]) -> dict[int, torch.Tensor]:
@@ -51,17 +61,11 @@ def _move_all(jobs: Iterable[tuple[torch.Tensor, Target]]) -> dict[int, torch.Te
         elif id(tensor) not in moved:
             moved[id(tensor)] = tensor.detach().to(device, dtype)
     dsts, srcs = [], []
-    for group in overlapping(ours):
-        kinds: dict[object, list[int]] = {}
-        for key in group:
-            kinds.setdefault((ours[key].dtype, ours[key].untyped_storage().data_ptr()), []).append(
-                key
-            )
-        for keys in kinds.values():
-            dst, src, views = _moved_together([ours[key] for key in keys], targets[keys[0]])
-            dsts.append(dst)
-            srcs.append(src)
-            moved.update(zip(keys, views, strict=True))
+    for keys in _sharing_memory(ours):
+        dst, src, views = _moved_together([ours[key] for key in keys], targets[keys[0]])
+        dsts.append(dst)
+        srcs.append(src)
+        moved.update(zip(keys, views, strict=True))
     # Within one GPU the work is queued, as PyTorch's is.
     devices = {each.device for each in dsts + srcs}
     is_queued = len(devices) == 1 and dsts[0].is_cuda

@@ -43,31 +43,25 @@ def plan(tensors: Sequence[TensorInfo], ranks: int) -> list[Part]:
     return parts
 
 
-class Agreement:
-    """What the ranks must have in common before they exchange data."""
-
-    def __init__(self) -> None:
-        self.digest = hashlib.sha256()
-
-    def add(self, fact: object) -> None:
-        self.digest.update(repr(fact).encode())
-
-
 @contextlib.contextmanager
-def together(group: Any, device: torch.device) -> Iterator[Agreement]:
-    """If any rank fails within this, all raise at its end, and none is left waiting."""
-    agreement = Agreement()
+def together(group: Any, device: torch.device) -> Iterator[list[object]]:
+    """If any rank fails within this, all raise at its end, and none is left waiting.
+
+    They also raise unless they have all put the same facts in the list that it gives.
+    """
+    facts: list[object] = []
     if group is None:
-        yield agreement
+        yield facts
         return
     outcomes: list[Any] = [None] * dist.get_world_size(group)
 
     def exchange(failure: str | None) -> None:
+        digest = hashlib.sha256(repr(facts).encode()).digest()
         with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-            dist.all_gather_object(outcomes, (failure, agreement.digest.digest()), group)
+            dist.all_gather_object(outcomes, (failure, digest), group)
 
     try:
-        yield agreement
+        yield facts
     except Exception as error:
         exchange(str(error))
         raise
@@ -79,9 +73,8 @@ def together(group: Any, device: torch.device) -> Iterator[Agreement]:
         raise ValueError("the ranks' checkpoints, or the dtypes that they ask for, differ")
 
 
-def agree(agreement: Agreement, checkpoint: Checkpoint, dsts: Mapping[str, torch.Tensor]) -> None:
-    agreement.add([(checkpoint.tensors[name], dst.dtype) for name, dst in dsts.items()])
-    agreement.add(checkpoint.metadata)
+def facts_of(checkpoint: Checkpoint, dsts: Mapping[str, torch.Tensor]) -> list[object]:
+    return [checkpoint.tensors, checkpoint.metadata, [(n, x.dtype) for n, x in dsts.items()]]
 
 
 def read(

@@ -55,12 +55,16 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> tor
 
 def reach(tensor: torch.Tensor) -> int:
     """The elements from its first to its last, with any gaps."""
+    if tensor.is_contiguous():
+        return int(tensor.numel())
     return 1 + sum(
         (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
     )
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
+    if tensor.is_contiguous():
+        return True
     return bool(tensor.permute(sorted(range(tensor.ndim), key=tensor.stride)[::-1]).is_contiguous())
 
 
@@ -69,14 +73,12 @@ def _end(tensor: torch.Tensor) -> int:
 
 
 def overlapping(tensors: Mapping[Key, torch.Tensor]) -> list[list[Key]]:
-    """Puts each tensor in one group, with those whose ranges of addresses meet its own."""
+    """Puts each tensor in one group, with those whose ranges of addresses meet its own.
+
+    The tensors are plain, and not empty.
+    """
     groups: list[list[Key]] = []
-    placed = []
-    for key, tensor in tensors.items():
-        if is_plain(tensor) and tensor.numel():
-            placed.append((tensor.get_device(), tensor.data_ptr(), _end(tensor), key))
-        else:
-            groups.append([key])
+    placed = [(x.get_device(), x.data_ptr(), _end(x), key) for key, x in tensors.items()]
     last_device, last_end = None, 0
     for device, begin, end, key in sorted(placed, key=lambda each: each[:2]):
         if device != last_device or begin >= last_end:
@@ -90,7 +92,7 @@ def overlapping(tensors: Mapping[Key, torch.Tensor]) -> list[list[Key]]:
 def aliases(tensors: Mapping[str, torch.Tensor], preferred: Any = ()) -> dict[str, str]:
     """Maps each name that needn't be stored to the name of a tensor that holds all its memory."""
     found = {}
-    for group in overlapping(tensors):
+    for group in overlapping({n: x for n, x in tensors.items() if is_plain(x) and x.numel()}):
         if len(group) > 1:
             begin, end = tensors[group[0]].data_ptr(), max(_end(tensors[name]) for name in group)
             whole = [
