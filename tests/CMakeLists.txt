@@ -125,9 +125,14 @@ if(TONNAGE_BUILD_PYTHON)
   add_test(NAME simulated.python WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
            COMMAND ${CMAKE_COMMAND} -E env LD_PRELOAD=$<TARGET_FILE:tonnage_simulated>
                    PYTHONPATH=${PROJECT_BINARY_DIR}/python ${Python_EXECUTABLE} -m pytest -q -s
-                   -p no:cacheprovider -m gpu -k "not forked" --ignore-glob=*/test_gpu_*
+                   -p no:cacheprovider -m gpu -k "not forked and not exits" --ignore-glob=*/test_gpu_*
                    --ignore-glob=*/test_torch.py)
   set_tests_properties(simulated.python PROPERTIES FAIL_REGULAR_EXPRESSION Failure)
+  # Without optimisation, CUDA or most SIMD targets, because the layout is what is tested.
+  add_test(NAME package.Wheel
+           COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/wheel.sh ${Python_EXECUTABLE} -Ccmake.build-type=None
+                   -Ccmake.define.TONNAGE_CUDA=OFF -Ccmake.define.CMAKE_UNITY_BUILD_BATCH_SIZE=24
+                   -Ccmake.define.CMAKE_CXX_FLAGS=-DHWY_COMPILE_ONLY_STATIC)
   # pytest builds it for itself. This is for the compiler's warnings and the linter.
   add_library(python_extension OBJECT python/extension.c)
   target_include_directories(python_extension PRIVATE ${PROJECT_SOURCE_DIR}/include)

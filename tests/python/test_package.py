@@ -89,3 +89,14 @@ def test_an_extension_refuses_other_objects(extension):
     assert extension.checks([1.0]) == extension.checks(tn.Storage(1, "uint16")) == ""
     with pytest.raises(TypeError, match=r"expected a tonnage\.Storage"):
         extension.fill_and_view([1.0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/pytorch.md"])
+def test_the_manuals_examples_run(page, tmp_path, monkeypatch):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
+    assert code
+    if "torch" in code and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("PyTorch has no GPU")
+    monkeypatch.chdir(tmp_path)
+    exec(code, {})
