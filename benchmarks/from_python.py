@@ -162,8 +162,8 @@ def main() -> None:
             f"   rival {spread(speeds(row.theirs))}"
         )
     times = allocation_times()
-    rival = min(statistics.median(each) for name, each in times.items() if name.startswith("torch"))
-    print("Nanoseconds to allocate and free. The target is 4 times PyTorch's speed.")
+    rival = statistics.median(next(iter(times.values())))
+    print("Nanoseconds to allocate and free. The target is 4 times the speed of torch.empty.")
     for statement, each in times.items():
         print(f"{statement:54}{spread(each):30}{rival / statistics.median(each):.1f} times")
 

@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include "core/backend.hpp"
+#include "core/sizes.hpp"
 
 namespace tonnage::cuda {
 
@@ -22,9 +23,12 @@ cudaError_t launch_pitched_fill(const Span& dst, const Scalar& value, cudaStream
 cudaError_t launch_pack(const detail::Packing& packing, cudaStream_t stream);
 
 /// The most blocks for a kernel. One that reaches over the link needs few to fill it, and leaves
-/// the other multiprocessors to the caller's work.
+/// the other multiprocessors to the caller's work. Staged chunks run several at a time.
 inline std::size_t max_blocks(const Span& dst, const Span& src) {
-  return dst.device().is_cuda() && src.device().is_cuda() ? 0x7FFFFFFF : 64;
+  if (dst.device().is_cuda() && src.device().is_cuda()) {
+    return 0x7FFFFFFF;
+  }
+  return (dst.device().is_cuda() ? src : dst).nbytes() <= detail::page_bytes ? 32 : 64;
 }
 
 }  // namespace tonnage::cuda

@@ -21,6 +21,8 @@ constexpr std::size_t read_ahead = 8;
 constexpr ChunkSizes download_chunks{slot_bytes / 2, slot_bytes};
 /// With larger ones, a thread's two slots no longer stay in the caches.
 constexpr ChunkSizes upload_chunks{slot_bytes / 2, slot_bytes / 2};
+/// A file's calls to the system make the smaller chunks slower all the same.
+constexpr ChunkSizes file_chunks{slot_bytes / 2, slot_bytes};
 /// Bringing a slot into a thread's caches is slow, and pays only if it is then filled many times.
 constexpr std::size_t chunks_worth_caching = 8 * max_slots;
 
@@ -136,7 +138,8 @@ class Download {
 }  // namespace
 
 void upload(std::span<const Piece> pieces, int device, Meter* meter) {
-  const Chunks chunks = chunks_of(pieces, upload_chunks);
+  const bool reads_a_file = !pieces.empty() && pieces.front().src.memory() == nullptr;
+  const Chunks chunks = chunks_of(pieces, reads_a_file ? file_chunks : upload_chunks);
   const auto stores =
       chunks.size() < chunks_worth_caching ? cpu::Stores::streaming : cpu::Stores::cached;
   try {

@@ -28,8 +28,8 @@ struct SlotState {
 
 namespace {
 
-/// One stream leaves the link idle between chunks. More than this gain nothing.
-constexpr std::size_t streams_per_gpu = 4;
+/// Fewer streams leave the link idle between chunks, and CUDA has 8 queues for them by default.
+constexpr std::size_t streams_per_gpu = 8;
 
 class Staging {
  public:
