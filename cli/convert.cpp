@@ -15,8 +15,7 @@ Report convert(const std::string& in, const std::string& out, SaveOptions option
   const Stopwatch clock;
   const Checkpoint checkpoint(in);
   const io::Location source(in, io::locate(in));
-  const bool is_careful =
-      !force && io::choose_target(out, options.shard_bytes, &source).replaces_source;
+  const bool is_careful = !force && io::choose_target(out, options, &source).replaces_source;
   const auto stop_if_careful = [&](const std::vector<std::string>& mistakes) {
     if (is_careful && !mistakes.empty()) {
       throw ValueError(

@@ -14,5 +14,6 @@ else
   scripts/install_packages.sh python3-venv python3-dev
   python3 -m venv "$env"
 fi
-"$env/bin/python" -m pip install --quiet --disable-pip-version-check -r tests/python/requirements.txt
+PIP_ROOT_USER_ACTION=ignore "$env/bin/python" -m pip install --quiet --disable-pip-version-check \
+  -r tests/python/requirements.txt
 cp tests/python/requirements.txt "$env"

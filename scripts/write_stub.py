@@ -23,6 +23,19 @@ stub = re.sub(r"    @staticmethod\n    def __new__.*\n", "", stub)
 buffer = "    def __buffer__(self, flags: int, /) -> memoryview: ...\n"
 stub = stub.replace("    def __bytes__", buffer + "    def __bytes__")
 stub = stub.replace("_C_FUNCTIONS: PyCapsule = ...", "__version__: str")
+
+# The bindings take any object, so that they can name a fault themselves.
+stub = re.sub(r"\b(size|max_size|offset|nbytes): object", r"\1: SupportsIndex", stub)
+stub = stub.replace("path: object", "path: StrOrBytesPath")
+same_class = "clone|copy_|fill_|resize_|reserve_|share_memory_|__copy__|__deepcopy__|__getitem__"
+stub = re.sub(rf"(def (?:{same_class})\(.*) -> Storage:", r"\1 -> Self:", stub)
+stub = re.sub(
+    r"(?s)class (\w+)\(Storage\):.*?(?=\nclass )",
+    lambda found: found[0].replace("-> Storage:", f"-> {found[1]}:"),
+    stub,
+)
+imports = "from _typeshed import StrOrBytesPath\nfrom typing_extensions import Self\n"
+stub = stub.replace("from typing import", imports + "from typing import", 1)
 print("# Written by `make stub`, from the bindings.")
-print('# mypy: disable-error-code="no-untyped-def, type-arg"')
+print('# mypy: disable-error-code="no-untyped-def, overload-overlap, override, type-arg"')
 print(stub)

@@ -94,6 +94,8 @@ struct SaveOptions {
   Stream stream{};
   Progress progress{};
   OverflowHandler on_overflow{};
+  /// Writes safetensors even under a name that stands for another format, such as "model.bin".
+  bool any_name = false;
 };
 
 /// An open checkpoint. Copies share its files, and calls are safe from any thread.

@@ -39,7 +39,9 @@ DType to_dtype(nb::handle dtype) {
 }
 
 nb::str from_dtype(DType dtype) {
-  return nb::borrow<nb::str>(dtype_texts().at(static_cast<std::size_t>(dtype)));
+  static const auto objects = detail::dtype_column(
+      [](auto row) { return peers().dtype_class(to_text(row.name)).release(); });
+  return nb::borrow<nb::str>(objects.at(static_cast<std::size_t>(dtype)));
 }
 
 Device to_device(nb::handle device) {

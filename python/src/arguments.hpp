@@ -14,8 +14,8 @@ DType to_dtype(nb::handle dtype);
 Device to_device(nb::handle device);
 nb::str from_dtype(DType dtype);
 
-inline DType dtype_or(nb::handle dtype, DType otherwise) {
-  return dtype.is_none() ? otherwise : to_dtype(dtype);
+inline std::optional<DType> optional_dtype(nb::handle dtype) {
+  return dtype.is_none() ? std::nullopt : std::optional(to_dtype(dtype));
 }
 
 /// With its index, if it is a GPU. None for None.

@@ -6,6 +6,8 @@
 namespace tonnage::python {
 
 void bind_streams(nb::module_& module);
+void bind_sources(nb::class_<StorageObject>& type);
+void bind_typed_sources(nb::handle type, DType dtype, bool on_gpu);
 void bind_storage(nb::class_<StorageObject>& type);
 void bind_array(nb::class_<ArrayObject>& type);
 /// The methods that both classes have.

@@ -12,6 +12,7 @@
 namespace tonnage::python {
 namespace {
 
+template <bool Holds>
 void copy_many(const nb::iterable& dsts, const nb::iterable& srcs, nb::handle stream) {
   const StreamArgument order(stream);
   const nb::tuple to(dsts);
@@ -24,6 +25,7 @@ void copy_many(const nb::iterable& dsts, const nb::iterable& srcs, nb::handle st
   pairs.reserve(to.size());
   for (std::size_t index = 0; index < to.size(); ++index) {
     pairs.emplace_back(elements_of(to[index], Access::write), elements_of(from[index]));
+    pairs.back().first.outlives_the_work = pairs.back().second.outlives_the_work = !Holds;
   }
   copy_elements(pairs, order.get());
 }
@@ -44,6 +46,7 @@ Participants::~Participants() {
   if (owners_) {
     detail::attempt([&] { detail::keep_until_done(std::move(owners_), stream_); });
   }
+  detail::release_some_finished();
 }
 
 const detail::Strided& Participants::add(Elements& elements) {
@@ -55,7 +58,7 @@ const detail::Strided& Participants::add(Elements& elements) {
   if (elements.stream) {
     follow(*elements.stream, device);
   }
-  if (stream_ && device != Device::cpu()) {
+  if (stream_ && device != Device::cpu() && !elements.outlives_the_work) {
     if (!owners_) {
       owners_ = std::make_shared<std::vector<Owner>>();
     }
@@ -117,7 +120,7 @@ Instance<ArrayObject> to_array(nb::handle source, nb::handle device, nb::handle 
   const std::optional<Device> asked = resolved_device(device);
   Elements src = elements_of(source);
   const Device from = src.locate();
-  const DType to = dtype_or(dtype, src.dtype());
+  const DType to = optional_dtype(dtype).value_or(src.dtype());
   const bool keeps_layout = order == Order::kept ? detail::is_dense(src.layout.axes)
                                                  : detail::is_row_major(src.layout.axes);
   if (asked.value_or(from) != from || to != src.dtype() || !keeps_layout) {
@@ -150,7 +153,8 @@ stream of the library that owns each array.
 
 Without `stream` it is complete on return. With one, a copy among pinned and GPU memory is queued,
 and the arrays are kept alive until it has ended.)");
-  module.def("copy_many", copy_many, "dsts"_a, "srcs"_a, "stream"_a = nb::none(),
+  module.def("_copy_many_unheld", copy_many<false>);
+  module.def("copy_many", copy_many<true>, "dsts"_a, "srcs"_a, "stream"_a = nb::none(),
              R"(Does many copies as one, so that small ones share transfers and launches.
 
 All are checked before any is done. A destination may not overlap another pair.)");
@@ -167,7 +171,8 @@ result shares the memory if nothing has to change.)");
   module.def("from_dlpack", from_dlpack, "x"_a,
              R"(An Array over the memory of any dense array, which it keeps alive.
 
-It takes DLPack objects and capsules, buffers, and objects with the CUDA array interface.)");
+It takes DLPack objects and capsules, buffers, and objects with the CUDA array interface. While it
+lives, don't let the owner move the memory, as a tensor's `resize_` and `share_memory_` do.)");
 }
 
 }  // namespace tonnage::python

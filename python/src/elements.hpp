@@ -21,6 +21,8 @@ struct Elements {
   Owner owner{};
   std::optional<void*> stream{};
   bool is_located = false;
+  /// Set where their library orders their reuse behind the call's stream itself.
+  bool outlives_the_work = false;
 };
 
 enum class Access { read, write, share };

@@ -42,10 +42,6 @@ std::vector<std::string> patterns_of(nb::handle keep) {
   return patterns;
 }
 
-std::optional<DType> optional_dtype(nb::handle dtype) {
-  return dtype.is_none() ? std::nullopt : std::optional(to_dtype(dtype));
-}
-
 /// Sets those of the options that `Options` has from `given`, which outlives them.
 template <class Options>
 Options options_of(const nb::kwargs& given, const Stream& stream) {
@@ -67,6 +63,7 @@ Options options_of(const nb::kwargs& given, const Stream& stream) {
       options.metadata[from_text(key, "a key of metadata")] =
           from_text(value, "a value of metadata");
     }
+    options.any_name = given.contains("any_name");
     if (!given["shard_bytes"].is_none()) {
       options.shard_bytes = to_size(given["shard_bytes"], "shard_bytes");
     }
@@ -135,12 +132,12 @@ void read_into(const Checkpoint& checkpoint, const nb::iterable& given_requests,
   }
 }
 
+/// The sources are row-major Arrays.
 Names save_arrays(nb::handle path, const nb::dict& sources, const nb::kwargs& given) {
   const StreamArgument order(given["stream"]);
   std::map<std::string, Array> arrays;
   for (const auto [name, source] : sources) {
-    const auto rows = to_array(source, nb::none(), nb::none(), Order::row_major, given["stream"]);
-    const ArrayObject& array = rows.held();
+    const auto& array = nb::cast<const ArrayObject&>(source);
     arrays.emplace(from_text(name, "an array's name"),
                    array.opaque ? Array::from_bytes(array.get(), *array.opaque)
                                 : Array(array.get(), shape_of(array.axes)));

@@ -87,6 +87,7 @@ inline nb::object helper(const char* module, const char* name) {
 
 /// The functions of tonnage._peers, which know other libraries' objects.
 struct Peers {
+  nb::handle dtype_class;
   nb::handle dtype_name;
   nb::handle device_name;
   nb::handle describe_stream;

@@ -44,17 +44,17 @@ A limit below what it holds only stops it from taking more: `trim` gives memory 
 
   module.def("_shared_range", [](const StorageObject& storage) {
     const detail::SharedRange range = unlocked([&] { return detail::shared_range(storage.get()); });
-    return Parts(nb::make_tuple(range.descriptor, to_text(range.gpu), range.mapped_offset,
-                                range.mapped_bytes, range.offset));
+    return Parts(nb::make_tuple(range.descriptor, range.name, to_text(range.gpu),
+                                range.mapped_offset, range.mapped_bytes, range.offset));
   });
-  module.def("_open_shared",
-             [](int descriptor, nb::handle gpu, std::uint64_t mapped_offset,
-                std::size_t mapped_bytes, std::size_t offset, std::size_t size, nb::handle dtype) {
-               const detail::SharedRange range{descriptor, from_text(gpu, "a GPU's UUID"),
-                                               mapped_offset, mapped_bytes, offset};
-               const DType chosen = to_dtype(dtype);
-               return wrap(unlocked([&] { return detail::open_shared(range, size, chosen); }));
-             });
+  module.def("_open_shared", [](int descriptor, std::uint64_t name, nb::handle gpu,
+                                std::uint64_t mapped_offset, std::size_t mapped_bytes,
+                                std::size_t offset, std::size_t size, nb::handle dtype) {
+    const detail::SharedRange range{descriptor,    name,         from_text(gpu, "a GPU's UUID"),
+                                    mapped_offset, mapped_bytes, offset};
+    const DType chosen = to_dtype(dtype);
+    return wrap(unlocked([&] { return detail::open_shared(range, size, chosen); }));
+  });
 }
 
 }  // namespace tonnage::python

@@ -1,3 +1,4 @@
+#include "arguments.hpp"
 #include "bindings.hpp"
 #include "exports.hpp"
 
@@ -10,8 +11,10 @@ NB_MODULE(_core, module) {
   module.attr("__version__") = tn_version();
 
   const auto peer = [](const char* name) { return helper("tonnage._peers", name).release(); };
-  peers() = {peer("dtype_name"), peer("device_name"), peer("describe_stream"), peer("stream_owner"),
-             peer("describe_array")};
+  peers() = {peer("DType"),           peer("dtype_name"),   peer("device_name"),
+             peer("describe_stream"), peer("stream_owner"), peer("describe_array")};
+
+  from_dtype({});  // It runs Python code to fill its table, which no two threads may race to do.
 
   bind_errors(module);
   bind_streams(module);

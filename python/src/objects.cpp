@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "arguments.hpp"
-#include "copies.hpp"
+#include "bindings.hpp"
 #include "core/dtype_traits.hpp"
 #include "exports.hpp"
 
@@ -23,8 +22,6 @@ struct StorageClass {
 /// By whether it is a GPU's, and then by dtype.
 std::array<std::array<StorageClass, detail::dtype_count>, 2> storage_classes;
 
-nb::handle base_class;
-
 StorageClass& class_for(DType dtype, bool on_gpu) {
   return storage_classes.at(on_gpu ? 1 : 0).at(detail::row(dtype));
 }
@@ -32,44 +29,6 @@ StorageClass& class_for(DType dtype, bool on_gpu) {
 template <class T>
 void construct(nb::handle instance, Storage&& storage) {
   new (nb::inst_ptr<T>(instance)) T{StorageObject{{std::move(storage)}}};
-}
-
-/// Without a dtype, an array keeps its own, and all else is float32.
-Storage make_storage(nb::handle what, std::optional<DType> dtype, Device device,
-                     nb::handle stream) {
-  const StreamArgument order(stream);
-  const DType chosen = dtype.value_or(DType::float32);
-  if (PyLong_Check(what.ptr()) ||
-      (PyIndex_Check(what.ptr()) != 0 && !nb::hasattr(what, "__len__"))) {
-    const std::size_t size = to_size(what, "a storage's size");
-    return unlocked([&] { return Storage(size, chosen, device, order.get()); });
-  }
-  if (is_scalar(what) && !is_array(what) && !nb::isinstance<nb::iterable>(what)) {
-    throw TypeError("a storage takes a size or values, not " + type_of(what));
-  }
-  Elements source = elements_or_numbers(what, chosen);
-  return converted(source, device, dtype.value_or(source.dtype()), Order::row_major, order.get());
-}
-
-void refuse_subclass(nb::handle type) {
-  if (!type.is(base_class)) {
-    throw TypeError("tonnage.Storage can't be subclassed; hold one in your class instead");
-  }
-}
-
-void finish_typed_class(nb::handle type, DType dtype, bool on_gpu) {
-  define_new(
-      type,
-      [dtype, on_gpu](nb::handle /*cls*/, nb::handle what, nb::handle device, nb::handle stream) {
-        const Device place = on_gpu             ? to_gpu(device)
-                             : device.is_none() ? Device::cpu()
-                                                : to_device(device);
-        if (place.is_cuda() != on_gpu) {
-          throw ValueError("this class is for the host; those for a GPU are in tonnage.cuda");
-        }
-        return wrap(make_storage(what, dtype, place, stream));
-      },
-      "size_or_values"_a = 0, nb::kw_only(), "device"_a = nb::none(), "stream"_a = nb::none());
 }
 
 template <std::size_t Row, bool OnGpu>
@@ -83,7 +42,7 @@ void bind_typed_class(nb::module_& module) {
   nb::class_<Class, StorageObject> type(module, private_name.c_str(), doc.c_str(), nb::is_final(),
                                         nb::pooled());
   class_for(names.dtype, OnGpu) = {type.inc_ref(), construct<Class>, home + "." + names.class_name};
-  finish_typed_class(type, names.dtype, OnGpu);
+  bind_typed_sources(type, names.dtype, OnGpu);
 }
 
 }  // namespace
@@ -139,19 +98,8 @@ any array. Without `dtype`, an array keeps its own, and all else is float32. The
 instance of the typed class for its dtype and device, such as FloatStorage, where there is one.
 
 A call without `stream` is complete when it returns. With one, it is ordered on that stream.)");
-  define_new(
-      base,
-      [](nb::handle cls, nb::handle what, nb::handle dtype, nb::handle device, nb::handle stream) {
-        refuse_subclass(cls);
-        return wrap(make_storage(what,
-                                 dtype.is_none() ? std::nullopt : std::optional(to_dtype(dtype)),
-                                 device.is_none() ? Device::cpu() : to_device(device), stream));
-      },
-      "size_or_values"_a = 0, "dtype"_a = nb::none(), "device"_a.none() = "cpu", nb::kw_only(),
-      "stream"_a = nb::none());
-  base_class = base.inc_ref();
   for (auto& classes : storage_classes) {
-    classes.fill({base_class, construct<StorageObject>, "tonnage.Storage"});
+    classes.fill({base.inc_ref(), construct<StorageObject>, "tonnage.Storage"});
   }
   [&]<std::size_t... Row>(std::index_sequence<Row...>) {
     (bind_typed_class<Row, false>(module), ...);
@@ -162,7 +110,10 @@ A call without `stream` is complete when it returns. With one, it is ordered on 
 }
 
 std::optional<std::pair<DType, bool>> kind_of_class(nb::handle type) {
-  const std::string text = nb::isinstance<nb::str>(type) ? from_text(type, "a class's name") : "";
+  std::string text = nb::isinstance<nb::str>(type) ? from_text(type, "a class's name") : "";
+  if (text.starts_with("torch.")) {
+    text = "tonnage" + text.substr(text.find('.'));
+  }
   for (const TypedName& names : typed_names) {
     for (const bool on_gpu : {false, true}) {
       const StorageClass& each = class_for(names.dtype, on_gpu);

@@ -40,6 +40,9 @@ void bind_description(nb::class_<T>& type) {
           "is_cuda", [](const T& self) { return self.get().device().is_cuda(); },
           "Whether it is on a GPU.")
       .def(
+          "is_shared", [](const T& self) { return self.get().is_shared(); },
+          "Whether it is in shared memory, or in a shared mapping of a file.")
+      .def(
           "data_ptr", [](const T& self) { return from_pointer(self.get().data()); },
           "The address of the first element. A resize, or sharing, may change it.");
 }
@@ -102,7 +105,9 @@ void bind_protocols(nb::class_<T>& type) {
   type.def(
           "__dlpack__",
           [](Self self, nb::handle stream, nb::handle max_version, nb::handle dl_device,
-             nb::handle copy) { return export_dlpack(self, stream, max_version, dl_device, copy); },
+             nb::handle copy) {
+            return nb::borrow<nb::any>(export_dlpack(self, stream, max_version, dl_device, copy));
+          },
           nb::kw_only(), "stream"_a = nb::none(), "max_version"_a = nb::none(),
           "dl_device"_a = nb::none(), "copy"_a = nb::none(),
           "Exports the memory, and makes `stream` wait for the work that is queued on it.")

@@ -73,40 +73,6 @@ void set_item(const StorageObject& self, nb::handle key, nb::handle value) {
   }
 }
 
-StorageInstance from_file(nb::handle path, nb::handle dtype, nb::handle size, nb::handle offset,
-                          bool shared, nb::handle device, nb::handle stream) {
-  const StreamArgument order(stream);
-  const MapOptions options{
-      .size = size.is_none() ? std::nullopt : std::optional(to_size(size, "size")),
-      .offset = to_size(offset, "offset"),
-      .shared = shared,
-      .device = to_device(device),
-      .stream = order.get()};
-  const auto file = to_path(path);
-  const DType chosen = to_dtype(dtype);
-  return wrap(unlocked([&] { return Storage::map_file(file, chosen, options); }));
-}
-
-void bind_sources(nb::class_<StorageObject>& type) {
-  type.def_static(
-          "from_buffer",
-          [](nb::handle object, nb::handle dtype) {
-            Elements bytes = bytes_of(object);
-            return wrap(storage_of(bytes).view(to_dtype(dtype)));
-          },
-          "obj"_a, "dtype"_a = "uint8",
-          R"(Shares the bytes of a contiguous buffer, as elements of `dtype`.
-
-It keeps the buffer alive, and is read-only if that is.)")
-      .def_static("from_file", from_file, "path"_a, "dtype"_a = "uint8", "size"_a = nb::none(),
-                  "offset"_a = 0, "shared"_a = false, nb::kw_only(), "device"_a = "cpu",
-                  "stream"_a = nb::none(),
-                  R"(Maps `size` elements of a file, or all of it, from the byte at `offset`.
-
-Writes stay in memory unless `shared`, which also creates or grows the file. With another device
-than "cpu", the range is loaded there.)");
-}
-
 void bind_sequence(nb::class_<StorageObject>& type) {
   const auto size = [](const StorageObject& self) { return self.get().size(); };
   type.def("__len__", size)
@@ -145,9 +111,6 @@ void bind_questions(nb::class_<StorageObject>& type) {
           "is_pinned",
           [](const StorageObject& self) { return self.get().device() == Device::pinned(); },
           "Whether it is in pinned host memory.")
-      .def(
-          "is_shared", [](const StorageObject& self) { return self.get().is_shared(); },
-          "Whether it is in shared memory, or in a shared mapping of a file.")
       .def(
           "is_read_only", [](const StorageObject& self) { return self.get().is_read_only(); },
           "Whether writes are refused.")
@@ -193,12 +156,14 @@ void bind_conversions(nb::class_<StorageObject>& type) {
           nb::kw_only(), "stream"_a = nb::none(), "An independent copy.")
       .def(
           "to",
-          [](const StorageInstance& self, nb::handle device, nb::handle dtype, nb::handle stream) {
+          [](const StorageInstance& self, nb::handle device, nb::handle dtype,
+             nb::handle /*non_blocking*/, nb::handle stream) {
             const Storage& storage = self.held().get();
             return storage_to(self, resolved_device(device).value_or(storage.device()),
-                              dtype_or(dtype, storage.dtype()), stream);
+                              optional_dtype(dtype).value_or(storage.dtype()), stream);
           },
-          "device"_a = nb::none(), "dtype"_a = nb::none(), nb::kw_only(), "stream"_a = nb::none(),
+          "device"_a = nb::none(), "dtype"_a = nb::none(), nb::kw_only(),
+          "non_blocking"_a.none() = false, "stream"_a = nb::none(),
           "A converted copy, or this storage itself if it has that device and dtype.")
       .def(
           "cpu",
@@ -223,8 +188,11 @@ void bind_conversions(nb::class_<StorageObject>& type) {
           },
           "A copy in pinned memory, or this storage itself if it is there.")
       .def(
-          "type", [](const StorageObject& self) { return to_text(class_name(self.get())); },
-          R"(The name of its class, such as "tonnage.cuda.FloatStorage".)")
+          "type",
+          [](const StorageObject& self, const nb::none& /*dtype*/) {
+            return to_text(class_name(self.get()));
+          },
+          "dtype"_a = nb::none(), R"(The name of its class, such as "tonnage.cuda.FloatStorage".)")
       .def(
           "type",
           [](const StorageInstance& self, nb::handle target, nb::handle /*non_blocking*/) {

@@ -1,8 +1,10 @@
 # Written by `make stub`, from the bindings.
-# mypy: disable-error-code="no-untyped-def, type-arg"
+# mypy: disable-error-code="no-untyped-def, overload-overlap, override, type-arg"
 """The compiled part of tonnage. Import its names from there."""
 
 from collections.abc import Iterable, Iterator
+from _typeshed import StrOrBytesPath
+from typing_extensions import Self
 from typing import Any, SupportsIndex, overload
 
 
@@ -98,6 +100,9 @@ class Storage:
     def is_cuda(self) -> bool:
         """Whether it is on a GPU."""
 
+    def is_shared(self) -> bool:
+        """Whether it is in shared memory, or in a shared mapping of a file."""
+
     def data_ptr(self) -> int:
         """The address of the first element. A resize, or sharing, may change it."""
 
@@ -110,10 +115,10 @@ class Storage:
     def __buffer__(self, flags: int, /) -> memoryview: ...
     def __bytes__(self) -> bytes: ...
 
-    def fill_(self, value: object, *, stream: object | None = None) -> Storage:
+    def fill_(self, value: object, *, stream: object | None = None) -> Self:
         """Sets every element to `value`, converted to the dtype."""
 
-    def copy_(self, src: object, non_blocking: object | None = False, *, stream: object | None = None) -> Storage:
+    def copy_(self, src: object, non_blocking: object | None = False, *, stream: object | None = None) -> Self:
         """
         Takes the values of any array or iterable of the same size, as `tonnage.copy` does.
 
@@ -127,14 +132,14 @@ class Storage:
         Call it after you have queued the work, if the stream is given as an integer.
         """
 
-    def share_memory_(self) -> Storage:
+    def share_memory_(self) -> Self:
         """
         Moves the elements to shared memory, so that multiprocessing sends them without a copy.
 
         Raises BufferError while another view or an export uses them.
         """
 
-    def __dlpack__(self, *, stream: object | None = None, max_version: object | None = None, dl_device: object | None = None, copy: object | None = None) -> object:
+    def __dlpack__(self, *, stream: object | None = None, max_version: object | None = None, dl_device: object | None = None, copy: object | None = None) -> Any:
         """
         Exports the memory, and makes `stream` wait for the work that is queued on it.
         """
@@ -151,9 +156,9 @@ class Storage:
 
     def __reduce_ex__(self, arg: object, /) -> tuple[Any, ...]: ...
 
-    def __copy__(self) -> Storage: ...
+    def __copy__(self) -> Self: ...
 
-    def __deepcopy__(self, arg: object, /) -> Storage: ...
+    def __deepcopy__(self, arg: object, /) -> Self: ...
 
     @staticmethod
     def from_buffer(obj: object, dtype: object = 'uint8') -> Storage:
@@ -164,7 +169,7 @@ class Storage:
         """
 
     @staticmethod
-    def from_file(path: object, dtype: object = 'uint8', size: object | None = None, offset: object = 0, shared: bool = False, *, device: object = 'cpu', stream: object | None = None) -> Storage:
+    def from_file(path: StrOrBytesPath, dtype: object = 'uint8', size: SupportsIndex | None = None, offset: SupportsIndex = 0, shared: bool = False, *, device: object = 'cpu', stream: object | None = None) -> Storage:
         """
         Maps `size` elements of a file, or all of it, from the byte at `offset`.
 
@@ -178,7 +183,7 @@ class Storage:
         """The number of elements."""
 
     @overload
-    def __getitem__(self, arg: slice, /) -> Storage:
+    def __getitem__(self, arg: slice, /) -> Self:
         """A view of a range."""
 
     @overload
@@ -199,23 +204,20 @@ class Storage:
     def is_pinned(self) -> bool:
         """Whether it is in pinned host memory."""
 
-    def is_shared(self) -> bool:
-        """Whether it is in shared memory, or in a shared mapping of a file."""
-
     def is_read_only(self) -> bool:
         """Whether writes are refused."""
 
     def resizable(self) -> bool:
         """False for views, and for shared, mapped and other objects' memory."""
 
-    def resize_(self, size: object, *, stream: object | None = None) -> Storage:
+    def resize_(self, size: SupportsIndex, *, stream: object | None = None) -> Self:
         """
         Changes the number of elements, and keeps the leading ones.
 
         Raises BufferError, changing nothing, unless it is resizable and no view or export is alive.
         """
 
-    def reserve_(self, max_size: object, *, stream: object | None = None) -> Storage:
+    def reserve_(self, max_size: SupportsIndex, *, stream: object | None = None) -> Self:
         """
         Sets addresses aside, so that growth up to `max_size` is allowed with views alive.
         """
@@ -226,10 +228,10 @@ class Storage:
     def view(self, dtype: object) -> Storage:
         """The same bytes as another dtype."""
 
-    def clone(self, *, stream: object | None = None) -> Storage:
+    def clone(self, *, stream: object | None = None) -> Self:
         """An independent copy."""
 
-    def to(self, device: object | None = None, dtype: object | None = None, *, stream: object | None = None) -> Storage:
+    def to(self, device: object | None = None, dtype: object | None = None, *, non_blocking: object | None = False, stream: object | None = None) -> Storage:
         """
         A converted copy, or this storage itself if it has that device and dtype.
         """
@@ -246,7 +248,7 @@ class Storage:
         """A copy in pinned memory, or this storage itself if it is there."""
 
     @overload
-    def type(self) -> str:
+    def type(self, dtype: None | None = None) -> str:
         """The name of its class, such as "tonnage.cuda.FloatStorage"."""
 
     @overload
@@ -300,120 +302,360 @@ class DoubleStorage(Storage):
 
     def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
 
+    @staticmethod
+    def from_buffer(obj: object) -> DoubleStorage:
+        """As Storage.from_buffer, in this dtype."""
+
+    @staticmethod
+    def from_file(path: StrOrBytesPath, shared: bool = False, size: SupportsIndex | None = None, *, offset: SupportsIndex = 0, device: object | None = None, stream: object | None = None) -> DoubleStorage:
+        """
+        As Storage.from_file, for this class, with PyTorch's order of arguments.
+        """
+
 class FloatStorage(Storage):
     """A Storage of float32 on the host."""
 
     def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
+
+    @staticmethod
+    def from_buffer(obj: object) -> FloatStorage:
+        """As Storage.from_buffer, in this dtype."""
+
+    @staticmethod
+    def from_file(path: StrOrBytesPath, shared: bool = False, size: SupportsIndex | None = None, *, offset: SupportsIndex = 0, device: object | None = None, stream: object | None = None) -> FloatStorage:
+        """
+        As Storage.from_file, for this class, with PyTorch's order of arguments.
+        """
 
 class HalfStorage(Storage):
     """A Storage of float16 on the host."""
 
     def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
 
+    @staticmethod
+    def from_buffer(obj: object) -> HalfStorage:
+        """As Storage.from_buffer, in this dtype."""
+
+    @staticmethod
+    def from_file(path: StrOrBytesPath, shared: bool = False, size: SupportsIndex | None = None, *, offset: SupportsIndex = 0, device: object | None = None, stream: object | None = None) -> HalfStorage:
+        """
+        As Storage.from_file, for this class, with PyTorch's order of arguments.
+        """
+
 class LongStorage(Storage):
     """A Storage of int64 on the host."""
 
     def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
+
+    @staticmethod
+    def from_buffer(obj: object) -> LongStorage:
+        """As Storage.from_buffer, in this dtype."""
+
+    @staticmethod
+    def from_file(path: StrOrBytesPath, shared: bool = False, size: SupportsIndex | None = None, *, offset: SupportsIndex = 0, device: object | None = None, stream: object | None = None) -> LongStorage:
+        """
+        As Storage.from_file, for this class, with PyTorch's order of arguments.
+        """
 
 class IntStorage(Storage):
     """A Storage of int32 on the host."""
 
     def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
 
+    @staticmethod
+    def from_buffer(obj: object) -> IntStorage:
+        """As Storage.from_buffer, in this dtype."""
+
+    @staticmethod
+    def from_file(path: StrOrBytesPath, shared: bool = False, size: SupportsIndex | None = None, *, offset: SupportsIndex = 0, device: object | None = None, stream: object | None = None) -> IntStorage:
+        """
+        As Storage.from_file, for this class, with PyTorch's order of arguments.
+        """
+
 class ShortStorage(Storage):
     """A Storage of int16 on the host."""
 
     def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
+
+    @staticmethod
+    def from_buffer(obj: object) -> ShortStorage:
+        """As Storage.from_buffer, in this dtype."""
+
+    @staticmethod
+    def from_file(path: StrOrBytesPath, shared: bool = False, size: SupportsIndex | None = None, *, offset: SupportsIndex = 0, device: object | None = None, stream: object | None = None) -> ShortStorage:
+        """
+        As Storage.from_file, for this class, with PyTorch's order of arguments.
+        """
 
 class CharStorage(Storage):
     """A Storage of int8 on the host."""
 
     def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
 
+    @staticmethod
+    def from_buffer(obj: object) -> CharStorage:
+        """As Storage.from_buffer, in this dtype."""
+
+    @staticmethod
+    def from_file(path: StrOrBytesPath, shared: bool = False, size: SupportsIndex | None = None, *, offset: SupportsIndex = 0, device: object | None = None, stream: object | None = None) -> CharStorage:
+        """
+        As Storage.from_file, for this class, with PyTorch's order of arguments.
+        """
+
 class ByteStorage(Storage):
     """A Storage of uint8 on the host."""
 
     def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
+
+    @staticmethod
+    def from_buffer(obj: object) -> ByteStorage:
+        """As Storage.from_buffer, in this dtype."""
+
+    @staticmethod
+    def from_file(path: StrOrBytesPath, shared: bool = False, size: SupportsIndex | None = None, *, offset: SupportsIndex = 0, device: object | None = None, stream: object | None = None) -> ByteStorage:
+        """
+        As Storage.from_file, for this class, with PyTorch's order of arguments.
+        """
 
 class BoolStorage(Storage):
     """A Storage of bool on the host."""
 
     def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
 
+    @staticmethod
+    def from_buffer(obj: object) -> BoolStorage:
+        """As Storage.from_buffer, in this dtype."""
+
+    @staticmethod
+    def from_file(path: StrOrBytesPath, shared: bool = False, size: SupportsIndex | None = None, *, offset: SupportsIndex = 0, device: object | None = None, stream: object | None = None) -> BoolStorage:
+        """
+        As Storage.from_file, for this class, with PyTorch's order of arguments.
+        """
+
 class BFloat16Storage(Storage):
     """A Storage of bfloat16 on the host."""
 
     def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
+
+    @staticmethod
+    def from_buffer(obj: object) -> BFloat16Storage:
+        """As Storage.from_buffer, in this dtype."""
+
+    @staticmethod
+    def from_file(path: StrOrBytesPath, shared: bool = False, size: SupportsIndex | None = None, *, offset: SupportsIndex = 0, device: object | None = None, stream: object | None = None) -> BFloat16Storage:
+        """
+        As Storage.from_file, for this class, with PyTorch's order of arguments.
+        """
 
 class ComplexDoubleStorage(Storage):
     """A Storage of complex128 on the host."""
 
     def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
 
+    @staticmethod
+    def from_buffer(obj: object) -> ComplexDoubleStorage:
+        """As Storage.from_buffer, in this dtype."""
+
+    @staticmethod
+    def from_file(path: StrOrBytesPath, shared: bool = False, size: SupportsIndex | None = None, *, offset: SupportsIndex = 0, device: object | None = None, stream: object | None = None) -> ComplexDoubleStorage:
+        """
+        As Storage.from_file, for this class, with PyTorch's order of arguments.
+        """
+
 class ComplexFloatStorage(Storage):
     """A Storage of complex64 on the host."""
 
     def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
+
+    @staticmethod
+    def from_buffer(obj: object) -> ComplexFloatStorage:
+        """As Storage.from_buffer, in this dtype."""
+
+    @staticmethod
+    def from_file(path: StrOrBytesPath, shared: bool = False, size: SupportsIndex | None = None, *, offset: SupportsIndex = 0, device: object | None = None, stream: object | None = None) -> ComplexFloatStorage:
+        """
+        As Storage.from_file, for this class, with PyTorch's order of arguments.
+        """
 
 class CudaDoubleStorage(Storage):
     """A Storage of float64 on a GPU."""
 
     def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
 
+    @staticmethod
+    def from_buffer(obj: object) -> CudaDoubleStorage:
+        """As Storage.from_buffer, in this dtype."""
+
+    @staticmethod
+    def from_file(path: StrOrBytesPath, shared: bool = False, size: SupportsIndex | None = None, *, offset: SupportsIndex = 0, device: object | None = None, stream: object | None = None) -> CudaDoubleStorage:
+        """
+        As Storage.from_file, for this class, with PyTorch's order of arguments.
+        """
+
 class CudaFloatStorage(Storage):
     """A Storage of float32 on a GPU."""
 
     def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
+
+    @staticmethod
+    def from_buffer(obj: object) -> CudaFloatStorage:
+        """As Storage.from_buffer, in this dtype."""
+
+    @staticmethod
+    def from_file(path: StrOrBytesPath, shared: bool = False, size: SupportsIndex | None = None, *, offset: SupportsIndex = 0, device: object | None = None, stream: object | None = None) -> CudaFloatStorage:
+        """
+        As Storage.from_file, for this class, with PyTorch's order of arguments.
+        """
 
 class CudaHalfStorage(Storage):
     """A Storage of float16 on a GPU."""
 
     def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
 
+    @staticmethod
+    def from_buffer(obj: object) -> CudaHalfStorage:
+        """As Storage.from_buffer, in this dtype."""
+
+    @staticmethod
+    def from_file(path: StrOrBytesPath, shared: bool = False, size: SupportsIndex | None = None, *, offset: SupportsIndex = 0, device: object | None = None, stream: object | None = None) -> CudaHalfStorage:
+        """
+        As Storage.from_file, for this class, with PyTorch's order of arguments.
+        """
+
 class CudaLongStorage(Storage):
     """A Storage of int64 on a GPU."""
 
     def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
+
+    @staticmethod
+    def from_buffer(obj: object) -> CudaLongStorage:
+        """As Storage.from_buffer, in this dtype."""
+
+    @staticmethod
+    def from_file(path: StrOrBytesPath, shared: bool = False, size: SupportsIndex | None = None, *, offset: SupportsIndex = 0, device: object | None = None, stream: object | None = None) -> CudaLongStorage:
+        """
+        As Storage.from_file, for this class, with PyTorch's order of arguments.
+        """
 
 class CudaIntStorage(Storage):
     """A Storage of int32 on a GPU."""
 
     def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
 
+    @staticmethod
+    def from_buffer(obj: object) -> CudaIntStorage:
+        """As Storage.from_buffer, in this dtype."""
+
+    @staticmethod
+    def from_file(path: StrOrBytesPath, shared: bool = False, size: SupportsIndex | None = None, *, offset: SupportsIndex = 0, device: object | None = None, stream: object | None = None) -> CudaIntStorage:
+        """
+        As Storage.from_file, for this class, with PyTorch's order of arguments.
+        """
+
 class CudaShortStorage(Storage):
     """A Storage of int16 on a GPU."""
 
     def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
+
+    @staticmethod
+    def from_buffer(obj: object) -> CudaShortStorage:
+        """As Storage.from_buffer, in this dtype."""
+
+    @staticmethod
+    def from_file(path: StrOrBytesPath, shared: bool = False, size: SupportsIndex | None = None, *, offset: SupportsIndex = 0, device: object | None = None, stream: object | None = None) -> CudaShortStorage:
+        """
+        As Storage.from_file, for this class, with PyTorch's order of arguments.
+        """
 
 class CudaCharStorage(Storage):
     """A Storage of int8 on a GPU."""
 
     def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
 
+    @staticmethod
+    def from_buffer(obj: object) -> CudaCharStorage:
+        """As Storage.from_buffer, in this dtype."""
+
+    @staticmethod
+    def from_file(path: StrOrBytesPath, shared: bool = False, size: SupportsIndex | None = None, *, offset: SupportsIndex = 0, device: object | None = None, stream: object | None = None) -> CudaCharStorage:
+        """
+        As Storage.from_file, for this class, with PyTorch's order of arguments.
+        """
+
 class CudaByteStorage(Storage):
     """A Storage of uint8 on a GPU."""
 
     def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
+
+    @staticmethod
+    def from_buffer(obj: object) -> CudaByteStorage:
+        """As Storage.from_buffer, in this dtype."""
+
+    @staticmethod
+    def from_file(path: StrOrBytesPath, shared: bool = False, size: SupportsIndex | None = None, *, offset: SupportsIndex = 0, device: object | None = None, stream: object | None = None) -> CudaByteStorage:
+        """
+        As Storage.from_file, for this class, with PyTorch's order of arguments.
+        """
 
 class CudaBoolStorage(Storage):
     """A Storage of bool on a GPU."""
 
     def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
 
+    @staticmethod
+    def from_buffer(obj: object) -> CudaBoolStorage:
+        """As Storage.from_buffer, in this dtype."""
+
+    @staticmethod
+    def from_file(path: StrOrBytesPath, shared: bool = False, size: SupportsIndex | None = None, *, offset: SupportsIndex = 0, device: object | None = None, stream: object | None = None) -> CudaBoolStorage:
+        """
+        As Storage.from_file, for this class, with PyTorch's order of arguments.
+        """
+
 class CudaBFloat16Storage(Storage):
     """A Storage of bfloat16 on a GPU."""
 
     def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
+
+    @staticmethod
+    def from_buffer(obj: object) -> CudaBFloat16Storage:
+        """As Storage.from_buffer, in this dtype."""
+
+    @staticmethod
+    def from_file(path: StrOrBytesPath, shared: bool = False, size: SupportsIndex | None = None, *, offset: SupportsIndex = 0, device: object | None = None, stream: object | None = None) -> CudaBFloat16Storage:
+        """
+        As Storage.from_file, for this class, with PyTorch's order of arguments.
+        """
 
 class CudaComplexDoubleStorage(Storage):
     """A Storage of complex128 on a GPU."""
 
     def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
 
+    @staticmethod
+    def from_buffer(obj: object) -> CudaComplexDoubleStorage:
+        """As Storage.from_buffer, in this dtype."""
+
+    @staticmethod
+    def from_file(path: StrOrBytesPath, shared: bool = False, size: SupportsIndex | None = None, *, offset: SupportsIndex = 0, device: object | None = None, stream: object | None = None) -> CudaComplexDoubleStorage:
+        """
+        As Storage.from_file, for this class, with PyTorch's order of arguments.
+        """
+
 class CudaComplexFloatStorage(Storage):
     """A Storage of complex64 on a GPU."""
 
     def __init__(self, size_or_values: object = 0, *, device: object | None = None, stream: object | None = None) -> None: ...
+
+    @staticmethod
+    def from_buffer(obj: object) -> CudaComplexFloatStorage:
+        """As Storage.from_buffer, in this dtype."""
+
+    @staticmethod
+    def from_file(path: StrOrBytesPath, shared: bool = False, size: SupportsIndex | None = None, *, offset: SupportsIndex = 0, device: object | None = None, stream: object | None = None) -> CudaComplexFloatStorage:
+        """
+        As Storage.from_file, for this class, with PyTorch's order of arguments.
+        """
 
 class Array:
     """
@@ -441,6 +683,9 @@ class Array:
     @property
     def is_cuda(self) -> bool:
         """Whether it is on a GPU."""
+
+    def is_shared(self) -> bool:
+        """Whether it is in shared memory, or in a shared mapping of a file."""
 
     def data_ptr(self) -> int:
         """The address of the first element. A resize, or sharing, may change it."""
@@ -478,7 +723,7 @@ class Array:
         Raises BufferError while another view or an export uses them.
         """
 
-    def __dlpack__(self, *, stream: object | None = None, max_version: object | None = None, dl_device: object | None = None, copy: object | None = None) -> object:
+    def __dlpack__(self, *, stream: object | None = None, max_version: object | None = None, dl_device: object | None = None, copy: object | None = None) -> Any:
         """
         Exports the memory, and makes `stream` wait for the work that is queued on it.
         """
@@ -565,6 +810,8 @@ def copy(dst: object, src: object, stream: object | None = None) -> None:
     and the arrays are kept alive until it has ended.
     """
 
+def _copy_many_unheld(arg0: Iterable, arg1: Iterable, arg2: object, /) -> None: ...
+
 def copy_many(dsts: Iterable, srcs: Iterable, stream: object | None = None) -> None:
     """
     Does many copies as one, so that small ones share transfers and launches.
@@ -584,7 +831,8 @@ def from_dlpack(x: object) -> Array:
     """
     An Array over the memory of any dense array, which it keeps alive.
 
-    It takes DLPack objects and capsules, buffers, and objects with the CUDA array interface.
+    It takes DLPack objects and capsules, buffers, and objects with the CUDA array interface. While it
+    lives, don't let the owner move the memory, as a tensor's `resize_` and `share_memory_` do.
     """
 
 class _Checkpoint:
@@ -611,7 +859,7 @@ def device_count() -> int:
 
 def _pool_usage(arg: object, /) -> tuple[Any, ...]: ...
 
-def set_memory_limit(device: object, nbytes: object | None) -> None:
+def set_memory_limit(device: object, nbytes: SupportsIndex | None) -> None:
     """
     Sets the most that a device's pool may hold, in use or not. None removes the limit.
 
@@ -625,7 +873,7 @@ def trim(device: object) -> None:
 
 def _shared_range(arg: Storage, /) -> tuple[Any, ...]: ...
 
-def _open_shared(arg0: int, arg1: object, arg2: int, arg3: int, arg4: int, arg5: int, arg6: object, /) -> Storage: ...
+def _open_shared(arg0: int, arg1: int, arg2: object, arg3: int, arg4: int, arg5: int, arg6: int, arg7: object, /) -> Storage: ...
 
 __version__: str
 

@@ -36,7 +36,7 @@ class Slice(NamedTuple):
     end: int
 
 
-Request = tuple[str, object] | tuple[str, object, Slice | None]
+Request = tuple[str, object] | tuple[str, object, tuple[int, int, int] | None]
 
 
 class Checkpoint:
@@ -92,6 +92,11 @@ class Checkpoint:
             raise ValueError(f"{self._path}: this checkpoint has been closed")
         return files
 
+    def _info(self, name: str) -> TensorInfo:
+        if name not in self._tensors:
+            raise KeyError(f"{self._path} has no tensor {name!r}")
+        return self._tensors[name]
+
     def load(
         self,
         device: object = "cpu",
@@ -120,13 +125,11 @@ class Checkpoint:
         device: object = "cpu",
         dtype: object = None,
         *,
-        slice: Slice | None = None,
+        slice: Slice | tuple[int, int, int] | None = None,
         stream: object = None,
     ) -> Array:
         """Reads one tensor or a slice of it, converted to `dtype` whatever its own is."""
-        if name not in self._tensors:
-            raise KeyError(f"{self._path} has no tensor {name!r}")
-        info = self._tensors[name]
+        info = self._info(name)
         shape = list(info.shape)
         if slice is not None:
             axis, begin, end = slice
@@ -158,7 +161,7 @@ class Checkpoint:
         """
         listed = requests.items() if isinstance(requests, Mapping) else requests
         self._open().read_into(
-            [(*request, None) for request in listed],
+            [(self._info(name).name, *rest, None) for name, *rest in listed],
             stream=stream,
             progress=progress,
             on_overflow=on_overflow,
@@ -228,6 +231,19 @@ def load(
     )
 
 
+def row_major(arrays: Mapping[str, object], stream: object) -> dict[str, Array]:
+    if not isinstance(arrays, Mapping):
+        raise TypeError(f"save takes a mapping of names to arrays, not {type(arrays).__name__}")
+    rows = {}
+    for name, array in arrays.items():
+        try:
+            rows[name] = _core.to(array, stream=stream).contiguous(stream=stream)
+        except (TypeError, ValueError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"can't save {name!r}: {error}") from None
+    return rows
+
+
 def save(
     path: AnyPath,
     arrays: Mapping[str, object],
@@ -246,11 +262,9 @@ def save(
     Whatever goes wrong, `path` opens the old checkpoint until the new one is whole. Returns the
     files that it wrote; the last is the one to open.
     """
-    if not isinstance(arrays, Mapping):
-        raise TypeError(f"save takes a mapping of names to arrays, not {type(arrays).__name__}")
     return _core._save(
         path,
-        dict(arrays),
+        row_major(arrays, stream),
         metadata=metadata or {},
         dtype=dtype,
         keep=keep,

@@ -37,6 +37,25 @@ def dtype_name(dtype: Any) -> str:
     )
 
 
+class DType(str):
+    """A dtype's name, which also equals NumPy's and PyTorch's dtype of that name."""
+
+    __slots__ = ()
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        try:
+            return str(self) == (str(other) if isinstance(other, str) else dtype_name(other))
+        except (TypeError, ValueError):
+            return False
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return str, (str(self),)
+
+
 def device_name(device: Any) -> str:
     if _is(device, "torch", "device"):
         return "cpu" if device.type == "cpu" else str(device)
@@ -44,7 +63,8 @@ def device_name(device: Any) -> str:
         return f"cuda:{device.id}"
     if hasattr(device, "__index__") and not isinstance(device, bool):
         return f"cuda:{operator.index(device)}"
-    raise TypeError(f'a device is a name such as "cuda:0", or a GPU\'s index, not {device!r}')
+    hint = "; give a dtype as dtype=" if type(device).__name__ in ("dtype", "type") else ""
+    raise TypeError(f'a device is a name such as "cuda:0", or an index, not {device!r}{hint}')
 
 
 def _lasting_torch(stream: Any) -> object:
@@ -121,7 +141,11 @@ def _describe_torch(torch: Any, x: Any, is_written: bool, is_shared: bool) -> De
     except (BufferError, RuntimeError):
         _refuse_torch(torch, x)
         raise
+    if x.storage_offset() and not x.untyped_storage().nbytes() and x.numel():
+        raise ValueError("this tensor's memory has been freed: its storage was resized to 0")
     if is_written:
+        if x.grad_fn is not None and torch.is_grad_enabled():
+            raise ValueError("autograd can't follow a write to this tensor; use torch.no_grad()")
         torch.autograd.graph.increment_version(x)
     if x.is_cuda:
         return capsule, None, torch._C._cuda_getCurrentRawStream(x.get_device())

@@ -18,7 +18,7 @@ def reduce(x: Storage | Array, protocol: int) -> tuple[Any, ...]:
     if isinstance(x, Array):
         return restore_array, (VERSION, x.storage, x.shape, x.strides, x.opaque)
     data = pickle.PickleBuffer(x.cpu().view("uint8")) if protocol >= 5 else x.tobytes()
-    return restore_storage, (VERSION, x.dtype, x.device, data)
+    return restore_storage, (VERSION, str(x.dtype), x.device, data)
 
 
 def _check(version: int) -> None:

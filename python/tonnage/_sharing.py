@@ -98,10 +98,10 @@ def _receive(address: str, ticket: int, *parts: Any) -> Storage:
         with connection.Client(address, "AF_UNIX", authkey=key) as link:
             link.send(ticket)
             descriptor = reduction.recv_handle(link)
-    except (ConnectionError, EOFError) as error:
+    except (ConnectionError, EOFError, RuntimeError) as error:
         raise RuntimeError(
-            "can't receive a shared storage: its sender has exited, or it was received already; "
-            "keep the sender running until it has arrived"
+            "can't receive a shared storage: its sender has exited, it was received already, or "
+            "one of the two processes is at its limit of open files (ulimit -n)"
         ) from error
     try:
         return _core._open_shared(descriptor, *parts)

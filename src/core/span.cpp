@@ -17,8 +17,9 @@ Span::Span(const void* data, std::size_t size, DType dtype, Device device)
   }
   const std::size_t alignment = detail::layout(dtype).part_size;
   if (detail::address(data) % alignment != 0) {
-    throw ValueError(fmt::format("memory at {} is not aligned to the {} bytes that {} needs", data,
-                                 alignment, name(dtype)));
+    throw ValueError(fmt::format(
+        "memory at {} is not aligned to the {} bytes that {} needs; copy it to memory that is",
+        data, alignment, name(dtype)));
   }
 }
 

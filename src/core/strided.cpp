@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <numeric>
 #include <tonnage/error.hpp>
+#include <utility>
 
 #include "core/sizes.hpp"
 
@@ -130,7 +131,7 @@ std::optional<Span> as_span(const Strided& elements) {
   if (axes.size() == 1) {
     return elements.extent;
   }
-  if (axes.size() > 2 || axes[0].stride < static_cast<std::ptrdiff_t>(axes[1].size)) {
+  if (axes.size() > 2 || std::cmp_less(axes[0].stride, axes[1].size)) {
     return std::nullopt;
   }
   const std::size_t pitch =

@@ -28,7 +28,7 @@ struct TONNAGE_API Strided {
       : extent(contiguous), axes{{contiguous.size(), 1}}, size(contiguous.size()) {}
   /// `first` holds the element whose indices are all 0. Throws ValueError if the count of the
   /// elements, or the distance between them, overflows.
-  Strided(const Span& first, Axes axes);
+  Strided(const Span& first, Axes given);
 
   /// From the lowest element to the highest.
   Span extent;

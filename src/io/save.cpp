@@ -84,7 +84,7 @@ std::vector<std::filesystem::path> save(const std::filesystem::path& path,
                                         const Contents* source, const SaveOptions& options) {
   const std::string name = cpu::checked_name(path);
   const Target target =
-      choose_target(path, options.shard_bytes, source != nullptr ? &source->location : nullptr);
+      choose_target(path, options, source != nullptr ? &source->location : nullptr);
   if (target.is_npy() && !options.metadata.empty()) {
     throw ValueError(name + ": a .npy file can't hold metadata");
   }

@@ -74,8 +74,8 @@ void refuse_losing_shards(const fs::path& source, const fs::path& file, const fs
 
 }  // namespace
 
-Target choose_target(const fs::path& path, std::optional<std::size_t> shard_bytes,
-                     const Location* source) {
+Target choose_target(const fs::path& path, const SaveOptions& options, const Location* source) {
+  const std::optional<std::size_t> shard_bytes = options.shard_bytes;
   if (cpu::checked_name(path).empty()) {
     throw ValueError("the path to save to is empty");
   }
@@ -87,7 +87,7 @@ Target choose_target(const fs::path& path, std::optional<std::size_t> shard_byte
   Target target =
       by_name(in_place && fs::is_directory(path, ignored) ? path / source->found.filename() : path,
               shard_bytes);
-  if (is_foreign_name(target.entry) || target.entry.ends_with(".json")) {
+  if ((is_foreign_name(target.entry) && !options.any_name) || target.entry.ends_with(".json")) {
     refuse(path, "that name stands for another format; end it in .safetensors or .npy");
   }
   const fs::path file = target.folder / target.entry;

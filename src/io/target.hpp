@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <tonnage/checkpoint.hpp>
 
 #include "io/locate.hpp"
 
@@ -24,7 +25,7 @@ struct Target {
 };
 
 /// `source` is the checkpoint that is being saved, or null. Throws ValueError.
-Target choose_target(const std::filesystem::path& path, std::optional<std::size_t> shard_bytes,
+Target choose_target(const std::filesystem::path& path, const SaveOptions& options,
                      const Location* source);
 
 }  // namespace tonnage::io

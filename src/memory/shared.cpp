@@ -1,11 +1,15 @@
 #include "memory/shared.hpp"
 
 #include <fmt/format.h>
+#include <pthread.h>
 
+#include <mutex>
 #include <optional>
+#include <random>
 #include <tonnage/error.hpp>
 #include <tonnage/pinning.hpp>
 #include <tonnage/pool.hpp>
+#include <unordered_map>
 
 #include "core/backend.hpp"
 #include "core/cleanup.hpp"
@@ -92,6 +96,31 @@ class SharedPages final : public Shared {
   cpu::Descriptor descriptor_;
 };
 
+struct Published {
+  void add(std::uint64_t name, const std::shared_ptr<const Shared>& memory) {
+    by_name[name] = memory;
+    if (by_name.size() > 2 * alive) {
+      std::erase_if(by_name, [](const auto& entry) { return entry.second.expired(); });
+      alive = by_name.size();
+    }
+  }
+
+  std::mutex mutex;
+  std::unordered_map<std::uint64_t, std::weak_ptr<const Shared>> by_name;
+  std::size_t alive = 0;  // When they were last counted.
+};
+
+/// Its lock is taken around a fork, so that the child finds it free.
+Published& published() {
+  static auto* const instance = new Published;
+  constexpr auto unlock = [] { instance->mutex.unlock(); };
+  static const int error = pthread_atfork([] { instance->mutex.lock(); }, unlock, unlock);
+  if (error != 0) {
+    throw SystemError("can't register a fork handler", error);
+  }
+  return *instance;
+}
+
 }  // namespace
 
 std::shared_ptr<const Shared> new_shared(Device device, std::size_t bytes) {
@@ -101,13 +130,29 @@ std::shared_ptr<const Shared> new_shared(Device device, std::size_t bytes) {
   return std::make_shared<SharedFile>(std::make_shared<cpu::Mapping>(bytes), device);
 }
 
-std::shared_ptr<const Shared> open_shared(Device device, int descriptor, std::uint64_t offset,
-                                          std::size_t bytes) {
-  if (device.is_cuda()) {
-    return std::make_shared<SharedPages>(device.index(), bytes, descriptor);
+std::uint64_t Shared::publish() const {
+  const std::lock_guard lock(published().mutex);
+  if (name_ == 0) {
+    std::random_device random;
+    const auto name = std::uniform_int_distribution<std::uint64_t>(1)(random);
+    published().add(name, shared_from_this());
+    name_ = name;
   }
-  return shared_file(
-      std::make_shared<cpu::Mapping>(descriptor, cpu::FileRange{DType::uint8, offset, bytes}));
+  return name_;
+}
+
+std::shared_ptr<const Shared> open_shared(std::uint64_t name, Device device, int descriptor,
+                                          std::uint64_t offset, std::size_t bytes) {
+  const std::lock_guard lock(published().mutex);
+  std::shared_ptr<const Shared> memory = published().by_name[name].lock();
+  if (!memory) {
+    const cpu::FileRange range{DType::uint8, offset, bytes};
+    memory = device.is_cuda() ? std::make_shared<SharedPages>(device.index(), bytes, descriptor)
+                              : shared_file(std::make_shared<cpu::Mapping>(descriptor, range));
+    memory->name_ = name;
+    published().add(name, memory);
+  }
+  return memory;
 }
 
 std::shared_ptr<const Shared> shared_file(std::shared_ptr<const cpu::Mapping> mapping) {

@@ -11,7 +11,7 @@
 
 namespace tonnage::memory {
 
-class Shared {
+class Shared : public std::enable_shared_from_this<Shared> {
  public:
   Shared() = default;
   Shared(const Shared&) = delete;
@@ -25,15 +25,26 @@ class Shared {
   /// It is open while this lives.
   virtual int descriptor() const = 0;
   virtual void flush() const {}
+
+  /// A random number that names this memory in every process. From the first call on,
+  /// `open_shared` finds it here.
+  std::uint64_t publish() const;
+
+ private:
+  friend std::shared_ptr<const Shared> open_shared(std::uint64_t name, Device device,
+                                                   int descriptor, std::uint64_t offset,
+                                                   std::size_t bytes);
+  mutable std::uint64_t name_ = 0;
 };
 
 /// A GPU has its index.
 std::shared_ptr<const Shared> new_shared(Device device, std::size_t bytes);
 
-/// Maps what another's `descriptor`, `offset` and `span` describe. The descriptor stays the
+/// Maps what another's `publish`, `descriptor`, `offset` and `span` describe, unless it is mapped
+/// here already: one address for each byte lets copies see overlaps. The descriptor stays the
 /// caller's.
-std::shared_ptr<const Shared> open_shared(Device device, int descriptor, std::uint64_t offset,
-                                          std::size_t bytes);
+std::shared_ptr<const Shared> open_shared(std::uint64_t name, Device device, int descriptor,
+                                          std::uint64_t offset, std::size_t bytes);
 
 /// `mapping` is a shared one.
 std::shared_ptr<const Shared> shared_file(std::shared_ptr<const cpu::Mapping> mapping);

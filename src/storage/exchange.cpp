@@ -1,5 +1,6 @@
 #include "storage/exchange.hpp"
 
+#include "core/cleanup.hpp"
 #include "core/stream_state.hpp"
 #include "memory/deferred.hpp"
 #include "storage/body.hpp"
@@ -28,10 +29,11 @@ void keep_until_done(std::shared_ptr<const void> owner, const Stream& stream) {
   auto* const kept = new auto(std::move(owner));
   memory::release_after({capturing(stream) ? Fence::of_graph(stream) : Fence(stream)},
                         [kept] { delete kept; });
-  memory::release_some_finished();
 }
 
 void release_finished() { memory::release_all_finished(); }
+
+void release_some_finished() { attempt(memory::release_some_finished); }
 
 void order(const Storage& storage, const Stream& stream) { Lease(storage).ordered(stream); }
 

@@ -22,8 +22,9 @@ TONNAGE_API Storage hold(const Span& memory, std::shared_ptr<const void> owner,
 /// Keeps `owner` until the work queued on `stream` so far, or the graph that it joined, is gone.
 TONNAGE_API void keep_until_done(std::shared_ptr<const void> owner, const Stream& stream);
 
-/// Runs the releases whose work has ended.
+/// Runs the releases whose work has ended. The second stops early, so it costs little.
 TONNAGE_API void release_finished();
+TONNAGE_API void release_some_finished();
 
 /// Readies the storage for a call on its span with `stream`, or for one without.
 TONNAGE_API void order(const Storage& storage, const Stream& stream);

@@ -48,17 +48,21 @@ SharedRange shared_range(const Storage& storage) {
   hand_over(storage, {});
   const Device device = storage.device();
   const Span mapped = memory->span();
-  return {memory->descriptor(), device.is_cuda() ? backend().info(device.index()).uuid : "",
-          memory->offset(), mapped.nbytes(), address(storage.data()) - address(mapped.data())};
+  return {memory->descriptor(),
+          memory->publish(),
+          device.is_cuda() ? backend().info(device.index()).uuid : "",
+          memory->offset(),
+          mapped.nbytes(),
+          address(storage.data()) - address(mapped.data())};
 }
 
 Storage open_shared(const SharedRange& range, std::size_t size, DType dtype) {
   const Device device = range.gpu.empty() ? Device::cpu() : gpu_with_uuid(range.gpu);
-  const auto memory =
-      memory::open_shared(device, range.descriptor, range.mapped_offset, range.mapped_bytes);
+  const auto memory = memory::open_shared(range.name, device, range.descriptor, range.mapped_offset,
+                                          range.mapped_bytes);
   const Span bytes = memory->span().subspan(range.offset, byte_size(size, dtype));
   Storage storage =
-      Storage::adopt(Span(bytes.writable_data(), size, dtype, device), [memory](void*) {});
+      Storage::adopt(Span(bytes.writable_data(), size, dtype, bytes.device()), [memory](void*) {});
   mark_shared(Lease::body_of(storage), *memory);
   return storage;
 }

@@ -14,6 +14,7 @@ TONNAGE_API void share(const Storage& storage);
 /// What another process needs in order to map a shared storage.
 struct SharedRange {
   int descriptor;
+  std::uint64_t name;
   /// The UUID of its GPU, whose number may differ in the other process. Empty on the host.
   std::string gpu;
   /// What to map, and where the elements begin in that. All are in bytes.

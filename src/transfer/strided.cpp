@@ -145,7 +145,13 @@ void copy_strided(std::vector<StridedPair> pairs, const Stream& stream) {
     }
   }
   if (!irregular.empty()) {
-    detail::refuse_overlaps(spans, "copy");
+    try {
+      detail::refuse_overlaps(spans, "copy");
+    } catch (const ValueError& error) {
+      throw ValueError(fmt::format(
+          "{}; an irregular layout counts with its gaps, so copy such arrays one by one",
+          error.what()));
+    }
   }
   for (const std::size_t index : irregular) {  // Emptied, so that the others keep their numbers.
     spans[index] = {spans[index].dst.subspan(0, 0), spans[index].src.subspan(0, 0)};

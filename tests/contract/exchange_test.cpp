@@ -44,9 +44,9 @@ struct Scattered {
   std::size_t extent = 1;
 };
 
-using Exchange = GpuTest;
+using Binding = GpuTest;
 
-TEST_F(Exchange, CopiesBetweenAnyLayoutsOnEveryRoute) {
+TEST_F(Binding, CopiesBetweenAnyLayoutsOnEveryRoute) {
   std::mt19937_64 random(3);
   const Stream queue(gpu);
   const std::array devices{cpu, pinned, gpu};
@@ -72,7 +72,7 @@ TEST_F(Exchange, CopiesBetweenAnyLayoutsOnEveryRoute) {
   }
 }
 
-TEST_F(Exchange, RefusesLayoutsThatCantBeRight) {
+TEST_F(Binding, RefusesLayoutsThatCantBeRight) {
   const Storage memory(9, DType::int8, gpu);
   const Strided rows(memory.span());
   const auto copying = [](const Strided& dst, const Strided& src) {
@@ -87,7 +87,7 @@ TEST_F(Exchange, RefusesLayoutsThatCantBeRight) {
               fails_with<ValueError>("overflow"));
 }
 
-TEST_F(Exchange, AConsumerWaitsForAllOfAStoragesStreams) {
+TEST_F(Binding, AConsumerWaitsForAllOfAStoragesStreams) {
   const Stream home(gpu);
   const Stream other(gpu);
   const Stream consumer(gpu);
@@ -103,7 +103,7 @@ TEST_F(Exchange, AConsumerWaitsForAllOfAStoragesStreams) {
   EXPECT_EQ(failed_checks(), 0);
 }
 
-TEST_F(Exchange, HeldMemoryFollowsItsProducerAndOutlivesItsWork) {
+TEST_F(Binding, HeldMemoryFollowsItsProducerAndOutlivesItsWork) {
   const Stream producer(gpu);
   const Stream reader(gpu);
   const Storage dst(mib, DType::uint8, gpu, reader);
@@ -122,7 +122,7 @@ TEST_F(Exchange, HeldMemoryFollowsItsProducerAndOutlivesItsWork) {
   }));
 }
 
-TEST_F(Exchange, ALentStreamMayBeDestroyedAtOnce) {
+TEST_F(Binding, ALentStreamMayBeDestroyedAtOnce) {
   void* const handle = create_foreign_stream();
   Storage storage;
   {
@@ -137,7 +137,7 @@ TEST_F(Exchange, ALentStreamMayBeDestroyedAtOnce) {
   default_pool(gpu)->trim();
 }
 
-TEST_F(Exchange, AKeptStreamsOwnerLivesWhileAStorageRemembersIt) {
+TEST_F(Binding, AKeptStreamsOwnerLivesWhileAStorageRemembersIt) {
   void* const handle = create_foreign_stream();
   std::shared_ptr<void> owner(handle, destroy_foreign_stream);
   const std::weak_ptr<void> alive = owner;
@@ -149,14 +149,14 @@ TEST_F(Exchange, AKeptStreamsOwnerLivesWhileAStorageRemembersIt) {
   EXPECT_TRUE(alive.expired());
 }
 
-TEST_F(Exchange, AFixedAddressRefusesMoves) {
+TEST_F(Binding, AFixedAddressRefusesMoves) {
   const Storage storage(10, DType::uint8, gpu);
   detail::fix_address(storage.view(1, 2));
   EXPECT_THAT([&] { storage.resize(mib); }, fails_with<StateError>("__cuda_array_interface__"));
   EXPECT_EQ(storage.size(), 10);
 }
 
-TEST_F(Exchange, SharedMemoryLastsUntilItsLastMappingGoes) {
+TEST_F(Binding, SharedMemoryLastsUntilItsLastMappingGoes) {
   for (const Device device : {cpu, pinned, gpu}) {
     Storage first(Span(std::array{1, 2, 3, 4}.data(), 4), DType::int16, device);
     {
@@ -166,8 +166,10 @@ TEST_F(Exchange, SharedMemoryLastsUntilItsLastMappingGoes) {
       EXPECT_EQ(values_of<int>(view), (std::vector{2, 3, 4}));
     }
     EXPECT_TRUE(first.is_shared() && !first.is_resizable());
-    const Storage second =
-        detail::open_shared(detail::shared_range(first.view(2, 2)), 2, DType::int16);
+    detail::SharedRange range = detail::shared_range(first.view(2, 2));
+    EXPECT_EQ(detail::open_shared(range, 2, DType::int16).data(), first.view(2, 2).data());
+    ++range.name;  // As in another process, which hasn't mapped it yet.
+    const Storage second = detail::open_shared(range, 2, DType::int16);
     EXPECT_NE(second.data(), first.view(2, 2).data());
     first.set(3, 9);
     first = Storage();

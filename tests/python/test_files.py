@@ -81,8 +81,9 @@ def test_a_checkpoint_lists_first_and_reads_on_request(path, device):
         checkpoint.read_into([("wte", turned), ("wte", padded[:, :4], tn.Slice(0, 4, 6))])
         np.testing.assert_array_equal(host(turned), x)
         np.testing.assert_array_equal(padded, np.pad(x[4:], [(0, 0), (0, 5)]))
-        with pytest.raises(KeyError, match="absent"):
-            checkpoint["absent"]
+        for read in lambda: checkpoint["absent"], lambda: checkpoint.read_into({"absent": x}):
+            with pytest.raises(KeyError, match="absent"):
+                read()
         with pytest.raises(IndexError, match="outside tensor 'wte'"):
             checkpoint.read("wte", slice=tn.Slice(0, 0, 7))
         checkpoint.save(path, {"more": "text"}, dtype="float16")
@@ -135,6 +136,8 @@ def test_a_save_that_stops_leaves_the_old_file(path, options, error):
 
 
 def test_errors_are_pythons_own(path):
+    with pytest.raises(TypeError, match="can't save 'step': int is no array"):
+        tn.save(path, {"step": 3})
     with pytest.raises(FileNotFoundError, match="absent") as caught:
         tn.load(path.with_name("absent"))
     assert caught.value.errno == errno.ENOENT

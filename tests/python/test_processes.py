@@ -210,3 +210,11 @@ def test_host_storages_are_mpi_buffers(tmp_path):
             print(total.tolist(), narrow.tolist())
     """
     assert run(tmp_path, code, launcher=[launcher, "-n", "2"]) == "[2.0, 1.0] [6.0]"
+
+
+def test_received_views_of_one_storage_share_one_mapping(child, device):
+    s = tn.Storage(np.arange(1 << 22), "int32", device).share_memory_()
+    ask = child(s[1000:], s[:-1000])
+    assert ask("s[0].data_ptr() - s[1].data_ptr()") == 4000
+    ask("s[0].copy_(s[1]).size()")
+    np.testing.assert_array_equal(s[1000:].cpu(), np.arange((1 << 22) - 1000))

@@ -296,3 +296,20 @@ def test_arrays_have_a_shape_over_a_storage(device):
     assert host(columns.clone().cpu()).tolist() == columns.tolist()
     assert tn.Array(s[:1], ()).tolist() == 0
     assert tn.Array(s[:0], (2, 0)).tolist() == [[], []]
+
+
+def test_typed_classes_map_files_and_share_buffers_in_their_dtype(tmp_path, device):
+    tn.IntStorage.from_file(tmp_path / "a", True, 3).copy_([1, 2, 3])
+    typed = tn.cuda.IntStorage if device.startswith("cuda") else tn.IntStorage
+    s = typed.from_file(tmp_path / "a", offset=4, device=device)
+    assert (type(s), s.device, s.tolist()) == (typed, device, [2, 3])
+    assert tn.ShortStorage.from_buffer(b"\x01\x01").tolist() == [257]
+    with pytest.raises(ValueError, match="on the host"):
+        tn.cuda.ShortStorage.from_buffer(b"ab")
+
+
+def test_a_dtype_is_a_name_that_equals_numpys_too():
+    dtype = tn.Storage().dtype
+    assert dtype == "float32" and dtype == np.float32 and dtype == np.dtype("float32")
+    assert dtype != np.float64 and dtype != "float64" and dtype != 32
+    assert {"float32": 1}[dtype] == 1

@@ -208,7 +208,7 @@ def test_a_lenient_load_returns_the_names_and_runs_hooks(tmp_path):
 RANKS = """
     import json, multiprocessing, os, sys
     from pathlib import Path
-    import safetensors.torch, torch, torch.distributed as dist
+    import pytest, safetensors.torch, torch, torch.distributed as dist
     import tonnage.torch
 
     def bytes_read():
@@ -229,6 +229,10 @@ RANKS = """
         model = torch.nn.Conv2d(300, 1001, 2).to(device, memory_format=torch.channels_last)
         tonnage.torch.load_model(model, path, strict=False, group=group)
         assert torch.equal(model.weight, expected["weight"])
+        first = dist.new_group([0])
+        if rank:
+            with pytest.raises(ValueError, match="not in the group"):
+                tonnage.torch.load_file(path, device, group=first)
         try:
             tonnage.torch.load_file(path if rank else folder / "absent", device, group=group)
         except Exception as error:
@@ -266,3 +270,80 @@ def test_ranks_read_each_byte_once_and_all_get_the_whole(tmp_path, engine, place
     assert [report["read"] for report in reports] == pytest.approx([share] * ranks, rel=0.02)
     assert reports[0]["error"].startswith("FileNotFoundError")
     assert all("rank 0 couldn't read its share" in report["error"] for report in reports[1:])
+
+
+def test_dtypes_equal_pytorchs():
+    dtype = tn.HalfStorage().dtype
+    assert (dtype == torch.float16, dtype != torch.float16, dtype == torch.int8) == (
+        True,
+        False,
+        False,
+    )
+    assert tn.IntStorage().type("torch.HalfStorage").type(None) == "tonnage.HalfStorage"
+
+
+def test_a_write_that_autograd_would_miss_is_refused():
+    y = torch.ones(1, requires_grad=True) * 2
+    with pytest.raises(ValueError, match="no_grad"):
+        tn.copy(y, b"a")
+    with torch.no_grad():
+        tn.copy(y, b"a")
+    assert y.item() == 97
+
+
+def test_a_tensor_whose_memory_was_freed_is_refused():
+    whole = torch.ones(1000)
+    tail = whole[500:]
+    whole.untyped_storage().resize_(0)
+    for x in whole, tail:
+        with pytest.raises(ValueError, match=r"freed|null pointer"):
+            tn.to(x, dtype="float16")
+
+
+def test_to_reaches_and_ties_all_of_a_nested_dict(device):
+    w = torch.rand(2)
+    moved = ours.to({"a": {"w": w}, "b": [(w.detach(), "text")]}, device, torch.float16)
+    assert (moved["b"][0][0].data_ptr(), moved["b"][0][1]) == (moved["a"]["w"].data_ptr(), "text")
+    assert_same(moved["a"]["w"], w.half().to(device))
+
+
+def test_to_leaves_what_it_cant_do_to_pytorch():
+    assert ours.to(torch.nn.LazyLinear(2), dtype=torch.float64).weight.dtype == torch.float64
+    x = torch.rand(3)
+
+    def widen(x):
+        return ours.to(x, torch.float64, non_blocking=True)
+
+    assert_same(torch.vmap(widen)(x), x.double())
+    with torch.autograd.forward_ad.dual_level():
+        dual = widen(torch.autograd.forward_ad.make_dual(x, 2 * x))
+        assert_same(torch.autograd.forward_ad.unpack_dual(dual).tangent, 2 * x.double())
+    cut = torch.rand(2, 3, 4, 5).to(memory_format=torch.channels_last)[:, :, ::2]
+    assert widen(cut).stride() == cut.double().stride()
+
+
+@pytest.mark.gpu
+def test_a_cast_on_the_gpu_frees_the_old_weights_at_once():
+    before = torch.cuda.memory_allocated()
+    model = torch.nn.Linear(1024, 1024, bias=False, device="cuda")
+    torch.cuda._sleep(100_000_000)
+    ours.to(model, dtype=torch.float16)
+    assert torch.cuda.memory_allocated() - before == model.weight.nbytes == 2 << 20
+
+
+class Scaled(torch.nn.Module):
+    scale = 1.0
+
+    def get_extra_state(self):
+        return torch.tensor([self.scale])
+
+    def set_extra_state(self, state):
+        self.scale = state.item()
+
+
+def test_loads_what_only_load_state_dict_can_under_any_name(tmp_path):
+    ours.save_file({"_extra_state": torch.tensor([42.0])}, tmp_path / "a.ckpt")
+    ours.load_model(model := Scaled(), tmp_path / "a.ckpt")
+    ours.save_file({"0": torch.tensor([7.0])}, tmp_path / "a.bin")
+    ours.load_model(scalar := torch.nn.ParameterList([torch.tensor(0.0)]), tmp_path / "a.bin")
+    assert (model.scale, scalar[0].item()) == (42, 7)

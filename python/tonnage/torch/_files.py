@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from .. import _core, _files
-from .._files import AnyPath, Checkpoint, Patterns
+from .. import _core
+from .._files import AnyPath, Checkpoint, Patterns, row_major
 from . import _ranks
 from ._tensors import aliases, as_device, empty
 
@@ -98,4 +98,15 @@ def save_file(
         pairs = ", ".join(f"{name!r} with {kept!r}" for name, kept in tied.items())
         raise RuntimeError(f"some tensors share memory: {pairs}; clone them, or use save_model")
     arrays = {name: _as_saved(tensor) for name, tensor in tensors.items()}
-    _files.save(filename, arrays, metadata, dtype=dtype, keep=keep, shard_bytes=shard_bytes)
+    _core._save(
+        filename,
+        row_major(arrays, None),
+        metadata=metadata or {},
+        dtype=dtype,
+        keep=keep,
+        shard_bytes=shard_bytes,
+        any_name=True,
+        stream=None,
+        progress=None,
+        on_overflow=None,
+    )

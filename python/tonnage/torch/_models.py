@@ -47,6 +47,8 @@ def _only_copies(module: torch.nn.Module) -> bool:
         module.load_state_dict,
         module._save_to_state_dict,
         module._load_from_state_dict,
+        module.get_extra_state,
+        module.set_extra_state,
     )
     return not any(hooks) and all(each.__module__.startswith("torch.nn.") for each in methods)
 
@@ -63,14 +65,14 @@ def _can_read_in_place(
         and all(len(group) == 1 for group in overlapping(untied))
         and not any(name in stored for name in tied)
         and not any(info.opaque for info in stored.values())
-        and all(
-            _converts_alike(stored[name].dtype, state[name]) for name in state if name in stored
-        )
+        and all(_reads_alike(stored[name], state[name]) for name in state if name in stored)
     )
 
 
-def _converts_alike(stored: str, tensor: torch.Tensor) -> bool:
-    return stored == DTYPES[tensor.dtype] or tensor.is_floating_point()
+def _reads_alike(stored: TensorInfo, tensor: torch.Tensor) -> bool:
+    """PyTorch casts to integers in its own way, and takes a vector of one for a scalar."""
+    converts_alike = stored.dtype == DTYPES[tensor.dtype] or tensor.is_floating_point()
+    return bool(converts_alike and (tensor.ndim or not stored.shape))
 
 
 def _load_state(
@@ -126,6 +128,8 @@ def load_model(
             mismatches = _load_state(model, {**dsts, **others}, strict)
             facts += _ranks.facts_of(checkpoint, dsts)
     if not in_place:
-        return _load_state(model, load_file(filename, device, group=group), strict)
+        return _load_state(
+            model, load_file(filename, device if group is None else home, group=group), strict
+        )
     _ranks.read(checkpoint, dsts, group, home)
     return mismatches

@@ -1,13 +1,13 @@
 """Moves and converts tensors, modules and state dicts."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 import torch
 
-from .._core import copy_many
-from ._tensors import DTYPES, as_device, as_dtype, empty, is_dense, is_plain, overlapping, reach
+from .. import _core
+from ._tensors import DTYPES, as_device, as_dtype, empty, is_plain, overlapping, reach
 
 Movable = TypeVar("Movable")
 Target = tuple[torch.device, torch.dtype]
@@ -24,8 +24,12 @@ def _moved_together(
     """
     device, dtype = target
     first = tensors[0]
-    if len(tensors) == 1 and (first.is_contiguous() or not is_dense(first)):
+    if len(tensors) == 1 and first.is_contiguous():
         dst = empty(first.shape, dtype, device)
+        return dst, first, [dst]
+    if len(tensors) == 1:
+        strides = torch.empty_like(first, device="meta").stride()
+        dst = empty([first.numel()], dtype, device).as_strided(first.shape, strides).detach()
         return dst, first, [dst]
     offsets = [each.storage_offset() - first.storage_offset() for each in tensors]
     size = max(at + reach(each) for at, each in zip(offsets, tensors, strict=True))
@@ -47,29 +51,43 @@ def _sharing_memory(tensors: Mapping[int, torch.Tensor]) -> Iterator[list[int]]:
         yield from kinds.values()
 
 
+def _is_eager() -> bool:
+    """False under the transforms that must see every operation."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
 def _move_all(jobs: Iterable[tuple[torch.Tensor, Target]]) -> dict[int, torch.Tensor]:
-    """By `id`, each tensor on its target, without autograd. Shared memory stays shared."""
+    """By `id`, each tensor on its target. Shared memory stays shared."""
     moved: dict[int, torch.Tensor] = {}
     ours: dict[int, torch.Tensor] = {}
     targets: dict[int, Target] = {}
+    is_eager = _is_eager()
     for tensor, target in jobs:
         device, dtype = targets[id(tensor)] = target
+        is_reached = dtype in DTYPES and device.type in _REACHED
         if (tensor.device, tensor.dtype) == target:
             moved[id(tensor)] = tensor
-        elif is_plain(tensor) and tensor.numel() and dtype in DTYPES and device.type in _REACHED:
+        elif is_eager and is_reached and is_plain(tensor) and tensor.numel():
             ours[id(tensor)] = tensor
         elif id(tensor) not in moved:
-            moved[id(tensor)] = tensor.detach().to(device, dtype)
+            moved[id(tensor)] = tensor.to(device, dtype)
     dsts, srcs = [], []
     for keys in _sharing_memory(ours):
         dst, src, views = _moved_together([ours[key] for key in keys], targets[keys[0]])
         dsts.append(dst)
         srcs.append(src)
         moved.update(zip(keys, views, strict=True))
-    # Within one GPU the work is queued, as PyTorch's is.
-    devices = {each.device for each in dsts + srcs}
-    is_queued = len(devices) == 1 and dsts[0].is_cuda
-    copy_many(dsts, srcs, torch.cuda.current_stream(dsts[0].device) if is_queued else None)
+    if len({each.device for each in dsts + srcs}) == 1 and dsts[0].is_cuda:
+        # Queued as PyTorch's own work is, so that its allocator gets the sources back at once.
+        _core._copy_many_unheld(dsts, srcs, torch.cuda.current_stream(dsts[0].device))
+    else:
+        _core.copy_many(dsts, srcs)
+    moved.update({key: _tracked(source, moved[key]) for key, source in ours.items()})
     return moved
 
 
@@ -87,7 +105,9 @@ class _Move(torch.autograd.Function):
 
 
 def _tracked(source: torch.Tensor, moved: torch.Tensor) -> torch.Tensor:
-    return _Move.apply(source, [moved]) if source.requires_grad and moved is not source else moved
+    return (
+        _Move.apply(source, [moved]) if source.requires_grad and torch.is_grad_enabled() else moved
+    )
 
 
 def _weight_target(
@@ -106,7 +126,8 @@ def _move_module(
     parameters = list(module.parameters())
     gradients = [each.grad for each in parameters if each.grad is not None]
     tensors = [*parameters, *gradients, *module.buffers()]
-    moved = _move_all((each, _weight_target(each, device, dtype)) for each in tensors)
+    with torch.no_grad():
+        moved = _move_all((each, _weight_target(each, device, dtype)) for each in tensors)
 
     def replace(tensor: torch.Tensor) -> torch.Tensor:
         # A module may also hold tensors that it doesn't list.
@@ -117,28 +138,34 @@ def _move_module(
     module._apply(replace)
 
 
-def _move_mapping(
-    mapping: Mapping[Any, Any], device: torch.device | None, dtype: torch.dtype | None
-) -> Mapping[Any, Any]:
-    tensors = {id(each): each for each in mapping.values() if isinstance(each, torch.Tensor)}
-    moved = _move_all((each, _weight_target(each, device, dtype)) for each in tensors.values())
-    results = {key: _tracked(each, moved[key]) for key, each in tensors.items()}
-    # A copy keeps the class, and a state dict's record of its modules' versions.
-    result = copy.copy(mapping) if isinstance(mapping, dict) else dict(mapping)
-    for name, value in mapping.items():
-        if isinstance(value, Mapping):
-            result[name] = _move_mapping(value, device, dtype)
-        elif id(value) in results:
-            result[name] = results[id(value)]
-    return result
+def _rebuilt(tree: Any, change: Callable[[torch.Tensor], object]) -> Any:
+    """A copy of nested mappings, lists and tuples, with each tensor changed."""
+    if isinstance(tree, torch.Tensor):
+        return change(tree)
+    if isinstance(tree, Mapping):
+        # A copy keeps the class, and a state dict's record of its modules' versions.
+        result = copy.copy(tree) if isinstance(tree, dict) else {}
+        for name, value in tree.items():
+            result[name] = _rebuilt(value, change)
+        return result
+    if type(tree) in (list, tuple):
+        return type(tree)(_rebuilt(each, change) for each in tree)
+    return tree
 
 
-def to(x: Movable, device: Any = None, dtype: Any = None) -> Movable:
+def _move_tree(tree: Any, device: torch.device | None, dtype: torch.dtype | None) -> Any:
+    tensors: list[torch.Tensor] = []
+    _rebuilt(tree, tensors.append)
+    moved = _move_all((each, _weight_target(each, device, dtype)) for each in tensors)
+    return _rebuilt(tree, lambda each: moved[id(each)])
+
+
+def to(x: Movable, device: Any = None, dtype: Any = None, non_blocking: bool = False) -> Movable:
     """A tensor, a module or a state dict on `device` and in `dtype`, as its own `to` would give it.
 
     A module changes in place: it keeps its Parameter objects, their `requires_grad` and their
     gradients. In a module or a state dict only floats take `dtype`, and tied weights stay tied.
-    All new tensors are made before any old one is freed.
+    All new tensors are made before any old one is freed. `non_blocking` changes nothing.
     """
     if isinstance(device, torch.dtype) and dtype is None:
         device, dtype = None, device
@@ -147,13 +174,13 @@ def to(x: Movable, device: Any = None, dtype: Any = None) -> Movable:
     result: Any = x
     if isinstance(x, torch.Tensor):
         target = device or x.device, dtype or x.dtype
-        result = _tracked(x, _move_all([(x, target)])[id(x)])
+        result = _move_all([(x, target)])[id(x)]
     elif not isinstance(x, torch.nn.Module | Mapping):
         raise TypeError(f"to takes a tensor, a module or a state dict, not {type(x).__name__}")
     elif dtype is not None and not (dtype.is_floating_point or dtype.is_complex):
         raise TypeError(f"weights convert to a float or complex dtype, and {dtype} is neither")
     elif isinstance(x, Mapping):
-        result = _move_mapping(x, device, dtype)
+        result = _move_tree(x, device, dtype)
     else:
         _move_module(x, device, dtype)
     return cast(Movable, result)

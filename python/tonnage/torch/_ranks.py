@@ -53,6 +53,8 @@ def together(group: Any, device: torch.device) -> Iterator[list[object]]:
     if group is None:
         yield facts
         return
+    if dist.get_rank(group) < 0:
+        raise ValueError("this rank is not in the group; only its members make the call")
     outcomes: list[Any] = [None] * dist.get_world_size(group)
 
     def exchange(failure: str | None) -> None:
