@@ -108,8 +108,8 @@ add_library(tonnage_backend OBJECT)
 target_link_libraries(tonnage_backend PUBLIC tonnage_common)
 if(TONNAGE_HAS_CUDA)
   target_sources(tonnage_backend PRIVATE cuda/backend.cpp cuda/capture.cpp cuda/convert.cu
-                                         cuda/driver.cpp cuda/fill.cu cuda/gather.cu cuda/pack.cu
-                                         cuda/pages.cpp)
+                                         cuda/driver.cpp cuda/fill.cu cuda/gather.cu cuda/nvtx.cpp
+                                         cuda/pack.cu cuda/pages.cpp)
   target_link_libraries(tonnage_backend PUBLIC CUDA::cudart_static)
 else()
   target_sources(tonnage_backend PRIVATE cuda/absent.cpp)

@@ -1,7 +1,9 @@
 #include "io/read.hpp"
 
 #include <algorithm>
+#include <numeric>
 
+#include "core/profiled.hpp"
 #include "cpu/pages.hpp"
 #include "io/origin.hpp"
 #include "io/reporter.hpp"
@@ -42,6 +44,7 @@ void read(const Contents& contents, std::vector<Read> reads, const ReadOptions& 
     bytes[contents.places[each.tensor].file] +=
         each.dst.size() * element_size(contents.tensors[each.tensor].dtype);
   }
+  const detail::Profiled scope("read", std::reduce(bytes.begin(), bytes.end()));
   const Readers readers(contents, bytes, options.direct_io || exceeds_memory(contents));
   Reporter reporter(contents.name + ": the read", options);
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "core/profiled.hpp"
 #include "core/text.hpp"
 #include "io/conversion.hpp"
 #include "io/destination.hpp"
@@ -97,13 +98,17 @@ std::vector<std::filesystem::path> save(const std::filesystem::path& path,
     return naming<ValueError>(name, [&] { return plan_files(saved, target, metadata); });
   });
 
+  std::size_t total_bytes = 0;
+  for (const FilePlan& plan : plans) {
+    total_bytes += plan.data_bytes;
+  }
+  const detail::Profiled scope("save", total_bytes);
   Destination destination(target);
   Reporter reporter(name + ": the save", options);
 
   std::vector<Shard> shards;
   std::vector<Write> writes;
   std::vector<std::pair<Write, std::vector<transfer::Axis>>> transposed;
-  std::size_t total_bytes = 0;
   for (const FilePlan& plan : plans) {
     std::uint64_t offset = plan.header.size();
     cpu::NewFile& file = destination.create(offset + plan.data_bytes);
@@ -122,7 +127,6 @@ std::vector<std::filesystem::path> save(const std::filesystem::path& path,
       shards.back().tensors.push_back(tensor->name);
       offset += tensor->nbytes;
     }
-    total_bytes += plan.data_bytes;
   }
 
   reporter.start();

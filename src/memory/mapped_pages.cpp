@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "core/cleanup.hpp"
+#include "core/profiled.hpp"
 #include "core/sizes.hpp"
 #include "memory/pages.hpp"
 
@@ -118,6 +119,7 @@ class MappedPages final : public Pages {
 
   /// All of the range or, after any failure, none of it.
   bool map(Range range, std::size_t unit) {
+    const detail::Profiled scope("map pages", range.size);
     std::vector<Range> mapped;
     mapped.reserve(detail::divide_up(range.size, unit));
     const auto undo = [&] {

@@ -4,12 +4,14 @@
 
 #include "core/backend.hpp"
 #include "core/cleanup.hpp"
+#include "core/profiled.hpp"
 #include "cpu/pages.hpp"
 #include "cpu/workers.hpp"
 
 namespace tonnage::memory {
 
 std::byte* map_pinned(std::size_t bytes, int device) {
+  const detail::Profiled scope("pin", bytes);
   const auto unmap = [bytes](std::byte* pages) { cpu::unmap_pages(pages, bytes); };
   std::unique_ptr<std::byte, decltype(unmap)> data(cpu::reserve_pages(bytes), unmap);
   if (!data || !cpu::commit_pages(data.get(), bytes)) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/overlap.hpp"
+#include "core/profiled.hpp"
 #include "core/stream_state.hpp"
 #include "transfer/order.hpp"
 #include "transfer/plan.hpp"
@@ -87,6 +88,11 @@ void copy_many(std::span<const SpanPair> pairs, const Stream& stream) {
     copy(pairs[0].dst, pairs[0].src, stream);
     return;
   }
+  std::size_t bytes = 0;
+  for (const SpanPair& pair : pairs) {
+    bytes += pair.src.nbytes();
+  }
+  const detail::Profiled scope("copy many", bytes);
   const std::vector<Group> groups = plan_batch(pairs, stream);
   detail::refuse_overlaps(pairs, "copy");
   for (const Group& group : groups) {

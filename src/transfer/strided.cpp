@@ -6,6 +6,7 @@
 #include <tonnage/error.hpp>
 
 #include "core/overlap.hpp"
+#include "core/profiled.hpp"
 #include "core/sizes.hpp"
 #include "core/stream_state.hpp"
 #include "cpu/pack.hpp"
@@ -85,6 +86,7 @@ class Side {
 };
 
 void copy_irregular(const StridedPair& pair, const Stream& stream) {
+  const detail::Profiled scope("rearrange", pair.src.size * element_size(pair.src.extent.dtype()));
   const Stream order = stream_for(pair.dst.extent.device(), pair.src.extent.device(), stream);
   Side dst(pair.dst, order, static_cast<bool>(stream));
   Side src(pair.src, order, static_cast<bool>(stream));

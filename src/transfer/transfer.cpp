@@ -3,6 +3,7 @@
 #include <array>
 #include <vector>
 
+#include "core/profiled.hpp"
 #include "core/scratch.hpp"
 #include "core/stream_state.hpp"
 #include "transfer/bounce.hpp"
@@ -80,6 +81,7 @@ void carry(std::span<const SpanPair> pairs) {
 }
 
 void copy(const Span& dst, const Span& src, const Stream& stream) {
+  const detail::Profiled scope("copy", src.nbytes());
   const Route route = plan_copy(describe(dst, src, static_cast<bool>(stream)));
   const Stream order = stream_for(dst.device(), src.device(), stream);
   wait_for_other_gpu(dst.device(), src.device(), stream);
@@ -93,6 +95,7 @@ void copy(const Span& dst, const Span& src, const Stream& stream) {
 }
 
 void fill(const Span& dst, const Scalar& value, const Stream& stream) {
+  const detail::Profiled scope("fill", dst.nbytes());
   static_cast<void>(dst.writable_data());
   const Scalar element = value.to(dst.dtype());
   const Stream order = stream_for(dst.device(), dst.device(), stream);

@@ -8,6 +8,7 @@
 
 #include "contract/gpu.hpp"
 #include "core/overlap.hpp"
+#include "core/profiled.hpp"
 #include "core/sizes.hpp"
 #include "core/stream_state.hpp"
 #include "cpu/convert.hpp"
@@ -24,6 +25,7 @@ using detail::Heap;
 using detail::StreamRef;
 
 thread_local int current = 0;
+thread_local std::string* profile_of_thread = nullptr;
 
 bool reaches(StreamRef stream, const Span& span) {
   return span.device() == Device::pinned() || span.device() == Device::cuda(stream.device);
@@ -322,6 +324,14 @@ bool Failure::happened() const {
   return !gpus().successes_left;
 }
 
+std::string profile(const std::function<void()>& work) {
+  std::string ranges;
+  profile_of_thread = &ranges;
+  EXPECT_NO_THROW(work());
+  profile_of_thread = nullptr;
+  return ranges;
+}
+
 std::size_t link_bytes() {
   const Lock lock(gpus().mutex);
   return gpus().link_bytes;
@@ -335,6 +345,18 @@ std::size_t launches() {
 }  // namespace tonnage::simulated
 
 tonnage::detail::Backend& tonnage::detail::backend() { return simulated::gpus(); }
+
+tonnage::detail::Profiled::Profiled(const char* name, std::size_t bytes) noexcept {
+  if (simulated::profile_of_thread != nullptr) {
+    *simulated::profile_of_thread += std::string("(") + name + " " + std::to_string(bytes);
+  }
+}
+
+tonnage::detail::Profiled::~Profiled() {
+  if (simulated::profile_of_thread != nullptr) {
+    *simulated::profile_of_thread += ")";
+  }
+}
 
 namespace tonnage::test {
 

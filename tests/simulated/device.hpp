@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
+#include <string>
 
 namespace tonnage::simulated {
 
@@ -35,6 +37,9 @@ class Failure {
 
   bool happened() const;
 };
+
+/// The ranges that a profiler would show for `work` in this thread, such as "(copy 8)".
+std::string profile(const std::function<void()>& work);
 
 /// The bytes that have crossed between the host and a GPU so far.
 std::size_t link_bytes();

@@ -312,5 +312,21 @@ TEST(SimulatedDevice, KeepsItsMemoryFromTheHost) {
   EXPECT_DEATH(*static_cast<volatile char*>(storage.data()) = 1, "");
 }
 
+TEST(Profiler, SeesEachCallWithItsBytes) {
+  const TemporaryFolder folder;
+  const Array host({4}, DType::int16);
+  const Storage storage(4, DType::float32, Device::cuda());
+  const auto work = [&] {
+    host.storage().fill(1);
+    copy(storage, host);
+    copy_many({{storage.view(0, 1), storage.view(2, 1)}, {storage.view(1, 1), storage.view(3, 1)}});
+    load(save(folder.path(), {{"a", host}}).back());
+  };
+  work();  // The first time also takes memory.
+  EXPECT_EQ(simulated::profile(work), "(fill 8)(copy 8)(copy many 8)(save 8)(read 8)");
+  EXPECT_EQ(simulated::profile([] { Storage(3 * mib, DType::int8, Pool::create(Device::cuda())); }),
+            "(map pages 4194304)");
+}
+
 }  // namespace
 }  // namespace tonnage::test
