@@ -16,6 +16,7 @@ git ls-files '*.c' '*.h' '*.cpp' '*.hpp' '*.cu' '*.cuh' | xargs clang-format --d
 build/lint-venv/bin/ruff format --check
 build/lint-venv/bin/ruff check
 build/lint-venv/bin/mypy python/tonnage benchmarks scripts
+python3 scripts/check_layers.py
 
 # clang can't parse current CUDA headers as device code, so nvcc's warnings cover the .cu files.
 # The rivals' adapters need those libraries' headers, and the consumer is a project of its own.

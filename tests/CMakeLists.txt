@@ -61,6 +61,7 @@ add_library(
   contract/checkpoint_test.cpp
   contract/convert_test.cpp
   contract/exchange_test.cpp
+  contract/mixed_load_test.cpp
   contract/model.cpp
   contract/order_test.cpp
   contract/pitched_test.cpp
