@@ -10,20 +10,23 @@ endif
 
 # `make test PYTHON=...` takes your own interpreter, and with an empty one leaves Python out.
 PYTHON_ENV := build/python-env
-PYTHON ?= $(CURDIR)/$(PYTHON_ENV)/bin/python
+PYTHON := $(CURDIR)/$(PYTHON_ENV)/bin/python
 PYTHON_FLAGS := -DTONNAGE_BUILD_PYTHON=$(if $(PYTHON),ON -DPython_EXECUTABLE=$(PYTHON),OFF)
 
-.PHONY: all deps configure configure-python demo test lint format stub
+.PHONY: all deps library-deps configure configure-python demo test lint format stub
 
 all: configure
 	cmake --build $(BUILD)
 
-deps:
+deps: library-deps
+	@scripts/install_packages.sh python3-dev python3-venv
+
+library-deps:
 	@scripts/install_packages.sh g++ cmake ninja-build libhwy-dev libfmt-dev nlohmann-json3-dev \
 	  libcli11-dev libgtest-dev libgmock-dev pkgconf
 	@cmake -P cmake/require_version.cmake
 
-configure: deps
+configure: library-deps
 	cmake --preset $(PRESET) $(CMAKE_FLAGS)
 
 demo: configure
@@ -33,7 +36,7 @@ demo: configure
 $(PYTHON_ENV)/requirements.txt: tests/python/requirements.txt
 	@scripts/python_env.sh $(PYTHON_ENV)
 
-configure-python: deps $(if $(findstring $(PYTHON_ENV),$(PYTHON)),$(PYTHON_ENV)/requirements.txt)
+configure-python: library-deps $(if $(findstring $(PYTHON_ENV),$(PYTHON)),$(PYTHON_ENV)/requirements.txt)
 	cmake --preset $(PRESET) $(PYTHON_FLAGS) $(CMAKE_FLAGS)
 
 test: configure-python

@@ -117,6 +117,15 @@ def test_reports_progress_and_overflow(tmp_path):
     assert (reports[0], reports[-1], overflows) == ((0, 16), (16, 16), ["big"])
 
 
+@pytest.fixture
+def ctrl_c():
+    """A shell's background jobs start with the signal ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("ctrl_c")
 @pytest.mark.parametrize(
     ("options", "error"),
     [

@@ -13,6 +13,7 @@ Movable = TypeVar("Movable")
 Target = tuple[torch.device, torch.dtype]
 
 _REACHED = ("cpu", "cuda")
+_WORTH_PLANNING = 1 << 16  # PyTorch has moved fewer elements by the time that we have planned to.
 
 
 def _moved_together(
@@ -174,7 +175,8 @@ def to(x: Movable, device: Any = None, dtype: Any = None, non_blocking: bool = F
     result: Any = x
     if isinstance(x, torch.Tensor):
         target = device or x.device, dtype or x.dtype
-        result = _move_all([(x, target)])[id(x)]
+        is_small = target[1] == x.dtype and x.numel() < _WORTH_PLANNING
+        result = x.to(target[0]) if is_small else _move_all([(x, target)])[id(x)]
     elif not isinstance(x, torch.nn.Module | Mapping):
         raise TypeError(f"to takes a tensor, a module or a state dict, not {type(x).__name__}")
     elif dtype is not None and not (dtype.is_floating_point or dtype.is_complex):
