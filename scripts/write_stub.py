@@ -17,9 +17,20 @@ generator = StubGen(core, include_private=True)
 generator.put(core)
 stub = generator.get()
 
-# Python makes the buffer methods only from 3.12, and __init__ has the signature of __new__.
+
+def with_arguments_of_new(found: re.Match[str]) -> str:
+    """Our __init__ takes anything, and the generator leaves __new__ out."""
+    arguments = re.findall(r"cls: object(.*)\) ->", getattr(core, found[1]).__new__.__doc__)
+    if not arguments:
+        return found[0]
+    local = re.sub(r"tonnage\._core\.|collections\.abc\.", "", arguments[0])
+    return found[0].replace(", *args, **kwargs", local)
+
+
+stub = re.sub(r"(?ms)^class (\w+)\b.*?(?=^class |\Z)", with_arguments_of_new, stub)
+
+# Python makes the buffer methods only from 3.12.
 stub = re.sub(r'    def __(release_)?buffer__.*\n +"""\n.*\n +"""\n', "", stub)
-stub = re.sub(r"    @staticmethod\n    def __new__.*\n", "", stub)
 buffer = "    def __buffer__(self, flags: int, /) -> memoryview: ...\n"
 stub = stub.replace("    def __bytes__", buffer + "    def __bytes__")
 stub = stub.replace("_C_FUNCTIONS: PyCapsule = ...", "__version__: str")

@@ -4,7 +4,6 @@
 #include <nanobind/stl/optional.h>
 
 #include <array>
-#include <functional>
 #include <optional>
 #include <tonnage/array.hpp>
 
@@ -88,14 +87,13 @@ Shape shape_of(const detail::Axes& axes);
 detail::Axes row_major_axes(const Shape& shape);
 
 /// Lets `make` choose the class of a new object. It takes the class that was called, and then the
-/// arguments that `extra` names. Stubs, and nanobind itself, read the signature from `__init__`.
+/// arguments that `extra` names.
 template <class Make, class... Extra>
 void define_new(nb::handle type, const Make& make, const Extra&... extra) {
   nb::cpp_function_def(make, nb::scope(type), nb::name("__new__"), "cls"_a, extra...);
-  [&]<class Result, class... Arguments>(const std::function<Result(nb::handle, Arguments...)>&) {
-    nb::cpp_function_def([](nb::handle, Arguments...) {}, nb::scope(type), nb::name("__init__"),
-                         nb::is_method(), extra...);
-  }(std::function(make));
+  // Python may go on to call this, on a subclass, with the arguments of the base.
+  nb::cpp_function_def([](nb::handle /*self*/, const nb::args&, const nb::kwargs&) {},
+                       nb::scope(type), nb::name("__init__"), nb::is_method());
 }
 
 /// Makes the classes, without their methods.

@@ -16,7 +16,9 @@ def test_defaults_are_float32_on_the_cpu():
     assert (str(s.dtype), str(s.device), s.get_device()) == ("float32", "cpu", -1)
     assert s.data_ptr() % 64 == 0
     assert (s.resizable(), s.is_cuda, s.is_pinned(), s.is_shared()) == (True, False, False, False)
-    assert len(tn.Storage()) == 0
+    assert len(tn.Storage()) == len(tn.IntStorage()) == 0
+    # Python 3.10 always takes this way, which also calls the typed class's __init__.
+    assert type.__call__(tn.Storage, [1], "int8", "cpu").dtype == "int8"
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

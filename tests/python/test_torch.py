@@ -99,6 +99,11 @@ def test_to_moves_a_tensor_as_pytorch_does(device):
     assert ours.to(whole, "cpu", torch.float32) is whole
 
 
+def test_to_moves_a_large_tensor_without_a_cast(device):
+    x = torch.rand(3, 1 << 20).T
+    assert_same(ours.to(ours.to(x, device), "cpu"), x)
+
+
 def test_to_passes_gradients_back(device):
     x = torch.rand(3, requires_grad=True)
     moved = ours.to(x, device, torch.float64)

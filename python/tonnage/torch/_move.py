@@ -13,7 +13,7 @@ Movable = TypeVar("Movable")
 Target = tuple[torch.device, torch.dtype]
 
 _REACHED = ("cpu", "cuda")
-_WORTH_PLANNING = 1 << 16  # PyTorch has moved fewer elements by the time that we have planned to.
+_SMALL_BYTES = 4 << 20  # Up to here, PyTorch makes a plain move as fast as we do.
 
 
 def _moved_together(
@@ -175,7 +175,7 @@ def to(x: Movable, device: Any = None, dtype: Any = None, non_blocking: bool = F
     result: Any = x
     if isinstance(x, torch.Tensor):
         target = device or x.device, dtype or x.dtype
-        is_small = target[1] == x.dtype and x.numel() < _WORTH_PLANNING
+        is_small = target[1] == x.dtype and x.numel() * x.element_size() <= _SMALL_BYTES
         result = x.to(target[0]) if is_small else _move_all([(x, target)])[id(x)]
     elif not isinstance(x, torch.nn.Module | Mapping):
         raise TypeError(f"to takes a tensor, a module or a state dict, not {type(x).__name__}")
