@@ -43,7 +43,9 @@ Scalar exact_value(nb::handle value, DType dtype) {
   if (PyFloat_Check(value.ptr())) {
     return PyFloat_AS_DOUBLE(value.ptr());
   }
-  if (PyIndex_Check(value.ptr()) != 0) {
+  // Older NumPy warns if its bool is taken for an index.
+  if (PyIndex_Check(value.ptr()) != 0 &&
+      !std::string_view(Py_TYPE(value.ptr())->tp_name).starts_with("numpy.bool")) {
     if (const nb::object integer = nb::steal(PyNumber_Index(value.ptr())); integer.is_valid()) {
       return from_integer(integer, dtype);
     }

@@ -49,7 +49,8 @@ class OnDevice:
     def __init__(self, base, view, device):
         self.storage = tn.Storage(base, device=device)
         offset = view.ctypes.data - base.ctypes.data if view.size else 0
-        interface = {**view.__array_interface__, "data": (self.storage.data_ptr() + offset, False)}
+        start = self.storage.data_ptr() or base.ctypes.data  # Older NumPy refuses null.
+        interface = {**view.__array_interface__, "data": (start + offset, False)}
         if self.storage.is_cuda:
             self.__cuda_array_interface__ = interface
             self.view = self
