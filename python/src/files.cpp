@@ -132,6 +132,23 @@ void read_into(const Checkpoint& checkpoint, const nb::iterable& given_requests,
   }
 }
 
+/// Reads each tensor, in the checkpoint's order, to contiguous memory that the caller has made.
+void load_at(const Checkpoint& checkpoint, const nb::list& addresses, const nb::list& dtypes,
+             nb::handle device, nb::handle stream) {
+  const StreamArgument order(stream);
+  const Device place = to_device(device);
+  std::vector<ReadRequest> requests;
+  for (const TensorInfo& tensor : checkpoint.tensors()) {
+    const std::size_t index = requests.size();
+    requests.push_back(
+        {tensor.name, Span(to_pointer(addresses[index]), tensor.nbytes / element_size(tensor.dtype),
+                           to_dtype(dtypes[index]), place)});
+  }
+  const nb::object no_callback = nb::none();
+  const ReadOptions options{.stream = order.get(), .progress = progress_of(no_callback)};
+  unlocked([&] { checkpoint.read(requests, options); });
+}
+
 /// The sources are row-major Arrays.
 Names save_arrays(nb::handle path, const nb::dict& sources, const nb::kwargs& given) {
   const StreamArgument order(given["stream"]);
@@ -186,6 +203,7 @@ void bind_files(nb::module_& module) {
           },
           "dtype"_a.none(), "keep"_a)
       .def("load", load_all)
+      .def("load_at", load_at, "addresses"_a, "dtypes"_a, "device"_a, "stream"_a.none())
       .def("read_into", read_into)
       .def("save", [](const Checkpoint& self, nb::handle path, const nb::kwargs& given) {
         const StreamArgument order(given["stream"]);

@@ -1,6 +1,7 @@
 """Loads and saves checkpoints."""
 
 import dataclasses
+import functools
 import math
 import os
 import types
@@ -45,8 +46,12 @@ class Checkpoint:
     def __init__(self, path: AnyPath) -> None:
         self._path = os.fsdecode(path)
         self._files: _core._Checkpoint | None = _core._Checkpoint(path)
-        self._tensors = {each[0]: TensorInfo(*each) for each in self._files.tensors()}
+        self._rows = self._files.tensors()
         self._metadata = self._files.metadata()
+
+    @functools.cached_property
+    def _tensors(self) -> dict[str, TensorInfo]:
+        return {row[0]: TensorInfo(*row) for row in self._rows}
 
     @property
     def tensors(self) -> Mapping[str, TensorInfo]:

@@ -63,14 +63,20 @@ def load_file(
     reached = device if device.type == "cuda" else torch.device("cpu")
     with _ranks.together(group, reached) as facts:
         checkpoint = Checkpoint(filename)
-        infos = checkpoint.tensors.values()
-        carried = {i.name: _carried_dtype(i.name, i.opaque[0]) for i in infos if i.opaque}
+        files, rows = checkpoint._open(), checkpoint._rows
+        carried = {name: _carried_dtype(name, opaque[0]) for name, *_, opaque in rows if opaque}
+        dtypes = files.loaded_dtypes(dtype, keep)
         tensors = {
-            info.name: empty(info.shape, getattr(torch, name), reached)
-            for info, name in zip(infos, checkpoint._open().loaded_dtypes(dtype, keep), strict=True)
+            name: empty(shape, getattr(torch, loaded), reached)
+            for (name, _, shape, _, _), loaded in zip(rows, dtypes, strict=True)
         }
-        facts += _ranks.facts_of(checkpoint, tensors)
-    _ranks.read(checkpoint, tensors, group, reached)
+        if group is not None:
+            facts += _ranks.facts_of(checkpoint, tensors)
+    if group is None:  # The tensors are new and plain, so their addresses say all.
+        stream = torch.cuda.current_stream(reached) if reached.type == "cuda" else None
+        files.load_at([x.data_ptr() for x in tensors.values()], dtypes, reached, stream)
+    else:
+        _ranks.read(checkpoint, tensors, group, reached)
     tensors.update({name: tensors[name].view(each) for name, each in carried.items()})
     return tensors if device == reached else {name: x.to(device) for name, x in tensors.items()}
 

@@ -49,7 +49,7 @@ def is_plain(tensor: object) -> bool:
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """On a GPU the memory is PyTorch's own. On the host it is ours, whose pages fill faster."""
     if device.type != "cpu" or 0 in shape:
-        return torch.empty(shape, dtype=dtype, device=device)
+        return torch.empty(size=shape, dtype=dtype, device=device)
     return torch.from_dlpack(Storage(math.prod(shape), DTYPES[dtype])).view(shape).detach()
 
 
