@@ -19,10 +19,9 @@ constexpr std::size_t max_width = max_slots / 2;
 constexpr std::size_t read_ahead = 8;
 /// With smaller chunks, the calls to the driver cost more than the bytes.
 constexpr ChunkSizes download_chunks{slot_bytes / 2, slot_bytes};
-/// With larger ones, a thread's two slots no longer stay in the caches.
+/// With larger ones, a thread's two slots no longer stay in the caches. Whole slots gain 3% on an
+/// idle host, and lose a quarter of a load's speed on a busy one.
 constexpr ChunkSizes upload_chunks{slot_bytes / 2, slot_bytes / 2};
-/// A file's calls to the system make the smaller chunks slower all the same.
-constexpr ChunkSizes file_chunks{slot_bytes / 2, slot_bytes};
 /// Bringing a slot into a thread's caches is slow, and pays only if it is then filled many times.
 constexpr std::size_t chunks_worth_caching = 8 * max_slots;
 
@@ -138,8 +137,7 @@ class Download {
 }  // namespace
 
 void upload(std::span<const Piece> pieces, int device, Meter* meter) {
-  const bool reads_a_file = !pieces.empty() && pieces.front().src.memory() == nullptr;
-  const Chunks chunks = chunks_of(pieces, reads_a_file ? file_chunks : upload_chunks);
+  const Chunks chunks = chunks_of(pieces, upload_chunks);
   const auto stores =
       chunks.size() < chunks_worth_caching ? cpu::Stores::streaming : cpu::Stores::cached;
   try {
