@@ -33,7 +33,9 @@ TEST_F(WorkersInAFork, FollowTheAffinityMask) {
 }
 
 TEST_F(WorkersInAFork, AreAsManyAsTheEnvironmentSaysThoughTheParentHadItsOwn) {
-  cpu::parallel_for(100, 100, [](std::size_t) {});
+  const std::size_t threads = cpu::thread_count();
+  std::latch started(static_cast<std::ptrdiff_t>(threads));
+  cpu::parallel_for(threads, threads, [&](std::size_t) { started.arrive_and_wait(); });
   EXPECT_TRUE(passes_in_a_fork([] {
     set_threads("7");
     EXPECT_EQ(cpu::thread_count(), 7);

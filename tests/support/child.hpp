@@ -11,6 +11,9 @@ namespace tonnage::test {
 
 /// Runs `checks` in a child made by a plain fork, and says whether they all passed.
 inline testing::AssertionResult passes_in_a_fork(const std::function<void()>& checks) {
+#ifdef __SANITIZE_ADDRESS__
+  usleep(200'000);  // Its allocator isn't safe across a fork, and threads that are starting use it.
+#endif
   std::fflush(nullptr);
   const pid_t child = fork();
   if (child == 0) {
