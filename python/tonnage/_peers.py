@@ -1,6 +1,6 @@
 """What Tonnage knows of other libraries' dtypes, devices, streams and arrays.
 
-It imports none of them. If a program has one of their objects, it has loaded the library.
+Only `to_numpy` imports any. If a program has one of their objects, it has loaded the library.
 """
 
 import importlib

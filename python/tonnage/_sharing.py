@@ -9,7 +9,6 @@ import contextlib
 import itertools
 import multiprocessing
 import os
-import pickle
 import secrets
 import threading
 from collections.abc import Iterable
@@ -111,7 +110,7 @@ def _receive(address: str, ticket: int, *parts: Any) -> Storage:
 
 def _reduce(x: Storage | Array) -> tuple[Any, ...]:
     if isinstance(x, Array) or not x.is_shared():
-        return _pickling.reduce(x, min(pickle.DEFAULT_PROTOCOL, 4))
+        return _pickling.reduce(x, protocol=4)
     descriptor, *place = _core._shared_range(x)
     return _receive, (*_sender.offer(descriptor, x), *place, len(x), x.dtype)
 

@@ -7,6 +7,7 @@ import torch
 
 from .. import _core
 from .._files import AnyPath, Checkpoint, Patterns, row_major
+from .._peers import dtype_name
 from . import _ranks
 from ._tensors import aliases, as_device, empty
 
@@ -30,8 +31,9 @@ def _carried_dtype(tensor: str, carried: str) -> torch.dtype:
 
 
 def _as_saved(tensor: torch.Tensor) -> object:
+    own = dtype_name(tensor.dtype)
     for carried, (name, count) in _CARRIED.items():
-        if str(tensor.dtype) == f"torch.{name}":
+        if name == own:
             storage = _core.to(tensor.detach().view(torch.uint8)).contiguous().storage
             shape = [*tensor.shape[:-1], *(count * size for size in tensor.shape[-1:])]
             return _core.Array.from_bytes(storage, carried, shape)
