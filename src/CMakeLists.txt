@@ -11,11 +11,13 @@ add_library(
   core/span.cpp
   core/stream.cpp
   core/strided.cpp
+  core/sure_allocator.cpp
   core/text.cpp
   cpu/affinity.cpp
   cpu/convert.cpp
   cpu/file.cpp
   cpu/file_reader.cpp
+  cpu/folder.cpp
   cpu/kernels.cpp
   cpu/mapping.cpp
   cpu/new_file.cpp
@@ -23,6 +25,7 @@ add_library(
   cpu/pack.cpp
   cpu/page_buffers.cpp
   cpu/pages.cpp
+  cpu/paths.cpp
   cpu/workers.cpp
   memory/block.cpp
   memory/cuda_allocators.cpp

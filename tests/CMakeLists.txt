@@ -61,6 +61,7 @@ add_library(
   contract/checkpoint_test.cpp
   contract/convert_test.cpp
   contract/exchange_test.cpp
+  contract/exit_test.cpp
   contract/mixed_load_test.cpp
   contract/model.cpp
   contract/order_test.cpp
@@ -74,8 +75,16 @@ add_library(simulated OBJECT simulated/device.cpp simulated/memory.cpp simulated
 target_link_libraries(simulated PUBLIC test_support)
 tonnage_add_tests(
   simulated
-  SOURCES simulated/faults_test.cpp
+  SOURCES simulated/memory_test.cpp simulated/routes_test.cpp
   LIBRARIES contract simulated tonnage_common)
+
+# A program of its own, because it replaces operator new and functions of the C library.
+tonnage_add_tests(
+  faults
+  SOURCES faults/allocators_test.cpp faults/c_test.cpp faults/copies_test.cpp faults/files_test.cpp
+          faults/heap.cpp faults/storage_test.cpp faults/sweep.cpp faults/system.cpp
+  LIBRARIES simulated tonnage_common tonnage_thc_objects)
+set_source_files_properties(faults/heap.cpp faults/system.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 if(TONNAGE_HAS_CUDA)
   tonnage_add_tests(
@@ -142,3 +151,5 @@ endif()
 
 add_executable(dump_tensors peers/dump_tensors.cpp)
 target_link_libraries(dump_tensors PRIVATE tonnage::tonnage)
+
+add_subdirectory(docs)

@@ -3,6 +3,7 @@
 #include "c/bridge.hpp"
 #include "core/cleanup.hpp"
 #include "core/text.hpp"
+#include "memory/null_block.hpp"
 
 using namespace tonnage;
 using namespace tonnage::c;
@@ -30,12 +31,8 @@ class CallbackAllocator final : public Allocator {
   Device device() const override { return device_; }
 
   void* allocate(std::size_t bytes, const Stream& stream) override {
-    void* const data = callbacks_.allocate(callbacks_.context, bytes, handle(stream));
-    if (data == nullptr) {
-      throw OutOfMemoryError(fmt::format("{}: can't allocate {}: the allocator gave null",
-                                         device_.name(), detail::format_bytes(bytes)));
-    }
-    return data;
+    return memory::unless_null(callbacks_.allocate(callbacks_.context, bytes, handle(stream)),
+                               bytes, device_);
   }
 
   void deallocate(void* data, std::size_t bytes, const Stream& stream) noexcept override {

@@ -31,7 +31,11 @@ bool Fence::mark() {
   return true;
 }
 
-bool Fence::passed() { return graph_.expired() && mark() && event_.done(); }
+bool Fence::passed() noexcept {
+  bool result = false;
+  attempt([&] { result = graph_.expired() && mark() && event_.done(); });
+  return result;
+}
 
 bool Fence::wait() {
   if (!graph_.expired() || !mark()) {
@@ -39,6 +43,13 @@ bool Fence::wait() {
   }
   event_.synchronize();
   return true;
+}
+
+bool have_passed(Fences& fences) noexcept {
+  while (!fences.empty() && fences.back().passed()) {
+    fences.pop_back();
+  }
+  return fences.empty();
 }
 
 }  // namespace tonnage::detail

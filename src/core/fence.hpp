@@ -3,6 +3,8 @@
 #include <memory>
 #include <tonnage/stream.hpp>
 
+#include "core/sure_allocator.hpp"
+
 namespace tonnage::detail {
 
 /// Something that must be over before memory is reused: a stream's work so far, or a graph's life.
@@ -23,8 +25,8 @@ class Fence {
   /// Whether a capture has so far kept it from marking its place.
   bool is_unmarked() const { return static_cast<bool>(unmarked_); }
 
-  /// Doesn't wait.
-  bool passed();
+  /// Doesn't wait. A failed query counts as no: keeping memory is safer than reusing it.
+  bool passed() noexcept;
   /// Waits for queued work, but not for a capture to end or a graph to go. Returns `passed()`.
   bool wait();
 
@@ -35,5 +37,10 @@ class Fence {
   Event event_;
   std::weak_ptr<const void> graph_;
 };
+
+using Fences = SureVector<Fence>;
+
+/// Drops fences that have passed, and says whether that was all of them.
+bool have_passed(Fences& fences) noexcept;
 
 }  // namespace tonnage::detail

@@ -11,6 +11,11 @@ void refuse_bytes(std::size_t bytes) {
   throw ValueError(fmt::format("a block of {} bytes overflows the limit of 2^63 - 1", bytes));
 }
 
+void refuse_sizes(std::size_t dst_size, std::size_t src_size) {
+  throw ValueError(
+      fmt::format("can't copy {} elements into {}: the sizes must match", src_size, dst_size));
+}
+
 std::size_t byte_size(std::size_t size, DType dtype) {
   if (size > max_bytes >> std::countr_zero(element_size(dtype))) {
     throw ValueError(

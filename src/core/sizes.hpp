@@ -40,6 +40,9 @@ inline std::size_t checked_bytes(std::size_t bytes) {
   return bytes;
 }
 
+/// Throws the ValueError of a copy whose sides differ in size.
+[[noreturn]] void refuse_sizes(std::size_t dst_size, std::size_t src_size);
+
 /// The bytes in `size` elements. Throws ValueError above `max_bytes`.
 std::size_t byte_size(std::size_t size, DType dtype);
 

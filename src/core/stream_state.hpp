@@ -63,6 +63,9 @@ struct StreamState {
   /// False while the program has no way to capture it, which saves asking the driver.
   std::atomic<bool> exposed = true;
 
+  /// How many of its handles are on pools' shelves, which queue no work.
+  std::atomic<long> shelves = 0;
+
   /// Keeps `forget` from returning while another thread uses the handle.
   mutable std::recursive_mutex mutex;
   std::atomic<bool> forgotten = false;

@@ -142,8 +142,7 @@ std::optional<Span> as_span(const Strided& elements) {
 StridedPair simplified(StridedPair pair) {
   auto& [dst, src] = pair;
   if (dst.size != src.size) {
-    throw ValueError(
-        fmt::format("can't copy {} elements into {}: the sizes must match", src.size, dst.size));
+    refuse_sizes(dst.size, src.size);
   }
   static_cast<void>(dst.extent.writable_data());
   if (dst.size != 0) {

@@ -9,6 +9,16 @@
 
 namespace tonnage::cpu {
 
+/// Makes a system call again for as long as signals interrupt it.
+template <class Call>
+auto uninterrupted(const Call& call) {
+  auto result = call();
+  while (result < 0 && errno == EINTR) {
+    result = call();
+  }
+  return result;
+}
+
 /// Owns a file descriptor, or none if it is negative.
 class Descriptor {
  public:

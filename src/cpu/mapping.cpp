@@ -35,15 +35,20 @@ std::size_t size_within(const File& file, const FileRange& range) {
   return range.size.value_or(bytes / element);
 }
 
+Mapping::Mapping(std::string name, const FileRange& range)
+    : name_(std::move(name)),
+      dtype_(range.dtype),
+      offset_(range.offset),
+      size_(range.size.value_or(0)) {}
+
 Mapping::Mapping(const std::filesystem::path& path, const FileRange& range, bool shared)
-    : name_(detail::printable(path.native())), dtype_(range.dtype), offset_(range.offset) {
+    : Mapping(checked_name(path), range) {
   if (const std::size_t alignment = detail::layout(dtype_).part_size;
       range.offset % alignment != 0) {
     throw ValueError(fmt::format("{}: offset {} is not aligned to the {} bytes that {} needs",
                                  name_, range.offset, alignment, name(dtype_)));
   }
   if (shared && range.size) {
-    size_ = *range.size;
     if (range.offset > detail::max_bytes - detail::byte_size(size_, dtype_)) {
       throw ValueError(fmt::format("{}: the range ends beyond the limit of 2^63 - 1 bytes", name_));
     }
@@ -55,7 +60,7 @@ Mapping::Mapping(const std::filesystem::path& path, const FileRange& range, bool
   shared ? reserve_space() : file_.reset();
 }
 
-Mapping::Mapping(std::size_t bytes) : name_("shared memory"), dtype_(DType::uint8), size_(bytes) {
+Mapping::Mapping(std::size_t bytes) : Mapping("shared memory", {DType::uint8, 0, bytes}) {
   Descriptor descriptor(memfd_create("tonnage", MFD_CLOEXEC));
   if (descriptor.get() < 0) {
     throw SystemError("can't make shared memory", errno);
@@ -65,37 +70,36 @@ Mapping::Mapping(std::size_t bytes) : name_("shared memory"), dtype_(DType::uint
   reserve_space();
 }
 
-Mapping::Mapping(int descriptor, const FileRange& range)
-    : name_("shared memory"), dtype_(range.dtype), offset_(range.offset) {
+Mapping::Mapping(int descriptor, const FileRange& range) : Mapping("shared memory", range) {
   size_ = size_within(file_.emplace(Descriptor::copy_of(descriptor), name_), range);
   map(true);
 }
 
-Mapping::~Mapping() { unmap_pages(pages_, mapped_bytes()); }
+Mapping::~Mapping() {
+  if (pages_ != nullptr) {
+    unmap_pages(pages_, mapped_bytes());
+  }
+  // The error that led here is the one to report.
+  if (!undo_.created.empty()) {
+    std::ignore = unlink(undo_.created.c_str());
+  } else if (undo_.grown) {
+    std::ignore = ftruncate(file_->descriptor(), static_cast<off_t>(file_->size()));
+  }
+}
 
-void Mapping::map_growing(const std::filesystem::path& path) {
-  bool created = true;
-  try {
-    file_.emplace(path, O_RDWR | O_CREAT | O_EXCL);
-  } catch (const SystemError& error) {
-    if (error.code() != std::errc::file_exists) {
-      throw;
-    }
-    created = false;
+void Mapping::map_growing(std::filesystem::path path) {
+  if (Descriptor made(open(path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+      made.get() >= 0) {
+    undo_.created = std::move(path);
+    file_.emplace(std::move(made), name_);
+  } else if (errno == EEXIST) {
     file_.emplace(path, O_RDWR | O_CREAT);  // A link may point to a file that is yet to be made.
+    undo_.grown = file_->size() < offset_ + size_ * element_size(dtype_);
+  } else {
+    throw SystemError(name_, errno);
   }
-  try {
-    map(true);
-    reserve_space();
-  } catch (const SystemError&) {
-    // The first error is the one to report.
-    if (created) {
-      std::ignore = unlink(path.c_str());
-    } else if (file_->size() < offset_ + size_ * element_size(dtype_)) {
-      std::ignore = ftruncate(descriptor(), static_cast<off_t>(file_->size()));
-    }
-    throw;
-  }
+  map(true);
+  reserve_space();
 }
 
 void Mapping::map(bool shared) {
@@ -113,14 +117,13 @@ void Mapping::map(bool shared) {
   pages_ = static_cast<std::byte*>(pages);
 }
 
-/// A write to a hole on a full disk would be a SIGBUS. A failure undoes the mapping.
+/// A write to a hole on a full disk would be a SIGBUS.
 void Mapping::reserve_space() {
   const std::size_t bytes = mapped_bytes() - lead_;
   if (const int error = bytes != 0 ? posix_fallocate(descriptor(), static_cast<off_t>(offset_),
                                                      static_cast<off_t>(bytes))
                                    : 0;
       error != 0) {
-    unmap_pages(pages_, mapped_bytes());
     throw SystemError(
         fmt::format("{}: can't reserve {} on the disk", name_, detail::format_bytes(bytes)), error);
   }

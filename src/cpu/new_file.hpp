@@ -3,40 +3,13 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <filesystem>
 #include <functional>
 #include <string>
 #include <string_view>
 
+#include "cpu/folder.hpp"
+
 namespace tonnage::cpu {
-
-/// All its calls throw SystemError.
-class Folder {
- public:
-  /// An empty path is the current folder.
-  explicit Folder(const std::filesystem::path& path);
-  Folder(const Folder&) = delete;
-  Folder& operator=(const Folder&) = delete;
-  ~Folder();
-
-  int descriptor() const { return descriptor_; }
-  /// An entry's path, fit for a message.
-  std::string name_of(const std::string& entry) const;
-
-  /// A broken link counts too.
-  bool has(const std::string& entry) const;
-  /// An entry that is gone already is no error.
-  void remove(const std::string& entry) const;
-  /// Returns when the changes to its names are on the disk.
-  void sync() const;
-  /// Holds `flock` until destroyed, where the file system has locks. Waits some seconds for
-  /// another holder, and calls `waiting` often meanwhile.
-  void lock(const std::function<void()>& waiting) const;
-
- private:
-  std::filesystem::path path_;
-  int descriptor_;
-};
 
 /// Leaves nothing behind unless it is published. Where the file system can't make a file without a
 /// name, a kill leaves a hidden one. All its calls throw SystemError.
@@ -60,6 +33,7 @@ class NewFile {
 
  private:
   explicit NewFile(const Folder& folder) : folder_(folder) {}
+  int descriptor() const { return descriptor_.get(); }
   void create();
   void take_permissions(const std::string& like) const;
   void set_size(std::uint64_t size);
@@ -68,7 +42,7 @@ class NewFile {
   const Folder& folder_;
   std::string name_;
   std::string hidden_;  // Its entry before it is published, if it has one.
-  int descriptor_ = -1;
+  Descriptor descriptor_;
   bool in_memory_ = false;
 };
 

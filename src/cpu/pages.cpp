@@ -36,6 +36,10 @@ void decommit_pages(void* data, std::size_t bytes) {
   }
 }
 
+void hide_from_children(void* data, std::size_t bytes) {
+  static_cast<void>(madvise(data, bytes, MADV_DONTFORK));  // Only older kernels need it.
+}
+
 std::size_t memory_bytes() {
   struct sysinfo system {};
   if (sysinfo(&system) != 0) {

@@ -18,6 +18,10 @@ bool commit_pages(void* data, std::size_t bytes);
 /// Gives the memory back, and keeps the addresses.
 void decommit_pages(void* data, std::size_t bytes);
 
+/// Leaves the pages out of a fork. Before Linux 5.12, the parent's next write could otherwise move
+/// it to a copy of a pinned page, while the GPU goes on with the old one.
+void hide_from_children(void* data, std::size_t bytes);
+
 /// Memory and swap together.
 std::size_t memory_bytes();
 

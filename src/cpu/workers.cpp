@@ -11,6 +11,7 @@
 #include <tonnage/error.hpp>
 #include <vector>
 
+#include "core/fork.hpp"
 #include "cpu/affinity.hpp"
 
 namespace tonnage::cpu {
@@ -129,10 +130,7 @@ class Workers {
 /// makes its own.
 Workers& workers() {
   static std::atomic<Workers*> current = nullptr;
-  static const int error = pthread_atfork(nullptr, nullptr, [] { current = nullptr; });
-  if (error != 0) {
-    throw SystemError("can't register a fork handler", error);
-  }
+  static const detail::ForkHandlers handlers(nullptr, nullptr, [] { current = nullptr; });
   Workers* existing = current;
   if (existing != nullptr) {
     return *existing;

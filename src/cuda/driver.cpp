@@ -2,9 +2,10 @@
 
 #include <dlfcn.h>
 #include <fmt/format.h>
-#include <pthread.h>
 
 #include <tonnage/error.hpp>
+
+#include "core/fork.hpp"
 
 namespace tonnage::cuda {
 namespace {
@@ -49,7 +50,12 @@ Driver::Driver() {
     throw DeviceError("cuda: no usable GPU: the NVIDIA driver (libcuda.so.1) is not installed");
   }
   if (const cudaError_t status = cudaGetDeviceCount(&device_count); status != cudaSuccess) {
-    throw DeviceError(fmt::format("cuda: no usable GPU: {}", cudaGetErrorString(status)));
+    // Our own fork handler isn't there if only another library had used CUDA in the parent.
+    const char* const hint = status == cudaErrorInitializationError
+                                 ? "; if this is a child made by fork after the parent used CUDA, "
+                                   "start it with spawn or exec"
+                                 : "";
+    throw DeviceError(fmt::format("cuda: no usable GPU: {}{}", cudaGetErrorString(status), hint));
   }
   contexts = std::vector<std::atomic<CUcontext>>(static_cast<std::size_t>(device_count));
   look_up(library, "cuGetErrorString", get_error_string);
@@ -70,9 +76,7 @@ Driver::Driver() {
   look_up(library, "cuMemMap", map);
   look_up(library, "cuMemUnmap", unmap);
   look_up(library, "cuMemSetAccess", set_access);
-  if (const int error = pthread_atfork(nullptr, nullptr, [] { forked = true; }); error != 0) {
-    throw SystemError("can't register a fork handler", error);
-  }
+  static const detail::ForkHandlers handlers(nullptr, nullptr, [] { forked = true; });
 }
 
 Driver& driver() {

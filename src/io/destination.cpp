@@ -13,9 +13,10 @@ namespace tonnage::io {
 namespace fs = std::filesystem;
 
 Destination::MadeFolder::MadeFolder(const Target& target) {
+  fs::path path = target.folder;
   std::error_code error;
-  if (target.makes_folder && fs::create_directory(target.folder, error)) {
-    path_ = target.folder;
+  if (target.makes_folder && fs::create_directory(path, error)) {
+    path_ = std::move(path);
   } else if (error) {
     throw SystemError(cpu::checked_name(target.folder), error.value());
   }
@@ -49,20 +50,24 @@ cpu::NewFile& Destination::create(std::uint64_t size) {
 std::vector<fs::path> Destination::commit(cpu::NewFile& file) {
   const std::vector<std::string> old =
       target_.keeps_index ? std::vector<std::string>() : indexed_shards();
+  // An index that lists this very file is the user's own, and still right.
+  const bool drops_index = !old.empty() && std::count(old.begin(), old.end(), target_.entry) == 0;
+  const std::vector<std::string> obsolete = own_shards(old);
+  std::vector<fs::path> paths{target_.folder / target_.entry};
   file.publish(target_.entry);
   folder_.sync();
-  // An index that lists this very file is the user's own, and still right.
-  if (!old.empty() && std::count(old.begin(), old.end(), target_.entry) == 0) {
+  if (drops_index) {
     folder_.remove(index_);
     folder_.sync();
-    remove_shards(old);
+    remove_shards(obsolete);
   }
-  return {target_.folder / target_.entry};
+  return paths;
 }
 
 std::vector<fs::path> Destination::commit(std::vector<Shard> shards, std::size_t total_bytes) {
   const std::vector<std::string> old = indexed_shards();
   const std::vector<std::string> names = unused_names(shards.size(), old);
+  const std::vector<std::string> obsolete = own_shards(old);
   Shards listed;
   std::vector<fs::path> paths;
   for (std::size_t at = 0; at < shards.size(); ++at) {
@@ -88,12 +93,12 @@ std::vector<fs::path> Destination::commit(std::vector<Shard> shards, std::size_t
   folder_.sync();
   folder_.remove(target_.entry);  // A single file would be opened in place of the index.
   folder_.sync();
-  remove_shards(old);
+  remove_shards(obsolete);
   return paths;
 }
 
 std::vector<std::string> Destination::indexed_shards() const {
-  return shards_listed_in(target_.folder / index_);
+  return shards_in_index(target_.folder / index_);
 }
 
 std::vector<std::string> Destination::unused_names(std::size_t count,
@@ -112,13 +117,17 @@ std::vector<std::string> Destination::unused_names(std::size_t count,
   }
 }
 
-/// A file with another kind of name may serve other checkpoints too, and stays. So does one that
-/// can't be removed, as no index lists it now.
+/// A file with another kind of name may serve other checkpoints too.
+std::vector<std::string> Destination::own_shards(std::vector<std::string> entries) const {
+  std::erase_if(entries,
+                [&](const std::string& entry) { return !is_shard_of(target_.entry, entry); });
+  return entries;
+}
+
+/// One that can't be removed stays, as no index lists it now.
 void Destination::remove_shards(const std::vector<std::string>& entries) const {
   for (const std::string& entry : entries) {
-    if (is_shard_of(target_.entry, entry)) {
-      detail::attempt([&] { folder_.remove(entry); });
-    }
+    detail::attempt([&] { folder_.remove(entry); });
   }
 }
 

@@ -49,6 +49,7 @@ class Destination {
   std::vector<std::string> indexed_shards() const;
   std::vector<std::string> unused_names(std::size_t count,
                                         const std::vector<std::string>& indexed) const;
+  std::vector<std::string> own_shards(std::vector<std::string> entries) const;
   void remove_shards(const std::vector<std::string>& entries) const;
 
   Target target_;

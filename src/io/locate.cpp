@@ -7,6 +7,7 @@
 #include <set>
 
 #include "core/text.hpp"
+#include "cpu/paths.hpp"
 #include "io/formats.hpp"
 #include "io/shard_index.hpp"
 
@@ -15,34 +16,18 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// A broken link counts, so that opening it names the cause.
-bool is_there(const fs::path& path) {
-  std::error_code ignored;
-  return fs::exists(fs::symlink_status(path, ignored));
-}
-
-bool is_folder(const fs::path& path) {
-  std::error_code ignored;
-  return fs::is_directory(path, ignored);
-}
+using cpu::has_entry;
+using cpu::is_folder;
 
 fs::path file_or_its_index(const fs::path& path) {
   const fs::path index = fs::path(path).concat(index_suffix);
-  return !is_there(path) && is_there(index) ? index : path;
+  return !has_entry(path) && has_entry(index) ? index : path;
 }
 
 /// Without the hidden ones, such as those that macOS adds.
 std::set<std::string> entries_of(const fs::path& folder) {
-  std::set<std::string> entries;
-  std::error_code error;
-  for (fs::directory_iterator at(folder, error); !error && at != fs::end(at); at.increment(error)) {
-    if (std::string entry = at->path().filename(); !entry.starts_with('.')) {
-      entries.insert(std::move(entry));
-    }
-  }
-  if (error) {
-    throw SystemError(cpu::checked_name(folder), error.value());
-  }
+  std::set<std::string> entries = cpu::entries_in(folder);
+  std::erase_if(entries, [](const std::string& entry) { return entry.starts_with('.'); });
   return entries;
 }
 
@@ -67,7 +52,7 @@ std::optional<std::string> sole(const fs::path& folder, const std::set<std::stri
 /// Of a model's folder in a Hugging Face cache.
 fs::path current_snapshot(const fs::path& folder) {
   const fs::path snapshots = folder / "snapshots";
-  if (is_there(folder / "refs/main")) {
+  if (has_entry(folder / "refs/main")) {
     constexpr std::size_t longest = 256;
     const cpu::File file(folder / "refs/main");
     const std::string text = file.read_text(0, std::min<std::uint64_t>(file.size(), longest));
@@ -114,11 +99,8 @@ fs::path checkpoint_in(const fs::path& folder) {
 
 }  // namespace
 
-Location::Location(const fs::path& path, const fs::path& located) {
-  std::error_code ignored;  // Opening the path names the cause.
-  given = fs::absolute(path, ignored);
-  found = fs::absolute(located, ignored);
-}
+Location::Location(const fs::path& path, const fs::path& located)
+    : given(cpu::absolute_path(path)), found(cpu::absolute_path(located)) {}
 
 bool is_hub_cache(const fs::path& path) {
   return is_folder(path / "snapshots") && (is_folder(path / "blobs") || is_folder(path / "refs"));
@@ -132,8 +114,8 @@ fs::path locate(const fs::path& path) {
     return file_or_its_index(folder / usual_name);
   };
   const fs::path folder =
-      is_hub_cache(path) && !is_there(usual_in(path)) ? current_snapshot(path) : path;
-  return is_there(usual_in(folder)) ? usual_in(folder) : checkpoint_in(folder);
+      is_hub_cache(path) && !has_entry(usual_in(path)) ? current_snapshot(path) : path;
+  return has_entry(usual_in(folder)) ? usual_in(folder) : checkpoint_in(folder);
 }
 
 }  // namespace tonnage::io

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "cpu/paths.hpp"
 #include "io/formats.hpp"
 #include "io/shard_index.hpp"
 
@@ -11,6 +12,8 @@ namespace tonnage::io {
 namespace {
 
 namespace fs = std::filesystem;
+using cpu::is_folder;
+using cpu::is_same;
 
 /// For an index that is named with no size of shard.
 constexpr std::size_t default_shard_bytes = 5'000'000'000;
@@ -19,23 +22,16 @@ constexpr std::size_t default_shard_bytes = 5'000'000'000;
   throw ValueError(fmt::format("{}: {}", cpu::checked_name(path), cause));
 }
 
-/// `known` is absolute.
-bool is_same(const fs::path& known, const fs::path& path) {
-  std::error_code ignored;
-  return fs::equivalent(known, path, ignored) || known == fs::absolute(path, ignored);
-}
-
 Target by_name(const fs::path& path, std::optional<std::size_t> shard_bytes) {
   Target target{path.parent_path(), path.filename(), shard_bytes};
-  std::error_code ignored;
   if (target.entry.ends_with(index_suffix) && target.entry != index_suffix) {
     target.entry.resize(target.entry.size() - index_suffix.size());
     target.shard_bytes = shard_bytes.value_or(default_shard_bytes);
     return target;
   }
   const bool names_file = target.is_npy() || target.entry.ends_with(safetensors_suffix) ||
-                          is_foreign_name(path) || fs::exists(path, ignored);
-  if (fs::is_directory(path, ignored) || target.entry.empty() || (shard_bytes && !names_file)) {
+                          is_foreign_name(path) || exists(cpu::status_of(path));
+  if (is_folder(path) || target.entry.empty() || (shard_bytes && !names_file)) {
     return {path, std::string(usual_name), shard_bytes, true};
   }
   return target;
@@ -43,27 +39,24 @@ Target by_name(const fs::path& path, std::optional<std::size_t> shard_bytes) {
 
 /// A rename would replace the device itself, or a link such as /dev/stdout.
 void refuse_special(const fs::path& path) {
-  std::error_code ignored;
-  if (fs::is_directory(path, ignored)) {
+  if (is_folder(path)) {
     throw SystemError(cpu::checked_name(path), EISDIR);
   }
-  if (fs::is_other(path, ignored) ||
-      fs::read_symlink(path, ignored).native().starts_with("/proc/")) {
+  if (is_other(cpu::status_of(path)) || cpu::link_target(path).native().starts_with("/proc/")) {
     refuse(path, "is a pipe or a device; a save needs a file's name");
   }
 }
 
 /// One shard must not take the place of its whole checkpoint, or of another of its shards.
 void refuse_losing_shards(const fs::path& source, const fs::path& file, const fs::path& index) {
-  const std::vector<std::string> shards = shards_listed_in(index);
+  const std::vector<std::string> shards = shards_in_index(index);
   const auto is_source = [&](const std::string& shard) {
     return is_same(source, index.parent_path() / shard);
   };
   const bool replaces_whole =
       shards.size() > 1 && std::any_of(shards.begin(), shards.end(), is_source);
-  std::error_code ignored;
   const bool replaces_sibling = is_shard(source.filename()) && is_shard(file.filename()) &&
-                                fs::exists(file, ignored) && !is_same(source, file) &&
+                                exists(cpu::status_of(file)) && !is_same(source, file) &&
                                 is_same(source, file.parent_path() / source.filename());
   if (replaces_whole || replaces_sibling) {
     refuse(file, fmt::format("the source {} is one shard, and this save would destroy others; "
@@ -74,6 +67,25 @@ void refuse_losing_shards(const fs::path& source, const fs::path& file, const fs
 
 }  // namespace
 
+std::vector<std::string> shards_in_index(const fs::path& index) {
+  std::vector<std::string> entries;
+  try {
+    if (is_regular_file(cpu::status_of(index))) {
+      for (const ShardIndex contents = read_index(cpu::File(index));
+           const auto& [shard, tensors] : contents.shards) {
+        entries.push_back(shard);
+      }
+    }
+  } catch (const FormatError&) {
+    return {};
+  } catch (const SystemError& error) {
+    if (!cpu::leads_nowhere(error.code())) {
+      throw;
+    }
+  }
+  return entries;
+}
+
 Target choose_target(const fs::path& path, const SaveOptions& options, const Location* source) {
   const std::optional<std::size_t> shard_bytes = options.shard_bytes;
   if (cpu::checked_name(path).empty()) {
@@ -83,10 +95,8 @@ Target choose_target(const fs::path& path, const SaveOptions& options, const Loc
     refuse(path, "this folder is a Hugging Face cache; save to another");
   }
   const bool in_place = source != nullptr && is_same(source->given, path);
-  std::error_code ignored;
   Target target =
-      by_name(in_place && fs::is_directory(path, ignored) ? path / source->found.filename() : path,
-              shard_bytes);
+      by_name(in_place && is_folder(path) ? path / source->found.filename() : path, shard_bytes);
   if ((is_foreign_name(target.entry) && !options.any_name) || target.entry.ends_with(".json")) {
     refuse(path, "that name stands for another format; end it in .safetensors or .npy");
   }

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <tonnage/checkpoint.hpp>
+#include <vector>
 
 #include "io/locate.hpp"
 
@@ -27,5 +28,8 @@ struct Target {
 /// `source` is the checkpoint that is being saved, or null. Throws ValueError.
 Target choose_target(const std::filesystem::path& path, const SaveOptions& options,
                      const Location* source);
+
+/// In order. None where there is no index, or a malformed one, which a save may replace.
+std::vector<std::string> shards_in_index(const std::filesystem::path& index);
 
 }  // namespace tonnage::io

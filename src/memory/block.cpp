@@ -1,7 +1,5 @@
 #include "memory/block.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <tonnage/error.hpp>
 #include <tonnage/pool.hpp>
@@ -10,12 +8,14 @@
 #include "core/stream_state.hpp"
 #include "memory/deferred.hpp"
 #include "memory/growth.hpp"
+#include "memory/null_block.hpp"
 
 namespace tonnage::memory {
 namespace {
 
 using detail::capturing;
 using detail::Fence;
+using detail::Fences;
 
 /// At each multiple of this many streams, a block drops those that are done with it.
 constexpr std::size_t many_streams = 32;
@@ -120,11 +120,7 @@ void Block::allocate(Room room) {
     room_bytes_ = room.bytes;
   } else {
     bytes = room.promised ? std::max(bytes, room.bytes) : bytes;
-    data = allocator_->allocate(bytes, stream);
-  }
-  if (data == nullptr) {
-    throw OutOfMemoryError(
-        fmt::format("{}: the allocator gave null for {} bytes", device_.name(), bytes));
+    data = unless_null(allocator_->allocate(bytes, stream), bytes, device_);
   }
   data_ = static_cast<std::byte*>(data);
   bytes_ = bytes;
@@ -144,11 +140,14 @@ void Block::release() {
     return;
   }
   detail::backend();  // Throws after a fork, when the allocator's locks may be held for good.
-  std::vector<Fence> fences = std::move(graphs_);
-  const bool captured = home_.accepts_work() && capturing(home_);
-  if (captured) {
-    detail::attempt([&] { fences.push_back(Fence::of_graph(home_)); });
-  }
+  Fences fences = std::move(graphs_);
+  bool captured = true;  // If the stream can't be asked, the block waits for a fence.
+  detail::attempt([&] {
+    captured = home_.accepts_work() && capturing(home_);
+    if (captured) {
+      fences.push_back(Fence::of_graph(home_));
+    }
+  });
   for (const Use& use : others_) {
     fences.emplace_back(use.stream);
   }
@@ -157,7 +156,7 @@ void Block::release() {
     release_after(std::move(fences),
                   [deleter = std::move(deleter_), data = data_] { deleter(data); });
   } else if (device_.is_cuda() && home_.accepts_work() && !captured &&
-             std::all_of(fences.begin(), fences.end(), std::mem_fn(&Fence::passed))) {
+             detail::have_passed(fences)) {
     const detail::Uncaptured asked(home_);
     allocator_->deallocate(data_, bytes_, home_);
   } else {

@@ -104,7 +104,7 @@ class Block {
 
   std::mutex mutex_;
   std::vector<Use> others_;
-  std::vector<detail::Fence> graphs_;
+  detail::Fences graphs_;
   /// Usable on any stream, as one made without a stream is, while work on its last owner's data
   /// may still be queued on its own.
   bool follows_home_ = false;

@@ -1,3 +1,5 @@
+#include "memory/cuda_allocators.hpp"
+
 #include <fmt/format.h>
 
 #include <tonnage/allocator.hpp>
@@ -76,6 +78,10 @@ class CudaAllocator final : public Allocator {
 };
 
 }  // namespace
+
+void memory::cuda_free(void* data, Device device) {
+  CudaAllocator(Heap::plain, device).deallocate(data, 0, {});
+}
 
 std::shared_ptr<Allocator> cuda_malloc_allocator(Device device) {
   return std::make_shared<CudaAllocator>(Heap::plain, device);

@@ -3,10 +3,10 @@
 #include "memory/defaults.hpp"
 
 #include <fmt/format.h>
-#include <pthread.h>
 
 #include <tonnage/error.hpp>
 
+#include "core/fork.hpp"
 #include "memory/page_sources.hpp"
 #include "memory/pool.hpp"
 
@@ -56,7 +56,7 @@ class Defaults {
 Defaults& host_defaults() {
   static Defaults* instance = nullptr;
   static std::mutex* pool_mutex = nullptr;
-  static const int error = [] {
+  [[maybe_unused]] static const auto handlers = [] {
     auto made = std::make_unique<Defaults>();
     pool_mutex = &made->pool(Device::cpu())->mutex();
     instance = made.release();
@@ -65,11 +65,8 @@ Defaults& host_defaults() {
       instance->mutex().unlock();
       pool_mutex->unlock();
     };
-    return pthread_atfork(lock, unlock, unlock);
+    return detail::ForkHandlers(lock, unlock, unlock);
   }();
-  if (error != 0) {
-    throw SystemError("can't register a fork handler", error);
-  }
   return *instance;
 }
 

@@ -12,30 +12,25 @@ namespace tonnage::memory {
 namespace {
 
 using detail::Fence;
+using detail::Fences;
 
 struct Entry {
-  std::vector<Fence> fences;
-  std::function<void()> release;
-
-  /// A failed query counts as no: keeping the memory is safer than reusing it.
-  bool is_ready() {
-    detail::attempt([&] {
-      while (!fences.empty() && fences.back().passed()) {
-        fences.pop_back();
-      }
-    });
-    return fences.empty();
-  }
+  Fences fences;
+  std::shared_ptr<void> closure;
+  void (*release)(void*);
 };
+
+using Entries = std::list<Entry, detail::SureAllocator<Entry>>;
 
 struct Queue {
   std::mutex mutex;
-  std::list<Entry> entries;
+  Entries entries;
   std::atomic<std::size_t> size = 0;
 };
 
 Queue& queue() {
-  static auto* const instance = new Queue;  // Outlives global storages.
+  static auto* const instance =
+      std::construct_at(detail::SureAllocator<Queue>().allocate(1));  // Outlives global storages.
   return *instance;
 }
 
@@ -50,33 +45,28 @@ void release_finished(std::size_t patience) {
   if (waiting.size == 0) {
     return;
   }
-  std::list<Entry> finished;
+  Entries finished;
   {
     const auto lock = lock_queue();
-    std::list<Entry>& entries = waiting.entries;
+    Entries& entries = waiting.entries;
     for (std::size_t left = entries.size(); left != 0 && patience != 0; --left) {
-      const bool ready = entries.front().is_ready();
-      std::list<Entry>& target = ready ? finished : entries;
+      const bool ready = detail::have_passed(entries.front().fences);
+      Entries& target = ready ? finished : entries;
       target.splice(target.end(), entries, entries.begin());
       patience -= ready ? 0 : 1;
     }
     waiting.size = entries.size();
   }
   for (const Entry& entry : finished) {
-    detail::attempt(entry.release);
+    detail::attempt([&] { entry.release(entry.closure.get()); });
   }
 }
 
 }  // namespace
 
-void release_after(std::vector<Fence> fences, std::function<void()> release) {
-  Entry entry{std::move(fences), std::move(release)};
-  if (entry.is_ready()) {
-    entry.release();
-    return;
-  }
+void defer(Fences fences, std::shared_ptr<void> closure, void (*release)(void*)) {
   const auto lock = lock_queue();
-  queue().entries.push_back(std::move(entry));
+  queue().entries.push_back({std::move(fences), std::move(closure), release});
   ++queue().size;
 }
 
@@ -90,7 +80,7 @@ bool wait_and_release() {
   }
   // A block's release can defer it again: by its storage first, and then by its allocator.
   for (int round = 0; round < 3 && queue().size != 0; ++round) {
-    std::vector<Fence> fences;
+    Fences fences;
     {
       const auto lock = lock_queue();
       for (const Entry& entry : queue().entries) {

@@ -1,7 +1,6 @@
 #include "memory/free_ranges.hpp"
 
 #include <cassert>
-#include <vector>
 
 namespace tonnage::memory {
 
@@ -102,7 +101,7 @@ void FreeRanges::add_all(FreeRanges& other) {
 }
 
 void FreeRanges::add_touching(FreeRanges& other) {
-  std::vector<Range> candidates;
+  detail::SureVector<Range> candidates;
   if (other.count() <= count()) {
     other.for_each(0, [&](Range range) {
       if (ending_at(range.begin) || starting_at(range.end())) {

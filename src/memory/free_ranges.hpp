@@ -1,9 +1,10 @@
 #pragma once
 
 #include <cstddef>
-#include <map>
 #include <set>
 #include <utility>
+
+#include "core/sure_allocator.hpp"
 
 namespace tonnage::memory {
 
@@ -51,9 +52,9 @@ class FreeRanges {
 
  private:
   using Key = std::pair<std::size_t, std::byte*>;  // A size and an end.
-  using BySize = std::set<Key>;
+  using BySize = std::set<Key, std::less<>, detail::SureAllocator<Key>>;
   /// By the end, which stays put as blocks are cut from the front.
-  using ByEnd = std::map<const std::byte*, BySize::iterator>;
+  using ByEnd = detail::SureMap<const std::byte*, BySize::iterator>;
 
   static Range range_of(const Key& key) { return {key.second - key.first, key.first}; }
   void insert(ByEnd::iterator before, Range range);

@@ -75,7 +75,8 @@ class Guard final : public AllocatorWrapper, public std::enable_shared_from_this
     detail::attempt([&] {
       const Stream order = order_on(stream);
       Fence work(order);
-      const bool captured = !work.wait() && order.accepts_work();
+      detail::attempt([&] { work.wait(); });
+      const bool captured = order.accepts_work() && detail::capturing(order);
       memory::release_after({work, captured ? Fence::of_graph(order) : Fence()},
                             [self = shared_from_this(), data = block.key(),
                              bytes = block.mapped()] { self->release(data, bytes); });

@@ -148,7 +148,7 @@ class MappedPages final : public Pages {
     return true;
   }
 
-  void give_back(const std::vector<Unit>& units, Lock& /*lock*/) override {
+  void give_back(const Units& units, Lock& /*lock*/) override {
     for (const Unit& unit : units) {
       if (detail::attempt([&] { space_.unmap(unit.usable); })) {
         vacant_.add(unit.usable);

@@ -24,7 +24,7 @@ void Pages::add_unit(Unit unit) {
   ++ledger_.maps;
 }
 
-void Pages::collect(Range range, std::size_t& goal, std::vector<Unit>& units) const {
+void Pages::collect(Range range, std::size_t& goal, Units& units) const {
   for (auto at = std::make_reverse_iterator(units_.upper_bound(range.end()));
        goal != 0 && at != units_.rend() && at->second.usable.begin >= range.begin; ++at) {
     units.push_back(at->second);
@@ -32,7 +32,7 @@ void Pages::collect(Range range, std::size_t& goal, std::vector<Unit>& units) co
   }
 }
 
-void Pages::remove(const std::vector<Unit>& units, FreeRanges& idle, Lock& lock) {
+void Pages::remove(const Units& units, FreeRanges& idle, Lock& lock) {
   for (const Unit& unit : units) {
     idle.remove(unit.usable);
     units_.erase(unit.usable.end());
@@ -44,7 +44,7 @@ void Pages::remove(const std::vector<Unit>& units, FreeRanges& idle, Lock& lock)
 }
 
 bool Pages::release(FreeRanges& idle, std::size_t goal, Lock& lock) {
-  std::vector<Unit> units;
+  Units units;
   idle.for_each(detail::page_bytes / 2, [&](Range range) {
     collect(range, goal, units);
     return goal != 0;
@@ -54,7 +54,7 @@ bool Pages::release(FreeRanges& idle, std::size_t goal, Lock& lock) {
 }
 
 void Pages::release_within(Range range, FreeRanges& idle, Lock& lock) {
-  std::vector<Unit> units;
+  Units units;
   std::size_t goal = SIZE_MAX;
   collect(range, goal, units);
   remove(units, idle, lock);

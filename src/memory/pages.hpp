@@ -5,10 +5,8 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
-#include <map>
 #include <memory>
 #include <mutex>
-#include <vector>
 
 #include "memory/free_ranges.hpp"
 
@@ -70,6 +68,7 @@ class Pages {
     Range usable;
     std::size_t reserved;
   };
+  using Units = detail::SureVector<Unit>;
 
   const Ledger& ledger() const { return ledger_; }
   bool is_a_unit(Range range) const;
@@ -77,16 +76,16 @@ class Pages {
   std::size_t excess(std::size_t bytes) const;
   void add_unit(Unit unit);
   void set_frontier(const std::byte* address) { frontier_ = address; }
-  virtual void give_back(const std::vector<Unit>& units, Lock& lock) = 0;
+  virtual void give_back(const Units& units, Lock& lock) = 0;
 
  private:
   /// Appends the units in `range`, last first, and lowers `goal` by their size.
-  void collect(Range range, std::size_t& goal, std::vector<Unit>& units) const;
-  void remove(const std::vector<Unit>& units, FreeRanges& idle, Lock& lock);
+  void collect(Range range, std::size_t& goal, Units& units) const;
+  void remove(const Units& units, FreeRanges& idle, Lock& lock);
 
   Ledger& ledger_;
   std::size_t capacity_;
-  std::map<const std::byte*, Unit> units_;  // By the end.
+  detail::SureMap<const std::byte*, Unit> units_;  // By the end.
 
   alignas(64) std::atomic<const std::byte*> frontier_ = nullptr;
 };

@@ -23,6 +23,7 @@ namespace memory {
 namespace {
 
 using detail::Fence;
+using detail::Fences;
 using detail::state_of;
 
 /// A shelf's ranges, off the shelf for a while so that its lock is not held over slow calls.
@@ -189,7 +190,7 @@ void PagePool::retire(Range range, const Stream& stream) {
     return;
   }
   Special block = std::move(special).value_or(Special{});
-  std::vector<Fence> fences = std::exchange(block.graphs, {});
+  Fences fences = std::exchange(block.graphs, {});
   if (stream.accepts_work() && detail::capturing(stream)) {
     fences.push_back(Fence::of_graph(stream));
   }

@@ -4,7 +4,6 @@
 #include <atomic>
 #include <optional>
 #include <tonnage/pool.hpp>
-#include <unordered_map>
 
 #include "memory/pages.hpp"
 #include "memory/shelves.hpp"
@@ -48,7 +47,7 @@ class PagePool final : public Pool, public std::enable_shared_from_this<PagePool
 
   /// A block that can't go straight onto a shelf when it is freed.
   struct Special {
-    std::vector<detail::Fence> graphs{};
+    detail::Fences graphs{};
     /// For one with addresses of its own: the part that is mapped, and the part to grow into.
     Range mapped{};
     Range room{};
@@ -77,7 +76,7 @@ class PagePool final : public Pool, public std::enable_shared_from_this<PagePool
   void reclaiming(std::size_t size, const Attempt& attempt);
   bool try_moving_pages(const Attempt& attempt, Lock& lock);
   void wait_for_streams();
-  std::vector<detail::Fence> call_in_all() const;
+  detail::Fences call_in_all() const;
   bool release(std::size_t goal, Lock& lock);
   bool ask_callback(std::size_t size);
   [[noreturn]] void fail(std::size_t size) const;
@@ -96,7 +95,7 @@ class PagePool final : public Pool, public std::enable_shared_from_this<PagePool
 
   mutable std::mutex mutex_;
   mutable std::array<Arena, 2> arenas_;
-  std::unordered_map<std::byte*, Special> specials_;
+  detail::SureMap<std::byte*, Special> specials_;
   std::function<bool(std::size_t)> callback_;
 };
 

@@ -13,6 +13,7 @@ namespace tonnage::memory {
 namespace {
 
 using detail::Fence;
+using detail::Fences;
 using detail::format_bytes;
 
 /// Other threads may free more, or take back what was called in, while this one waits.
@@ -64,10 +65,10 @@ bool PagePool::try_moving_pages(const Attempt& attempt, Lock& lock) {
   return true;
 }
 
-std::vector<Fence> PagePool::call_in_all() const {
-  std::vector<Fence> fences;
+Fences PagePool::call_in_all() const {
+  Fences fences;
   for (Arena& arena : arenas_) {
-    const std::vector<Fence> more = arena.shelves.call_in_all();
+    const Fences more = arena.shelves.call_in_all();
     fences.insert(fences.end(), more.begin(), more.end());
   }
   return fences;
@@ -86,7 +87,7 @@ bool PagePool::release(std::size_t goal, Lock& lock) {
 void PagePool::wait_for_streams() {
   wait_and_release();
   Lock lock(mutex_);
-  std::vector<Fence> fences = call_in_all();
+  Fences fences = call_in_all();
   lock.unlock();
   for (Fence& fence : fences) {
     fence.wait();
@@ -121,7 +122,7 @@ void PagePool::fail(std::size_t size) const {
   } else if (!device_.is_cuda()) {
     message += "; the system won't give that much more";
   }
-  std::vector<Fence> fences = call_in_all();
+  Fences fences = call_in_all();
   if (std::any_of(fences.begin(), fences.end(), std::mem_fn(&Fence::is_unmarked))) {
     message += "; a stream that is being captured keeps its cache, so trim before a capture";
   }

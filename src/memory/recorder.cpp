@@ -45,8 +45,9 @@ class Recorder final : public memory::Observer<RecordingAllocator> {
         fmt::print(file_.get(), "a,{},{}\n", ids_[data] = next_id_++, new_bytes);
       }
     };
+    errno = 0;
     if (error_ == 0 && !detail::attempt(write)) {
-      error_ = errno != 0 ? errno : EIO;
+      error_ = errno != 0 ? errno : ENOMEM;
     }
   }
 

@@ -46,7 +46,7 @@ class Segments final : public Pages {
     return data != nullptr;
   }
 
-  void give_back(const std::vector<Unit>& units, Lock& lock) override {
+  void give_back(const Units& units, Lock& lock) override {
     if (units.empty()) {
       return;
     }

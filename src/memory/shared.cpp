@@ -1,7 +1,6 @@
 #include "memory/shared.hpp"
 
 #include <fmt/format.h>
-#include <pthread.h>
 
 #include <mutex>
 #include <optional>
@@ -13,6 +12,7 @@
 
 #include "core/backend.hpp"
 #include "core/cleanup.hpp"
+#include "core/fork.hpp"
 #include "core/sizes.hpp"
 #include "core/text.hpp"
 
@@ -114,10 +114,7 @@ struct Published {
 Published& published() {
   static auto* const instance = new Published;
   constexpr auto unlock = [] { instance->mutex.unlock(); };
-  static const int error = pthread_atfork([] { instance->mutex.lock(); }, unlock, unlock);
-  if (error != 0) {
-    throw SystemError("can't register a fork handler", error);
-  }
+  static const detail::ForkHandlers handlers([] { instance->mutex.lock(); }, unlock, unlock);
   return *instance;
 }
 

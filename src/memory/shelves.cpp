@@ -14,10 +14,21 @@ constexpr std::size_t private_bytes = 2 * page_bytes;
 
 /// Whether no more work will be queued on it.
 bool is_abandoned(const Stream& stream) {
-  return detail::StreamAccess::state(stream).use_count() == 1 || detail::state_of(stream).forgotten;
+  const detail::StreamState& state = detail::state_of(stream);
+  return detail::StreamAccess::state(stream).use_count() == state.shelves || state.forgotten;
 }
 
 }  // namespace
+
+void Shelf::hold(const Stream& stream) {
+  if (stream_) {
+    --detail::state_of(stream_).shelves;
+  }
+  stream_ = stream;
+  if (stream_) {
+    ++detail::state_of(stream_).shelves;
+  }
+}
 
 Shelf& Shelves::of(const Stream& stream) {
   const std::uint64_t id = detail::state_of(stream).id;
@@ -30,7 +41,7 @@ Shelf& Shelves::of(const Stream& stream) {
     }
     found = unused_.begin();
     shelves_.splice(shelves_.begin(), unused_, found);
-    found->stream_ = stream;
+    found->hold(stream);
     const std::lock_guard lock(found->lock_);
     found->stream_id_ = id;
   }
@@ -94,7 +105,7 @@ void Shelves::retire_abandoned() {
     if (shelf->fenced_.count() == 0 && shelf->settled().count() == 0) {
       shelf->stream_id_ = 0;
       lock.unlock();
-      shelf->stream_ = {};
+      shelf->hold({});
       unused_.splice(unused_.begin(), shelves_, shelf);
     }
   }
@@ -113,9 +124,9 @@ void Shelves::call_in(std::size_t size, const Shelf* own) {
   }
 }
 
-std::vector<detail::Fence> Shelves::call_in_all() {
+detail::Fences Shelves::call_in_all() {
   retire_abandoned();
-  std::vector<detail::Fence> fences;
+  detail::Fences fences;
   for (Shelf& shelf : shelves_) {
     call_in(shelf, 0, SIZE_MAX);
     if (shelf.fenced_.count() != 0) {

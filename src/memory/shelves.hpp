@@ -5,7 +5,6 @@
 #include <atomic>
 #include <list>
 #include <mutex>
-#include <vector>
 
 #include "core/fence.hpp"
 #include "core/spin_lock.hpp"
@@ -17,6 +16,8 @@ namespace tonnage::memory {
 /// One stream's free ranges, under a lock of their own so that streams don't contend.
 class alignas(64) Shelf {
  public:
+  ~Shelf() { hold({}); }
+
   /// Null if nothing fits, or if the shelf is not `stream_id`'s.
   std::byte* take(std::uint64_t stream_id, std::size_t size, const std::byte* frontier) {
     const std::lock_guard lock(lock_);
@@ -49,6 +50,8 @@ class alignas(64) Shelf {
 
  private:
   friend class Shelves;
+
+  void hold(const Stream& stream);
 
   FreeRanges& settled() {
     last_taken_ = nullptr;
@@ -93,7 +96,7 @@ class Shelves {
   /// Calls in memory for a request of `size` from all shelves but `own`.
   void call_in(std::size_t size, const Shelf* own);
   /// Returns the fences that the rest waits behind.
-  std::vector<detail::Fence> call_in_all();
+  detail::Fences call_in_all();
   /// For a caller who has seen those fences pass, with no call on the pool since.
   void make_all_idle();
 
@@ -105,8 +108,8 @@ class Shelves {
   void retire_abandoned();
 
   FreeRanges& idle_;
-  std::list<Shelf> shelves_;
-  std::list<Shelf> unused_;  // Kept, because a hint may still point to one.
+  std::list<Shelf, detail::SureAllocator<Shelf>> shelves_;
+  decltype(shelves_) unused_;  // Kept, because a hint may still point to one.
   std::array<std::atomic<Shelf*>, 256> hints_{};
 };
 

@@ -1,6 +1,8 @@
 #include <tonnage/error.hpp>
 #include <tonnage/wrappers.hpp>
 
+#include "memory/null_block.hpp"
+
 namespace tonnage {
 
 AllocatorWrapper::AllocatorWrapper(std::shared_ptr<Allocator> upstream)
@@ -13,11 +15,7 @@ AllocatorWrapper::AllocatorWrapper(std::shared_ptr<Allocator> upstream)
 Device AllocatorWrapper::device() const { return upstream_->device(); }
 
 void* AllocatorWrapper::allocate(std::size_t bytes, const Stream& stream) {
-  void* const data = upstream_->allocate(bytes, stream);
-  if (data == nullptr) {
-    throw OutOfMemoryError(device().name() + ": the wrapped allocator gave null");
-  }
-  return data;
+  return memory::unless_null(upstream_->allocate(bytes, stream), bytes, device());
 }
 
 void AllocatorWrapper::deallocate(void* data, std::size_t bytes, const Stream& stream) noexcept {

@@ -3,6 +3,8 @@
 #include <tonnage/allocation.hpp>
 
 #include "core/cleanup.hpp"
+#include "memory/cuda_allocators.hpp"
+#include "memory/null_block.hpp"
 
 namespace tonnage::detail {
 
@@ -15,16 +17,11 @@ void* allocate_on_gpu(Allocator* allocator, std::size_t bytes, const Stream& str
     throw ValueError(fmt::format("an Allocation lies on a GPU, but its allocator is for {}",
                                  allocator->device().name()));
   }
-  void* const data = allocator->allocate(bytes, stream);
-  if (data == nullptr) {
-    throw OutOfMemoryError(
-        fmt::format("{}: the allocator gave null for {} bytes", allocator->device().name(), bytes));
-  }
-  return data;
+  return memory::unless_null(allocator->allocate(bytes, stream), bytes, allocator->device());
 }
 
 void cuda_free(void* data) noexcept {
-  attempt([&] { cuda_malloc_allocator(device_of(data))->deallocate(data, 0, {}); });
+  attempt([&] { memory::cuda_free(data, device_of(data)); });
 }
 
 }  // namespace tonnage::detail

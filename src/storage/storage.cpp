@@ -47,14 +47,21 @@ std::shared_ptr<StorageBody> view_body(const Storage& storage, const Span& span)
 }
 
 /// Lives for ever, so its handles count nothing.
-// NOLINTNEXTLINE(bugprone-exception-escape)
-std::shared_ptr<StorageBody> moved_from_body(DType dtype) noexcept {
-  // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new)
+std::shared_ptr<StorageBody> moved_from_body(DType dtype) {
   static const auto* const bodies = new auto(detail::dtype_column([](auto row) {
     const Storage empty(0, row.dtype, default_pool(Device::cpu()));
     return view_body(empty, Lease(empty).span());
   }));
   return {std::shared_ptr<void>(), (*bodies)[static_cast<std::size_t>(dtype)].get()};
+}
+
+/// If there is no memory for a process's first move, that is a copy.
+std::shared_ptr<StorageBody> move_body(std::shared_ptr<StorageBody>& body) noexcept {
+  try {
+    return std::exchange(body, moved_from_body(body->dtype));
+  } catch (const std::exception&) {
+    return body;
+  }
 }
 
 Span element(const Span& span, std::size_t index) {
@@ -69,11 +76,10 @@ Span element(const Span& span, std::size_t index) {
 
 Storage::Storage(std::shared_ptr<StorageBody> body) : body_(std::move(body)) {}
 
-Storage::Storage(Storage&& other) noexcept
-    : body_(std::exchange(other.body_, moved_from_body(other.dtype()))) {}
+Storage::Storage(Storage&& other) noexcept : body_(move_body(other.body_)) {}
 
 Storage& Storage::operator=(Storage&& other) noexcept {
-  body_ = std::exchange(other.body_, moved_from_body(other.dtype()));
+  body_ = move_body(other.body_);
   return *this;
 }
 

@@ -68,8 +68,7 @@ Route plan_across_link(const Request& request, const Endpoint& host, const Endpo
 
 Request describe(const Span& dst, const Span& src, bool has_stream) {
   if (dst.size() != src.size()) {
-    throw ValueError(fmt::format("can't copy {} elements into {}: the sizes must match", src.size(),
-                                 dst.size()));
+    detail::refuse_sizes(dst.size(), src.size());
   }
   const bool same_start = dst.writable_data() == src.data();
   Request request{{dst.dtype(), dst.device(), dst.is_contiguous()},

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <condition_variable>
-#include <map>
+#include <exception>
 #include <mutex>
 #include <thread>
 #include <tonnage/error.hpp>
@@ -11,6 +11,8 @@
 #include <vector>
 
 #include "core/cleanup.hpp"
+#include "core/sure_allocator.hpp"
+#include "cpu/pages.hpp"
 #include "memory/pinned_pages.hpp"
 
 namespace tonnage::transfer {
@@ -21,9 +23,9 @@ using detail::StreamRef;
 
 struct SlotState {
   std::byte* data = nullptr;
-  std::map<int, EventRef> events;   // By GPU.
-  std::optional<EventRef> pending;  // Follows the last work on `data`.
-  std::thread::id user;             // The last one.
+  detail::SureMap<int, EventRef> events;  // By GPU.
+  std::optional<EventRef> pending;        // Follows the last work on `data`.
+  std::thread::id user;                   // The last one.
 };
 
 namespace {
@@ -58,14 +60,14 @@ class Staging {
   StreamRef stream(const SlotState* slot, int device) {
     const std::size_t index = static_cast<std::size_t>(slot - slots_.data()) % streams_per_gpu;
     const std::lock_guard lock(mutex_);
-    std::vector<StreamRef>& streams = streams_[device];
+    detail::SureVector<StreamRef>& streams = streams_[device];
     while (streams.size() <= index) {
       streams.push_back(backend().create_stream(device, detail::Priority::high));
     }
     return streams[index];
   }
 
-  std::vector<StreamRef> streams(int device) {
+  detail::SureVector<StreamRef> streams(int device) {
     const std::lock_guard lock(mutex_);
     return streams_[device];
   }
@@ -101,7 +103,7 @@ class Staging {
   std::vector<SlotState*> free_;  // Longest free first.
   std::uint64_t tickets_ = 0;
   std::uint64_t served_ = 0;
-  std::map<int, std::vector<StreamRef>> streams_;
+  detail::SureMap<int, detail::SureVector<StreamRef>> streams_;
 };
 
 Staging& staging() {
@@ -125,6 +127,7 @@ Slot Slot::ready(SlotState* state, int device) {
     if (state->data == nullptr) {
       throw OutOfMemoryError("pinned: can't allocate a staging buffer: the system won't pin more");
     }
+    cpu::hide_from_children(state->data, slot_bytes);
   }
   if (!state->events.contains(device)) {
     state->events.emplace(device, backend().create_event(device));
@@ -166,8 +169,16 @@ void Slot::wait() {
 }
 
 void finish_staged_work(int device) {
+  std::exception_ptr error;
   for (const StreamRef stream : staging().streams(device)) {
-    backend().synchronize(stream);
+    try {
+      backend().synchronize(stream);
+    } catch (...) {  // The others' work may still write memory that the caller is about to free.
+      error = std::current_exception();
+    }
+  }
+  if (error) {
+    std::rethrow_exception(error);
   }
 }
 

@@ -4,7 +4,6 @@
 #include <sys/mman.h>
 
 #include <cstring>
-#include <optional>
 
 #include "contract/gpu.hpp"
 #include "core/overlap.hpp"
@@ -42,17 +41,17 @@ struct Gpus final : detail::Backend {
   int current_device() override { return current; }
 
   detail::GpuInfo info(int device) override {
-    const Lock lock(mutex);
+    const Lock lock = enter("info", Call::last_to_fail);
     return {"Simulated GPU", "none", memory.capacity, std::to_string(device)};
   }
 
   std::size_t free_bytes(int device) override {
-    const Lock lock(mutex);
+    const Lock lock = enter("free_bytes", Call::last_to_fail);
     return memory.capacity - std::min(memory.capacity, memory.used_bytes(device));
   }
 
   Device locate(const void* data, std::size_t bytes) override {
-    const Lock lock(mutex);
+    const Lock lock = enter("locate", Call::last_to_fail);
     return memory.locate(data, bytes);
   }
 
@@ -74,6 +73,7 @@ struct Gpus final : detail::Backend {
       timeline.finish_all(lock);
       memory.deallocate(data);
     }
+    maybe_fail("deallocate", Call::last_to_fail);
   }
 
   bool maps_pages(int /*device*/) override { return true; }
@@ -86,6 +86,7 @@ struct Gpus final : detail::Backend {
   void unreserve(void* data, std::size_t bytes, int /*device*/) override {
     const Lock lock(mutex);
     memory.unreserve(data, bytes);
+    maybe_fail("unreserve", Call::last_to_fail);
   }
 
   bool map(void* data, std::size_t bytes, int device) override {
@@ -108,6 +109,7 @@ struct Gpus final : detail::Backend {
   void unmap(void* data, std::size_t bytes, int /*device*/) override {
     const Lock lock(mutex);
     memory.unmap(data, bytes);
+    maybe_fail("unmap", Call::last_to_fail);
   }
 
   bool pin(void* data, std::size_t bytes, int /*device*/) override {
@@ -119,6 +121,7 @@ struct Gpus final : detail::Backend {
   void unpin(void* data, int /*device*/) override {
     const Lock lock(mutex);
     memory.unpin(data);
+    maybe_fail("unpin", Call::last_to_fail);
   }
 
   void load_kernels(int /*device*/) override { const Lock lock = enter("load_kernels"); }
@@ -131,20 +134,22 @@ struct Gpus final : detail::Backend {
   void destroy(StreamRef stream) override {
     const Lock lock(mutex);
     timeline.destroy(stream);
+    maybe_fail("destroy", Call::last_to_fail);
   }
 
   bool idle(StreamRef stream) override {
-    const Lock lock(mutex);
+    const Lock lock = enter("idle");
     return timeline.poll(timeline.tail(stream));
   }
 
   void synchronize(StreamRef stream) override {
     Lock lock(mutex);
     timeline.finish(timeline.tail(stream), lock);
+    maybe_fail("synchronize", Call::ordinary);
   }
 
   bool capturing(StreamRef stream) override {
-    const Lock lock(mutex);
+    const Lock lock = enter("capturing", Call::last_to_fail);
     return timeline.capturing(stream);
   }
 
@@ -165,6 +170,7 @@ struct Gpus final : detail::Backend {
     const Lock lock(mutex);
     EXPECT_EQ(events.erase(event.handle), 1);
     captured_events.erase(event.handle);
+    maybe_fail("destroy", Call::last_to_fail);
   }
 
   void record(EventRef event, StreamRef stream) override {
@@ -187,13 +193,14 @@ struct Gpus final : detail::Backend {
   }
 
   bool done(EventRef event) override {
-    const Lock lock(mutex);
+    const Lock lock = enter("done");
     return timeline.poll(events.at(event.handle));
   }
 
   void synchronize(EventRef event) override {
     Lock lock(mutex);
     timeline.finish(StepPointer(events.at(event.handle)), lock);
+    maybe_fail("synchronize", Call::ordinary);
   }
 
   void copy(const Span& dst, const Span& src, StreamRef stream) override {
@@ -265,23 +272,25 @@ struct Gpus final : detail::Backend {
         stream, [this, dst, src] { cpu::convert(memory.backing(dst), memory.backing(src)); });
   }
 
-  /// Begins a call that can be made to fail.
-  Lock enter(const char* call) {
-    Lock lock(mutex);
-    if (successes_left && (*successes_left)-- == 0) {
-      successes_left.reset();
-      throw DeviceError(fmt::format("simulated: {} failed", call));
+  void maybe_fail(const char* name, Call call) const {
+    if (fails != nullptr && fails(call)) {
+      throw DeviceError(fmt::format("simulated: {} failed", name));
     }
+  }
+
+  Lock enter(const char* name, Call call = Call::ordinary) {
+    Lock lock(mutex);
+    maybe_fail(name, call);
     return lock;
   }
 
-  std::mutex mutex;
+  Mutex mutex;
   Memory memory;
   Timeline timeline;
   std::map<void*, StepPointer> events;
   std::map<void*, std::weak_ptr<Recording>> captured_events;
   std::uintptr_t last_event = 0;
-  std::optional<std::size_t> successes_left;
+  bool (*fails)(Call) = nullptr;
   std::size_t link_bytes = 0;
   std::size_t launches = 0;
   std::size_t failed_checks = 0;
@@ -295,6 +304,9 @@ Gpus& gpus() {
 }  // namespace
 
 Held held() {
+  for (const Device device : {Device::cuda(0), Device::cuda(1), Device::pinned()}) {
+    default_pool(device)->trim();
+  }
   Lock lock(gpus().mutex);
   gpus().timeline.finish_all(lock);
   const Memory& memory = gpus().memory;
@@ -309,20 +321,12 @@ std::size_t set_capacity(std::size_t bytes) {
 
 void set_current_device(int device) { current = device; }
 
-Failure::Failure(std::size_t successes) {
+void fail_calls(bool (*fails)(Call)) {
   const Lock lock(gpus().mutex);
-  gpus().successes_left = successes;
+  gpus().fails = fails;
 }
 
-Failure::~Failure() {
-  const Lock lock(gpus().mutex);
-  gpus().successes_left.reset();
-}
-
-bool Failure::happened() const {
-  const Lock lock(gpus().mutex);
-  return !gpus().successes_left;
-}
+bool is_running() { return Mutex::is_held_here; }
 
 std::string profile(const std::function<void()>& work) {
   std::string ranges;

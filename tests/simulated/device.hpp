@@ -7,7 +7,7 @@
 
 namespace tonnage::simulated {
 
-/// What the library holds once all queued work has run.
+/// What the library holds once all queued work has run, and the default pools are trimmed.
 struct Held {
   std::size_t device_bytes;
   std::size_t pinned_bytes;
@@ -26,17 +26,16 @@ std::size_t set_capacity(std::size_t bytes);
 /// For the calling thread.
 void set_current_device(int device);
 
-/// While it lives, one backend call fails: the one after `successes` others. Calls that only
-/// release or wait are not counted, because CUDA fails them only once the GPU is lost.
-class Failure {
- public:
-  explicit Failure(std::size_t successes);
-  Failure(const Failure&) = delete;
-  Failure& operator=(const Failure&) = delete;
-  ~Failure();
+/// CUDA fails the calls that are `last_to_fail` only once the GPU is lost: those that release, and
+/// those that ask about the GPU, memory or a capture.
+enum class Call { ordinary, last_to_fail };
 
-  bool happened() const;
-};
+/// From now on a backend call fails if `fails` says so. It runs under the device's lock. A wait
+/// or a release fails only after it is done. Null ends the failures.
+void fail_calls(bool (*fails)(Call));
+
+/// Whether this thread is within the device, whose own needs are not the library's.
+bool is_running();
 
 /// The ranges that a profiler would show for `work` in this thread, such as "(copy 8)".
 std::string profile(const std::function<void()>& work);

@@ -12,7 +12,25 @@
 
 namespace tonnage::simulated {
 
-using Lock = std::unique_lock<std::mutex>;
+/// The device's one lock.
+class Mutex {
+ public:
+  void lock() {
+    mutex_.lock();
+    is_held_here = true;
+  }
+  void unlock() {
+    is_held_here = false;
+    mutex_.unlock();
+  }
+
+  static inline thread_local bool is_held_here = false;
+
+ private:
+  std::mutex mutex_;
+};
+
+using Lock = std::unique_lock<Mutex>;
 
 struct Step {
   std::function<void()> work;
@@ -73,7 +91,7 @@ class Timeline {
   std::vector<StepPointer> orphans_;  // The last steps of destroyed streams.
   std::uintptr_t last_handle_ = 16;
   std::size_t created_ = 0;
-  std::condition_variable released_;
+  std::condition_variable_any released_;
 };
 
 }  // namespace tonnage::simulated

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <gtest/gtest.h>
+#include <sys/single_threaded.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -12,7 +13,9 @@ namespace tonnage::test {
 /// Runs `checks` in a child made by a plain fork, and says whether they all passed.
 inline testing::AssertionResult passes_in_a_fork(const std::function<void()>& checks) {
 #ifdef __SANITIZE_ADDRESS__
-  usleep(200'000);  // Its allocator isn't safe across a fork, and threads that are starting use it.
+  if (__libc_single_threaded == 0) {
+    usleep(200'000);  // Its allocator isn't safe across a fork, and starting threads use it.
+  }
 #endif
   std::fflush(nullptr);
   const pid_t child = fork();

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <fmt/format.h>
+
+#include <tonnage/device.hpp>
+#include <tonnage/error.hpp>
+
+#include "core/text.hpp"
+
+namespace tonnage::memory {
+
+/// A caller's allocator may give null where ours would throw OutOfMemoryError. This throws it.
+inline void* unless_null(void* data, std::size_t bytes, Device device) {
+  if (data == nullptr) {
+    throw OutOfMemoryError(fmt::format("{}: can't allocate {}: the allocator gave null",
+                                       device.name(), detail::format_bytes(bytes)));
+  }
+  return data;
+}
+
+}  // namespace tonnage::memory
