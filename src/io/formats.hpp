@@ -8,13 +8,14 @@
 #include <tonnage/array.hpp>
 #include <tonnage/error.hpp>
 
+#include "core/strided.hpp"
 #include "cpu/file.hpp"
 
 namespace tonnage::io {
 
 /// The limit of safetensors, which serves for an index too.
 inline constexpr std::size_t max_header_bytes = 100'000'000;
-inline constexpr std::size_t max_axes = 64;
+using detail::max_axes;
 
 /// Enough of a file to tell its format by.
 std::string first_bytes(const cpu::File& file);

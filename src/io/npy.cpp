@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 #include "core/dtype_traits.hpp"
@@ -24,10 +25,21 @@ std::string code_of(DType dtype) {
   return lacking ? "" : fmt::format("{}{}", name(dtype).front(), element_size(dtype));
 }
 
+/// "f4" for "f". C's `long` is left out, because its size depends on where the file was written.
+std::string_view spelled_out(std::string_view code) {
+  constexpr std::string_view letters = "?bBhHiIqQefdFD";
+  constexpr std::array<std::string_view, letters.size()> codes{
+      "b1", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8", "c8", "c16"};
+  const std::size_t at = code.size() == 1 ? letters.find(code) : std::string_view::npos;
+  return at < codes.size() ? codes.at(at) : code;
+}
+
+/// The format allows whatever `numpy.dtype` takes: "<f4", but also "<f" and "float32".
 DType dtype_of_descr(std::string_view descr) {
-  const std::string_view code = descr.substr(descr.find_first_of("<>|=") == 0 ? 1 : 0);
+  const std::string_view code = spelled_out(descr.substr(descr.find_first_of("<>|=") == 0 ? 1 : 0));
   for (const DType dtype : all_dtypes) {
-    if (!code.empty() && code == code_of(dtype)) {
+    if (const std::string known = code_of(dtype);
+        !known.empty() && (code == known || descr == name(dtype))) {
       return dtype;
     }
   }

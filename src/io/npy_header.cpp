@@ -2,9 +2,9 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <charconv>
 #include <set>
-#include <utility>
 
 #include "core/text.hpp"
 #include "io/formats.hpp"
@@ -44,11 +44,16 @@ class Tokens {
   }
 
   std::string_view string() {
+    take("u");  // As Python 2 may have written it.
     const bool single = take("'");
     require(single || take("\""), "a string");
     const std::size_t end = rest_.find(single ? '\'' : '"');
     require(end != std::string_view::npos, "a closing quote");
-    return std::exchange(rest_, rest_.substr(end + 1)).substr(0, end);
+    const std::string_view text = rest_.substr(0, end);
+    require(std::all_of(text.begin(), text.end(), [](unsigned char c) { return c < 0x80; }),
+            "the start of ASCII text");
+    rest_.remove_prefix(end + 1);
+    return text;
   }
 
   bool boolean() {
@@ -65,6 +70,8 @@ class Tokens {
       throw FormatError("the shape overflows the limit of 2^63 - 1 bytes");
     }
     require(error == std::errc{}, "a length of 0 or more");
+    // Python 2 would read it as octal.
+    require(value == 0 || !rest_.starts_with('0'), "a length with no leading 0");
     rest_.remove_prefix(end - rest_.data());
     take("L");  // As Python 2 wrote it.
     return value;

@@ -1,14 +1,13 @@
 // The syntax of a .npy header: a Python dict literal in, three fields out.
 #pragma once
 
-#include <string>
 #include <string_view>
 #include <tonnage/array.hpp>
 
 namespace tonnage::io {
 
 struct NpyHeader {
-  std::string descr;
+  std::string_view descr;  // Part of the text that was parsed.
   bool fortran_order = false;
   Shape shape;
 };

@@ -8,7 +8,6 @@
 #include <climits>
 #include <unordered_set>
 
-#include "core/cleanup.hpp"
 #include "core/text.hpp"
 #include "io/formats.hpp"
 #include "io/json.hpp"
@@ -42,6 +41,10 @@ class IndexReader final : public JsonReader {
   }
 
   bool key(std::string& text) override {
+    // Other readers would keep the last alone.
+    if (depth() == 1 && text == "weight_map" && has_map_) {
+      throw FormatError("the index has \"weight_map\" twice");
+    }
     (depth() == 1 ? section_ : key_) = std::move(text);
     return true;
   }
@@ -126,17 +129,6 @@ ShardIndex read_index(const cpu::File& file) {
     reader.read(std::move(text));
     return reader.take();
   });
-}
-
-std::vector<std::string> shards_listed_in(const std::filesystem::path& index) {
-  std::vector<std::string> entries;
-  detail::attempt([&] {
-    const ShardIndex contents = read_index(cpu::File(index));
-    for (const auto& [shard, tensors] : contents.shards) {
-      entries.push_back(shard);
-    }
-  });
-  return entries;
 }
 
 std::string index_text(const Shards& shards, std::size_t total_bytes) {

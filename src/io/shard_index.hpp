@@ -29,9 +29,6 @@ struct ShardIndex {
 /// Throws a FormatError that names the file.
 ShardIndex read_index(const cpu::File& file);
 
-/// In order. An index that is missing or damaged lists none.
-std::vector<std::string> shards_listed_in(const std::filesystem::path& index);
-
 /// Throws ValueError if it is too long.
 std::string index_text(const Shards& shards, std::size_t total_bytes);
 

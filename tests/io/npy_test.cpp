@@ -71,6 +71,8 @@ TEST_F(Npy, TakesEachVersionAndOtherWritersSpellings) {
   for (const int version : {1, 2, 3}) {
     for (const char* text :
          {R"({"shape":(1L,2L),"fortran_order":True,"descr":"u1"})",
+          "{u'descr': u'B', u'fortran_order': False, u'shape': (1, 2)}",
+          "{'descr': 'uint8', 'fortran_order': False, 'shape': (1, 2)}",
           " { 'descr' : '=u1' ,\r\n'fortran_order':False, 'shape': ( 1 , 2 , ) , } "}) {
       const Array array = loaded(npy_with_header(text, "ab and more", version));
       EXPECT_THAT(array.shape(), ElementsAre(1, 2));
@@ -133,6 +135,9 @@ TEST_F(Npy, WhatItCannotHoldOrReadIsRefusedWithItsCause) {
            {header("<f8", {1UL << 32, 1UL << 32}), "overflows"},
            {"{'shape': (99999999999999999999,)}", "overflows"},
            {"{'shape': (-1,)}", "a length of 0 or more"},
+           {"{'shape': (010,)}", "no leading 0"},
+           {header("\xFF", {1}), "ASCII"},
+           {header("<l", {1}), "is not one of"},
            {header("|u1", Shape(65, 1)), "more than 64 axes"},
            {"{'shape': (), 'shape': ()}", "twice"},
            {"{'shape': (), 'descr': '|u1'}", "no \"fortran_order\""},

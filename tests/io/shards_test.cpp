@@ -83,6 +83,7 @@ TEST_F(Shards, ABadIndexIsRefusedWithItsCause) {
            {R"({"weight_map":{"a":"1\u0000"}})", "not a file's name"},
            {R"({"weight_map":{"a":["1"]}})", "not a string"},
            {R"({"weight_map":{"a":"1","a":"2"}})", "\"a\" twice"},
+           {R"({"weight_map":{"a":"1"},"weight_map":{}})", "\"weight_map\" twice"},
            {R"({"weight_map":{"b\n":"1"}})",
             R"("b\x0a" is listed in the shard "1", which lacks it)"},
            {R"({"weight_map":{"a":"1","b":"2"}})", "\"a\" is in both"},
