@@ -23,6 +23,7 @@ nanobind_add_module(
   src/module.cpp
   src/objects.cpp
   src/shared_methods.cpp
+  src/sharing.cpp
   src/sources.cpp
   src/storage.cpp
   src/streams.cpp

@@ -5,6 +5,9 @@
 
 namespace tonnage::python {
 
+/// A tuple that only the package's own Python code takes apart.
+using Parts = nb::typed<nb::tuple, nb::any, nb::ellipsis>;
+
 void bind_streams(nb::module_& module);
 void bind_sources(nb::class_<StorageObject>& type);
 void bind_typed_sources(nb::handle type, DType dtype, bool on_gpu);
@@ -15,6 +18,7 @@ void bind_shared_methods(nb::class_<StorageObject>& storage, nb::class_<ArrayObj
 void bind_copies(nb::module_& module);
 void bind_files(nb::module_& module);
 void bind_memory(nb::module_& module);
+void bind_sharing(nb::module_& module);
 void bind_c_interface(nb::module_& module);
 
 /// A change of a storage's size or memory, whose refusal Python calls a BufferError.

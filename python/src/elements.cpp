@@ -40,7 +40,8 @@ detail::Axes axes_of(const Description& array) {
           "this array's elements are " + std::to_string(stride) +
           " bytes apart, which is no multiple of their size; make it contiguous first");
     }
-    axes.push_back({static_cast<std::size_t>(size), stride / unit});
+    axes.push_back(
+        {static_cast<std::size_t>(size), (size == 1 ? std::abs(stride) : stride) / unit});
   }
   return array.strides == nullptr || detail::is_row_major(axes) ? detail::row_major(axes) : axes;
 }
@@ -147,12 +148,15 @@ Device device_of_tensor(const dlpack::Tensor& tensor) {
 }
 
 template <class Managed>
-Elements from_capsule(nb::handle capsule) {
+Elements from_capsule(nb::handle capsule, Access access) {
   auto* const managed = static_cast<Managed*>(PyCapsule_GetPointer(capsule.ptr(), Managed::name));
   bool is_read_only = false;
   if constexpr (std::is_same_v<Managed, dlpack::Managed>) {
     if (managed->major != 1) {
       throw nb::buffer_error("this array speaks a later DLPack than version 1");
+    }
+    if (access == Access::write && (managed->flags & dlpack::is_copied) != 0) {
+      throw nb::buffer_error("this array exports a copy of itself, so a write to it would be lost");
     }
     is_read_only = (managed->flags & dlpack::read_only) != 0;
   }
@@ -208,10 +212,10 @@ Elements from_peer(nb::handle object, Access access) {
   const nb::object stream = parts[2];
   Elements elements = [&] {
     if (PyCapsule_IsValid(memory.ptr(), dlpack::Managed::name) != 0) {
-      return from_capsule<dlpack::Managed>(memory);
+      return from_capsule<dlpack::Managed>(memory, access);
     }
     if (PyCapsule_IsValid(memory.ptr(), dlpack::OldManaged::name) != 0) {
-      return from_capsule<dlpack::OldManaged>(memory);
+      return from_capsule<dlpack::OldManaged>(memory, access);
     }
     if (PyCapsule_CheckExact(memory.ptr())) {
       throw ValueError("this capsule holds no DLPack tensor, or has been used already");

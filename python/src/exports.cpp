@@ -109,12 +109,20 @@ Device asked_device(nb::handle dl_device, Device own) {
   switch (to_size(dl_device[0], "a DLPack device's type")) {
     case dlpack::cpu:
       return own.is_cuda() ? Device::cpu() : own;
-    case dlpack::cuda_host:
-      return Device::pinned();
     case dlpack::cuda:
       return to_device(dl_device[1]);
     default:
-      throw nb::buffer_error("Tonnage exports only to the host and to CUDA GPUs");
+      throw nb::buffer_error(
+          "Tonnage exports only to the host and to CUDA GPUs, device types 1 and 2");
+  }
+}
+
+/// DLPack wants a BufferError for a device that can't be reached.
+void require_reachable(Device device) {
+  try {
+    unlocked([&] { detail::resolve(device); });
+  } catch (const DeviceError& error) {
+    throw nb::buffer_error(error.what());
   }
 }
 
@@ -127,7 +135,7 @@ nb::object to_capsule(const Elements& elements, Managed managed) {
   auto whole = std::make_unique<Whole>(Export(elements, 1), managed);
   Export& kept = whole->kept;
   const auto [type, index] = dlpack_place(kept.view.device());
-  whole->managed.tensor = {kept.view.data(),
+  whole->managed.tensor = {kept.view.empty() ? nullptr : kept.view.data(),
                            type,
                            index,
                            static_cast<std::int32_t>(kept.shape.size()),
@@ -183,6 +191,7 @@ nb::object export_dlpack(nb::handle self, nb::handle stream, nb::handle max_vers
             .c_str());
   }
   if (copies) {
+    require_reachable(device);
     const detail::Axes axes = elements.layout.axes;
     elements = elements_of(converted(elements, device, elements.dtype(), Order::kept, {}));
     elements.layout.axes = axes;

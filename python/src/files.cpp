@@ -63,7 +63,7 @@ Options options_of(const nb::kwargs& given, const Stream& stream) {
       options.metadata[from_text(key, "a key of metadata")] =
           from_text(value, "a value of metadata");
     }
-    options.any_name = given.contains("any_name");
+    options.any_name = nb::cast<bool>(given["any_name"]);
     if (!given["shard_bytes"].is_none()) {
       options.shard_bytes = to_size(given["shard_bytes"], "shard_bytes");
     }

@@ -1,9 +1,8 @@
-// The pools, and shared memory.
+// The pools.
 #include <tonnage/pool.hpp>
 
 #include "arguments.hpp"
 #include "bindings.hpp"
-#include "storage/sharing.hpp"
 
 namespace tonnage::python {
 namespace {
@@ -13,8 +12,6 @@ auto with_pool(nb::handle device, const Work& work) {
   const Device chosen = to_device(device);
   return unlocked([&] { return work(*default_pool(chosen)); });
 }
-
-using Parts = nb::typed<nb::tuple, nb::any, nb::ellipsis>;
 
 }  // namespace
 
@@ -41,20 +38,6 @@ A limit below what it holds only stops it from taking more: `trim` gives memory 
   module.def(
       "trim", [](nb::handle device) { with_pool(device, [](Pool& pool) { pool.trim(); }); },
       "device"_a, "Gives a pool's unused memory back to the system. It may wait for queued work.");
-
-  module.def("_shared_range", [](const StorageObject& storage) {
-    const detail::SharedRange range = unlocked([&] { return detail::shared_range(storage.get()); });
-    return Parts(nb::make_tuple(range.descriptor, range.name, to_text(range.gpu),
-                                range.mapped_offset, range.mapped_bytes, range.offset));
-  });
-  module.def("_open_shared", [](int descriptor, std::uint64_t name, nb::handle gpu,
-                                std::uint64_t mapped_offset, std::size_t mapped_bytes,
-                                std::size_t offset, std::size_t size, nb::handle dtype) {
-    const detail::SharedRange range{descriptor,    name,         from_text(gpu, "a GPU's UUID"),
-                                    mapped_offset, mapped_bytes, offset};
-    const DType chosen = to_dtype(dtype);
-    return wrap(unlocked([&] { return detail::open_shared(range, size, chosen); }));
-  });
 }
 
 }  // namespace tonnage::python

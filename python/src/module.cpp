@@ -30,5 +30,6 @@ It is row-major, unless `strides`, in bytes, put its axes in another dense order
   bind_copies(module);
   bind_files(module);
   bind_memory(module);
+  bind_sharing(module);
   bind_c_interface(module);
 }

@@ -197,6 +197,7 @@ class Checkpoint:
             stream=None,
             progress=progress,
             on_overflow=on_overflow,
+            any_name=False,
         )
 
 
@@ -274,6 +275,7 @@ def save(
         dtype=dtype,
         keep=keep,
         shard_bytes=shard_bytes,
+        any_name=False,
         stream=stream,
         progress=progress,
         on_overflow=on_overflow,

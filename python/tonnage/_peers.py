@@ -180,10 +180,11 @@ def _describe_cuda_interface(interface: dict[str, Any]) -> Described:
     return pointer, dtype, interface.get("stream")
 
 
-def _describe_dlpack(x: Any) -> Described:
+def _describe_dlpack(x: Any, is_written: bool) -> Described:
     stream = _LEGACY_STREAM if x.__dlpack_device__()[0] in _ON_A_GPU else None
+    copy = {"copy": False} if is_written else {}
     try:
-        return x.__dlpack__(stream=stream, max_version=(1, 1)), None, stream
+        return x.__dlpack__(stream=stream, max_version=(1, 1), **copy), None, stream
     except TypeError:  # It speaks only the old protocol.
         return x.__dlpack__(stream=stream), None, stream
 
@@ -199,7 +200,7 @@ def describe_array(x: Any, is_written: bool, is_shared: bool) -> Described:
     if is_written and _is(x, "jax", "Array"):
         raise ValueError("JAX's arrays are read-only; make a new one from tonnage.to(...)")
     if hasattr(x, "__dlpack__"):
-        return _describe_dlpack(x)
+        return _describe_dlpack(x, is_written)
     if (interface := getattr(x, "__cuda_array_interface__", None)) is not None:
         return _describe_cuda_interface(interface)
     if type(x).__name__ == "PyCapsule":

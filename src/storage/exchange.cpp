@@ -26,9 +26,12 @@ Storage hold(const Span& memory, std::shared_ptr<const void> owner, const Stream
 
 void keep_until_done(std::shared_ptr<const void> owner, const Stream& stream) {
   // If this fails, losing the memory is safer than freeing it.
-  auto* const kept = new auto(std::move(owner));
-  memory::release_after({capturing(stream) ? Fence::of_graph(stream) : Fence(stream)},
-                        [kept] { delete kept; });
+  using Owner = std::shared_ptr<const void>;
+  Owner* const kept = std::construct_at(SureAllocator<Owner>().allocate(1), std::move(owner));
+  memory::release_after({capturing(stream) ? Fence::of_graph(stream) : Fence(stream)}, [kept] {
+    std::destroy_at(kept);
+    SureAllocator<Owner>().deallocate(kept, 1);
+  });
 }
 
 void release_finished() { memory::release_all_finished(); }

@@ -84,11 +84,12 @@ Storage Storage::map_file(const std::filesystem::path& path, DType dtype,
   if (options.device != Device::cpu()) {
     return load_range(path, range, options);
   }
-  const auto mapping = std::make_shared<const cpu::Mapping>(path, range, options.shared);
+  const auto mapping = std::make_shared<cpu::Mapping>(path, range, options.shared);
   const auto shared = options.shared ? memory::shared_file(mapping) : nullptr;
   Storage storage = adopt(mapping->span(), [mapping, shared](void*) {});
   storage.body_->fixed_as = "a mapped file";
   storage.body_->shared = shared.get();
+  mapping->keep_file();
   return storage;
 }
 

@@ -88,6 +88,14 @@ TEST_F(LoadOnTheGpu, AColdFileGivesTheSameWithDirectIo) {
   }
 }
 
+TEST_F(LoadOnTheGpu, SwapsTheBytesOfABigEndianArray) {
+  const TemporaryFolder folder;
+  const auto path = folder.write(
+      "x.npy",
+      npy_with_header("{'descr':'>i2','fortran_order':False,'shape':(2,)}", "\1\2\xFF\xFE"));
+  EXPECT_THAT(values_of<int>(load(path, {.device = gpu}).at("x")), testing::ElementsAre(258, -2));
+}
+
 TEST_F(LoadOnTheGpu, TransposesAFortranArray) {
   constexpr std::size_t rows = 601;
   constexpr std::size_t columns = 1100;

@@ -103,6 +103,7 @@ TEST_F(HugeOnTheGpu, FillsAndConvertsMoreThanTwoToThe32Elements) {
   constexpr std::size_t size = (std::size_t{1} << 32) + 1;
   const Storage bytes(size, DType::uint8, gpu);
   bytes.fill(3);
+  EXPECT_EQ(cast<int>(bytes.get(size - 1)), 3);
   bytes.set(size - 1, 5);
   const Storage floats = bytes.to(DType::float8_e4m3fn);
   EXPECT_TRUE(holds_only(floats.view(0, size - 1), 3));

@@ -20,7 +20,7 @@ TEST(Oracle, AgreesWithEveryListedCase) {
       EXPECT_TRUE(cases.match(actual));
     }
   }
-  EXPECT_EQ(count, 12'085);
+  EXPECT_EQ(count, 12'091);
 }
 
 TEST(EveryPairOfScalars, ConvertsByTheRules) {

@@ -100,10 +100,11 @@ TEST(HugeOnTheHost, FillsAndConvertsMoreThanTwoToThe32Elements) {
   constexpr std::size_t size = (std::size_t{1} << 32) + 1;
   const Storage bytes(size, DType::uint8);
   bytes.fill(3);
-  bytes.set(size - 1, 0);
+  EXPECT_EQ(cast<int>(bytes.get(size - 1)), 3);
+  bytes.set(0, 0);  // Where an index of 32 bits would look for the last.
   const Storage flags = bytes.to(DType::bool_);
-  EXPECT_TRUE(holds_only(flags.view(0, size - 1), true));
-  EXPECT_FALSE(cast<bool>(flags.get(size - 1)));
+  EXPECT_FALSE(cast<bool>(flags.get(0)));
+  EXPECT_TRUE(holds_only(flags.view(1, size - 1), true));
 }
 
 }  // namespace

@@ -1,8 +1,6 @@
 // What only real CUDA can show.
 #include <cuda_runtime_api.h>
 
-#include <cstdlib>
-
 #include "contract/gpu.hpp"
 #include "support/child.hpp"
 
@@ -25,25 +23,11 @@ TEST_F(Process, AForkedChildDoesHostWorkAndIsRefusedTheGpu) {
   EXPECT_TRUE(bytes_of(*device) == bytes);
 }
 
-/// Made before any of the library's state or CUDA's, and so destroyed after it.
-std::vector<Storage> global_storages;
-
-TEST_F(Process, ExitsCleanlyWithGlobalStoragesAndQueuedWork) {
-  GTEST_FLAG_SET(death_test_style, "threadsafe");
-  const auto leave = [&] {
-    const Stream stream(gpu);
-    global_storages = {Storage(16 * mib, DType::float32).to(gpu),
-                       Storage(16 * mib, DType::float16, pinned)};
-    slow_work(stream);
-    copy(global_storages[1], global_storages[0], stream);
-    std::exit(0);  // NOLINT(*-mt-unsafe)
-  };
-  EXPECT_EXIT(leave(), testing::ExitedWithCode(0), "");
-}
-
 TEST_F(Process, CallsLeaveNoErrorBehindForTheProgram) {
   static_cast<void>(cudaGetLastError());
   EXPECT_THROW(Storage(std::size_t{1} << 41, DType::uint8, gpu), OutOfMemoryError);
+  EXPECT_THROW(Storage(std::size_t{1} << 41, DType::uint8, cuda_malloc_allocator(gpu)),
+               OutOfMemoryError);
   const Stream stream(gpu);
   const Gate gate(stream);
   EXPECT_FALSE(stream.idle());

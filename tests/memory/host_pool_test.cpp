@@ -36,6 +36,13 @@ TEST(HostPool, GivesBackWhatIsBeyondItsCap) {
   EXPECT_EQ(resident_bytes(data, 64 * mib), 0);
 }
 
+TEST(HostPool, SmallBlocksDontKeepAHugeOneFromComingBack) {
+  const auto pool = Pool::create(Device::cpu(), {.limit = 120 * mib});
+  Storage(100 * mib, DType::uint8, pool).set(0, 1);
+  const std::array small{Storage(1000, DType::uint8, pool), Storage(5 * mib, DType::uint8, pool)};
+  EXPECT_NO_THROW(Storage(100 * mib, DType::uint8, pool));
+}
+
 /// Returns the peak of live bytes.
 std::size_t churn(Pool& pool, std::uint64_t seed) {
   std::mt19937_64 random(seed);

@@ -94,8 +94,45 @@ def test_dlpack_copies_only_when_it_must_or_is_told(device):
     assert (on_host.tolist(), on_host.ctypes.data == s.data_ptr()) == ([1, 2], not s.is_cuda)
     with pytest.raises(BufferError, match="without a copy"):
         s.__dlpack__(dl_device=(1, 0) if s.is_cuda else (2, 0), copy=False)
-    with pytest.raises(BufferError, match="only to the host and to CUDA"):
-        s.__dlpack__(dl_device=(4, 0))
+    for other in 3, 4:
+        with pytest.raises(BufferError, match="only to the host and to CUDA"):
+            s.__dlpack__(dl_device=(other, 0))
+    with pytest.raises(BufferError, match="cuda"):
+        s.__dlpack__(dl_device=(2, 99))
+
+
+def test_a_write_to_an_array_that_exports_only_copies_is_refused():
+    class Copying(OldProtocol):
+        def __dlpack__(self, **options):
+            return self.x.__dlpack__(**options | {"copy": True})
+
+    class CopyingUnlessTold(OldProtocol):
+        def __dlpack__(self, copy=True, **options):
+            return self.x.__dlpack__(copy=copy, **options)
+
+    x = np.zeros(2)
+    with pytest.raises(BufferError, match="would be lost"):
+        tn.copy(Copying(x), np.ones(2))
+    tn.copy(CopyingUnlessTold(x), np.ones(2))
+    assert tn.to(Copying(x), dtype="int8").tolist() == [1, 1]
+
+
+def test_a_reversed_axis_of_one_element_has_one_stride_in_every_protocol():
+    a = tn.from_dlpack(np.ones((1, 2, 3)).transpose(0, 2, 1)[::-1])
+    assert a.strides == memoryview(a).strides
+
+
+@pytest.mark.gpu
+def test_an_export_orders_the_consumers_stream_behind_the_producers():
+    producer, consumer = tn.Stream(), tn.Stream()
+    s = tn.Storage(1 << 24, "uint8", "cuda", stream=producer).fill_(0)
+    got = tn.Storage(len(s), "uint8", "cuda", stream=consumer)
+    unknown = tn.from_dlpack(s.__dlpack__(stream=-1))  # It remembers neither stream.
+    s.fill_(7, stream=producer)
+    s.__dlpack__(stream=consumer.handle)
+    got.copy_(unknown, stream=consumer)
+    consumer.synchronize()
+    assert set(got[-4096:].tobytes()) == {7}
 
 
 def test_a_capsule_is_used_once():

@@ -32,11 +32,11 @@ void append_parsed(Bytes& bytes, const std::string& text, DType dtype) {
 
 using CasesByPair = std::map<std::pair<DType, DType>, Cases>;
 
-CasesByPair read_listed_cases() {
-  std::ifstream file(TONNAGE_TEST_DATA "/cast-vectors.csv");
+/// Adds to `listed`.
+CasesByPair read_cases(const char* path, CasesByPair listed = {}) {
+  std::ifstream file(path);
   std::string line;
-  std::getline(file, line);
-  CasesByPair listed;
+  EXPECT_TRUE(std::getline(file, line)) << path;
   while (std::getline(file, line)) {
     std::replace(line.begin(), line.end(), ',', ' ');
     std::array<std::string, 4> fields;
@@ -143,7 +143,9 @@ testing::AssertionResult Cases::match(std::span<const std::byte> actual) const {
 }
 
 Cases listed_cases(DType to, DType from) {
-  static const CasesByPair listed = read_listed_cases();
+  // The second file has inputs that other libraries are known to have converted wrongly.
+  static const CasesByPair listed = read_cases(TONNAGE_TEST_DATA "/reported-casts.csv",
+                                               read_cases(TONNAGE_TEST_DATA "/cast-vectors.csv"));
   return to == from ? Cases{to, from} : listed.at({to, from});
 }
 
