@@ -13,7 +13,7 @@ PYTHON_ENV := build/python-env
 PYTHON := $(CURDIR)/$(PYTHON_ENV)/bin/python
 PYTHON_FLAGS := -DTONNAGE_BUILD_PYTHON=$(if $(PYTHON),ON -DPython_EXECUTABLE=$(PYTHON),OFF)
 
-.PHONY: all deps library-deps configure configure-python demo test lint format stub
+.PHONY: all deps library-deps configure configure-python demo test bench lint format stub
 
 all: configure
 	cmake --build $(BUILD)
@@ -43,6 +43,10 @@ test: configure-python
 	cmake --build $(BUILD)
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel $(shell nproc) $(CTEST_FLAGS)
 	$(if $(PYTHON),PYTHONPATH=$(BUILD)/python TONNAGE_NUM_THREADS=4 $(PYTHON) -m pytest -q -p no:cacheprovider)
+
+bench: configure-python
+	cmake --build $(BUILD) --target benchmarks tonnage_python
+	PYTHONPATH=$(BUILD)/python $(PYTHON) benchmarks/bench.py $(BUILD)/bin $(BUILD)/bench $(BENCH_FLAGS)
 
 stub: configure-python
 	cmake --build $(BUILD) --target tonnage_python

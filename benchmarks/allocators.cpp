@@ -1,4 +1,4 @@
-// Times one allocator on GPU 0, in a process of its own. compare_allocators.py runs it for each.
+// Times one allocator on GPU 0, in a process of its own.
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
 #include <fmt/format.h>
@@ -15,14 +15,14 @@
 
 #include "core/sizes.hpp"
 #include "cuda/driver.hpp"
+#include "figure.hpp"
 #include "replay/trace.hpp"
 #include "rivals/rival.hpp"
 #include "stopwatch.hpp"
 
-namespace tonnage {
+namespace tonnage::cli {
 namespace {
 
-using cli::Stopwatch;
 using detail::mib;
 
 /// A stream, with its handle at hand so that no rival pays to look it up.
@@ -36,6 +36,7 @@ struct Subject {
   std::function<void(void*, std::size_t, const Lane&)> deallocate;
   std::function<std::size_t()> reserved_bytes;
   std::shared_ptr<Pool> pool{};  // If it is ours.
+  std::string name{};
 };
 
 Subject ours() {
@@ -91,16 +92,11 @@ Lane make_lane(bool with_handle) {
   return {stream, with_handle ? stream.handle() : nullptr};
 }
 
-void print_spread(const std::string& label, std::vector<double> values, std::string_view unit) {
-  std::sort(values.begin(), values.end());
-  fmt::print("  {:52} {:8.1f} {} ({:.1f} to {:.1f})\n", label, values[values.size() / 2], unit,
-             values.front(), values.back());
-}
-
 using Pairs = std::function<void(const Lane&, std::size_t)>;
 
 /// The time that each thread, on a stream of its own, takes to allocate and free one block.
-void time_pairs(const std::string& label, bool with_handle, const Pairs& pairs) {
+void time_pairs(std::string_view blocks, std::string_view by, bool with_handle,
+                const Pairs& pairs) {
   for (const std::size_t threads : {1, 4, 16}) {
     const std::size_t count = 40'000 / threads;
     constexpr int runs = 7;
@@ -120,7 +116,9 @@ void time_pairs(const std::string& label, bool with_handle, const Pairs& pairs) 
       });
     }
     workers.clear();
-    print_spread(fmt::format("{}, {} threads", label, threads), times, "ns");
+    print_figure(
+        fmt::format("Allocate and free {}, {} thread{}", blocks, threads, threads == 1 ? "" : "s"),
+        by, Spread::of(times), "ns");
   }
 }
 
@@ -145,11 +143,11 @@ void time_allocation(const Subject& subject) {
       data = index < count ? subject.allocate(bytes, lane) : nullptr;
     }
   };
-  time_pairs("1 MiB", !subject.pool, same);
-  time_pairs("16 live of 256 B to 16 MiB", !subject.pool, mixed);
+  time_pairs("1 MiB", subject.name, !subject.pool, same);
+  time_pairs("256 B to 16 MiB, 16 live", subject.name, !subject.pool, mixed);
   if (subject.pool) {
-    time_pairs("1 MiB, a caller's stream", true, same);
-    time_pairs("1 MiB, as a Storage", false, [](const Lane& lane, std::size_t count) {
+    time_pairs("1 MiB", "Tonnage, a caller's stream", true, same);
+    time_pairs("1 MiB", "Tonnage, as a Storage", false, [](const Lane& lane, std::size_t count) {
       while (count-- != 0) {
         const Storage storage(mib, DType::uint8, Device::cuda(0), lane.stream);
       }
@@ -158,7 +156,7 @@ void time_allocation(const Subject& subject) {
 }
 
 /// Returns the peaks of live and of reserved bytes, and frees what the trace leaves.
-std::pair<double, double> replay(const cli::Trace& trace, const Subject& subject, const Lane& lane,
+std::pair<double, double> replay(const Trace& trace, const Subject& subject, const Lane& lane,
                                  bool watches) {
   std::vector<std::pair<void*, std::size_t>> blocks(trace.blocks);
   std::size_t live = 0;
@@ -183,26 +181,24 @@ std::pair<double, double> replay(const cli::Trace& trace, const Subject& subject
 }
 
 void measure_trace(const Subject& subject, const std::filesystem::path& path) {
-  const cli::Trace trace = cli::read_trace(path);
+  const Trace trace = read_trace(path);
   const Lane lane = make_lane(!subject.pool);
   const auto [live, reserved] = replay(trace, subject, lane, true);
-  const PoolUsage before = subject.pool ? subject.pool->usage() : PoolUsage{};
+  const auto print = [&](std::string_view what, const std::string& by, double value,
+                         std::string_view unit) {
+    print_figure(fmt::format("{}: {}", path.stem().string(), what), by, Spread::of({value}), unit);
+  };
+  print("peak reserved", subject.name, reserved / live, "of live");
   const Stopwatch stopwatch;
   replay(trace, subject, lane, false);
-  const double pair_ns = 1e9 * stopwatch.seconds() / static_cast<double>(trace.blocks);
-  fmt::print("  {:20} reserved/live {:.4f}; again at {:.0f} ns a block", path.stem().string(),
-             reserved / live, pair_ns);
+  print("a block, in a second replay", subject.name,
+        1e9 * stopwatch.seconds() / static_cast<double>(trace.blocks), "ns");
   if (subject.pool) {
-    const PoolUsage after = subject.pool->usage();
-    fmt::print(", with {} maps and {} unmaps", after.maps - before.maps,
-               after.unmaps - before.unmaps);
     subject.pool->trim();
     subject.pool->set_limit(static_cast<std::size_t>(1.02 * live));
-    const Stopwatch limited;
-    const double ratio = replay(trace, subject, lane, true).second / live;
-    fmt::print("; under a limit of 1.02: {:.4f} in {:.2f} s", ratio, limited.seconds());
+    print("peak reserved", "Tonnage, under a limit",
+          replay(trace, subject, lane, true).second / live, "of live");
   }
-  fmt::print("\n");
 }
 
 void time_growth() {
@@ -225,36 +221,31 @@ void time_growth() {
     }
     reserved = pool->usage().peak_reserved_bytes;
   }
-  print_spread(
-      fmt::format("grow to 8 GiB, reserving {:.2f} GiB", static_cast<double>(reserved) / 0x1p30),
-      times, "ms");
+  print_figure("Grow to 8 GiB", "Tonnage", Spread::of(times), "ms");
+  print_figure("Grow to 8 GiB: peak reserved", "Tonnage",
+               Spread::of({static_cast<double>(reserved) / 0x1p30}), "GiB");
+}
+
+void run(const Arguments& arguments) {
+  const std::string& which = arguments[0];
+  Subject subject = which == "tonnage"           ? ours()
+                    : which == "cudaMallocAsync" ? cuda_malloc_async()
+                                                 : rival(which);
+  subject.name = arguments[1];
+  if (arguments[2] != "speed") {
+    measure_trace(subject, arguments[2]);
+    return;
+  }
+  time_allocation(subject);
+  if (subject.pool) {
+    time_growth();
+  }
 }
 
 }  // namespace
-}  // namespace tonnage
+}  // namespace tonnage::cli
 
 int main(int argc, char** argv) {
-  using namespace tonnage;
-  if (argc < 2) {
-    std::fputs("usage: bench_allocators tonnage|cudaMallocAsync|ADAPTER.so [TRACE.csv]\n", stderr);
-    return 1;
-  }
-  try {
-    const std::string which = argv[1];
-    const Subject subject = which == "tonnage"           ? ours()
-                            : which == "cudaMallocAsync" ? cuda_malloc_async()
-                                                         : rival(which);
-    if (argc > 2) {
-      measure_trace(subject, argv[2]);
-      return 0;
-    }
-    time_allocation(subject);
-    if (subject.pool) {
-      time_growth();
-    }
-    return 0;
-  } catch (const std::exception& error) {
-    std::fprintf(stderr, "bench_allocators: %s\n", error.what());
-    return 1;
-  }
+  return tonnage::cli::run_benchmark(
+      argc, argv, "tonnage|cudaMallocAsync|ADAPTER.so NAME speed|TRACE.csv", tonnage::cli::run);
 }

@@ -8,9 +8,10 @@
 #include <random>
 #include <tonnage/tonnage.hpp>
 
-#include "bench/measure.hpp"
+#include "bench/verify.hpp"
 #include "core/sizes.hpp"
 #include "core/text.hpp"
+#include "figure.hpp"
 #include "stopwatch.hpp"
 #include "synthetic.hpp"
 
@@ -35,20 +36,8 @@ Storage random_bytes(std::size_t bytes, Device device) {
   return random_weights(bytes / sizeof(float)).view(DType::uint8).to(device);
 }
 
-void print(std::string_view work, Speed speed, double bytes) {
-  fmt::print("  {:24} {:8.3f} ms {:6.1f} GB/s ({:.1f} to {:.1f})\n", work,
-             bytes / speed.median / 1e6, speed.median, speed.low, speed.high);
-}
-
-void judge(double ratio, std::string_view unit, Target target) {
-  fmt::print("  {:.2f} {}; must reach {}, aim {}: {}\n\n", ratio, unit, target.must, target.aim,
-             verdict(ratio, target));
-}
-
-/// Returns Tonnage's speed, and that of CUDA's best call. Blocks lie in random order, with gaps.
-std::pair<double, double> batch(std::size_t count, std::size_t bytes, Device to, Device from) {
-  fmt::print("{} scattered blocks of {}, {} to {}\n", count, detail::format_bytes(bytes),
-             from.name(), to.name());
+/// Blocks lie in random order, with gaps.
+void batch(std::string_view title, std::size_t count, std::size_t bytes, Device to, Device from) {
   const Storage input = random_bytes(2 * count * bytes, from);
   const Storage output(input.size(), DType::uint8, to);
   std::mt19937_64 random(1);
@@ -91,11 +80,10 @@ std::pair<double, double> batch(std::size_t count, std::size_t bytes, Device to,
         throw Error(fmt::format("{} gave a wrong result", name));
       }
     }
-    print(name, speed, static_cast<double>(count * bytes));
-    return speed.median;
+    print_figure(title, name, speed);
   };
 
-  double rival = run("cudaMemcpyAsync loop", [&] {
+  run("cudaMemcpyAsync loop", [&] {
     for (std::size_t index = 0; index < count; ++index) {
       check(cudaMemcpyAsync(dst_pointers[index], src_pointers[index], bytes, cudaMemcpyDefault,
                             handle));
@@ -108,34 +96,20 @@ std::pair<double, double> batch(std::size_t count, std::size_t bytes, Device to,
     cudaMemcpyAttributes attributes{};
     attributes.srcAccessOrder = order;
     std::size_t first = 0;
-    rival = std::max(
-        rival,
-        run(order == cudaMemcpySrcAccessOrderAny ? "  in any order" : "cudaMemcpyBatchAsync", [&] {
+    run(order == cudaMemcpySrcAccessOrderAny ? "cudaMemcpyBatchAsync, any order"
+                                             : "cudaMemcpyBatchAsync",
+        [&] {
           check(cudaMemcpyBatchAsync(dst_pointers.data(), src_pointers.data(), sizes.data(), count,
                                      &attributes, &first, 1, handle));
-        }));
+        });
   }
 #endif
-  run("copy_many, storages", [&] { copy_many(dsts, srcs, stream); });
-  return {run("copy_many, spans", [&] { copy_many(copies, stream); }), rival};
+  run("Tonnage, storages", [&] { copy_many(dsts, srcs, stream); });
+  run("Tonnage", [&] { copy_many(copies, stream); });
 }
 
-void batches() {
-  const Device gpu = Device::cuda();
-  const Storage pinned = random_bytes(1024 * mib, Device::pinned());
-  const Storage target(pinned.size(), DType::uint8, gpu);
-  const Speed link = measure(pinned.size(), [&] { cuda_copy(target.span(), pinned.span()); });
-  verify_samples(target, pinned);
-  fmt::print("Link: {:.1f} GB/s\n\n", link.median);
-
-  const auto [ours, rival] = batch(2000, 16 * kib, gpu, Device::cpu());
-  judge(ours / rival, "times CUDA's best", {5, 9});
-  judge(batch(8192, 32 * kib, gpu, Device::pinned()).first / link.median, "link", {0.7, 0.95});
-  judge(batch(8192, 32 * kib, Device::pinned(), gpu).first / link.median, "link", {0.7, 0.95});
-}
-
-/// CUDA's median time over ours. The two take turns, so that they meet the same disturbances.
-double single(const Storage& dst, const Storage& src) {
+/// The two take turns, so that they meet the same disturbances.
+void single(std::string_view kind, const Storage& dst, const Storage& src) {
   const std::size_t repeats = std::clamp<std::size_t>(4 * mib / src.nbytes(), 1, 20);
   const std::size_t rounds = std::clamp<std::size_t>(512 * mib / src.nbytes(), 3, 15);
   const Span to = dst.span();
@@ -145,47 +119,43 @@ double single(const Storage& dst, const Storage& src) {
   dst.fill(0);
   ways[1]();
   verify_samples(dst, src);
-  std::array<std::vector<double>, 2> seconds;
+  std::array<std::vector<double>, 2> times;
   for (std::size_t turn = 0; turn < 2 * rounds; ++turn) {
     const Stopwatch stopwatch;
     for (std::size_t repeat = 0; repeat < repeats; ++repeat) {
       ways.at(turn % 2)();
     }
-    seconds.at(turn % 2).push_back(stopwatch.seconds());
+    times.at(turn % 2).push_back(1e6 * stopwatch.seconds() / static_cast<double>(repeats));
   }
-  for (std::vector<double>& each : seconds) {
-    std::sort(each.begin(), each.end());
-  }
-  return seconds[0][rounds / 2] / seconds[1][rounds / 2];
+  const std::string work = fmt::format("One {} of {}", kind, detail::format_bytes(src.nbytes()));
+  print_figure(work, "cudaMemcpy", Spread::of(times[0]), "us");
+  print_figure(work, "Tonnage", Spread::of(times[1]), "us");
 }
 
-void singles() {
-  fmt::print(
-      "One copy's speed, over that of cudaMemcpy and a wait\n{:>12} {:>8} {:>8} {:>10} {:>12}\n",
-      "", "up", "down", "pinned up", "pinned down");
-  const Storage pageable = random_bytes(4096 * mib, Device::cpu());
+void singles(const Storage& pageable) {
   const Storage pinned = pageable.to(Device::pinned());
   const Storage gpu = pageable.to(Device::cuda());
-  double worst = INFINITY;
   for (std::size_t bytes = 4; bytes <= gpu.size();
        bytes *= bytes >= 16 * kib && bytes < 16 * mib ? 2 : 4) {
     const auto part = [&](const Storage& storage) { return storage.view(0, bytes); };
-    const std::array ratios{single(part(gpu), part(pageable)), single(part(pageable), part(gpu)),
-                            single(part(gpu), part(pinned)), single(part(pinned), part(gpu))};
-    fmt::print("{:>12} {:8.2f} {:8.2f} {:10.2f} {:12.2f}\n", detail::format_bytes(bytes), ratios[0],
-               ratios[1], ratios[2], ratios[3]);
-    worst = std::min(worst, *std::min_element(ratios.begin(), ratios.end()));
+    single("upload", part(gpu), part(pageable));
+    single("download", part(pageable), part(gpu));
+    single("pinned upload", part(gpu), part(pinned));
+    single("pinned download", part(pinned), part(gpu));
   }
-  judge(worst, "at worst", {0.9, 1});
+}
+
+void run(const Arguments& arguments) {
+  const Device gpu = Device::cuda();
+  batch("2,000 uploads of 16 KiB", 2000, 16 * kib, gpu, Device::cpu());
+  batch("8,192 pinned blocks of 32 KiB, up", 8192, 32 * kib, gpu, Device::pinned());
+  batch("8,192 pinned blocks of 32 KiB, down", 8192, 32 * kib, Device::pinned(), gpu);
+  singles(weights_of(arguments[0]).view(DType::uint8));
 }
 
 }  // namespace
 }  // namespace tonnage::cli
 
-int main() try {
-  tonnage::cli::batches();
-  tonnage::cli::singles();
-} catch (const std::exception& error) {
-  std::fprintf(stderr, "%s\n", error.what());
-  return 1;
+int main(int argc, char** argv) {
+  return tonnage::cli::run_benchmark(argc, argv, "LARGEST_MIB", tonnage::cli::run);
 }

@@ -1,34 +1,35 @@
-// Loads, sliced reads and saves of 1 GiB, on the GPU if there is one.
-#include <fmt/format.h>
-
+// Loads, sliced reads and saves, on the GPU if there is one. The loads' file lies in TMPDIR.
+#include <algorithm>
 #include <tonnage/tonnage.hpp>
 
-#include "bench/measure.hpp"
-#include "core/sizes.hpp"
+#include "bench/cached_checkpoint.hpp"
+#include "bench/verify.hpp"
+#include "figure.hpp"
 #include "synthetic.hpp"
 
 namespace tonnage::cli {
 namespace {
 
-void print(std::string_view work, Speed speed) {
-  fmt::print("  {:40} {:6.2f} GB/s ({:.2f} to {:.2f})\n", work, speed.median, speed.low,
-             speed.high);
+using Layer = std::pair<const std::string, Array>;
+constexpr std::size_t ranks = 8;
+
+bool has_shares(const Array& array) {
+  return array.shape().size() == 2 && array.shape()[0] % ranks == 0;
 }
 
 /// One rank of eight takes its share of each large matrix, along one axis.
 Speed measure_slices(const CachedCheckpoint& file, const Storage& weights, std::size_t axis,
                      Device device) {
-  constexpr std::size_t ranks = 8;
   constexpr std::size_t rank = 3;
   const Checkpoint checkpoint(file.path());
   std::vector<ReadRequest> requests;
   std::vector<Span> expected;
   std::size_t bytes = 0;
   for (const auto& [name, array] : as_layers(weights)) {
-    const Shape& shape = array.shape();
-    if (shape.size() != 2 || shape[0] % ranks != 0) {
+    if (!has_shares(array)) {
       continue;
     }
+    const Shape& shape = array.shape();
     const std::size_t share = shape[axis] / ranks;
     requests.push_back({name, Storage(array.size() / ranks, DType::float32, device),
                         Slice{axis, rank * share, (rank + 1) * share}});
@@ -59,33 +60,30 @@ Speed measure_save(const Storage& weights, Device device, const std::filesystem:
   return speed;
 }
 
-void run(std::string_view only) {
+void run(const Arguments& arguments) {
   const Device device = cuda_device_count() > 0 ? Device::cuda(0) : Device::cpu();
-  const Storage weights = random_weights(1024 * detail::mib / sizeof(float));
-  fmt::print("Tonnage on {}\n", device.name());
-  if (only != "load") {
-    print("save to tmpfs", measure_save(weights, device, "/dev/shm"));
-    print("save to tmpfs as bfloat16",
-          measure_save(weights, device, "/dev/shm", {.dtype = DType::bfloat16}));
+  const Storage weights = weights_of(arguments[0]);
+  const std::string where = device.is_cuda() ? " (GPU)" : " (host)";
+  const auto print = [&](const char* work, Speed speed, const char* by = "Tonnage") {
+    print_figure(work + where, by, speed);
+  };
+  print("Save to tmpfs", measure_save(weights, device, "/dev/shm"));
+  print("Save to tmpfs as bfloat16",
+        measure_save(weights, device, "/dev/shm", {.dtype = DType::bfloat16}));
+  const CachedCheckpoint file(weights);
+  print("Load a cached file", file.measure_load({.device = device}));
+  if (std::ranges::any_of(as_layers(weights), has_shares, &Layer::second)) {
+    print("Read an eighth of each matrix's rows", measure_slices(file, weights, 0, device));
+    print("Read an eighth of its columns", measure_slices(file, weights, 1, device));
   }
-  if (only != "save") {
-    const CachedCheckpoint file(weights);
-    print("load, cached", file.measure_load({.device = device}));
-    print("read an eighth of the rows, cached", measure_slices(file, weights, 0, device));
-    print("read an eighth of the columns, cached", measure_slices(file, weights, 1, device));
-    print("load, cold", file.measure_load({.device = device}, Cache::cold));
-    print("load, cold, with direct I/O",
-          file.measure_load({.device = device, .direct_io = true}, Cache::cold));
-  }
+  print("Load a cold file", file.measure_load({.device = device}, Cache::cold));
+  print("Load a cold file", file.measure_load({.device = device, .direct_io = true}, Cache::cold),
+        "Tonnage, direct I/O");
 }
 
 }  // namespace
 }  // namespace tonnage::cli
 
-/// An argument of "load" or "save" runs that half alone. The loads' file lies in TMPDIR.
-int main(int argc, char** argv) try {
-  tonnage::cli::run(argc > 1 ? argv[1] : "");
-} catch (const std::exception& error) {
-  std::fprintf(stderr, "%s\n", error.what());
-  return 1;
+int main(int argc, char** argv) {
+  return tonnage::cli::run_benchmark(argc, argv, "MIB", tonnage::cli::run);
 }

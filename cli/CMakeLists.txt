@@ -1,7 +1,8 @@
 tonnage_require(CLI11 libcli11-dev)
 
 # What the command shares with the demo and the benchmarks.
-add_library(tonnage_tools STATIC bench/measure.cpp replay/trace.cpp synthetic.cpp)
+add_library(tonnage_tools STATIC bench/cached_checkpoint.cpp bench/measure.cpp bench/verify.cpp
+                                 replay/trace.cpp synthetic.cpp)
 target_include_directories(tonnage_tools PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(tonnage_tools PUBLIC tonnage_internal nlohmann_json::nlohmann_json)
 

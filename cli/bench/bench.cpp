@@ -8,6 +8,13 @@
 namespace tonnage::cli {
 namespace {
 
+const char* verdict(double ratio, Target target) {
+  if (ratio < target.must) {
+    return "falls short";
+  }
+  return ratio < target.aim ? "met" : "aim met";
+}
+
 void add_table(Report& report, const std::vector<Row>& rows) {
   report.text += "\n";
   const double ceiling = rows.front().speed.median;

@@ -3,34 +3,26 @@
 #include <algorithm>
 #include <cmath>
 #include <tonnage/copy.hpp>
+#include <tonnage/pool.hpp>
 
 #include "bench/rows.hpp"
+#include "bench/verify.hpp"
 #include "core/stream_state.hpp"
 
 namespace tonnage::cli {
 namespace {
 
-/// One bare cudaMemcpyAsync and a wait for it.
-Speed measure_memcpy(const Storage& dst, const Storage& src) {
-  const Stream stream = Stream::legacy();
-  dst.fill(0);
-  const Speed speed = measure(src.nbytes(), [&] {
-    detail::backend().copy(dst.span(), src.span(), detail::native(stream));
-    stream.synchronize();
-  });
-  verify(dst, src);
+/// The pool gives its pages back before each run, so each meets the page faults of a first time.
+Speed measure_first_download(const Storage& gpu) {
+  Storage host;
+  const auto forget = [&] {
+    host = {};
+    default_pool(Device::cpu())->trim();
+  };
+  const Speed speed = measure(
+      gpu.nbytes(), [&] { host = gpu.to(Device::cpu()); }, forget);
+  verify(host, gpu);
   return speed;
-}
-
-/// Queues `work` several times for each wait, as a kernel is too quick to time alone.
-Speed measure_queued(std::size_t bytes, const Stream& stream, const std::function<void()>& work) {
-  constexpr std::size_t repeats = 3;
-  return measure(repeats * bytes, [&] {
-    for (std::size_t repeat = 0; repeat < repeats; ++repeat) {
-      work();
-    }
-    stream.synchronize();
-  });
 }
 
 }  // namespace
@@ -54,6 +46,8 @@ std::vector<Row> link_rows(const Storage& weights, const CachedCheckpoint& file)
        measure_copy(bytes, gpu, weights.to(DType::bfloat16)), Target{1.6, 1.9}},
       {"download", "Download into existing memory", measure_copy(bytes, host, gpu),
        Target{0.8, 0.97}},
+      {"download_new", "Download into new memory, first time", measure_first_download(gpu),
+       Target{0.45, 0.8}},
       {"load", "Load a cached file", file.measure_load({.device = cuda}), Target{0.75, 0.95}},
       {"load_narrow", "Load a cached file as bfloat16",
        file.measure_load({.device = cuda, .dtype = DType::bfloat16})},

@@ -1,6 +1,7 @@
 #include <cstring>
 
 #include "bench/rows.hpp"
+#include "bench/verify.hpp"
 #include "cpu/workers.hpp"
 
 namespace tonnage::cli {

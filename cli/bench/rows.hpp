@@ -1,11 +1,25 @@
 // The benchmark's rows. The first of each group is the ceiling for the others.
 #pragma once
 
+#include <optional>
+#include <string>
 #include <vector>
 
-#include "bench/measure.hpp"
+#include "bench/cached_checkpoint.hpp"
 
 namespace tonnage::cli {
+
+struct Target {
+  double must;
+  double aim;
+};
+
+struct Row {
+  std::string key;
+  std::string work;
+  Speed speed;
+  std::optional<Target> target{};
+};
 
 /// `weights` is pageable float32, and `file` holds the same values.
 std::vector<Row> host_rows(const Storage& weights, const CachedCheckpoint& file);

@@ -1,0 +1,62 @@
+"""What the benchmark programs report, and how those in Python measure it."""
+
+import dataclasses
+import json
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Figure:
+    work: str
+    by: str
+    unit: str
+    median: float
+    low: float
+    high: float
+
+
+def print_figure(work: str, by: str, values: Sequence[float], unit: str = "GB/s") -> None:
+    """One line of JSON, as figure.cpp writes it."""
+    figure = Figure(work, by, unit, statistics.median(values), min(values), max(values))
+    print(json.dumps(dataclasses.asdict(figure)), flush=True)
+
+
+def merged(figures: Iterable[Figure]) -> list[Figure]:
+    """What was measured more than once gets the median of its medians, and the whole range."""
+    groups: dict[tuple[str, str], list[Figure]] = {}
+    for figure in figures:
+        groups.setdefault((figure.work, figure.by), []).append(figure)
+    return [
+        dataclasses.replace(
+            group[0],
+            median=statistics.median(each.median for each in group),
+            low=min(each.low for each in group),
+            high=max(each.high for each in group),
+        )
+        for group in groups.values()
+    ]
+
+
+def speeds(
+    nbytes: int,
+    work: Callable[[], T],
+    is_right: Callable[[T], bool],
+    prepare: Callable[[], object] = lambda: None,
+    runs: int = 7,
+) -> list[float]:
+    """GB/s of warm runs of `work`, which must wait for its own end. The last result is checked."""
+    values = []
+    for run in range(runs + 1):
+        prepare()
+        start = time.perf_counter()
+        result = work()
+        values.append(nbytes / (time.perf_counter() - start) / 1e9)
+        if run == runs and not is_right(result):
+            raise RuntimeError("a result was wrong")
+        del result
+    return values[1:]

@@ -1,0 +1,148 @@
+"""Runs the benchmark programs, each in a process of its own, and gathers their figures."""
+
+import gzip
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import adapters
+from figures import Figure
+from rows import TRACES
+
+HERE = Path(__file__).parent
+
+# The rows of `tonnage bench`, by their keys, where other programs measure the same work.
+COMMAND_ROWS = {
+    "link": ("Link", "cudaMemcpy"),
+    "link_down": ("Link, down", "cudaMemcpy"),
+    "cuda_upload": ("Upload", "cudaMemcpy"),
+    "cuda_download": ("Download into existing memory", "cudaMemcpy"),
+    "load": ("Load a cached file (GPU)", "Tonnage"),
+    "load_narrow": ("Load a cached file as bfloat16 (GPU)", "Tonnage"),
+    "memory": ("Memory", "cudaMemcpy"),
+    "gpu_convert_mean": ("Convert, mean (GPU)", "Tonnage"),
+    "gpu_convert_worst": ("Convert, worst pair (GPU)", "Tonnage"),
+    "gpu_fill": ("Fill (GPU)", "Tonnage"),
+    "host": ("Copy (host)", "memcpy, on all threads"),
+}
+
+
+def has(*packages: str) -> bool:
+    return all(importlib.util.find_spec(name) for name in packages)
+
+
+class Programs:
+    """A program that fails is noted in `failures`, and the figures that it gave are kept."""
+
+    def __init__(self, folder: Path, mib: int) -> None:
+        self.folder, self.mib = folder, mib
+        self.figures: list[Figure] = []
+        self.failures: list[str] = []
+        self.info: dict[str, Any] = json.loads(
+            subprocess.check_output([folder / "tonnage", "info", "--json"])
+        )
+
+    def output(self, program: str, *arguments: object, **settings: str) -> str:
+        command = (
+            [sys.executable, HERE / program] if program.endswith(".py") else [self.folder / program]
+        )
+        words = [str(each) for each in arguments]
+        print(program, *words, file=sys.stderr, flush=True)
+        done = subprocess.run(
+            [*map(str, command), *words], env=os.environ | settings, capture_output=True, text=True
+        )
+        if done.returncode != 0:
+            cause = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
+            self.failures.append(f"{' '.join([program, *words])}: {cause}")
+            print(done.stderr, file=sys.stderr)
+        return done.stdout
+
+    def run(self, program: str, *arguments: object, **settings: str) -> None:
+        lines = self.output(program, *arguments, **settings).splitlines()
+        self.figures += [Figure(**json.loads(line)) for line in lines if line.startswith("{")]
+
+    def command(self) -> None:
+        output = self.output("tonnage", "bench", "--json", "--mib", self.mib)
+        for row in json.loads(output or "{}").get("rows", []):
+            where = " (host)" if row["key"].startswith("host") else ""
+            work, by = COMMAND_ROWS.get(row["key"], (row["work"] + where, "Tonnage"))
+            self.figures.append(
+                Figure(work, by, "GB/s", row["gb_per_second"], row["low"], row["high"])
+            )
+
+    def files(self) -> None:
+        self.run("bench_files", self.mib)
+        if has("torch", "safetensors"):
+            self.run("torch_files.py", self.mib)
+
+    def host_conversions(self) -> None:
+        self.run("conversions.py", "cpu", max(self.mib // 4, 1), self.info["threads"])
+
+    def transfers(self) -> None:
+        self.run("bench_thrust_and_cub", self.mib)
+        if has("torch"):
+            self.run("torch_transfers.py", self.mib)
+        if has("cupy"):
+            self.run("cupy_transfers.py", self.mib)
+
+    def gpu_conversions(self) -> None:
+        self.run("conversions.py", "cuda", self.mib, self.info["threads"])
+
+    def copies(self) -> None:
+        self.run("bench_copies", 4 * self.mib)
+
+    def conditions(self) -> None:
+        for condition in "callers", *3 * ("first", "first-cuda"):
+            self.run("bench_conditions", self.mib, condition)
+        cores = os.sched_getaffinity(0)
+        try:
+            for count in (each for each in (2, 4, 8) if each <= len(cores)):
+                os.sched_setaffinity(0, sorted(cores)[:count])
+                self.run("bench_conditions", self.mib, "cores", TONNAGE_NUM_THREADS=str(count))
+        finally:
+            os.sched_setaffinity(0, cores)
+
+    def allocators(self) -> None:
+        self.run("python_allocation.py", "pairs")
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            traces = [folder / f"{trace}.csv" for trace in TRACES]
+            for trace in traces:
+                trace.write_bytes(gzip.decompress((HERE / f"traces/{trace.name}.gz").read_bytes()))
+
+            def measure(subject: object, by: str, **settings: str) -> None:
+                for job in "speed", *traces:
+                    self.run("bench_allocators", subject, by, job, **settings)
+
+            measure("tonnage", "Tonnage")
+            measure("cudaMallocAsync", "cudaMallocAsync")
+            if adapter := self.built(adapters.for_pytorch, folder):
+                for by, expands in ("PyTorch", False), ("PyTorch, expandable segments", True):
+                    setting = {"PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{expands}"}
+                    measure(adapter, by, **setting)
+                    self.run("python_allocation.py", "growth", by, **setting)
+            if adapter := self.built(adapters.for_rmm, folder):
+                measure(adapter, "RMM")
+
+    def built(self, build: Callable[[Path], Path | None], folder: Path) -> Path | None:
+        try:
+            return build(folder)
+        except (OSError, RuntimeError, subprocess.CalledProcessError) as error:
+            self.failures.append(f"adapters.{build.__name__}: {error}")
+            return None
+
+
+HOST_PARTS = Programs.command, Programs.files, Programs.host_conversions
+GPU_PARTS = (
+    Programs.transfers,
+    Programs.gpu_conversions,
+    Programs.copies,
+    Programs.conditions,
+    Programs.allocators,
+)

@@ -1,0 +1,156 @@
+"""The targets, and how the figures of one run are held against them."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+
+from figures import Figure
+
+OURS = "Tonnage"
+PYTHON = "Tonnage, from Python"
+TRACES = "gpt2-train", "llama-generate"
+
+
+class Figures:
+    """A question about a figure that was not measured raises KeyError."""
+
+    def __init__(self, figures: Iterable[Figure]) -> None:
+        self._by_name = {(each.work, each.by): each for each in figures}
+
+    def __call__(self, work: str, by: str = OURS) -> float:
+        return self._by_name[work, by].median
+
+    def gain(self, work: str, rival: str, by: str = OURS) -> float:
+        """How many times as fast as the best setting of the rival."""
+        ours = self._by_name[work, by]
+        theirs = [
+            each.median
+            for each in self._by_name.values()
+            if each.work == work and each.by.partition(",")[0] == rival
+        ]
+        if not theirs:
+            raise KeyError(rival)
+        return ours.median / max(theirs) if ours.unit == "GB/s" else min(theirs) / ours.median
+
+    def least_gain(self, works_begin: str, rival: str, by: str = OURS) -> float:
+        works = {work for work, _ in self._by_name if work.startswith(works_begin)}
+        if not works:
+            raise KeyError(works_begin)
+        return min(self.gain(work, rival, by) for work in works)
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    number: int
+    title: str
+    unit: str
+    value: Callable[[Figures], float]
+    must_reach: float | None
+    aim: float | None = None
+    less_is_better: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    number: int
+    title: str
+    unit: str
+    value: float | None
+    must_reach: float | None
+    aim: float | None
+    verdict: str
+
+
+def of_link(number: int, work: str, must_reach: float, aim: float, by: str = OURS) -> Row:
+    title = work if by == OURS else f"{work}, from Python"
+    return Row(
+        number, title, "of link", lambda f: f(work, by) / f("Link", "cudaMemcpy"), must_reach, aim
+    )
+
+
+def of_memory(work: str, must_reach: float, aim: float) -> Row:
+    return Row(7, work, "of memory", lambda f: f(work) / f("Memory", "cudaMemcpy"), must_reach, aim)
+
+
+def beside(
+    number: int, work: str, rival: str, must_reach: float, aim: float | None, by: str = OURS
+) -> Row:
+    return Row(number, work, f"times {rival}", lambda f: f.gain(work, rival, by), must_reach, aim)
+
+
+def trace_rows(trace: str) -> Iterator[Row]:
+    work = f"{trace}: peak reserved"
+    yield Row(
+        14,
+        work,
+        "of live, over PyTorch's expandable segments",
+        lambda f: f(work) - f(work, "PyTorch, expandable segments"),
+        0.01,
+        less_is_better=True,
+    )
+    yield Row(14, f"{work}, with no limit", "of live", lambda f: f(work), None, 1.01, True)
+    limited = "Tonnage, under a limit"
+    yield Row(14, f"{work}, under a limit", "of live", lambda f: f(work, limited), 1.02, None, True)
+
+
+def all_rows() -> Iterator[Row]:
+    for number, work, must_reach, aim in (
+        (1, "Upload", 0.85, 0.97),
+        (2, "Upload float32 as bfloat16", 1.15, 1.8),
+        (3, "Upload bfloat16 as float32", 1.6, 1.9),
+        (4, "Download into existing memory", 0.8, 0.97),
+        (5, "Download into new memory, first time", 0.45, 0.8),
+        (6, "Load a cached file (GPU)", 0.75, 0.95),
+    ):
+        yield of_link(number, work, must_reach, aim)
+        yield of_link(number, work, must_reach, aim, PYTHON)
+    yield of_memory("Convert, mean (GPU)", 0.95, 0.95)
+    yield of_memory("Convert, worst pair (GPU)", 0.85, 0.95)
+    yield beside(8, "Fill (GPU)", "PyTorch", 0.99, None, PYTHON)  # Level, within the noise.
+    yield beside(9, "Convert, mean (host)", "PyTorch", 1.3, 2, PYTHON)
+    yield Row(
+        9,
+        "Convert, the pair that gains least (host)",
+        "times PyTorch",
+        lambda f: f.least_gain("Least gain (host)", "PyTorch", PYTHON),
+        0.9,
+    )
+    yield beside(10, "2,000 uploads of 16 KiB", "cudaMemcpyBatchAsync", 5, 9)
+    title = "One copy, the size that gains least"
+    yield Row(11, title, "times cudaMemcpy", lambda f: f.least_gain("One ", "cudaMemcpy"), 0.9, 1)
+    for way in "Upload", "Download":
+        for cores in 2, 4, 8:
+            yield beside(11, f"{way}, {cores} cores", "cudaMemcpy", 1, None)
+    yield beside(12, "Allocate and free 1 MiB, 1 thread", "PyTorch", 5, 15)
+    work = "Allocate and free from Python"
+    yield Row(13, work, "times torch.empty", lambda f: f(work, "PyTorch") / f(work), 4, 10)
+    for trace in TRACES:
+        yield from trace_rows(trace)
+    yield beside(15, "Grow to 8 GiB", "PyTorch", 20, 100)
+    peak = "Grow to 8 GiB: peak reserved"
+    yield Row(15, peak, "GiB", lambda f: f(peak), 8.2, less_is_better=True)
+    yield beside(16, "Save to tmpfs (GPU)", "safetensors", 3, 10)
+    for way in "up", "down":
+        yield of_link(17, f"8,192 pinned blocks of 32 KiB, {way}", 0.7, 0.95)
+
+
+def judge(row: Row, figures: Figures) -> Outcome:
+    try:
+        value = row.value(figures)
+    except KeyError:
+        return Outcome(
+            row.number, row.title, row.unit, None, row.must_reach, row.aim, "not measured"
+        )
+
+    def reaches(target: float | None) -> bool:
+        return target is None or (value <= target if row.less_is_better else value >= target)
+
+    if not reaches(row.must_reach):
+        verdict = "FALLS SHORT"
+    else:
+        verdict = "aim met" if row.aim is not None and reaches(row.aim) else "met"
+    return Outcome(row.number, row.title, row.unit, value, row.must_reach, row.aim, verdict)
+
+
+def outcomes(figures: Iterable[Figure]) -> list[Outcome]:
+    measured = Figures(figures)
+    return [judge(row, measured) for row in all_rows()]
