@@ -180,9 +180,9 @@ def _describe_cuda_interface(interface: dict[str, Any]) -> Described:
     return pointer, dtype, interface.get("stream")
 
 
-def _describe_dlpack(x: Any, is_written: bool) -> Described:
+def _describe_dlpack(x: Any, in_place: bool) -> Described:
     stream = _LEGACY_STREAM if x.__dlpack_device__()[0] in _ON_A_GPU else None
-    copy = {"copy": False} if is_written else {}
+    copy = {"copy": False} if in_place else {}
     try:
         return x.__dlpack__(stream=stream, max_version=(1, 1), **copy), None, stream
     except TypeError:  # It speaks only the old protocol.
@@ -200,7 +200,7 @@ def describe_array(x: Any, is_written: bool, is_shared: bool) -> Described:
     if is_written and _is(x, "jax", "Array"):
         raise ValueError("JAX's arrays are read-only; make a new one from tonnage.to(...)")
     if hasattr(x, "__dlpack__"):
-        return _describe_dlpack(x, is_written)
+        return _describe_dlpack(x, is_written or is_shared)
     if (interface := getattr(x, "__cuda_array_interface__", None)) is not None:
         return _describe_cuda_interface(interface)
     if type(x).__name__ == "PyCapsule":

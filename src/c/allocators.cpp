@@ -32,7 +32,7 @@ class CallbackAllocator final : public Allocator {
 
   void* allocate(std::size_t bytes, const Stream& stream) override {
     return memory::unless_null(callbacks_.allocate(callbacks_.context, bytes, handle(stream)),
-                               bytes, device_);
+                               bytes, *this);
   }
 
   void deallocate(void* data, std::size_t bytes, const Stream& stream) noexcept override {

@@ -120,7 +120,7 @@ void Block::allocate(Room room) {
     room_bytes_ = room.bytes;
   } else {
     bytes = room.promised ? std::max(bytes, room.bytes) : bytes;
-    data = unless_null(allocator_->allocate(bytes, stream), bytes, device_);
+    data = unless_null(allocator_->allocate(bytes, stream), bytes, *allocator_);
   }
   data_ = static_cast<std::byte*>(data);
   bytes_ = bytes;

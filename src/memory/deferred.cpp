@@ -65,8 +65,9 @@ void release_finished(std::size_t patience) {
 }  // namespace
 
 void defer(Fences fences, std::shared_ptr<void> closure, void (*release)(void*)) {
+  Entry entry{std::move(fences), std::move(closure), release};  // It must not die under the lock.
   const auto lock = lock_queue();
-  queue().entries.push_back({std::move(fences), std::move(closure), release});
+  queue().entries.push_back(std::move(entry));
   ++queue().size;
 }
 

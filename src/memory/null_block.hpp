@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include <tonnage/device.hpp>
+#include <tonnage/allocator.hpp>
 #include <tonnage/error.hpp>
 
 #include "core/text.hpp"
@@ -10,10 +10,10 @@
 namespace tonnage::memory {
 
 /// A caller's allocator may give null where ours would throw OutOfMemoryError. This throws it.
-inline void* unless_null(void* data, std::size_t bytes, Device device) {
+inline void* unless_null(void* data, std::size_t bytes, const Allocator& giver) {
   if (data == nullptr) {
     throw OutOfMemoryError(fmt::format("{}: can't allocate {}: the allocator gave null",
-                                       device.name(), detail::format_bytes(bytes)));
+                                       giver.device().name(), detail::format_bytes(bytes)));
   }
   return data;
 }

@@ -12,7 +12,8 @@ using detail::page_bytes;
 /// Streams keep this much to themselves, or they would pass small blocks to and fro for ever.
 constexpr std::size_t private_bytes = 2 * page_bytes;
 
-/// Whether no more work will be queued on it.
+/// Whether no more work will be queued on it. While another pool changes both counts, a stream in
+/// use can seem so, which costs it a fence.
 bool is_abandoned(const Stream& stream) {
   const detail::StreamState& state = detail::state_of(stream);
   return detail::StreamAccess::state(stream).use_count() == state.shelves || state.forgotten;
@@ -93,11 +94,11 @@ void Shelves::call_in(Shelf& shelf, std::size_t size, std::size_t goal) {
   }
 }
 
-void Shelves::retire_abandoned() {
+void Shelves::retire_abandoned(const Shelf* own) {
   for (auto next = shelves_.begin(); next != shelves_.end();) {
     const auto shelf = next++;
     collect(*shelf);
-    if (!is_abandoned(shelf->stream_)) {
+    if (&*shelf == own || !is_abandoned(shelf->stream_)) {
       continue;
     }
     call_in(*shelf, 0, SIZE_MAX);
@@ -112,7 +113,7 @@ void Shelves::retire_abandoned() {
 }
 
 void Shelves::call_in(std::size_t size, const Shelf* own) {
-  retire_abandoned();
+  retire_abandoned(own);
   for (Shelf& shelf : shelves_) {
     if (idle_.best_fit(size)) {
       return;

@@ -105,7 +105,8 @@ class Shelves {
  private:
   void call_in(Shelf& shelf, std::size_t size, std::size_t goal);
   void collect(Shelf& shelf);
-  void retire_abandoned();
+  /// `own` is unloaded, so it only looks empty.
+  void retire_abandoned(const Shelf* own = nullptr);
 
   FreeRanges& idle_;
   std::list<Shelf, detail::SureAllocator<Shelf>> shelves_;

@@ -15,7 +15,7 @@ AllocatorWrapper::AllocatorWrapper(std::shared_ptr<Allocator> upstream)
 Device AllocatorWrapper::device() const { return upstream_->device(); }
 
 void* AllocatorWrapper::allocate(std::size_t bytes, const Stream& stream) {
-  return memory::unless_null(upstream_->allocate(bytes, stream), bytes, device());
+  return memory::unless_null(upstream_->allocate(bytes, stream), bytes, *upstream_);
 }
 
 void AllocatorWrapper::deallocate(void* data, std::size_t bytes, const Stream& stream) noexcept {

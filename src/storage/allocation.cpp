@@ -17,7 +17,7 @@ void* allocate_on_gpu(Allocator* allocator, std::size_t bytes, const Stream& str
     throw ValueError(fmt::format("an Allocation lies on a GPU, but its allocator is for {}",
                                  allocator->device().name()));
   }
-  return memory::unless_null(allocator->allocate(bytes, stream), bytes, allocator->device());
+  return memory::unless_null(allocator->allocate(bytes, stream), bytes, *allocator);
 }
 
 void cuda_free(void* data) noexcept {

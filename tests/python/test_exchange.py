@@ -115,6 +115,8 @@ def test_a_write_to_an_array_that_exports_only_copies_is_refused():
         tn.copy(Copying(x), np.ones(2))
     tn.copy(CopyingUnlessTold(x), np.ones(2))
     assert tn.to(Copying(x), dtype="int8").tolist() == [1, 1]
+    tn.from_dlpack(CopyingUnlessTold(x)).storage.fill_(2)
+    assert x.tolist() == [2, 2]
 
 
 def test_a_reversed_axis_of_one_element_has_one_stride_in_every_protocol():
