@@ -33,10 +33,14 @@ def main() -> None:
     args = parser.parse_args()
 
     programs = Programs(args.programs, args.mib)
+    run = report.Run(describe(programs.info, args.mib), [], programs.failures)
+    if programs.info["gpus"] and "command" not in args.only:
+        programs.link()
     for part in (*HOST_PARTS, *(GPU_PARTS if programs.info["gpus"] else ())):
         if part.__name__ in args.only:
             part(programs)
-    run = report.Run(describe(programs.info, args.mib), merged(programs.figures), programs.failures)
+            run.figures = merged(programs.figures)
+            report.write_json(run, args.output)  # A run that is cut short keeps its finished parts.
     report.write(run, args.output)
     sys.exit(1 if run.failures else 0)
 

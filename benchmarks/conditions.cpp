@@ -1,7 +1,9 @@
 // Transfers of pageable memory in harder conditions, beside cudaMemcpy.
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <future>
+#include <random>
 #include <tonnage/tonnage.hpp>
 
 #include "bench/verify.hpp"
@@ -11,6 +13,12 @@
 
 namespace tonnage::cli {
 namespace {
+
+/// What the transfers are held against, for a run without `tonnage bench`.
+void link_alone(const Storage& pinned) {
+  const Storage gpu(pinned.size(), DType::float32, Device::cuda());
+  print_figure("Link", "cudaMemcpy", measure_memcpy(gpu, pinned));
+}
 
 /// On the cores that the process was given.
 void few_cores(const Storage& weights) {
@@ -25,8 +33,12 @@ void few_cores(const Storage& weights) {
   compare("Download", host, gpu);
 }
 
-/// CUDA has started, and the memory on both sides is there.
-void first_call(const Storage& weights, bool is_ours) {
+/// CUDA has started, and the memory on both sides is there. No worker has started.
+void first_call(const std::string& mib, bool is_ours) {
+  const Storage weights(floats_in(mib), DType::float32);
+  std::minstd_rand random(std::random_device{}());
+  std::generate_n(static_cast<float*>(weights.data()), weights.size(),
+                  [&] { return static_cast<float>(random()); });
   const Storage gpu(weights.size(), DType::float32, Device::cuda());
   Stream::legacy().synchronize();
   const Stopwatch stopwatch;
@@ -66,13 +78,15 @@ void four_callers(const Storage& weights) {
 }
 
 void run(const Arguments& arguments) {
-  const Storage weights = weights_of(arguments[0]);
-  if (const std::string& condition = arguments[1]; condition == "cores") {
-    few_cores(weights);
+  const std::string& mib = arguments[0];
+  if (const std::string& condition = arguments[1]; condition == "link") {
+    link_alone(weights_of(mib).to(Device::pinned()));
+  } else if (condition == "cores") {
+    few_cores(weights_of(mib));
   } else if (condition == "callers") {
-    four_callers(weights);
+    four_callers(weights_of(mib));
   } else if (condition == "first" || condition == "first-cuda") {
-    first_call(weights, condition == "first");
+    first_call(mib, condition == "first");
   } else {
     throw ValueError(fmt::format("there is no condition {}", condition));
   }
@@ -82,6 +96,6 @@ void run(const Arguments& arguments) {
 }  // namespace tonnage::cli
 
 int main(int argc, char** argv) {
-  return tonnage::cli::run_benchmark(argc, argv, "MIB cores|callers|first|first-cuda",
+  return tonnage::cli::run_benchmark(argc, argv, "MIB link|cores|callers|first|first-cuda",
                                      tonnage::cli::run);
 }

@@ -34,8 +34,10 @@ int run_benchmark(int argc, char** argv, std::string_view usage, void (*run)(con
   }
 }
 
-Storage weights_of(const std::string& mib) {
-  return random_weights(parse_count(mib, "MIB") * (detail::mib / sizeof(float)));
+std::size_t floats_in(const std::string& mib) {
+  return parse_count(mib, "MIB") * (detail::mib / sizeof(float));
 }
+
+Storage weights_of(const std::string& mib) { return random_weights(floats_in(mib)); }
 
 }  // namespace tonnage::cli

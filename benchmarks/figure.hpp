@@ -18,6 +18,8 @@ using Arguments = std::vector<std::string>;
 /// All of a program's `main`. `usage` has one word for each argument.
 int run_benchmark(int argc, char** argv, std::string_view usage, void (*run)(const Arguments&));
 
+std::size_t floats_in(const std::string& mib);
+
 /// Random float32 values that take as many MiB as the argument says.
 Storage weights_of(const std::string& mib);
 

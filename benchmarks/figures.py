@@ -49,14 +49,17 @@ def speeds(
     prepare: Callable[[], object] = lambda: None,
     runs: int = 7,
 ) -> list[float]:
-    """GB/s of warm runs of `work`, which must wait for its own end. The last result is checked."""
+    """GB/s of warm runs of `work`, which must wait for its own end.
+
+    The last result is checked, and the first, whose memory can't hold it from the run before.
+    """
     values = []
     for run in range(runs + 1):
         prepare()
         start = time.perf_counter()
         result = work()
         values.append(nbytes / (time.perf_counter() - start) / 1e9)
-        if run == runs and not is_right(result):
+        if run in (0, runs) and not is_right(result):
             raise RuntimeError("a result was wrong")
         del result
     return values[1:]

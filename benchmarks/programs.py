@@ -76,13 +76,16 @@ class Programs:
                 Figure(work, by, "GB/s", row["gb_per_second"], row["low"], row["high"])
             )
 
+    def link(self) -> None:
+        self.run("bench_conditions", self.mib, "link")
+
     def files(self) -> None:
         self.run("bench_files", self.mib)
         if has("torch", "safetensors"):
             self.run("torch_files.py", self.mib)
 
     def host_conversions(self) -> None:
-        self.run("conversions.py", "cpu", max(self.mib // 4, 1), self.info["threads"])
+        self.run("conversions.py", "cpu", self.mib, self.info["threads"])
 
     def transfers(self) -> None:
         self.run("bench_thrust_and_cub", self.mib)

@@ -130,13 +130,16 @@ def draw(run: Run, path: Path) -> None:
         chart.savefig(path, metadata={"Date": None, "Creator": None})
 
 
-def write(run: Run, folder: Path) -> None:
-    """The JSON comes first, so that a missing matplotlib loses nothing."""
+def write_json(run: Run, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     rows = [dataclasses.asdict(each) for each in outcomes(run.figures)]
     (folder / "bench.json").write_text(
         json.dumps(dataclasses.asdict(run) | {"rows": rows}, indent=1)
     )
+
+
+def write(run: Run, folder: Path) -> None:
+    write_json(run, folder)
     text = "\n".join(markdown(run)) + "\n"
     (folder / "bench.md").write_text(text)
     print(text)

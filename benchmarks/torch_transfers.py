@@ -102,16 +102,14 @@ def multiply_until(stop: threading.Event) -> float:
     return 2 * side**3 * count / (time.perf_counter() - start) / 1e12
 
 
-def compare_beside_compute(host: torch.Tensor) -> None:
-    dst = torch.empty_like(host, device="cuda")
+def compare_beside_compute(host: torch.Tensor, gpu: torch.Tensor) -> None:
+    dst = torch.empty_like(gpu)
+
+    def is_right(_: object) -> bool:
+        return equal(dst, gpu)
 
     def beside(by: str, copy: Copy | None) -> None:
         stop = threading.Event()
-
-        def is_right(_: object) -> bool:
-            stop.set()
-            return equal(dst, host)
-
         dst.zero_()
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
             products = pool.submit(multiply_until, stop)
@@ -136,7 +134,7 @@ def main() -> None:
     compare_copies(host, gpu)
     compare_new_memory(host, gpu)
     compare_fills(len(host))
-    compare_beside_compute(host)
+    compare_beside_compute(host, gpu)
 
 
 if __name__ == "__main__":
