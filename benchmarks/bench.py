@@ -28,7 +28,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("programs", type=Path, help="the build's bin folder")
     parser.add_argument("output", type=Path, help="a folder for the JSON, the table and the chart")
-    parser.add_argument("--mib", type=int, default=1024, help="the targets are for 1024")
+    parser.add_argument(
+        "--mib",
+        type=int,
+        default=1024,
+        help="the targets are for 1024; host conversions take a quarter",
+    )
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="these parts")
     args = parser.parse_args()
 

@@ -3,11 +3,12 @@
 import importlib
 import importlib.util
 import itertools
+import os
 import random
 import statistics
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import tonnage as tn
 from figures import print_figure, speeds
@@ -74,35 +75,54 @@ def time_pair(dst: tn.Storage, src: tn.Storage, convert: Callable[[], object], r
     return statistics.median(speeds(dst.nbytes + src.nbytes, convert, is_right, runs=runs))
 
 
-def time_all(device: str, nbytes: int, ways: dict[str, Converter]) -> dict[str, dict[Pair, float]]:
+class Timer:
     """The libraries take turns on each pair, in the same memory."""
-    inputs, outputs = (tn.Storage(nbytes, "uint8", device).fill_(0) for _ in range(2))
-    results: dict[str, dict[Pair, float]] = {by: {} for by in ways}
-    for source, pairs in itertools.groupby(itertools.permutations(DTYPES, 2), lambda pair: pair[0]):
-        fill_randomly(inputs.view(source))
-        for pair in pairs:
-            src, dst = inputs.view(source), outputs.view(pair[1])
-            size = min(len(src), len(dst))
-            for by, converter in ways.items():
-                if convert := converter(dst[:size], src[:size]):
-                    runs = 1 if by.startswith("NumPy") else 5
-                    results[by][pair] = time_pair(dst[:size], src[:size], convert, runs)
-    return results
+
+    def __init__(self, device: str, nbytes: int, ways: dict[str, Converter]) -> None:
+        self.inputs, self.outputs = (tn.Storage(nbytes, "uint8", device).fill_(0) for _ in range(2))
+        self.ways = ways
+        self.filled_as = ""
+
+    def speed(self, pair: Pair, by: str) -> float | None:
+        src, dst = self.inputs.view(pair[0]), self.outputs.view(pair[1])
+        if self.filled_as != pair[0]:
+            fill_randomly(src)
+            self.filled_as = pair[0]
+        size = min(len(src), len(dst))
+        if (convert := self.ways[by](dst[:size], src[:size])) is None:
+            return None
+        return time_pair(dst[:size], src[:size], convert, 1 if by.startswith("NumPy") else 5)
+
+
+def least_gains(timer: Timer, gains: dict[Pair, float]) -> Iterator[tuple[Pair, str, list[float]]]:
+    """The least of 272 ratios is mostly noise, so a pair in the last five gets seven more turns."""
+    turns: dict[Pair, dict[str, list[float]]] = {}
+    while not turns.keys() >= set(least := sorted(gains, key=gains.__getitem__)[:5]):
+        pair = next(each for each in least if each not in turns)
+        got = turns[pair] = {OURS: [], "PyTorch": []}
+        for by in 7 * list(got):
+            got[by].append(timer.speed(pair, by) or 0)
+        gains[pair] = statistics.median(got[OURS]) / statistics.median(got["PyTorch"])
+    return ((pair, by, values) for pair in least for by, values in turns[pair].items())
 
 
 def main() -> None:
     device, mib, threads = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
     warnings.filterwarnings("ignore", "Casting complex values to real")
-    results = time_all(device, mib << 20, converters(device, threads))
+    # LLVM's OpenMP threads would spin for 200 ms after PyTorch's turn, on the next library's cores.
+    os.environ["KMP_BLOCKTIME"] = "1"
+    timer = Timer(device, mib << 20, converters(device, threads))
+    results: dict[str, dict[Pair, float]] = {by: {} for by in timer.ways}
+    for pair, by in itertools.product(itertools.product(DTYPES, DTYPES), results):
+        if pair[0] != pair[1] and (speed := timer.speed(pair, by)):
+            results[by][pair] = speed
     where = "host" if device == "cpu" else "GPU"
     for by, pairs in results.items():
         print_figure(f"Convert, mean ({where})", by, [statistics.geometric_mean(pairs.values())])
         print_figure(f"Convert, worst pair ({where})", by, [min(pairs.values())])
-    if theirs := results.get("PyTorch"):
-        for pair in sorted(theirs, key=lambda pair: results[OURS][pair] / theirs[pair])[:5]:
-            for by in OURS, "PyTorch":
-                work = f"Least gain ({where}): {pair[0]} to {pair[1]}"
-                print_figure(work, by, [results[by][pair]])
+    gains = {pair: results[OURS][pair] / x for pair, x in results.get("PyTorch", {}).items()}
+    for pair, by, values in least_gains(timer, gains):
+        print_figure(f"Least gain ({where}): {pair[0]} to {pair[1]}", by, values)
 
 
 if __name__ == "__main__":

@@ -85,7 +85,7 @@ class Programs:
             self.run("torch_files.py", self.mib)
 
     def host_conversions(self) -> None:
-        self.run("conversions.py", "cpu", self.mib, self.info["threads"])
+        self.run("conversions.py", "cpu", max(self.mib // 4, 1), self.info["threads"])
 
     def transfers(self) -> None:
         self.run("bench_thrust_and_cub", self.mib)
