@@ -35,6 +35,15 @@ void copy_bytes(LineKernel kernel, std::byte* dst, const std::byte* src, std::si
   std::memcpy(dst + tail, src + tail, bytes - tail);
 }
 
+/// Between streaming stores, these cores read up to a third faster with no prefetch.
+bool is_amd() {
+#if HWY_ARCH_X86
+  return __builtin_cpu_is("amd") != 0;
+#else
+  return false;
+#endif
+}
+
 /// A kernel with the element sizes that it steps by.
 struct Conversion {
   ConvertKernel kernel;
@@ -45,12 +54,12 @@ struct Conversion {
   void cached(std::byte* dst, const std::byte* src, std::size_t count) const {
     const std::size_t rest = count % group_size;
     const std::size_t whole = count - rest;
-    kernel(dst, src, whole);
+    kernel(dst, src, whole, a_page_ahead);
     if (rest != 0) {
       alignas(line_bytes) std::array<std::byte, group_size * max_element_size> in{};
       alignas(line_bytes) std::array<std::byte, group_size * max_element_size> out;
       std::memcpy(in.data(), src + whole * src_size, rest * src_size);
-      kernel(out.data(), in.data(), group_size);
+      kernel(out.data(), in.data(), group_size, 0);
       std::memcpy(dst + whole * dst_size, out.data(), rest * dst_size);
     }
   }
@@ -62,11 +71,15 @@ struct Conversion {
     // A complex number that straddles the boundary leaves every block misaligned.
     if (detail::address(dst + done * dst_size) % line_bytes == 0) {
       alignas(line_bytes) std::array<std::byte, block_bytes> block;
-      const std::size_t step = block_bytes / dst_size;
+      const bool narrows = src_size > dst_size;
+      const std::size_t ahead = narrows && is_amd() ? 0 : a_page_ahead;
+      // Where reads outweigh writes, a long burst of writes would leave the reads idle.
+      const std::size_t step =
+          narrows ? std::max(group_size, block_bytes / 2 / src_size) : block_bytes / dst_size;
       for (; count - done >= step; done += step) {
-        kernel(block.data(), src + done * src_size, step);
+        kernel(block.data(), src + done * src_size, step, ahead);
         simd.stream_lines(dst + done * dst_size, block.data(), line_bytes,
-                          block_bytes / line_bytes);
+                          step * dst_size / line_bytes);
       }
     }
     cached(dst + done * dst_size, src + done * src_size, count - done);

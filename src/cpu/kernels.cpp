@@ -15,10 +15,9 @@ HWY_BEFORE_NAMESPACE();
 namespace tonnage::cpu::HWY_NAMESPACE {
 namespace {
 
-/// Asks for the line one page ahead. The hardware's prefetcher stops at the end of each page.
-HWY_INLINE void prefetch_ahead(const std::byte* src) {
+HWY_INLINE void prefetch_ahead(const std::byte* src, std::size_t ahead) {
   // NOLINTNEXTLINE(*-int-to-ptr): the address may lie past the array, where a pointer may not.
-  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(src) + 4096), 0, 2);
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(src) + ahead), 0, 2);
 }
 
 /// Takes a line that is soon to be written away from the cache that holds it.
@@ -32,7 +31,7 @@ HWY_INLINE void claim_ahead(std::byte* dst) {
 }
 
 template <class To, class From>
-void convert_groups(std::byte* dst, const std::byte* src, std::size_t count) {
+void convert_groups(std::byte* dst, const std::byte* src, std::size_t count, std::size_t ahead) {
   constexpr bool on_bits =
       std::is_same_v<To, bool> || (std::is_integral_v<To> && std::is_integral_v<From>);
   constexpr std::size_t lane_size =
@@ -40,9 +39,9 @@ void convert_groups(std::byte* dst, const std::byte* src, std::size_t count) {
   const hn::CappedTag<Bits<lane_size>, group_size> d;
   for (std::size_t index = 0; index < count; index += hn::Lanes(d)) {
     const std::byte* const from = src + index * sizeof(From);
-    prefetch_ahead(from);
+    prefetch_ahead(from, ahead);
     if constexpr (detail::is_complex<From>) {
-      prefetch_ahead(from + sizeof(Part<From>) * hn::Lanes(d));
+      prefetch_ahead(from + sizeof(Part<From>) * hn::Lanes(d), ahead);
     }
     claim_ahead(dst + index * sizeof(To));
     pack<To>(convert_vector<Part<To>, From>(d, from), dst + index * sizeof(To));
@@ -67,7 +66,7 @@ void copy_lines(std::byte* dst, const std::byte* src, std::size_t src_step, std:
   for (std::size_t line = 0; line < lines; ++line) {
     const std::byte* const from = src + line * src_step;
     auto* const to = reinterpret_cast<std::uint64_t*>(dst + line * line_bytes);
-    prefetch_ahead(from);
+    prefetch_ahead(from, a_page_ahead);
     if constexpr (!Streaming) {
       claim_ahead(dst + line * line_bytes);
     }

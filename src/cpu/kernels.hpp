@@ -11,8 +11,11 @@ namespace tonnage::cpu {
 /// Conversion kernels take a whole number of groups of this many elements.
 inline constexpr std::size_t group_size = 64;
 inline constexpr std::size_t line_bytes = 64;
+/// How far ahead to ask for the source. The hardware's prefetcher stops at the end of each page.
+inline constexpr std::size_t a_page_ahead = 4096;
 
-using ConvertKernel = void (*)(std::byte* dst, const std::byte* src, std::size_t count);
+using ConvertKernel = void (*)(std::byte* dst, const std::byte* src, std::size_t count,
+                               std::size_t ahead);
 
 /// Writes whole, aligned cache lines. `src` advances by `src_step` for each.
 using LineKernel = void (*)(std::byte* dst, const std::byte* src, std::size_t src_step,
