@@ -79,12 +79,15 @@ tonnage_add_tests(
   LIBRARIES contract simulated tonnage_common)
 
 # A program of its own, because it replaces operator new and functions of the C library.
-tonnage_add_tests(
-  faults
-  SOURCES faults/allocators_test.cpp faults/c_test.cpp faults/copies_test.cpp faults/files_test.cpp
-          faults/heap.cpp faults/storage_test.cpp faults/sweep.cpp faults/system.cpp
-  LIBRARIES simulated tonnage_common tonnage_thc_objects)
-set_source_files_properties(faults/heap.cpp faults/system.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# ThreadSanitizer calls those while it starts, and would crash.
+if(NOT CMAKE_CXX_FLAGS MATCHES "sanitize=thread")
+  tonnage_add_tests(
+    faults
+    SOURCES faults/allocators_test.cpp faults/c_test.cpp faults/copies_test.cpp faults/files_test.cpp
+            faults/heap.cpp faults/storage_test.cpp faults/sweep.cpp faults/system.cpp
+    LIBRARIES simulated tonnage_common tonnage_thc_objects)
+  set_source_files_properties(faults/heap.cpp faults/system.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+endif()
 
 if(TONNAGE_HAS_CUDA)
   tonnage_add_tests(
