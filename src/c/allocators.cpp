@@ -2,7 +2,6 @@
 
 #include "c/bridge.hpp"
 #include "core/cleanup.hpp"
-#include "core/text.hpp"
 #include "memory/null_block.hpp"
 
 using namespace tonnage;

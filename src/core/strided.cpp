@@ -1,7 +1,5 @@
 #include "core/strided.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <cstdlib>
 #include <numeric>

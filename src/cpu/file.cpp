@@ -57,15 +57,18 @@ bool File::is_removed() const {
 
 void File::read(void* dst, std::size_t bytes, std::uint64_t offset) const {
   for (std::size_t done = 0; done < bytes;) {
-    const ssize_t got = pread(descriptor(), static_cast<std::byte*>(dst) + done, bytes - done,
-                              static_cast<off_t>(offset + done));
+    const ssize_t got = uninterrupted([&] {
+      return pread(descriptor(), static_cast<std::byte*>(dst) + done, bytes - done,
+                   static_cast<off_t>(offset + done));
+    });
     if (got > 0) {
       done += static_cast<std::size_t>(got);
     } else if (got == 0) {
       throw FormatError(fmt::format(
           "{}: the file shrank after it was opened: it had {} bytes, and byte {} is gone", name_,
           size_, offset + done));
-    } else if (const int error = errno; error != EINTR) {
+    } else {
+      const int error = errno;
       throw SystemError(fmt::format("{}: can't read at byte {}", name_, offset + done), error);
     }
   }
