@@ -11,14 +11,13 @@ import warnings
 from collections.abc import Callable, Iterator
 
 import tonnage as tn
-from figures import print_figure, speeds
+from figures import FROM_PYTHON, print_figure, speeds
 
 DTYPES = (
     *("bool", "uint8", "int8", "int16", "uint16", "int32", "uint32", "int64", "uint64"),
     *("float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64"),
     *("complex64", "complex128"),
 )
-OURS = "Tonnage, from Python"
 
 Pair = tuple[str, str]
 # Gives a conversion that is complete when it returns, or None for dtypes that it lacks.
@@ -42,7 +41,7 @@ def with_numpy_or_cupy(dst: tn.Storage, src: tn.Storage) -> Callable[[], object]
 
 
 def converters(device: str, threads: int) -> dict[str, Converter]:
-    found: dict[str, Converter] = {OURS: lambda dst, src: lambda: dst.copy_(src)}
+    found: dict[str, Converter] = {FROM_PYTHON: lambda dst, src: lambda: dst.copy_(src)}
     if importlib.util.find_spec("torch"):
         importlib.import_module("torch").set_num_threads(threads)
         found["PyTorch"] = with_pytorch
@@ -99,10 +98,10 @@ def least_gains(timer: Timer, gains: dict[Pair, float]) -> Iterator[tuple[Pair, 
     turns: dict[Pair, dict[str, list[float]]] = {}
     while not turns.keys() >= set(least := sorted(gains, key=gains.__getitem__)[:5]):
         pair = next(each for each in least if each not in turns)
-        got = turns[pair] = {OURS: [], "PyTorch": []}
+        got = turns[pair] = {FROM_PYTHON: [], "PyTorch": []}
         for by in 7 * list(got):
             got[by].append(timer.speed(pair, by) or 0)
-        gains[pair] = statistics.median(got[OURS]) / statistics.median(got["PyTorch"])
+        gains[pair] = statistics.median(got[FROM_PYTHON]) / statistics.median(got["PyTorch"])
     return ((pair, by, values) for pair in least for by, values in turns[pair].items())
 
 
@@ -120,7 +119,7 @@ def main() -> None:
     for by, pairs in results.items():
         print_figure(f"Convert, mean ({where})", by, [statistics.geometric_mean(pairs.values())])
         print_figure(f"Convert, worst pair ({where})", by, [min(pairs.values())])
-    gains = {pair: results[OURS][pair] / x for pair, x in results.get("PyTorch", {}).items()}
+    gains = {pair: results[FROM_PYTHON][pair] / x for pair, x in results.get("PyTorch", {}).items()}
     for pair, by, values in least_gains(timer, gains):
         print_figure(f"Least gain ({where}): {pair[0]} to {pair[1]}", by, values)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
+FROM_PYTHON = "Tonnage, from Python"
 
 
 @dataclasses.dataclass(frozen=True)

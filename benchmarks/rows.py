@@ -3,10 +3,9 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 
-from figures import Figure
+from figures import FROM_PYTHON, Figure
 
 OURS = "Tonnage"
-PYTHON = "Tonnage, from Python"
 TRACES = "gpt2-train", "llama-generate"
 
 
@@ -102,16 +101,16 @@ def all_rows() -> Iterator[Row]:
         (6, "Load a cached file (GPU)", 0.75, 0.95),
     ):
         yield of_link(number, work, must_reach, aim)
-        yield of_link(number, work, must_reach, aim, PYTHON)
+        yield of_link(number, work, must_reach, aim, FROM_PYTHON)
     yield of_memory("Convert, mean (GPU)", 0.95, 0.95)
     yield of_memory("Convert, worst pair (GPU)", 0.85, 0.95)
-    yield beside(8, "Fill (GPU)", "PyTorch", 0.99, None, PYTHON)  # Level, within the noise.
-    yield beside(9, "Convert, mean (host)", "PyTorch", 1.3, 2, PYTHON)
+    yield beside(8, "Fill (GPU)", "PyTorch", 0.99, None, FROM_PYTHON)  # Level, within the noise.
+    yield beside(9, "Convert, mean (host)", "PyTorch", 1.3, 2, FROM_PYTHON)
     yield Row(
         9,
         "Convert, the pair that gains least (host)",
         "times PyTorch",
-        lambda f: f.least_gain("Least gain (host)", "PyTorch", PYTHON),
+        lambda f: f.least_gain("Least gain (host)", "PyTorch", FROM_PYTHON),
         0.9,
     )
     yield beside(10, "2,000 uploads of 16 KiB", "cudaMemcpyBatchAsync", 5, 9)

@@ -11,8 +11,8 @@ import safetensors.torch
 import tonnage as tn
 import tonnage.torch
 import torch
-from figures import print_figure
-from with_torch import DEVICE, OURS, all_equal, as_layers, random_weights, speeds
+from figures import FROM_PYTHON, print_figure
+from with_torch import DEVICE, all_equal, as_layers, random_weights, speeds
 
 Layers = dict[str, torch.Tensor]
 WHERE = "GPU" if DEVICE == "cuda" else "host"
@@ -48,7 +48,7 @@ def compare_saves(layers: Layers, nbytes: int) -> None:
                 runs=3,
             )
 
-        print_figure(f"Save to tmpfs ({WHERE})", OURS, timed(tn.torch.save_file))
+        print_figure(f"Save to tmpfs ({WHERE})", FROM_PYTHON, timed(tn.torch.save_file))
         print_figure(f"Save to tmpfs ({WHERE})", "safetensors", timed(safetensors.torch.save_file))
 
 
@@ -64,7 +64,7 @@ def compare_loads(layers: Layers, nbytes: int) -> None:
         tn.torch.save_file(layers, path)
         path.read_bytes()
         loads = {
-            OURS: lambda: tn.torch.load_file(path, DEVICE),
+            FROM_PYTHON: lambda: tn.torch.load_file(path, DEVICE),
             "safetensors": lambda: load_with_safetensors(path),
         }
         if importlib.util.find_spec("fastsafetensors"):

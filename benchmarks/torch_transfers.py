@@ -9,8 +9,8 @@ from collections.abc import Callable
 import tonnage as tn
 import tonnage.torch
 import torch
-from figures import print_figure
-from with_torch import OURS, all_equal, as_layers, equal, random_weights, speeds
+from figures import FROM_PYTHON, print_figure
+from with_torch import all_equal, as_layers, equal, random_weights, speeds
 
 Copy = Callable[[torch.Tensor, torch.Tensor], object]
 
@@ -20,7 +20,7 @@ def compare(work: str, dst: torch.Tensor, src: torch.Tensor, workarounds: dict[s
         dst.zero_()
         return speeds(4 * src.numel(), lambda: copy(dst, src), lambda _: equal(dst, src), runs=5)
 
-    ways: dict[str, Copy] = {OURS: tn.copy, "PyTorch": torch.Tensor.copy_} | workarounds
+    ways: dict[str, Copy] = {FROM_PYTHON: tn.copy, "PyTorch": torch.Tensor.copy_} | workarounds
     for by, copy in ways.items():
         print_figure(work, by, timed(copy))
 
@@ -56,7 +56,7 @@ def compare_copies(host: torch.Tensor, gpu: torch.Tensor) -> None:
 
 
 def compare_new_memory(host: torch.Tensor, gpu: torch.Tensor) -> None:
-    downloads = {OURS: lambda: tn.torch.to(gpu, "cpu"), "PyTorch": gpu.cpu}
+    downloads = {FROM_PYTHON: lambda: tn.torch.to(gpu, "cpu"), "PyTorch": gpu.cpu}
     for by, download in downloads.items():
         values = speeds(
             host.nbytes, download, lambda got: equal(got, gpu), lambda: tn.trim("cpu"), 3
@@ -64,7 +64,7 @@ def compare_new_memory(host: torch.Tensor, gpu: torch.Tensor) -> None:
         print_figure("Download into new memory, first time", by, values)
     layers, expected = as_layers(host), as_layers(gpu)
     moves = {
-        OURS: lambda: tn.torch.to(layers, "cuda", torch.bfloat16),
+        FROM_PYTHON: lambda: tn.torch.to(layers, "cuda", torch.bfloat16),
         "PyTorch": lambda: {name: x.to("cuda", torch.bfloat16) for name, x in layers.items()},
     }
     for by, move in moves.items():
@@ -77,7 +77,7 @@ def compare_fills(size: int) -> None:
     storage = tn.Storage(size, "float32", "cuda")
     tensor, stream, repeats = torch.from_dlpack(storage), tn.Stream.legacy(), 8
     fills = {
-        OURS: lambda: [storage.fill_(0.3, stream=stream) for _ in range(repeats)],
+        FROM_PYTHON: lambda: [storage.fill_(0.3, stream=stream) for _ in range(repeats)],
         "PyTorch": lambda: [tensor.fill_(0.3) for _ in range(repeats)],
     }
     for by, fill in fills.items():
@@ -124,7 +124,7 @@ def compare_beside_compute(host: torch.Tensor, gpu: torch.Tensor) -> None:
         print_figure("That stream's products of matrices", by, [products.result()], "TFLOP/s")
 
     beside("No upload", None)
-    beside(OURS, tn.copy)
+    beside(FROM_PYTHON, tn.copy)
     beside("PyTorch", torch.Tensor.copy_)
 
 

@@ -9,7 +9,6 @@ import torch
 
 T = TypeVar("T")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-OURS = "Tonnage, from Python"
 
 
 def random_weights(mib: int) -> torch.Tensor:
