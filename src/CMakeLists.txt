@@ -102,6 +102,8 @@ set_source_files_properties(c/core.cpp PROPERTIES COMPILE_DEFINITIONS TONNAGE_VE
 # Highway includes this file once for each SIMD target.
 set_source_files_properties(cpu/kernels.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(tonnage_common PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
+# With -Bsymbolic-functions below, the library calls its exported functions directly.
+target_compile_options(tonnage_common PRIVATE -fno-semantic-interposition)
 target_link_libraries(
   tonnage_common
   PUBLIC fmt::fmt hwy::hwy Threads::Threads ${CMAKE_DL_LIBS}
@@ -139,7 +141,7 @@ tonnage_add_shared_library(tonnage tonnage)
 target_compile_features(tonnage INTERFACE $<$<BOOL:$<CXX_COMPILER_ID>>:cxx_std_20>)
 target_link_libraries(tonnage PRIVATE tonnage_common tonnage_backend)
 # Worker threads never end, so their code must never be unloaded.
-target_link_options(tonnage PRIVATE LINKER:-z,nodelete LINKER:--exclude-libs,ALL)
+target_link_options(tonnage PRIVATE LINKER:-z,nodelete LINKER:--exclude-libs,ALL LINKER:-Bsymbolic-functions)
 
 # THC uses only what the library exports.
 add_library(tonnage_thc_objects OBJECT thc/calls.cpp thc/errors.cpp thc/family.cpp thc/state.cpp)

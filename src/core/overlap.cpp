@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
+#include <numeric>
 #include <tonnage/error.hpp>
 #include <vector>
 
@@ -43,6 +45,38 @@ struct Side {
   std::size_t number;  // Twice the pair's, and one more for its source.
 };
 
+/// Deals the sides into buckets of addresses first, which leaves few to compare. A plain sort of
+/// scattered blocks takes longer than all the rest of a batch's planning.
+void sort_by_address(std::span<Side> sides) {
+  const auto is_lower = [](const Side& a, const Side& b) { return a.begin < b.begin; };
+  if (sides.size() <= 64) {
+    std::sort(sides.begin(), sides.end(), is_lower);
+    return;
+  }
+  const auto [least, most] = std::minmax_element(sides.begin(), sides.end(), is_lower);
+  const std::uintptr_t lowest = least->begin;
+  const std::uintptr_t range = most->begin - lowest;
+  if (range == 0) {
+    return;
+  }
+  const auto shift = std::bit_width(range / (2 * sides.size()));
+  const auto bucket = [&](const Side& side) { return (side.begin - lowest) >> shift; };
+  std::vector<std::size_t> ends((range >> shift) + 1);
+  for (const Side& side : sides) {
+    ++ends[bucket(side)];
+  }
+  std::exclusive_scan(ends.begin(), ends.end(), ends.begin(), std::size_t{0});
+  for (const Side& side : std::vector(sides.begin(), sides.end())) {
+    sides[ends[bucket(side)]++] = side;
+  }
+  for (std::size_t first = 0; const std::size_t end : ends) {
+    if (end - first > 1) {
+      sort_by_address(sides.subspan(first, end - first));
+    }
+    first = end;
+  }
+}
+
 /// The destinations, and the sources that lie among them, by address.
 std::vector<Side> sides_to_compare(std::span<const SpanPair> pairs) {
   std::vector<Side> sides;
@@ -62,16 +96,15 @@ std::vector<Side> sides_to_compare(std::span<const SpanPair> pairs) {
       sides.push_back(side);
     }
   }
-  std::sort(sides.begin(), sides.end(),
-            [](const Side& a, const Side& b) { return a.begin < b.begin; });
+  sort_by_address(sides);
   return sides;
 }
 
 }  // namespace
 
 std::uintptr_t end_address(const Span& span) {
-  const Span last = span.is_contiguous() ? span : span.run(span.size() - 1);
-  return address(last.data()) + last.nbytes();
+  return span.is_contiguous() ? address(span.data()) + span.nbytes()
+                              : end_address(span.run(span.size() - 1));
 }
 
 bool overlap(const Span& a, const Span& b) {

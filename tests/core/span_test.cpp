@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <random>
 #include <set>
 
@@ -42,6 +43,25 @@ TEST(Span, TwoOverlapExactlyIfTheyShareAnElement) {
     auto [b, in_b] = draw();
     in_a.merge(in_b);  // What is left was in both.
     ASSERT_EQ(detail::overlap(a, b), !in_b.empty()) << round;
+  }
+}
+
+TEST(Span, OneOverlapIsFoundAmongManyScatteredBlocks) {
+  std::mt19937_64 random(1);
+  const std::array<char, 8> source{};
+  for (int round = 0; round < 200; ++round) {
+    // Gaps of every size make clusters within clusters. Nothing is read at these addresses.
+    std::vector<detail::SpanPair> pairs;
+    for (std::uintptr_t at = std::uintptr_t{1} << 60; pairs.size() < 1000; at += 8) {
+      at += random() % 50 == 0 ? random() >> (16 + random() % 48) : 0;
+      pairs.push_back({Span(reinterpret_cast<char*>(at), 8),  // NOLINT(*-int-to-ptr)
+                       Span(source.data(), 8)});
+    }
+    std::shuffle(pairs.begin(), pairs.end(), random);
+    detail::refuse_overlaps(pairs, "copy");
+    pairs[500].src = pairs[7].dst.subspan(random() % 8, 1);
+    ASSERT_THAT([&] { detail::refuse_overlaps(pairs, "copy"); },
+                fails_with<ValueError>("destination of copy 7 overlaps the source of copy 500"));
   }
 }
 
