@@ -2,6 +2,7 @@
 #include "arguments.hpp"
 #include "bindings.hpp"
 #include "copies.hpp"
+#include "storage/exchange.hpp"
 
 namespace tonnage::python {
 namespace {
@@ -14,6 +15,9 @@ Storage make_storage(nb::handle what, std::optional<DType> dtype, Device device,
   if (PyLong_Check(what.ptr()) ||
       (PyIndex_Check(what.ptr()) != 0 && !nb::hasattr(what, "__len__"))) {
     const std::size_t size = to_size(what, "a storage's size");
+    if (auto storage = detail::allocate_at_once(size, chosen, device, order.get())) {
+      return std::move(*storage);
+    }
     return unlocked([&] { return Storage(size, chosen, device, order.get()); });
   }
   if (is_scalar(what) && !is_array(what) && !nb::isinstance<nb::iterable>(what)) {

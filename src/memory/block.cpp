@@ -2,13 +2,14 @@
 
 #include <algorithm>
 #include <tonnage/error.hpp>
-#include <tonnage/pool.hpp>
+#include <typeinfo>
 
 #include "core/cleanup.hpp"
 #include "core/stream_state.hpp"
 #include "memory/deferred.hpp"
 #include "memory/growth.hpp"
 #include "memory/null_block.hpp"
+#include "memory/pool.hpp"
 
 namespace tonnage::memory {
 namespace {
@@ -26,6 +27,11 @@ Stream stream_for_allocator(Device device, const Stream& home) {
     return {};
   }
   return home.accepts_work() && !capturing(home) ? home : Stream::legacy(device);
+}
+
+/// A dynamic_cast would take as long as the pool does.
+PagePool* as_pool(Allocator& allocator) {
+  return typeid(allocator) == typeid(PagePool) ? static_cast<PagePool*>(&allocator) : nullptr;
 }
 
 /// Blocks that wait to be freed may hold what is missing. A pool has looked there itself, but
@@ -76,6 +82,7 @@ Block::Block(std::shared_ptr<Allocator> allocator, std::size_t bytes, const Stre
              Room room)
     : allocator_(std::move(allocator)),
       device_(detail::resolve(allocator_->device())),
+      gpu_pool_(device_.is_cuda() ? as_pool(*allocator_) : nullptr),
       bytes_(bytes) {
   if (bytes == 0 && room.bytes == 0) {
     return;
@@ -91,6 +98,21 @@ void Block::adopt(const Span& memory, std::function<void(void*)> deleter, const 
   data_ = static_cast<std::byte*>(const_cast<void*>(memory.data()));
   bytes_ = memory.nbytes();
   deleter_ = std::move(deleter);
+}
+
+bool Block::take_ready(std::size_t bytes, const Stream& stream) {
+  if (gpu_pool_ == nullptr || bytes == 0) {
+    return false;
+  }
+  Stream home = stream ? stream : Stream::legacy(device_);
+  data_ = gpu_pool_->take_from_shelf(bytes, home);
+  if (data_ == nullptr) {
+    return false;
+  }
+  bytes_ = bytes;
+  home_ = std::move(home);
+  follows_home_ = !stream;
+  return true;
 }
 
 void Block::choose_home(const Stream& stream) {
@@ -140,6 +162,17 @@ void Block::release() {
     return;
   }
   detail::backend();  // Throws after a fork, when the allocator's locks may be held for good.
+  bool shelved = false;
+  if (gpu_pool_ != nullptr && !deleter_ && others_.empty() && graphs_.empty()) {
+    detail::attempt([&] { shelved = gpu_pool_->put_on_shelf(data_, bytes_, home_); });
+  }
+  if (!shelved) {
+    release_after_its_work();
+  }
+  release_some_finished();
+}
+
+void Block::release_after_its_work() {
   Fences fences = std::move(graphs_);
   bool captured = true;  // If the stream can't be asked, the block waits for a fence.
   detail::attempt([&] {
@@ -166,7 +199,6 @@ void Block::release() {
       allocator->deallocate(data, bytes, stream_for_allocator(device, home));
     });
   }
-  release_some_finished();
 }
 
 void Block::remember(Call& call, bool declared) {

@@ -15,6 +15,8 @@
 
 namespace tonnage::memory {
 
+class PagePool;
+
 /// Addresses for a block to grow into.
 struct Room {
   std::size_t bytes = 0;
@@ -52,6 +54,10 @@ class Block {
   /// Makes an empty block the owner of `memory`, unless it throws. With a deleter, that gets the
   /// memory once all work on it is done, and the allocator never sees it.
   void adopt(const Span& memory, std::function<void(void*)> deleter, const Stream& stream);
+
+  /// Gives an empty block memory that a GPU's pool has ready for `stream`, if it has. It waits for
+  /// nothing, and calls nothing of the user's.
+  bool take_ready(std::size_t bytes, const Stream& stream);
 
   std::byte* data() const { return data_; }
   Device device() const { return device_; }
@@ -92,10 +98,12 @@ class Block {
   void remember(Call& call, bool declared);
   void wait_for_streams(Call& call);
   void release();
+  void release_after_its_work();
 
   std::shared_ptr<Allocator> allocator_;
   Device device_;
-  std::size_t bytes_;  // As the allocator knows it.
+  PagePool* gpu_pool_;  // The allocator, if it is one.
+  std::size_t bytes_;   // As the allocator knows it.
   std::size_t room_bytes_ = 0;
   std::size_t promised_bytes_ = 0;
   std::byte* data_ = nullptr;

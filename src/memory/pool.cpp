@@ -81,19 +81,20 @@ bool PagePool::takes_work(const detail::StreamState& stream) const {
   return stream.ref.device == device_.index() && stream.accepts_work() && !stream.capturing();
 }
 
-void* PagePool::allocate(std::size_t bytes, const Stream& given) {
+std::byte* PagePool::take_from_shelf(std::size_t bytes, const Stream& stream) {
   const std::size_t size = rounded(bytes);
+  const detail::StreamState& state = state_of(stream);
+  const Arena& arena = arena_for(size);
+  Shelf* const shelf = arena.shelves.hint(state.id);
+  return shelf != nullptr && takes_work(state)
+             ? shelf->take(state.id, size, arena.pages->frontier())
+             : nullptr;
+}
+
+void* PagePool::allocate(std::size_t bytes, const Stream& given) {
   const Stream& stream = order_on(given);
-  if (device_.is_cuda()) {
-    const detail::StreamState& state = state_of(stream);
-    const Arena& arena = arena_for(size);
-    if (Shelf* const shelf = arena.shelves.hint(state.id); shelf != nullptr && takes_work(state)) {
-      if (std::byte* const data = shelf->take(state.id, size, arena.pages->frontier())) {
-        return data;
-      }
-    }
-  }
-  return refill(size, stream);
+  std::byte* const data = device_.is_cuda() ? take_from_shelf(bytes, stream) : nullptr;
+  return data != nullptr ? data : refill(rounded(bytes), stream);
 }
 
 std::byte* PagePool::refill(std::size_t size, const Stream& stream) {
@@ -156,19 +157,27 @@ std::size_t PagePool::place(std::size_t size, Shelf* shelf, std::byte*& data) {
   return 0;
 }
 
+bool PagePool::put_on_shelf(std::byte* data, std::size_t bytes, const Stream& stream) {
+  // No graph holds work of the legacy stream's, so the driver needn't be asked about that one.
+  if (special_count(data) != 0 || (stream != legacy_ && !takes_work(state_of(stream)))) {
+    return false;
+  }
+  const Range range{data, rounded(bytes)};
+  const std::uint64_t id = state_of(stream).id;
+  Shelves& shelves = arena_for(range.size).shelves;
+  if (Shelf* const shelf = shelves.hint(id); shelf == nullptr || !shelf->put(id, range)) {
+    const Lock lock(mutex_);
+    shelves.of(stream).put(id, range);
+  }
+  return true;
+}
+
 void PagePool::deallocate(void* data, std::size_t bytes, const Stream& given) noexcept {
   detail::attempt([&] {
-    const Range range{static_cast<std::byte*>(data), rounded(bytes)};
+    auto* const begin = static_cast<std::byte*>(data);
     const Stream& stream = order_on(given);
-    if (!device_.is_cuda() || special_count(range.begin) != 0 || !takes_work(state_of(stream))) {
-      retire(range, stream);
-      return;
-    }
-    const std::uint64_t id = state_of(stream).id;
-    Shelves& shelves = arena_for(range.size).shelves;
-    if (Shelf* const shelf = shelves.hint(id); shelf == nullptr || !shelf->put(id, range)) {
-      const Lock lock(mutex_);
-      shelves.of(stream).put(id, range);
+    if (!device_.is_cuda() || !put_on_shelf(begin, bytes, stream)) {
+      retire({begin, rounded(bytes)}, stream);
     }
   });
 }

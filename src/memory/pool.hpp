@@ -30,6 +30,11 @@ class PagePool final : public Pool, public std::enable_shared_from_this<PagePool
   void set_limit(std::optional<std::size_t> bytes) override;
   void set_out_of_memory_callback(std::function<bool(std::size_t)> callback) override;
 
+  /// The quick halves of `allocate` and `deallocate` in a GPU's pool, which wait for no stream and
+  /// call nothing of the user's. Null or false if the request needs the rest.
+  std::byte* take_from_shelf(std::size_t bytes, const Stream& stream);
+  bool put_on_shelf(std::byte* data, std::size_t bytes, const Stream& stream);
+
   /// For fork handlers.
   std::mutex& mutex() const { return mutex_; }
 

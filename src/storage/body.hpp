@@ -30,6 +30,7 @@ class Lease {
   /// The lease that a view holds as long as it lives, or null.
   static const Lease* of_view(const Storage& storage);
   static StorageBody& body_of(const Storage& storage) { return *storage.body_; }
+  static Storage handle_to(std::shared_ptr<StorageBody> body) { return Storage(std::move(body)); }
   /// The body that has the block.
   static StorageBody& owner_of(const Storage& storage);
   /// For a storage that some lease holds still.
@@ -46,6 +47,12 @@ struct StorageBody {
   static constexpr std::ptrdiff_t resizing = -1;
 
   StorageBody(DType dtype, Device device) : dtype(dtype), device(device) {}
+  StorageBody(std::size_t size, DType dtype, std::unique_ptr<memory::Block> block)
+      : dtype(dtype),
+        device(block->device()),
+        data(block->data()),
+        size(size),
+        block(std::move(block)) {}
 
   const DType dtype;
   const Device device;

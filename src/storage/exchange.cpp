@@ -1,7 +1,9 @@
 #include "storage/exchange.hpp"
 
 #include "core/cleanup.hpp"
+#include "core/sizes.hpp"
 #include "core/stream_state.hpp"
+#include "memory/defaults.hpp"
 #include "memory/deferred.hpp"
 #include "storage/body.hpp"
 #include "transfer/strided.hpp"
@@ -13,6 +15,18 @@ Device host_device_of(const void* data, std::size_t bytes) {
   const bool is_pinned = bytes != 0 && has_used_a_gpu() && cuda_device_count() != 0 &&
                          backend().locate(data, bytes) == Device::pinned();
   return is_pinned ? Device::pinned() : Device::cpu();
+}
+
+std::optional<Storage> allocate_at_once(std::size_t size, DType dtype, Device device,
+                                        const Stream& stream) {
+  if (!device.is_cuda() || !has_used_a_gpu()) {  // CUDA is slow to start.
+    return std::nullopt;
+  }
+  auto block = std::make_unique<memory::Block>(memory::borrow_default_allocator(device), 0, stream);
+  if (!block->take_ready(byte_size(size, dtype), stream)) {
+    return std::nullopt;
+  }
+  return Lease::handle_to(std::make_shared<StorageBody>(size, dtype, std::move(block)));
 }
 
 Storage hold(const Span& memory, std::shared_ptr<const void> owner, const Stream& stream) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <tonnage/storage.hpp>
 #include <vector>
 
@@ -13,6 +14,10 @@ namespace tonnage::detail {
 /// `pinned` if the range lies within one pinned block, or else `cpu`. It doesn't start CUDA: until
 /// the library has used a GPU, all is `cpu`.
 TONNAGE_API Device host_device_of(const void* data, std::size_t bytes);
+
+/// A new storage, if that takes no wait and no callback, so that a binding can keep its lock.
+TONNAGE_API std::optional<Storage> allocate_at_once(std::size_t size, DType dtype, Device device,
+                                                    const Stream& stream);
 
 /// A storage over memory that `owner` keeps alive. The memory is ready for work on `stream`, or
 /// without one on the legacy stream, and the first work on any other stream follows that.

@@ -28,11 +28,7 @@ std::shared_ptr<StorageBody> allocate_body(std::size_t size, DType dtype,
   auto block =
       std::make_unique<memory::Block>(std::move(allocator), detail::byte_size(size, dtype), stream);
   const Span checked(block->data(), size, dtype, block->device());
-  auto body = std::make_shared<StorageBody>(dtype, checked.device());
-  body->data = block->data();
-  body->size = size;
-  body->block = std::move(block);
-  return body;
+  return std::make_shared<StorageBody>(checked.size(), dtype, std::move(block));
 }
 
 /// The caller holds a lease on `storage`, of which `span` is a part.
