@@ -51,6 +51,7 @@ add_library(
   transfer/batch.cpp
   transfer/bounce.cpp
   transfer/chunks.cpp
+  transfer/congestion.cpp
   transfer/enqueue.cpp
   transfer/host.cpp
   transfer/order.cpp

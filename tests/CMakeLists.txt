@@ -33,6 +33,7 @@ tonnage_add_tests(
           core/scalar_test.cpp
           core/span_test.cpp
           cpu/convert_test.cpp
+          cpu/pages_test.cpp
           cpu/workers_test.cpp
           io/npy_test.cpp
           io/safetensors_test.cpp
@@ -44,6 +45,7 @@ tonnage_add_tests(
           storage/foreign_test.cpp
           storage/local_memory_test.cpp
           storage/storage_test.cpp
+          transfer/congestion_test.cpp
           transfer/plan_test.cpp
   LIBRARIES tonnage_internal)
 target_compile_definitions(host_tests PRIVATE TONNAGE_COMMAND="$<TARGET_FILE:tonnage_command>")

@@ -33,8 +33,7 @@ std::string path_of(int descriptor) { return fmt::format("/proc/self/fd/{}", des
 /// a file take turns, and spend most of their time on making small pages.
 Page map_huge_page(int descriptor, std::uint64_t offset) {
   using detail::page_bytes;
-  constexpr int populate_write = 23;  // MADV_POPULATE_WRITE, from Linux 5.14.
-  constexpr int collapse = 25;        // MADV_COLLAPSE, from Linux 6.1.
+  constexpr int collapse = 25;  // MADV_COLLAPSE, from Linux 6.1.
   Page page(reserve_pages(page_bytes));
   // Only a range that has a page can be collapsed. Populating reports what would be a SIGBUS.
   const bool ready = page &&

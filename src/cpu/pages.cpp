@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/sysinfo.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <tonnage/error.hpp>
@@ -33,6 +34,20 @@ bool commit_pages(void* data, std::size_t bytes) {
 void decommit_pages(void* data, std::size_t bytes) {
   if (madvise(data, bytes, MADV_DONTNEED) != 0 || mprotect(data, bytes, PROT_NONE) != 0) {
     throw SystemError("can't give host pages back", errno);
+  }
+}
+
+void prefault(void* data, std::size_t bytes) {
+  const auto page = static_cast<std::size_t>(getpagesize());
+  const std::size_t head = (0 - detail::address(data)) % page;
+  if (bytes < head + page) {
+    return;
+  }
+  std::byte* const first = static_cast<std::byte*>(data) + head;
+  // Asking of one page is cheaper than walking all those that are there. If either call fails, as
+  // the second does before Linux 5.14, the writes bring the pages in.
+  if (unsigned char state = 0; mincore(first, page, &state) == 0 && (state & 1) == 0) {
+    static_cast<void>(madvise(first, bytes - head, populate_write));
   }
 }
 

@@ -8,6 +8,9 @@
 
 namespace tonnage::cpu {
 
+/// MADV_POPULATE_WRITE, from Linux 5.14, which older headers lack.
+inline constexpr int populate_write = 23;
+
 /// Addresses for huge pages, with no memory behind them. Null if the system has too few.
 /// Sizes and addresses here are multiples of `page_bytes`.
 std::byte* reserve_pages(std::size_t bytes);
@@ -17,6 +20,10 @@ bool commit_pages(void* data, std::size_t bytes);
 
 /// Gives the memory back, and keeps the addresses.
 void decommit_pages(void* data, std::size_t bytes);
+
+/// If a range has never been written, brings its pages in with one call. Any address will do, and
+/// no byte changes.
+void prefault(void* data, std::size_t bytes);
 
 /// Leaves the pages out of a fork. Before Linux 5.12, the parent's next write could otherwise move
 /// it to a copy of a pinned page, while the GPU goes on with the old one.

@@ -10,8 +10,7 @@ void enqueue(const Span& dst, const Span& src, detail::StreamRef stream) {
   const bool on_host = !dst.device().is_cuda() && !src.device().is_cuda();
   const bool two_gpus =
       dst.device().is_cuda() && src.device().is_cuda() && dst.device() != src.device();
-  const bool plain = dst.dtype() == src.dtype() && dst.is_contiguous() && src.is_contiguous();
-  if (!two_gpus && (on_host || !plain)) {
+  if (!two_gpus && (on_host || !moves_as_bytes({dst, src}))) {
     backend().convert(dst, src, stream);
     return;
   }

@@ -1,10 +1,12 @@
 #include "transfer/pipeline.hpp"
 
+#include <algorithm>
 #include <deque>
 #include <mutex>
 #include <vector>
 
 #include "core/cleanup.hpp"
+#include "cpu/pages.hpp"
 #include "cpu/workers.hpp"
 #include "transfer/chunks.hpp"
 #include "transfer/plan.hpp"
@@ -15,15 +17,20 @@ namespace {
 
 /// The most threads in one copy. Each needs two slots to keep busy.
 constexpr std::size_t max_width = max_slots / 2;
-/// The chunks that a download asks for before a thread is free to take them.
-constexpr std::size_t read_ahead = 8;
+/// The chunks that a download asks for before a thread is free to take them. More would leave the
+/// processor's cache before they are read.
+constexpr std::size_t read_ahead = 2;
 /// With smaller chunks, the calls to the driver cost more than the bytes.
 constexpr ChunkSizes download_chunks{slot_bytes / 2, slot_bytes};
+/// A download of one slot or less is over before a worker has woken, so its caller does it all.
+constexpr ChunkSizes short_download_chunks{slot_bytes / 4, slot_bytes / 4};
 /// With larger ones, a thread's two slots no longer stay in the caches. Whole slots gain 3% on an
 /// idle host, and lose a quarter of a load's speed on a busy one.
-constexpr ChunkSizes upload_chunks{slot_bytes / 2, slot_bytes / 2};
+constexpr ChunkSizes upload_chunks{slot_bytes / 4, slot_bytes / 2};
 /// Bringing a slot into a thread's caches is slow, and pays only if it is then filled many times.
 constexpr std::size_t chunks_worth_caching = 8 * max_slots;
+/// A copy engine takes a call for each of a chunk's segments.
+constexpr std::size_t max_engine_segments = 8;
 
 /// A segment's place in a slot.
 Span in_pinned(const Slot& slot, const Segment& segment, DType dtype) {
@@ -44,6 +51,35 @@ Chunks chunks_of(std::span<const Copy> copies, ChunkSizes sizes) {
   return {extents, sizes};
 }
 
+/// Kernels are faster going up, where the copy engine pauses after each chunk, and for chunks of
+/// many segments. But on a congested GPU they wait for the program's kernels, and delay them.
+Carrier carrier_for(std::span<const SpanPair> staged, int device) {
+  const bool up = staged[0].dst.device().is_cuda();
+  const bool suits_engine = staged.size() <= max_engine_segments &&
+                            std::all_of(staged.begin(), staged.end(), moves_as_bytes);
+  if (suits_engine &&
+      ((!up && staged.size() == 1) || congestion_of(device).holds(Congestion::Clock::now()))) {
+    return up ? Carrier::engine_up : Carrier::engine_down;
+  }
+  return Carrier::kernel;
+}
+
+/// Queues a chunk's way over the link.
+void send(Slot& slot, std::span<const SpanPair> staged, int device) {
+  const Carrier carrier = carrier_for(staged, device);
+  const detail::StreamRef stream = slot.choose_stream(carrier);
+  if (carrier != Carrier::kernel) {
+    for (const auto& [dst, src] : staged) {
+      detail::backend().copy(dst, src, stream);
+    }
+  } else if (staged.size() == 1) {
+    detail::backend().convert(staged[0].dst, staged[0].src, stream);
+  } else {
+    enqueue_many(staged, stream);
+  }
+  slot.submit();
+}
+
 void upload_chunk(std::span<const Piece> pieces, std::span<const Segment> chunk, int device,
                   cpu::Stores stores) {
   Slot slot = Slot::acquire(device);
@@ -55,20 +91,26 @@ void upload_chunk(std::span<const Piece> pieces, std::span<const Segment> chunk,
                       in_pinned(slot, segment, staged_dtype(piece))});
     piece.src.read(staged.back().src, segment.first, stores);
   }
-  // The copy engine would pause after each chunk, while kernels on several streams overlap.
-  if (staged.size() == 1) {
-    detail::backend().convert(staged[0].dst, staged[0].src, slot.stream());
-  } else {
-    enqueue_many(staged, slot.stream());
+  send(slot, staged, device);
+}
+
+bool fits_one_slot(std::span<const SpanPair> pairs) {
+  std::size_t bytes = 0;
+  for (const SpanPair& pair : pairs) {
+    bytes += pair.dst.size() * element_size(staged_dtype(pair));
   }
-  slot.submit();
+  return bytes <= slot_bytes;
 }
 
 /// Keeps a few chunks on their way down, so that the link works while the threads empty slots.
 class Download {
  public:
   Download(std::span<const SpanPair> pairs, int device)
-      : pairs_(pairs), device_(device), chunks_(chunks_of(pairs, download_chunks)) {
+      : pairs_(pairs),
+        device_(device),
+        is_short_(fits_one_slot(pairs)),
+        chunks_(chunks_of(pairs, is_short_ ? short_download_chunks : download_chunks)),
+        width_(is_short_ ? 1 : std::min(max_width, cpu::thread_count())) {
     std::size_t written = 0;
     for (const SpanPair& pair : pairs) {
       written += pair.dst.nbytes();
@@ -76,10 +118,32 @@ class Download {
     stores_ = cpu::stores_for(written);
   }
 
-  std::size_t chunk_count() const { return chunks_.size(); }
+  void run() {
+    cpu::parallel_for(chunks_.size(), width_, [&](std::size_t turn) {
+      prefault(turn + 2 * width_);
+      complete_next();
+    });
+  }
 
-  /// Each call completes one chunk.
-  void step() {
+ private:
+  struct Requested {
+    Slot slot;
+    std::size_t chunk;
+  };
+
+  /// A fault during the copy would leave the chunk in its slot until it has left the cache.
+  void prefault(std::size_t chunk) const {
+    if (chunk < chunks_.size() && chunks_[chunk].size() <= max_engine_segments) {
+      for (const Segment& segment : chunks_[chunk]) {
+        const Span dst = pairs_[segment.piece].dst.subspan(segment.first, segment.size);
+        if (dst.is_contiguous()) {
+          cpu::prefault(dst.writable_data(), dst.nbytes());
+        }
+      }
+    }
+  }
+
+  void complete_next() {
     auto [slot, chunk] = next_requested();
     slot.wait();
     for (const Segment& segment : chunks_[chunk]) {
@@ -89,19 +153,14 @@ class Download {
     }
   }
 
- private:
-  struct Requested {
-    Slot slot;
-    std::size_t chunk;
-  };
-
   /// Waits for a slot only while no chunk is queued, so calls never deadlock over slots.
   Requested next_requested() {
     const std::lock_guard lock(mutex_);
     if (requested_.empty()) {
       request(Slot::acquire(device_));
     }
-    while (requested_.size() <= read_ahead && next_ < chunks_.size()) {
+    // The first thread asks for the others too, while they wake.
+    while ((requested_.size() <= read_ahead || next_ < width_) && next_ < chunks_.size()) {
       std::optional<Slot> slot = Slot::try_acquire(device_);
       if (!slot) {
         break;
@@ -120,15 +179,16 @@ class Download {
       staged.push_back({in_pinned(slot, segment, staged_dtype(pair)),
                         pair.src.subspan(segment.first, segment.size)});
     }
-    enqueue_many(staged, slot.stream());
-    slot.submit();
+    send(slot, staged, device_);
     requested_.push_back({std::move(slot), next_++});
   }
 
   std::span<const SpanPair> pairs_;
   int device_;
   cpu::Stores stores_;
+  bool is_short_;
   Chunks chunks_;
+  std::size_t width_;
   std::mutex mutex_;
   std::deque<Requested> requested_;
   std::size_t next_ = 0;
@@ -155,7 +215,7 @@ void upload(std::span<const Piece> pieces, int device, Meter* meter) {
 void download(std::span<const SpanPair> pairs, int device) {
   Download download(pairs, device);
   try {
-    cpu::parallel_for(download.chunk_count(), max_width, [&](std::size_t) { download.step(); });
+    download.run();
   } catch (...) {
     detail::attempt([&] { finish_staged_work(device); });
     throw;

@@ -25,17 +25,20 @@ struct SlotState {
   std::byte* data = nullptr;
   detail::SureMap<int, EventRef> events;  // By GPU.
   std::optional<EventRef> pending;        // Follows the last work on `data`.
+  bool by_kernel = false;                 // That work's carrier.
   std::thread::id user;                   // The last one.
 };
 
 namespace {
 
 /// Fewer streams leave the link idle between chunks, and CUDA has 8 queues for them by default.
-constexpr std::size_t streams_per_gpu = 8;
+constexpr std::size_t kernel_streams = 8;
 
 class Staging {
  public:
-  Staging() { free_.reserve(max_slots); }
+  Staging() : congestion_(static_cast<std::size_t>(backend().device_count())) {
+    free_.reserve(max_slots);
+  }
 
   SlotState* take() {
     std::unique_lock lock(mutex_);
@@ -57,8 +60,10 @@ class Staging {
     changed_.notify_all();
   }
 
-  StreamRef stream(const SlotState* slot, int device) {
-    const std::size_t index = static_cast<std::size_t>(slot - slots_.data()) % streams_per_gpu;
+  StreamRef stream(const SlotState* slot, int device, Carrier carrier) {
+    const auto number = static_cast<std::size_t>(slot - slots_.data());
+    const std::size_t index = static_cast<std::size_t>(carrier) +
+                              (carrier == Carrier::kernel ? number % kernel_streams : 0);
     const std::lock_guard lock(mutex_);
     detail::SureVector<StreamRef>& streams = streams_[device];
     while (streams.size() <= index) {
@@ -71,6 +76,8 @@ class Staging {
     const std::lock_guard lock(mutex_);
     return streams_[device];
   }
+
+  Congestion& congestion(int device) { return congestion_.at(static_cast<std::size_t>(device)); }
 
  private:
   bool has_slot() const { return !free_.empty() || used_ < max_slots; }
@@ -104,6 +111,7 @@ class Staging {
   std::uint64_t tickets_ = 0;
   std::uint64_t served_ = 0;
   detail::SureMap<int, detail::SureVector<StreamRef>> streams_;
+  std::vector<Congestion> congestion_;  // By GPU.
 };
 
 Staging& staging() {
@@ -133,7 +141,6 @@ Slot Slot::ready(SlotState* state, int device) {
     state->events.emplace(device, backend().create_event(device));
   }
   slot.wait();
-  slot.stream_ = staging().stream(state, device);
   return slot;
 }
 
@@ -154,6 +161,12 @@ Slot::~Slot() {
 
 std::byte* Slot::data() const { return state_->data; }
 
+StreamRef Slot::choose_stream(Carrier carrier) {
+  stream_ = staging().stream(state_, stream_.device, carrier);
+  state_->by_kernel = carrier == Carrier::kernel;
+  return stream_;
+}
+
 void Slot::submit() {
   const EventRef event = state_->events.at(stream_.device);
   backend().record(event, stream_);
@@ -163,10 +176,16 @@ void Slot::submit() {
 
 void Slot::wait() {
   if (state_->pending) {
+    const auto from = Congestion::Clock::now();
     backend().synchronize(*state_->pending);
+    if (state_->by_kernel) {
+      congestion_of(state_->pending->device).note_wait(from, Congestion::Clock::now());
+    }
     state_->pending.reset();
   }
 }
+
+Congestion& congestion_of(int device) { return staging().congestion(device); }
 
 void finish_staged_work(int device) {
   std::exception_ptr error;

@@ -73,6 +73,20 @@ TEST_F(Batch, TakesListsOfStoragesArraysAndSpans) {
   copy_many({});
 }
 
+TEST_F(Batch, CrossesTheLinkOfACongestedGpu) {
+  const Congested congested;
+  for (const auto& [dst, src] : {std::pair(gpu, cpu), std::pair(cpu, gpu)}) {
+    Gathered batch;
+    for (const DType to : {DType::float32, DType::bfloat16, DType::float64}) {
+      const Cases cases = all_cases(to, DType::float32);
+      for (const std::size_t size : {mib + 1, std::size_t{3}, mib / 3, mib / 5}) {
+        batch.add(cases.resized(size), {dst, 1}, {src, 3});
+      }
+    }
+    batch.run_and_check({});
+  }
+}
+
 TEST_F(Batch, InterleavedColumnsAreNoOverlap) {
   const TypedStorage<int> table(6, gpu);
   const auto column = [&](std::size_t index) {

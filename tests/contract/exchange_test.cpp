@@ -149,6 +149,39 @@ TEST_F(Binding, AKeptStreamsOwnerLivesWhileAStorageRemembersIt) {
   EXPECT_TRUE(alive.expired());
 }
 
+TEST_F(Binding, AllocatesAtOnceOnlyWhatTheStreamHasFreed) {
+  const Stream stream(gpu);
+  const auto at_once = [&] { return detail::allocate_at_once(mib, DType::int32, gpu, stream); };
+  EXPECT_FALSE(at_once());
+  const void* const freed = Storage(4 * mib, DType::uint8, gpu, stream).data();
+  const Storage output(1, DType::int32, gpu);
+  const Graph graph(stream, [&] {
+    EXPECT_FALSE(at_once());
+    output.fill(1, stream);
+  });
+  set_default_allocator(gpu, limit_allocator(default_pool(gpu), 0));
+  EXPECT_FALSE(at_once());
+  set_default_allocator(gpu, nullptr);
+  const Storage storage = at_once().value();
+  EXPECT_EQ(storage.data(), freed);
+  storage.fill(3, stream);
+  EXPECT_TRUE(holds_only(storage, 3));
+}
+
+TEST_F(Binding, WhatIsAllocatedAtOnceWithoutAStreamSuitsAnyStream) {
+  const Stream stream(gpu);
+  default_pool(gpu)->trim();
+  {
+    const Storage earlier(4 * mib, DType::uint8, gpu);
+    slow_work(Stream::legacy());
+    earlier.fill(1, Stream::legacy());
+  }
+  const Storage storage = detail::allocate_at_once(4 * mib, DType::uint8, gpu, {}).value();
+  storage.fill(2, stream);
+  stream.synchronize();
+  EXPECT_TRUE(holds_only(storage, 2));
+}
+
 TEST_F(Binding, AFixedAddressRefusesMoves) {
   const Storage storage(10, DType::uint8, gpu);
   detail::fix_address(storage.view(1, 2));

@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "support/storages.hpp"
+#include "transfer/staging.hpp"
 
 namespace tonnage::test {
 
@@ -65,6 +66,20 @@ class Graph {
  private:
   struct State;
   std::shared_ptr<State> state_;
+};
+
+/// While it lives, the pipeline takes GPU 0 to be full of the program's kernels.
+class Congested {
+ public:
+  Congested() {
+    const auto now = transfer::Congestion::Clock::now();
+    const std::chrono::hours hour(1);
+    transfer::congestion_of(0).note_wait(now, now + hour);
+    transfer::congestion_of(0).note_wait(now + hour, now + 2 * hour);
+  }
+  Congested(const Congested&) = delete;
+  Congested& operator=(const Congested&) = delete;
+  ~Congested() { std::construct_at(&transfer::congestion_of(0)); }
 };
 
 /// CUDA reports the end of a graph from a thread of its own, a little later.

@@ -62,6 +62,7 @@ void take_what_is_kept() {
   for (const int device : {0, 1}) {
     std::vector<transfer::Slot> slots;
     while (auto slot = transfer::Slot::try_acquire(device)) {
+      slot->choose_stream(transfer::Carrier::kernel);
       slots.push_back(std::move(*slot));
     }
     for (const std::size_t bytes : {std::size_t{1}, 2 * mib}) {

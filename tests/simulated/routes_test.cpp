@@ -33,6 +33,19 @@ TEST_F(Link, SmallCopiesInABatchShareLaunches) {
   }
 }
 
+TEST_F(Link, ACongestedGpuGetsAFewPiecesByItsCopyEngineAndManyByAKernel) {
+  const Congested congested;
+  for (const auto& [pieces, launches] : {std::pair(3, 3), std::pair(100, 1)}) {
+    std::vector<Copy> copies;
+    for (int piece = 0; piece < pieces; ++piece) {
+      copies.push_back({Storage(100, DType::uint8, gpu), Storage(100, DType::uint8)});
+    }
+    const std::size_t before = simulated::launches();
+    copy_many(copies);
+    EXPECT_EQ(simulated::launches() - before, launches);
+  }
+}
+
 TEST_F(Link, SmallTensorsShareTransfers) {
   const TemporaryFolder folder;
   std::map<std::string, Array> arrays;
