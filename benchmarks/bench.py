@@ -39,8 +39,6 @@ def main() -> None:
 
     programs = Programs(args.programs, args.mib)
     run = report.Run(describe(programs.info, args.mib), [], programs.failures)
-    if programs.info["gpus"] and "command" not in args.only:
-        programs.link()
     for part in (*HOST_PARTS, *(GPU_PARTS if programs.info["gpus"] else ())):
         if part.__name__ in args.only:
             part(programs)

@@ -14,12 +14,6 @@
 namespace tonnage::cli {
 namespace {
 
-/// What the transfers are held against, for a run without `tonnage bench`.
-void link_alone(const Storage& pinned) {
-  const Storage gpu(pinned.size(), DType::float32, Device::cuda());
-  print_figure("Link", "cudaMemcpy", measure_memcpy(gpu, pinned));
-}
-
 /// On the cores that the process was given.
 void few_cores(const Storage& weights) {
   const Storage gpu(weights.size(), DType::float32, Device::cuda());
@@ -79,9 +73,7 @@ void four_callers(const Storage& weights) {
 
 void run(const Arguments& arguments) {
   const std::string& mib = arguments[0];
-  if (const std::string& condition = arguments[1]; condition == "link") {
-    link_alone(weights_of(mib).to(Device::pinned()));
-  } else if (condition == "cores") {
+  if (const std::string& condition = arguments[1]; condition == "cores") {
     few_cores(weights_of(mib));
   } else if (condition == "callers") {
     four_callers(weights_of(mib));
@@ -96,6 +88,6 @@ void run(const Arguments& arguments) {
 }  // namespace tonnage::cli
 
 int main(int argc, char** argv) {
-  return tonnage::cli::run_benchmark(argc, argv, "MIB link|cores|callers|first|first-cuda",
+  return tonnage::cli::run_benchmark(argc, argv, "MIB cores|callers|first|first-cuda",
                                      tonnage::cli::run);
 }

@@ -105,13 +105,14 @@ void batch(std::string_view title, std::size_t count, std::size_t bytes, Device 
   }
 #endif
   run("Tonnage, storages", [&] { copy_many(dsts, srcs, stream); });
+  print_link(title, Link(input.view(DType::float32)));
   run("Tonnage", [&] { copy_many(copies, stream); });
 }
 
 /// The two take turns, so that they meet the same disturbances.
 void single(std::string_view kind, const Storage& dst, const Storage& src) {
   const std::size_t repeats = std::clamp<std::size_t>(4 * mib / src.nbytes(), 1, 20);
-  const std::size_t rounds = std::clamp<std::size_t>(512 * mib / src.nbytes(), 3, 15);
+  const std::size_t rounds = std::clamp<std::size_t>(1024 * mib / src.nbytes(), 5, 31);
   const Span to = dst.span();
   const Span from = src.span();
   const std::array<std::function<void()>, 2> ways{[&] { cuda_copy(to, from); },

@@ -21,6 +21,10 @@ void print_figure(std::string_view work, std::string_view by, Spread spread,
   std::cout << figure << '\n' << std::flush;
 }
 
+void print_link(std::string_view work, const Link& link) {
+  print_figure(work, "Link, before Tonnage", link.measure());
+}
+
 int run_benchmark(int argc, char** argv, std::string_view usage, void (*run)(const Arguments&)) {
   try {
     if (argc != 2 + std::count(usage.begin(), usage.end(), ' ')) {

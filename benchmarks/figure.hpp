@@ -13,6 +13,9 @@ namespace tonnage::cli {
 void print_figure(std::string_view work, std::string_view by, Spread spread,
                   std::string_view unit = "GB/s");
 
+/// The link, for the figure of ours that is measured next.
+void print_link(std::string_view work, const Link& link);
+
 using Arguments = std::vector<std::string>;
 
 /// All of a program's `main`. `usage` has one word for each argument.

@@ -21,6 +21,11 @@ class Figure:
     high: float
 
 
+def link_before(by: str) -> str:
+    """The `by` of cudaMemcpy from pinned memory, measured just before a figure of ours."""
+    return f"Link, before {by}"
+
+
 def print_figure(work: str, by: str, values: Sequence[float], unit: str = "GB/s") -> None:
     """One line of JSON, as figure.cpp writes it."""
     figure = Figure(work, by, unit, statistics.median(values), min(values), max(values))

@@ -71,6 +71,9 @@ void run(const Arguments& arguments) {
   print("Save to tmpfs as bfloat16",
         measure_save(weights, device, "/dev/shm", {.dtype = DType::bfloat16}));
   const CachedCheckpoint file(weights);
+  if (device.is_cuda()) {
+    print_link("Load a cached file" + where, Link(weights));
+  }
   print("Load a cached file", file.measure_load({.device = device}));
   if (std::ranges::any_of(as_layers(weights), has_shares, &Layer::second)) {
     print("Read an eighth of each matrix's rows", measure_slices(file, weights, 0, device));

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import adapters
-from figures import Figure
+from figures import Figure, link_before
 from rows import TRACES
 
 HERE = Path(__file__).parent
@@ -75,9 +75,9 @@ class Programs:
             self.figures.append(
                 Figure(work, by, "GB/s", row["gb_per_second"], row["low"], row["high"])
             )
-
-    def link(self) -> None:
-        self.run("bench_conditions", self.mib, "link")
+            if by == "Tonnage" and row["ceiling"] == "link":
+                link = row["gb_per_second"] / row["ratio"]
+                self.figures.append(Figure(work, link_before(by), "GB/s", link, link, link))
 
     def files(self) -> None:
         self.run("bench_files", self.mib)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import statistics
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -96,14 +97,15 @@ def draw(run: Run, path: Path) -> None:
     import matplotlib
     import matplotlib.figure
 
-    groups = by_work(run.figures)
+    links = [each for each in run.figures if each.by.startswith("Link")]
+    groups = by_work(each for each in run.figures if each not in links)
     bars = {
         work: {
             each.by.partition(",")[0]: each
             for each in sorted(groups[work], key=lambda each: each.median)
         }
         for work in CHARTED
-        if work in groups and ("Link" in groups) != work.endswith("(host)")
+        if work in groups and bool(links) != work.endswith("(host)")
     }
     lines = sum(len(group) + 1 for group in bars.values())
     chart = matplotlib.figure.Figure(figsize=(7.5, 0.8 + 0.19 * lines), layout="constrained")
@@ -120,8 +122,9 @@ def draw(run: Run, path: Path) -> None:
             bar = axes.barh(line, each.median, color="#1f6fb2" if by == "Tonnage" else "#b4b9bf")
             axes.bar_label(bar, [f"{each.median:.1f}"], padding=3)
         line += 1
-    if link := groups.get("Link"):
-        axes.axvline(link[0].median, color="#555555", linestyle=":", label="cudaMemcpy, pinned")
+    if links:
+        link = statistics.median(each.median for each in links)
+        axes.axvline(link, color="#555555", linestyle=":", label="cudaMemcpy, pinned")
         axes.legend(loc="lower right", frameon=False)
     axes.set_yticks(list(labels), list(labels.values()))
     axes.set(ylim=(max(line, 1), -1), xlabel=f"GB/s, on {run.machine['hardware']}", xmargin=0.08)

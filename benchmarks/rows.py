@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 
-from figures import FROM_PYTHON, Figure
+from figures import FROM_PYTHON, Figure, link_before
 
 OURS = "Tonnage"
 TRACES = "gpt2-train", "llama-generate"
@@ -59,10 +59,13 @@ class Outcome:
     verdict: str
 
 
+def titled(work: str, by: str) -> str:
+    return work if by == OURS else f"{work}, from Python"
+
+
 def of_link(number: int, work: str, must_reach: float, aim: float, by: str = OURS) -> Row:
-    title = work if by == OURS else f"{work}, from Python"
     return Row(
-        number, title, "of link", lambda f: f(work, by) / f("Link", "cudaMemcpy"), must_reach, aim
+        number, titled(work, by), "of link", lambda f: f(work, by) / f(work, link_before(by)), must_reach, aim
     )
 
 
@@ -73,7 +76,7 @@ def of_memory(work: str, must_reach: float, aim: float) -> Row:
 def beside(
     number: int, work: str, rival: str, must_reach: float, aim: float | None, by: str = OURS
 ) -> Row:
-    return Row(number, work, f"times {rival}", lambda f: f.gain(work, rival, by), must_reach, aim)
+    return Row(number, titled(work, by), f"times {rival}", lambda f: f.gain(work, rival, by), must_reach, aim)
 
 
 def trace_rows(trace: str) -> Iterator[Row]:
@@ -127,7 +130,8 @@ def all_rows() -> Iterator[Row]:
     yield beside(15, "Grow to 8 GiB", "PyTorch", 20, 100)
     peak = "Grow to 8 GiB: peak reserved"
     yield Row(15, peak, "GiB", lambda f: f(peak), 8.2, less_is_better=True)
-    yield beside(16, "Save to tmpfs (GPU)", "safetensors", 3, 10)
+    for by in OURS, FROM_PYTHON:
+        yield beside(16, "Save to tmpfs (GPU)", "safetensors", 3, 10, by)
     for way in "up", "down":
         yield of_link(17, f"8,192 pinned blocks of 32 KiB, {way}", 0.7, 0.95)
 
@@ -145,8 +149,10 @@ def judge(row: Row, figures: Figures) -> Outcome:
 
     if not reaches(row.must_reach):
         verdict = "FALLS SHORT"
+    elif row.aim is not None and reaches(row.aim):
+        verdict = "aim met"
     else:
-        verdict = "aim met" if row.aim is not None and reaches(row.aim) else "met"
+        verdict = "aim missed" if row.must_reach is None else "met"
     return Outcome(row.number, row.title, row.unit, value, row.must_reach, row.aim, verdict)
 
 

@@ -1,6 +1,7 @@
 """Loads and saves of PyTorch's tensors, beside safetensors and fastsafetensors. Takes MiB."""
 
 import importlib.util
+import os
 import sys
 import tempfile
 from collections.abc import Callable
@@ -12,7 +13,7 @@ import tonnage as tn
 import tonnage.torch
 import torch
 from figures import FROM_PYTHON, print_figure
-from with_torch import DEVICE, all_equal, as_layers, random_weights, speeds
+from with_torch import DEVICE, all_equal, as_layers, print_link, random_weights, speeds
 
 Layers = dict[str, torch.Tensor]
 WHERE = "GPU" if DEVICE == "cuda" else "host"
@@ -25,12 +26,16 @@ def load_with_safetensors(path: Path) -> Layers:
 
 
 def load_with_fastsafetensors(path: Path, opened: list[Any]) -> Layers:
-    """The tensors lie in buffers, which go into `opened` to be closed later."""
+    """The tensors lie in buffers, which go into `opened` to be closed later.
+
+    By default it would pass the page cache by, and read the file with one thread.
+    """
     from fastsafetensors import SafeTensorsFileLoader
 
+    os.environ["FASTSAFETENSORS_ODIRECT"] = "0"
     loader = SafeTensorsFileLoader(None, "cuda:0" if DEVICE == "cuda" else DEVICE, nogds=True)
     loader.add_filenames({0: [str(path)]})
-    buffers = loader.copy_files_to_device()
+    buffers = loader.copy_files_to_device(max_copy_block_size=path.stat().st_size // 16 + 1)
     opened += [buffers, loader]
     return {name: buffers.get_tensor(name) for name in loader.get_keys()}
 
@@ -52,7 +57,7 @@ def compare_saves(layers: Layers, nbytes: int) -> None:
         print_figure(f"Save to tmpfs ({WHERE})", "safetensors", timed(safetensors.torch.save_file))
 
 
-def compare_loads(layers: Layers, nbytes: int) -> None:
+def compare_loads(layers: Layers, weights: torch.Tensor) -> None:
     opened: list[Any] = []
 
     def close() -> None:
@@ -69,9 +74,12 @@ def compare_loads(layers: Layers, nbytes: int) -> None:
         }
         if importlib.util.find_spec("fastsafetensors"):
             loads["fastsafetensors"] = lambda: load_with_fastsafetensors(path, opened)
+        work = f"Load a cached file ({WHERE})"
+        if DEVICE == "cuda":
+            print_link(work, weights)
         for by, load in loads.items():
-            values = speeds(nbytes, load, lambda got: all_equal(got, layers), close)
-            print_figure(f"Load a cached file ({WHERE})", by, values)
+            values = speeds(weights.nbytes, load, lambda got: all_equal(got, layers), close)
+            print_figure(work, by, values)
         close()
 
 
@@ -79,7 +87,7 @@ def main() -> None:
     weights = random_weights(int(sys.argv[1])).to(DEVICE)
     layers = as_layers(weights)
     compare_saves(layers, weights.nbytes)
-    compare_loads(layers, weights.nbytes)
+    compare_loads(layers, weights)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import tonnage as tn
 import tonnage.torch
 import torch
 from figures import FROM_PYTHON, print_figure
-from with_torch import all_equal, as_layers, equal, random_weights, speeds
+from with_torch import all_equal, as_layers, equal, print_link, random_weights, speeds
 
 Copy = Callable[[torch.Tensor, torch.Tensor], object]
 
@@ -21,6 +21,7 @@ def compare(work: str, dst: torch.Tensor, src: torch.Tensor, workarounds: dict[s
         return speeds(4 * src.numel(), lambda: copy(dst, src), lambda _: equal(dst, src), runs=5)
 
     ways: dict[str, Copy] = {FROM_PYTHON: tn.copy, "PyTorch": torch.Tensor.copy_} | workarounds
+    print_link(work, src.float())
     for by, copy in ways.items():
         print_figure(work, by, timed(copy))
 
@@ -57,11 +58,13 @@ def compare_copies(host: torch.Tensor, gpu: torch.Tensor) -> None:
 
 def compare_new_memory(host: torch.Tensor, gpu: torch.Tensor) -> None:
     downloads = {FROM_PYTHON: lambda: tn.torch.to(gpu, "cpu"), "PyTorch": gpu.cpu}
+    work = "Download into new memory, first time"
+    print_link(work, gpu)
     for by, download in downloads.items():
         values = speeds(
-            host.nbytes, download, lambda got: equal(got, gpu), lambda: tn.trim("cpu"), 3
+            host.nbytes, download, lambda got: equal(got, gpu), lambda: tn.trim("cpu"), 5
         )
-        print_figure("Download into new memory, first time", by, values)
+        print_figure(work, by, values)
     layers, expected = as_layers(host), as_layers(gpu)
     moves = {
         FROM_PYTHON: lambda: tn.torch.to(layers, "cuda", torch.bfloat16),

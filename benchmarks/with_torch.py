@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import figures
+import tonnage as tn
 import torch
 
 T = TypeVar("T")
@@ -51,3 +52,11 @@ def speeds(
     return figures.speeds(
         nbytes, lambda: finished(work()), is_right, lambda: finished(prepare()), runs
     )
+
+
+def print_link(work: str, source: torch.Tensor) -> None:
+    """For the figure of ours that is measured next. From pinned memory, a copy is a cudaMemcpy."""
+    pinned = tn.Storage(source, device="pinned")
+    gpu = tn.Storage(len(pinned), pinned.dtype, "cuda").fill_(0)
+    values = speeds(pinned.nbytes, lambda: gpu.copy_(pinned), lambda _: gpu[-1] == pinned[-1])
+    figures.print_figure(work, figures.link_before(figures.FROM_PYTHON), values)

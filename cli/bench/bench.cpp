@@ -17,8 +17,8 @@ const char* verdict(double ratio, Target target) {
 
 void add_table(Report& report, const std::vector<Row>& rows) {
   report.text += "\n";
-  const double ceiling = rows.front().speed.median;
   for (const Row& row : rows) {
+    const double ceiling = row.ceiling.value_or(rows.front().speed).median;
     const auto [median, low, high] = row.speed;
     Json json{{"key", row.key},
               {"work", row.work},
@@ -50,7 +50,8 @@ Report bench(std::size_t bytes) {
   report.json["bytes"] = bytes;
   report.text += fmt::format(
       "{} of random data, warm, median of 7. A transfer counts its float32 bytes, and work on\n"
-      "the GPU the bytes read plus written. Ratios are to the first row of each group.\n\n"
+      "the GPU the bytes read plus written. Ratios are to the first row of each group, and the\n"
+      "link is measured again before each of its rows.\n\n"
       "{:48} {:>7} {:>19} {:>6} {:>5} {:>5}",
       detail::format_bytes(bytes), "", "GB/s", "range", "ratio", "must", "aim");
   const Storage weights = random_weights(bytes / sizeof(float));

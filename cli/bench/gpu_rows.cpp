@@ -30,28 +30,38 @@ Speed measure_first_download(const Storage& gpu) {
 std::vector<Row> link_rows(const Storage& weights, const CachedCheckpoint& file) {
   const std::size_t bytes = weights.nbytes();
   const Device cuda = Device::cuda();
-  const Storage pinned = weights.to(Device::pinned());
+  const Link link(weights);
+  const Storage pinned(weights.size(), DType::float32, Device::pinned());
   const Storage gpu(weights.size(), DType::float32, cuda);
   const Storage gpu_narrow(weights.size(), DType::bfloat16, cuda);
+  const Storage narrow = weights.to(DType::bfloat16);
   const Storage host(weights.size(), DType::float32);
-  return {
-      {"link", "Link: cudaMemcpy from pinned memory", measure_memcpy(gpu, pinned)},
-      {"link_down", "cudaMemcpy to pinned memory", measure_memcpy(pinned, gpu)},
-      {"cuda_upload", "cudaMemcpy from pageable memory", measure_memcpy(gpu, weights)},
-      {"cuda_download", "cudaMemcpy to pageable memory", measure_memcpy(host, gpu)},
-      {"upload", "Upload", measure_copy(bytes, gpu, weights), Target{0.85, 0.97}},
-      {"upload_narrow", "Upload float32 as bfloat16", measure_copy(bytes, gpu_narrow, weights),
-       Target{1.15, 1.8}},
-      {"upload_widen", "Upload bfloat16 as float32",
-       measure_copy(bytes, gpu, weights.to(DType::bfloat16)), Target{1.6, 1.9}},
-      {"download", "Download into existing memory", measure_copy(bytes, host, gpu),
-       Target{0.8, 0.97}},
-      {"download_new", "Download into new memory, first time", measure_first_download(gpu),
-       Target{0.45, 0.8}},
-      {"load", "Load a cached file", file.measure_load({.device = cuda}), Target{0.75, 0.95}},
-      {"load_narrow", "Load a cached file as bfloat16",
-       file.measure_load({.device = cuda, .dtype = DType::bfloat16})},
+  std::vector<Row> rows{{"link", "Link: cudaMemcpy from pinned memory", link.measure()}};
+  const auto add = [&](const char* key, const char* work, std::optional<Target> target,
+                       const std::function<Speed()>& speed) {
+    const Speed ceiling = link.measure();
+    rows.push_back({key, work, speed(), target, ceiling});
   };
+  copy(gpu, weights);
+  add("link_down", "cudaMemcpy to pinned memory", {}, [&] { return measure_memcpy(pinned, gpu); });
+  add("cuda_upload", "cudaMemcpy from pageable memory", {},
+      [&] { return measure_memcpy(gpu, weights); });
+  add("cuda_download", "cudaMemcpy to pageable memory", {},
+      [&] { return measure_memcpy(host, gpu); });
+  add("upload", "Upload", Target{0.85, 0.97}, [&] { return measure_copy(bytes, gpu, weights); });
+  add("upload_narrow", "Upload float32 as bfloat16", Target{1.15, 1.8},
+      [&] { return measure_copy(bytes, gpu_narrow, weights); });
+  add("upload_widen", "Upload bfloat16 as float32", Target{1.6, 1.9},
+      [&] { return measure_copy(bytes, gpu, narrow); });
+  add("download", "Download into existing memory", Target{0.8, 0.97},
+      [&] { return measure_copy(bytes, host, gpu); });
+  add("download_new", "Download into new memory, first time", Target{0.45, 0.8},
+      [&] { return measure_first_download(gpu); });
+  add("load", "Load a cached file", Target{0.75, 0.95},
+      [&] { return file.measure_load({.device = cuda}); });
+  add("load_narrow", "Load a cached file as bfloat16", {},
+      [&] { return file.measure_load({.device = cuda, .dtype = DType::bfloat16}); });
+  return rows;
 }
 
 std::vector<Row> gpu_memory_rows(const Storage& weights) {

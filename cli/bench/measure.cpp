@@ -57,4 +57,15 @@ Speed measure_memcpy(const Storage& dst, const Storage& src) {
   return speed;
 }
 
+Link::Link(const Storage& weights)
+    : pinned_(weights.to(Device::pinned())),
+      gpu_(weights.size(), weights.dtype(), Device::cuda()) {}
+
+Speed Link::measure() const {
+  gpu_.fill(0);
+  const Speed speed = cli::measure(pinned_.nbytes(), [&] { cuda_memcpy(gpu_, pinned_); });
+  verify_samples(gpu_, pinned_);
+  return speed;
+}
+
 }  // namespace tonnage::cli

@@ -36,4 +36,16 @@ void cuda_memcpy(const Storage& dst, const Storage& src, const Stream& stream = 
 /// Times and verifies that.
 Speed measure_memcpy(const Storage& dst, const Storage& src);
 
+/// cudaMemcpy from pinned memory. Its speed follows what others do with the host's memory, so it
+/// is measured again just before each figure that is held against it.
+class Link {
+ public:
+  explicit Link(const Storage& weights);
+  Speed measure() const;
+
+ private:
+  Storage pinned_;
+  Storage gpu_;
+};
+
 }  // namespace tonnage::cli

@@ -19,6 +19,7 @@ struct Row {
   std::string work;
   Speed speed;
   std::optional<Target> target{};
+  std::optional<Speed> ceiling{};  // If that was measured again, just before this row.
 };
 
 /// `weights` is pageable float32, and `file` holds the same values.

@@ -34,9 +34,9 @@ def test_every_row_is_listed_though_nothing_was_measured():
 
 
 @pytest.mark.parametrize(("speed", "verdict"), [(42, "FALLS SHORT"), (43, "met"), (49, "aim met")])
-def test_a_transfer_is_held_against_the_link(speed, verdict):
-    link, upload = figure("Link", "cudaMemcpy", 50), figure("Upload", "Tonnage", speed)
-    assert judged(link, upload) == [(1, speed / 50, verdict)]
+def test_a_transfer_is_held_against_the_link_of_its_moment(speed, verdict):
+    links = figure("Link", "cudaMemcpy", 30), figure("Upload", "Link, before Tonnage", 50)
+    assert judged(*links, figure("Upload", "Tonnage", speed)) == [(1, speed / 50, verdict)]
 
 
 def test_a_rival_counts_at_its_best_setting():
@@ -55,7 +55,7 @@ def test_the_worst_size_of_copy_decides():
 def test_less_memory_is_better():
     peaks = {"Tonnage": 1.07, "PyTorch, expandable segments": 1.05, "Tonnage, under a limit": 1.01}
     figures = [figure("gpt2-train: peak reserved", by, x, "of live") for by, x in peaks.items()]
-    assert judged(*figures) == [(14, 0.02, "FALLS SHORT"), (14, 1.07, "met"), (14, 1.01, "met")]
+    assert judged(*figures) == [(14, 0.02, "FALLS SHORT"), (14, 1.07, "aim missed"), (14, 1.01, "met")]
 
 
 def test_repeats_give_their_median_and_whole_range():
