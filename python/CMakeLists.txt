@@ -18,6 +18,7 @@ nanobind_add_module(
   src/errors.cpp
   src/exports.cpp
   src/files.cpp
+  src/imports.cpp
   src/interpreter.cpp
   src/memory.cpp
   src/module.cpp

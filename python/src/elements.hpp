@@ -32,8 +32,6 @@ Elements elements_of(const Storage& storage);
 Elements elements_of(nb::handle object, Access access = Access::read);
 /// An iterable of numbers becomes elements of `dtype`.
 Elements elements_or_numbers(nb::handle object, DType dtype);
-/// The bytes of any contiguous buffer.
-Elements bytes_of(nb::handle object);
 
 bool is_array(nb::handle object);
 /// Whether it has no length.

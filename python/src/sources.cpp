@@ -2,6 +2,7 @@
 #include "arguments.hpp"
 #include "bindings.hpp"
 #include "copies.hpp"
+#include "imports.hpp"
 #include "storage/exchange.hpp"
 
 namespace tonnage::python {

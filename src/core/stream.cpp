@@ -85,6 +85,15 @@ StreamState::~StreamState() {
   });
 }
 
+bool StreamState::ask_if_capturing() const {
+  if (this == just_asked) {
+    return false;
+  }
+  Backend& gpus = backend();  // Throws after a fork, when the lock may be held for good.
+  const auto lock = wrapped ? std::unique_lock(mutex) : std::unique_lock<std::recursive_mutex>();
+  return !forgotten && gpus.capturing(reachable());
+}
+
 Event StreamState::record() const {
   if (forgotten) {
     return last_work;

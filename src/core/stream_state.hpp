@@ -41,14 +41,8 @@ struct StreamState {
   StreamRef reachable() const { return is_here() ? ref : StreamRef{ref.device, legacy_handle}; }
 
   /// Whether work would go into a CUDA graph, and a query or a wait would ruin the capture.
-  bool capturing() const {
-    if (!exposed || this == just_asked) {
-      return false;
-    }
-    Backend& gpus = backend();  // Throws after a fork, when the lock may be held for good.
-    const auto lock = wrapped ? std::unique_lock(mutex) : std::unique_lock<std::recursive_mutex>();
-    return !forgotten && gpus.capturing(reachable());
-  }
+  bool capturing() const { return exposed && ask_if_capturing(); }
+  bool ask_if_capturing() const;
 
   /// The caller holds `mutex`.
   Event record() const;

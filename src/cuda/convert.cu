@@ -131,16 +131,7 @@ constexpr auto kernels = detail::pair_table<Kernel>();
 
 }  // namespace
 
-cudaError_t load_convert_kernels() {
-  cudaFuncAttributes attributes{};
-  for (const auto kernel : kernels) {
-    if (const cudaError_t status = cudaFuncGetAttributes(&attributes, kernel);
-        status != cudaSuccess) {
-      return status;
-    }
-  }
-  return cudaSuccess;
-}
+cudaError_t load_convert_kernels() { return load_each(kernels); }
 
 cudaError_t launch_convert(const Span& dst, const Span& src, cudaStream_t stream) {
   const std::size_t dst_size = element_size(dst.dtype());

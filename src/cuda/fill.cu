@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <bit>
 
 #include "core/fill_pattern.hpp"
@@ -72,9 +73,7 @@ __global__ void __launch_bounds__(tile_threads)
 }  // namespace
 
 cudaError_t load_fill_kernels() {
-  cudaFuncAttributes attributes{};
-  const cudaError_t status = cudaFuncGetAttributes(&attributes, fill_kernel);
-  return status != cudaSuccess ? status : cudaFuncGetAttributes(&attributes, pitched_fill_kernel);
+  return load_each(std::array{entry_of(fill_kernel), entry_of(pitched_fill_kernel)});
 }
 
 cudaError_t launch_pitched_fill(const Span& dst, const Scalar& value, cudaStream_t stream) {

@@ -1,6 +1,7 @@
 // Copies of any shape and dtypes: a block gathers a tile into shared memory, converts it there,
 // and scatters it. Only the short middle step is compiled for each pair of dtypes.
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 #include "core/sizes.hpp"
@@ -116,9 +117,7 @@ __global__ void __launch_bounds__(tile_threads) packed_kernel(const __grid_const
 }  // namespace
 
 cudaError_t load_gather_kernels() {
-  cudaFuncAttributes attributes{};
-  const cudaError_t status = cudaFuncGetAttributes(&attributes, pitched_kernel);
-  return status != cudaSuccess ? status : cudaFuncGetAttributes(&attributes, packed_kernel);
+  return load_each(std::array{entry_of(pitched_kernel), entry_of(packed_kernel)});
 }
 
 cudaError_t launch_pitched(const Span& dst, const Span& src, cudaStream_t stream) {

@@ -8,6 +8,23 @@
 
 namespace tonnage::cuda {
 
+template <class Kernel>
+const void* entry_of(Kernel* kernel) {
+  return reinterpret_cast<const void*>(kernel);
+}
+
+/// Asking about a kernel loads it.
+template <class Kernels>
+cudaError_t load_each(const Kernels& kernels) {
+  for (const auto kernel : kernels) {
+    cudaFuncAttributes attributes{};
+    if (const cudaError_t status = cudaFuncGetAttributes(&attributes, entry_of(kernel))) {
+      return status;
+    }
+  }
+  return cudaSuccess;
+}
+
 cudaError_t load_convert_kernels();
 cudaError_t load_fill_kernels();
 cudaError_t load_gather_kernels();

@@ -54,15 +54,7 @@ const std::array pack_kernels{pack_kernel<std::uint8_t>, pack_kernel<std::uint16
 
 }  // namespace
 
-cudaError_t load_pack_kernels() {
-  for (const auto kernel : pack_kernels) {
-    cudaFuncAttributes attributes{};
-    if (const cudaError_t status = cudaFuncGetAttributes(&attributes, kernel)) {
-      return status;
-    }
-  }
-  return cudaSuccess;
-}
+cudaError_t load_pack_kernels() { return load_each(pack_kernels); }
 
 cudaError_t launch_pack(const detail::Packing& packing, cudaStream_t stream) {
   const detail::Strided& strided = packing.strided;

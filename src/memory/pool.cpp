@@ -68,7 +68,7 @@ std::shared_ptr<PagePool> PagePool::create(Device device, const PoolOptions& opt
   return {new PagePool(device, options, source), &destroy};
 }
 
-std::size_t PagePool::rounded(std::size_t bytes) const {
+inline std::size_t PagePool::rounded(std::size_t bytes) const {
   return (std::max<std::size_t>(detail::checked_bytes(bytes), 1) + alignment_ - 1) &
          (0 - alignment_);
 }
@@ -77,7 +77,7 @@ const Stream& PagePool::order_on(const Stream& given) const {
   return given && device_ != Device::cpu() ? given : legacy_;  // NOLINT(*-from-parameter)
 }
 
-bool PagePool::takes_work(const detail::StreamState& stream) const {
+inline bool PagePool::takes_work(const detail::StreamState& stream) const {
   return stream.ref.device == device_.index() && stream.accepts_work() && !stream.capturing();
 }
 

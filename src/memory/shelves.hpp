@@ -35,7 +35,7 @@ class alignas(64) Shelf {
   }
 
   /// False if the shelf is not `stream_id`'s.
-  bool put(std::uint64_t stream_id, Range range) {
+  [[gnu::always_inline]] bool put(std::uint64_t stream_id, Range range) {
     const std::lock_guard lock(lock_);
     if (stream_id != stream_id_) {
       return false;

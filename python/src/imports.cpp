@@ -1,0 +1,255 @@
+#include "imports.hpp"
+
+#include <algorithm>
+#include <cctype>
+#include <string_view>
+
+#include "arguments.hpp"
+#include "core/backend.hpp"
+#include "dlpack.hpp"
+#include "formats.hpp"
+
+namespace tonnage::python {
+namespace {
+
+/// What every protocol says of an array.
+struct Description {
+  void* data;
+  bool is_read_only;
+  DType dtype;
+  Device device;
+  std::span<const std::int64_t> shape;
+  const std::int64_t* strides;  // Null: row-major.
+  bool strides_are_bytes;
+};
+
+detail::Axes axes_of(const Description& array) {
+  const auto unit =
+      static_cast<std::int64_t>(array.strides_are_bytes ? element_size(array.dtype) : 1);
+  const bool is_empty = std::count(array.shape.begin(), array.shape.end(), 0) != 0;
+  detail::Axes axes;
+  for (const std::int64_t size : array.shape) {
+    const std::int64_t stride = array.strides != nullptr ? array.strides[axes.size()] : 0;
+    if (size < 0) {
+      throw ValueError("this array has an axis of negative size");
+    }
+    if (stride % unit != 0 && size > 1 && !is_empty) {
+      throw ValueError(
+          "this array's elements are " + std::to_string(stride) +
+          " bytes apart, which is no multiple of their size; make it contiguous first");
+    }
+    axes.push_back(
+        {static_cast<std::size_t>(size), (size == 1 ? std::abs(stride) : stride) / unit});
+  }
+  return array.strides == nullptr || detail::is_row_major(axes) ? detail::row_major(axes) : axes;
+}
+
+Elements foreign(const Description& array, Owner owner) {
+  if (array.shape.size() > detail::max_axes) {
+    throw ValueError("an array may have 64 axes, and this has " +
+                     std::to_string(array.shape.size()));
+  }
+  const bool is_empty = std::count(array.shape.begin(), array.shape.end(), 0) != 0;
+  const std::size_t size = is_empty ? 0 : 1;
+  void* const data = is_empty ? nullptr : array.data;
+  const Span first = array.is_read_only
+                         ? Span(static_cast<const void*>(data), size, array.dtype, array.device)
+                         : Span(data, size, array.dtype, array.device);
+  return {.layout = {first, axes_of(array)}, .owner = std::move(owner)};
+}
+
+struct HeldBuffer final : Held {
+  ~HeldBuffer() override { PyBuffer_Release(&view); }
+
+  Py_buffer view{};
+};
+
+DType dtype_of_format(const Py_buffer& view) {
+  const std::string given = view.format != nullptr ? view.format : "B";
+  std::string code = given.substr(std::min(given.size(), given.find_first_not_of("@=<>!")));
+  if (given.find_first_of(">!") == 0 && view.itemsize > 1) {
+    throw ValueError(
+        "this array is big-endian; convert it first, as with x.astype(x.dtype.newbyteorder('<'))");
+  }
+  if (code.size() == 1 && std::string_view("lLqQnN").find(code) != std::string_view::npos) {
+    const bool is_signed = std::islower(code[0]) != 0;
+    code = view.itemsize == 4 ? (is_signed ? "i" : "I") : (is_signed ? "l" : "L");
+  }
+  for (const Format& format : formats) {
+    if ((code == "c" ? "B" : code) == format.buffer &&
+        element_size(format.dtype) == static_cast<std::size_t>(view.itemsize)) {
+      return format.dtype;
+    }
+  }
+  throw TypeError("this array's elements, of format '" + given +
+                  "', have none of Tonnage's dtypes; Storage.from_buffer takes its bytes");
+}
+
+/// Null, with Python's error set, if the object refuses.
+std::unique_ptr<HeldBuffer> buffer_of(nb::handle object, int flags) {
+  auto held = std::make_unique<HeldBuffer>();
+  return PyObject_GetBuffer(object.ptr(), &held->view, flags) == 0 ? std::move(held) : nullptr;
+}
+
+Elements from_buffer(std::unique_ptr<HeldBuffer> held, nb::handle dtype) {
+  if (!held) {
+    throw nb::python_error();
+  }
+  const Py_buffer& view = held->view;
+  const Description array{view.buf,
+                          view.readonly != 0,
+                          dtype.is_none() ? dtype_of_format(view) : to_dtype(dtype),
+                          Device::cpu(),
+                          {view.shape, static_cast<std::size_t>(view.ndim)},
+                          view.strides,
+                          true};
+  return foreign(array, own(std::move(held)));
+}
+
+template <class Managed>
+struct HeldTensor final : Held {
+  ~HeldTensor() override {
+    if (managed->deleter != nullptr) {
+      managed->deleter(managed);
+    }
+  }
+
+  Managed* managed = nullptr;
+};
+
+DType dtype_of_tensor(dlpack::DataType type) {
+  for (const DType dtype : all_dtypes) {
+    if (dlpack::data_type(dtype) == type) {
+      return dtype;
+    }
+  }
+  throw TypeError("this array's elements, of DLPack type " + std::to_string(type.code) + " with " +
+                  std::to_string(type.bits * type.lanes) +
+                  " bits, have none of Tonnage's dtypes; view it as uint8 first");
+}
+
+Device device_of_tensor(const dlpack::Tensor& tensor) {
+  switch (tensor.device_type) {
+    case dlpack::cuda_host:
+      detail::resolve(Device::pinned());  // Lets `locate` ask.
+      [[fallthrough]];
+    case dlpack::cpu:
+      return Device::cpu();
+    case dlpack::cuda:
+      return Device::cuda(tensor.device_index);
+    case dlpack::cuda_managed:
+      return device_of(tensor.data).is_cuda() ? device_of(tensor.data) : Device::cuda();
+    default:
+      throw ValueError("this array is on DLPack device type " + std::to_string(tensor.device_type) +
+                       ", which is neither the host nor a CUDA GPU");
+  }
+}
+
+template <class Managed>
+Elements from_capsule(nb::handle capsule, Access access) {
+  auto* const managed = static_cast<Managed*>(PyCapsule_GetPointer(capsule.ptr(), Managed::name));
+  bool is_read_only = false;
+  if constexpr (std::is_same_v<Managed, dlpack::Managed>) {
+    if (managed->major != 1) {
+      throw nb::buffer_error("this array speaks a later DLPack than version 1");
+    }
+    if (access == Access::write && (managed->flags & dlpack::is_copied) != 0) {
+      throw nb::buffer_error("this array exports a copy of itself, so a write to it would be lost");
+    }
+    is_read_only = (managed->flags & dlpack::read_only) != 0;
+  }
+  const dlpack::Tensor& tensor = managed->tensor;
+  Elements elements = foreign({static_cast<std::byte*>(tensor.data) + tensor.byte_offset,
+                               is_read_only,
+                               dtype_of_tensor(tensor.dtype),
+                               device_of_tensor(tensor),
+                               {tensor.shape, static_cast<std::size_t>(tensor.axis_count)},
+                               tensor.strides,
+                               false},
+                              nullptr);
+  auto held = std::make_unique<HeldTensor<Managed>>();
+  held->managed = managed;
+  static_cast<void>(PyCapsule_SetName(capsule.ptr(), Managed::used_name));  // It is valid.
+  elements.owner = own(std::move(held));
+  return elements;
+}
+
+std::vector<std::int64_t> integers(nb::handle sequence) {
+  std::vector<std::int64_t> values;
+  for (const nb::handle value : sequence) {
+    values.push_back(PyLong_AsLongLong(value.ptr()));
+    if (PyErr_Occurred() != nullptr) {
+      throw nb::python_error();
+    }
+  }
+  return values;
+}
+
+/// `parts` is a tonnage._peers.Pointer.
+Elements from_address(nb::handle parts, nb::handle dtype, nb::handle owner) {
+  void* const data = to_pointer(parts[0]);
+  const auto shape = integers(parts[2]);
+  const bool has_strides = !parts[3].is_none();
+  const auto strides = has_strides ? integers(parts[3]) : shape;
+  if (strides.size() != shape.size()) {
+    throw ValueError("this array's shape and strides differ in length");
+  }
+  const Device current = detail::resolve(Device::cuda());
+  const Device device = data != nullptr ? device_of(data) : current;
+  return foreign(
+      {data, nb::cast<bool>(parts[1]), to_dtype(dtype), device.is_cuda() ? device : Device::cpu(),
+       shape, has_strides ? strides.data() : nullptr, true},
+      own(owner));
+}
+
+}  // namespace
+
+Elements import_array(nb::handle object, Access access) {
+  // The commonest case needs no Python code.
+  if (std::string_view(Py_TYPE(object.ptr())->tp_name) == "numpy.ndarray") {
+    if (auto held = buffer_of(object, PyBUF_RECORDS_RO)) {
+      return from_buffer(std::move(held), nb::none());
+    }
+    PyErr_Clear();
+  }
+  const nb::object parts =
+      peers().describe_array(object, access == Access::write, access == Access::share);
+  const nb::object memory = parts[0];
+  const nb::object dtype = parts[1];
+  const nb::object stream = parts[2];
+  Elements elements = [&] {
+    if (PyCapsule_IsValid(memory.ptr(), dlpack::Managed::name) != 0) {
+      return from_capsule<dlpack::Managed>(memory, access);
+    }
+    if (PyCapsule_IsValid(memory.ptr(), dlpack::OldManaged::name) != 0) {
+      return from_capsule<dlpack::OldManaged>(memory, access);
+    }
+    if (PyCapsule_CheckExact(memory.ptr())) {
+      throw ValueError("this capsule holds no DLPack tensor, or has been used already");
+    }
+    return nb::isinstance<nb::tuple>(memory)
+               ? from_address(memory, dtype, object)
+               : from_buffer(buffer_of(memory, PyBUF_RECORDS_RO), dtype);
+  }();
+  if (!stream.is_none()) {
+    detail::resolve(Device::cuda());  // Lets `locate` ask.
+    elements.stream = to_pointer(stream);
+  }
+  return elements;
+}
+
+Elements bytes_of(nb::handle object) {
+  if (PyObject_CheckBuffer(object.ptr()) == 0) {
+    throw TypeError(type_of(object) + " has no buffer; for a DLPack array, use from_dlpack");
+  }
+  auto held = buffer_of(object, PyBUF_SIMPLE);
+  if (!held) {
+    throw nb::python_error();
+  }
+  const Py_buffer& view = held->view;
+  return foreign(
+      {view.buf, view.readonly != 0, DType::uint8, Device::cpu(), {&view.len, 1}, nullptr, true},
+      own(std::move(held)));
+}
+
+}  // namespace tonnage::python
