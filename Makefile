@@ -58,3 +58,5 @@ lint: configure-python
 
 format:
 	git ls-files '*.c' '*.h' '*.cpp' '*.hpp' '*.cu' '*.cuh' | xargs clang-format -i
+	@scripts/python_linters.sh
+	build/lint-venv/bin/ruff format

@@ -76,8 +76,8 @@ class Programs:
                 Figure(work, by, "GB/s", row["gb_per_second"], row["low"], row["high"])
             )
             if by == "Tonnage" and row["ceiling"] == "link":
-                link = row["gb_per_second"] / row["ratio"]
-                self.figures.append(Figure(work, link_before(by), "GB/s", link, link, link))
+                link = (row[f"ceiling_{key}"] for key in ("gb_per_second", "low", "high"))
+                self.figures.append(Figure(work, link_before(by), "GB/s", *link))
 
     def files(self) -> None:
         self.run("bench_files", self.mib)

@@ -65,7 +65,12 @@ def titled(work: str, by: str) -> str:
 
 def of_link(number: int, work: str, must_reach: float, aim: float, by: str = OURS) -> Row:
     return Row(
-        number, titled(work, by), "of link", lambda f: f(work, by) / f(work, link_before(by)), must_reach, aim
+        number,
+        titled(work, by),
+        "of link",
+        lambda f: f(work, by) / f(work, link_before(by)),
+        must_reach,
+        aim,
     )
 
 
@@ -76,7 +81,14 @@ def of_memory(work: str, must_reach: float, aim: float) -> Row:
 def beside(
     number: int, work: str, rival: str, must_reach: float, aim: float | None, by: str = OURS
 ) -> Row:
-    return Row(number, titled(work, by), f"times {rival}", lambda f: f.gain(work, rival, by), must_reach, aim)
+    return Row(
+        number,
+        titled(work, by),
+        f"times {rival}",
+        lambda f: f.gain(work, rival, by),
+        must_reach,
+        aim,
+    )
 
 
 def trace_rows(trace: str) -> Iterator[Row]:

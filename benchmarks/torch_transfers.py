@@ -21,7 +21,7 @@ def compare(work: str, dst: torch.Tensor, src: torch.Tensor, workarounds: dict[s
         return speeds(4 * src.numel(), lambda: copy(dst, src), lambda _: equal(dst, src), runs=5)
 
     ways: dict[str, Copy] = {FROM_PYTHON: tn.copy, "PyTorch": torch.Tensor.copy_} | workarounds
-    print_link(work, src.float())
+    print_link(work, src)
     for by, copy in ways.items():
         print_figure(work, by, timed(copy))
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import figures
-import tonnage as tn
 import torch
 
 T = TypeVar("T")
@@ -56,7 +55,7 @@ def speeds(
 
 def print_link(work: str, source: torch.Tensor) -> None:
     """For the figure of ours that is measured next. From pinned memory, a copy is a cudaMemcpy."""
-    pinned = tn.Storage(source, device="pinned")
-    gpu = tn.Storage(len(pinned), pinned.dtype, "cuda").fill_(0)
-    values = speeds(pinned.nbytes, lambda: gpu.copy_(pinned), lambda _: gpu[-1] == pinned[-1])
+    pinned = torch.empty(source.shape, pin_memory=True).copy_(source)
+    gpu = torch.zeros_like(pinned, device="cuda")
+    values = speeds(pinned.nbytes, lambda: gpu.copy_(pinned), lambda got: equal(got, pinned))
     figures.print_figure(work, figures.link_before(figures.FROM_PYTHON), values)

@@ -5,12 +5,8 @@ build=$1
 # Earlier versions also search the system's headers, and take three times as long.
 tidy=${CLANG_TIDY:-clang-tidy-22}
 
-scripts/install_packages.sh git clang-format "$tidy" python3-venv
-if [[ ! -x build/lint-venv/bin/mypy ]]; then
-  echo "Installing with pip, into build/lint-venv: ruff mypy"
-  python3 -m venv build/lint-venv
-  build/lint-venv/bin/pip install --quiet ruff mypy
-fi
+scripts/install_packages.sh git clang-format "$tidy"
+scripts/python_linters.sh
 
 git ls-files '*.c' '*.h' '*.cpp' '*.hpp' '*.cu' '*.cuh' | xargs clang-format --dry-run --Werror
 build/lint-venv/bin/ruff format --check

@@ -18,7 +18,8 @@ const char* verdict(double ratio, Target target) {
 void add_table(Report& report, const std::vector<Row>& rows) {
   report.text += "\n";
   for (const Row& row : rows) {
-    const double ceiling = row.ceiling.value_or(rows.front().speed).median;
+    const Speed limit = row.ceiling.value_or(rows.front().speed);
+    const double ceiling = limit.median;
     const auto [median, low, high] = row.speed;
     Json json{{"key", row.key},
               {"work", row.work},
@@ -29,8 +30,12 @@ void add_table(Report& report, const std::vector<Row>& rows) {
     report.text += fmt::format("{:48} {:7.1f} {:>19}", (is_ceiling ? "" : "  ") + row.work, median,
                                fmt::format("{:.1f} to {:.1f}", low, high));
     if (!is_ceiling) {
-      json.update({{"ceiling", rows.front().key}, {"ratio", median / ceiling}});
-      report.text += fmt::format(" {:6.2f}", median / ceiling);
+      json.update({{"ceiling", rows.front().key},
+                   {"ceiling_gb_per_second", ceiling},
+                   {"ceiling_low", limit.low},
+                   {"ceiling_high", limit.high},
+                   {"ratio", median / ceiling}});
+      report.text += fmt::format(" {:7.1f} {:6.2f}", ceiling, median / ceiling);
     }
     if (row.target) {
       const char* const result = verdict(median / ceiling, *row.target);
@@ -52,8 +57,8 @@ Report bench(std::size_t bytes) {
       "{} of random data, warm, median of 7. A transfer counts its float32 bytes, and work on\n"
       "the GPU the bytes read plus written. Ratios are to the first row of each group, and the\n"
       "link is measured again before each of its rows.\n\n"
-      "{:48} {:>7} {:>19} {:>6} {:>5} {:>5}",
-      detail::format_bytes(bytes), "", "GB/s", "range", "ratio", "must", "aim");
+      "{:48} {:>7} {:>19} {:>7} {:>6} {:>5} {:>5}",
+      detail::format_bytes(bytes), "", "GB/s", "range", "ceiling", "ratio", "must", "aim");
   const Storage weights = random_weights(bytes / sizeof(float));
   const CachedCheckpoint file(weights);
   if (cuda_device_count() > 0) {

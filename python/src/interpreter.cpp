@@ -59,7 +59,7 @@ void let_go(Held* held) {
     held->next = first;
   } while (!waiting_list.compare_exchange_weak(first, held));
   if (first == nullptr) {
-    // If Python's queue is full, the end of our next call serves.
+    // If Python's queue is full, the end of the next `Unlocked` scope serves.
     static_cast<void>(Py_AddPendingCall(destroy_waiting, nullptr));
   }
 }

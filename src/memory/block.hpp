@@ -56,7 +56,7 @@ class Block {
   void adopt(const Span& memory, std::function<void(void*)> deleter, const Stream& stream);
 
   /// Gives an empty block memory that a GPU's pool has ready for `stream`, if it has. It waits for
-  /// nothing, and calls nothing of the user's.
+  /// no stream, and runs no deleter.
   bool take_ready(std::size_t bytes, const Stream& stream);
 
   std::byte* data() const { return data_; }

@@ -176,6 +176,9 @@ void PagePool::deallocate(void* data, std::size_t bytes, const Stream& given) no
   detail::attempt([&] {
     auto* const begin = static_cast<std::byte*>(data);
     const Stream& stream = order_on(given);
+    if (stream) {
+      detail::backend();  // Throws after a fork, when the locks may be held for good.
+    }
     if (!device_.is_cuda() || !put_on_shelf(begin, bytes, stream)) {
       retire({begin, rounded(bytes)}, stream);
     }

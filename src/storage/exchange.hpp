@@ -15,7 +15,8 @@ namespace tonnage::detail {
 /// the library has used a GPU, all is `cpu`.
 TONNAGE_API Device host_device_of(const void* data, std::size_t bytes);
 
-/// A new storage, if that takes no wait and no callback, so that a binding can keep its lock.
+/// A new storage, if the default pool has a block ready. It waits for no stream and runs no
+/// deleter, so that a binding can keep its lock.
 TONNAGE_API std::optional<Storage> allocate_at_once(std::size_t size, DType dtype, Device device,
                                                     const Stream& stream);
 

@@ -8,7 +8,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// Eight chunks that share a link of 25 GB/s end together every 340 us.
+/// Eight chunks that share a link of 25 GB/s end together every 340 us. A far slower link looks
+/// congested, but there the copy engine's pauses cost little.
 constexpr auto stall = 500us;
 /// One stall may be the host's doing. A second that begins this soon after it is the GPU's.
 constexpr auto soon = 2ms;

@@ -97,7 +97,7 @@ void upload_chunk(std::span<const Piece> pieces, std::span<const Segment> chunk,
 bool fits_one_slot(std::span<const SpanPair> pairs) {
   std::size_t bytes = 0;
   for (const SpanPair& pair : pairs) {
-    bytes += pair.dst.size() * element_size(staged_dtype(pair));
+    bytes += pair.dst.nbytes();
   }
   return bytes <= slot_bytes;
 }

@@ -31,7 +31,7 @@ struct SlotState {
 
 namespace {
 
-/// Fewer streams leave the link idle between chunks, and CUDA has 8 queues for them by default.
+/// With fewer, the link idles between chunks. CUDA has 8 queues for kernels by default.
 constexpr std::size_t kernel_streams = 8;
 
 class Staging {
@@ -140,7 +140,14 @@ Slot Slot::ready(SlotState* state, int device) {
   if (!state->events.contains(device)) {
     state->events.emplace(device, backend().create_event(device));
   }
-  slot.wait();
+  // Only an upload leaves its work for the next user to wait for.
+  if (const auto earlier = state->pending) {
+    const auto from = Congestion::Clock::now();
+    slot.wait();
+    if (state->by_kernel) {
+      congestion_of(earlier->device).note_wait(from, Congestion::Clock::now());
+    }
+  }
   return slot;
 }
 
@@ -176,11 +183,7 @@ void Slot::submit() {
 
 void Slot::wait() {
   if (state_->pending) {
-    const auto from = Congestion::Clock::now();
     backend().synchronize(*state_->pending);
-    if (state_->by_kernel) {
-      congestion_of(state_->pending->device).note_wait(from, Congestion::Clock::now());
-    }
     state_->pending.reset();
   }
 }

@@ -23,6 +23,22 @@ TEST_F(Process, AForkedChildDoesHostWorkAndIsRefusedTheGpu) {
   EXPECT_TRUE(bytes_of(*device) == bytes);
 }
 
+TEST_F(Process, AForkedChildCanFreeABlockThoughAnotherThreadWasUsingThePool) {
+  const auto pool = default_pool(gpu);
+  for (const Stream& stream : {Stream::legacy(), Stream(gpu)}) {
+    void* const block = pool->allocate(mib, stream);
+    const std::jthread busy([&](const std::stop_token& stop) {
+      while (!stop.stop_requested()) {
+        pool->deallocate(pool->allocate(mib, stream), mib, stream);
+      }
+    });
+    for (int child = 0; child < 10; ++child) {
+      ASSERT_TRUE(passes_in_a_fork([&] { pool->deallocate(block, mib, stream); }));
+    }
+    pool->deallocate(block, mib, stream);
+  }
+}
+
 TEST_F(Process, CallsLeaveNoErrorBehindForTheProgram) {
   static_cast<void>(cudaGetLastError());
   EXPECT_THROW(Storage(std::size_t{1} << 41, DType::uint8, gpu), OutOfMemoryError);

@@ -59,6 +59,22 @@ TEST_F(Faults, OverlappingAndPitchedCopies) {
   });
 }
 
+TEST_F(Faults, BatchesOnACongestedGpu) {
+  const Congested congested;
+  sweep([&](const Trial& faulty) {
+    for (const auto& [to, from] : {std::pair{gpu, cpu}, std::pair{cpu, gpu}}) {
+      const TypedStorage<int> dst({0, 0}, to);
+      const TypedStorage<int> src({1, 2}, from);
+      const std::array<Copy, 2> copies{
+          {{dst.view(0, 1), src.view(1, 1)}, {dst.view(1, 1), src.view(0, 1)}}};
+      if (!faulty([&] { copy_many(copies); })) {
+        copy_many(copies);
+      }
+      EXPECT_THAT(values_of<int>(dst), testing::ElementsAre(2, 1));
+    }
+  });
+}
+
 TEST_F(Faults, Batches) {
   sweep([&](const Trial& faulty) {
     const Stream stream(gpu);

@@ -55,7 +55,11 @@ def test_the_worst_size_of_copy_decides():
 def test_less_memory_is_better():
     peaks = {"Tonnage": 1.07, "PyTorch, expandable segments": 1.05, "Tonnage, under a limit": 1.01}
     figures = [figure("gpt2-train: peak reserved", by, x, "of live") for by, x in peaks.items()]
-    assert judged(*figures) == [(14, 0.02, "FALLS SHORT"), (14, 1.07, "aim missed"), (14, 1.01, "met")]
+    assert judged(*figures) == [
+        (14, 0.02, "FALLS SHORT"),
+        (14, 1.07, "aim missed"),
+        (14, 1.01, "met"),
+    ]
 
 
 def test_repeats_give_their_median_and_whole_range():
