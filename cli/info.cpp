@@ -9,14 +9,23 @@
 #include "verbs.hpp"
 
 namespace tonnage::cli {
+namespace {
+
+/// Highway calls AVX-512 "AVX3", and its later extensions such as "AVX3_DL".
+std::string simd_level() {
+  const std::string_view target = cpu::simd_target();
+  return std::string(target.starts_with("AVX3") ? "AVX-512" : target);
+}
+
+}  // namespace
 
 Report info() {
   Report report{{{"version", TONNAGE_VERSION},
-                 {"simd", cpu::simd_target()},
+                 {"simd", simd_level()},
                  {"threads", cpu::thread_count()},
                  {"gpus", Json::array()}},
-                fmt::format("tonnage {}\ncpu     {}, threads: {}\n", TONNAGE_VERSION,
-                            cpu::simd_target(), cpu::thread_count())};
+                fmt::format("tonnage {}\ncpu     {}, threads: {}\n", TONNAGE_VERSION, simd_level(),
+                            cpu::thread_count())};
   try {
     for (int index = 0; index < detail::backend().device_count(); ++index) {
       const detail::GpuInfo gpu = detail::backend().info(index);

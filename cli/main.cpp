@@ -9,7 +9,6 @@
 
 #include "core/sizes.hpp"
 #include "core/text.hpp"
-#include "replay/trace.hpp"
 #include "signals.hpp"
 #include "verbs.hpp"
 
@@ -45,6 +44,23 @@ void add_conversion_options(CLI::App& command, Options& options) {
   command.add_option("--keep", options.keep, "Don't convert tensors whose names match; repeatable")
       ->type_name("GLOB")
       ->allow_extra_args(false);
+}
+
+/// An option that takes bytes, or a size such as 5GB or 512MiB.
+template <class Bytes>
+void add_size_option(CLI::App& command, const char* name, Bytes& value, const char* description) {
+  command
+      .add_option_function<std::size_t>(
+          name,
+          [name, &value](std::size_t bytes) {
+            if (bytes > detail::max_bytes) {  // The parser wraps a negative number.
+              throw ValueError(fmt::format("{} can't be negative, or over 2^63 - 1 bytes", name));
+            }
+            value = bytes;
+          },
+          description)
+      ->transform(CLI::AsSizeValue(true).description(""))
+      ->type_name("SIZE");
 }
 
 int run(int argc, char** argv) {
@@ -95,18 +111,8 @@ int run(int argc, char** argv) {
   add_conversion_options(*converting, saving);
   converting->add_flag("--force", force,
                        "Replace IN even if values overflow or a --keep matches nothing");
-  converting
-      ->add_option_function<std::size_t>(
-          "--shard-size",
-          [&](std::size_t bytes) {
-            if (bytes > detail::max_bytes) {  // The parser wraps a negative number.
-              throw ValueError("--shard-size must be from 1 byte to 2^63 - 1");
-            }
-            saving.shard_bytes = bytes;
-          },
-          "Write shards of at most this much data, such as 5GB or 512MiB, and their index")
-      ->transform(CLI::AsSizeValue(true).description(""))
-      ->type_name("SIZE");
+  add_size_option(*converting, "--shard-size", saving.shard_bytes,
+                  "Write shards of at most this much data, such as 5GB or 512MiB, and their index");
 
   std::size_t mebibytes = 1024;
   verb("bench", "Measure this machine's ceilings, beside Tonnage's speed",
@@ -123,12 +129,8 @@ int run(int argc, char** argv) {
   replay_verb->add_option_function<std::string>(
       "--device", [&](const std::string& text) { replaying.device = Device::parse(text); },
       "cpu (the default, which touches no page), pinned, cuda or cuda:N");
-  replay_verb
-      ->add_option_function<std::string>(
-          "--limit",
-          [&](const std::string& text) { replaying.limit = parse_count(text, "--limit"); },
-          "The most that the pool may reserve")
-      ->type_name("BYTES");
+  add_size_option(*replay_verb, "--limit", replaying.limit,
+                  "The most that the pool may reserve, in bytes or such as 12GB or 512MiB");
   replay_verb->add_option("--plot", replaying.plot, "Draw live and reserved memory over time")
       ->type_name("FILE.svg");
 

@@ -24,6 +24,8 @@ TEST_F(Replay, UnderALimitMovesPagesOrNamesTheLine) {
   EXPECT_EQ(json(fmt::format("replay trace --limit {}", 31 * gib))["peak_reserved"], 31 * gib);
   expect_failure(fmt::format("replay trace --limit {}", 31 * gib - 1),
                  "trace: line 5: cpu: can't allocate 30.0 GiB");
+  EXPECT_EQ(json("replay trace --limit 31GiB")["peak_reserved"], 31 * gib);
+  expect_failure("replay trace --limit 31GB", "can't allocate 30.0 GiB");
   expect_failure("replay trace --limit -1", "--limit");
 }
 
