@@ -13,7 +13,7 @@ PYTHON_ENV := build/python-env
 PYTHON := $(CURDIR)/$(PYTHON_ENV)/bin/python
 PYTHON_FLAGS := -DTONNAGE_BUILD_PYTHON=$(if $(PYTHON),ON -DPython_EXECUTABLE=$(PYTHON),OFF)
 
-.PHONY: all deps library-deps configure configure-python demo test bench lint format stub
+.PHONY: all deps library-deps configure configure-python demo install test bench lint format stub
 
 all: configure
 	cmake --build $(BUILD)
@@ -32,6 +32,10 @@ configure: library-deps
 demo: configure
 	cmake --build $(BUILD) --target tonnage_command make_demo_checkpoint
 	@scripts/demo.sh $(BUILD) $(if $(MODEL),"$$MODEL")
+
+install: configure
+	cmake --build $(BUILD) --target tonnage_command tonnage_thc
+	cmake --install $(BUILD) $(if $(PREFIX),--prefix $(PREFIX))
 
 $(PYTHON_ENV)/requirements.txt: tests/python/requirements.txt
 	@scripts/python_env.sh $(PYTHON_ENV)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from figures import Figure
-from rows import outcomes
+from rows import Outcome, outcomes
 
 CHARTED = (
     "Upload",
@@ -51,6 +51,27 @@ def by_work(figures: Iterable[Figure]) -> dict[str, list[Figure]]:
     return groups
 
 
+def targets(judged: list[Outcome]) -> Iterator[str]:
+    measured = [
+        (
+            each.number,
+            each.title,
+            f"{number(each.value)} {each.unit}",
+            number(each.must_reach),
+            number(each.aim),
+            each.verdict,
+        )
+        for each in judged
+        if each.value is not None
+    ]
+    if measured:
+        yield ""
+        yield from table(("Row", "Work", "Measured", "Must reach", "Aim", "Verdict"), measured)
+    if missing := sorted({each.number for each in judged if each.value is None}):
+        yield from ("", f"Not measured, in whole or in part: rows {', '.join(map(str, missing))}.")
+        yield "Row 9 needs PyTorch. The others need a GPU, and the rival that they name."
+
+
 def markdown(run: Run) -> Iterator[str]:
     yield from ("# Benchmarks", "")
     yield from (f"- {key}: {value}" for key, value in run.machine.items())
@@ -69,25 +90,8 @@ def markdown(run: Run) -> Iterator[str]:
             for index, each in enumerate(group)
         ),
     )
-    judged = outcomes(run.figures)
-    yield from ("", "## Targets", "")
-    yield from table(
-        ("Row", "Work", "Measured", "Must reach", "Aim", "Verdict"),
-        (
-            (
-                each.number,
-                each.title,
-                f"{number(each.value)} {each.unit}",
-                number(each.must_reach),
-                number(each.aim),
-                each.verdict,
-            )
-            for each in judged
-            if each.value is not None
-        ),
-    )
-    if missing := sorted({each.number for each in judged if each.value is None}):
-        yield from ("", f"Not measured, in whole or in part: rows {', '.join(map(str, missing))}.")
+    yield from ("", "## Targets")
+    yield from targets(outcomes(run.figures))
     if run.failures:
         yield from ("", "## Failures", "", *(f"- {failure}" for failure in run.failures))
 

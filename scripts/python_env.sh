@@ -6,7 +6,8 @@ env=$1
 if [[ -x $env/bin/python ]]; then
   :
 elif command -v micromamba >/dev/null; then
-  echo "Installing with micromamba, into $env: Python, PyTorch for the CPU, and MPI"
+  echo "Installing with micromamba, into $env: Python, PyTorch for the CPU, and MPI."
+  echo "That takes a few minutes, and prints nothing."
   micromamba create --quiet --yes --prefix "$PWD/$env" --channel conda-forge \
     python=3.12 pip numpy pytorch-cpu mpi4py mpich
 else
