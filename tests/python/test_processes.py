@@ -124,9 +124,12 @@ def test_a_kill_leaves_nothing_behind(tmp_path, device):
     options = {"env": {**environment(), "TMPDIR": str(scratch)}, "stdout": subprocess.PIPE}
     with subprocess.Popen(python(tmp_path, code, device), text=True, **options) as process:
         message = bytes.fromhex(process.stdout.readline())
+        mapped = Path(f"/proc/{process.pid}/maps").read_text()
         process.kill()
     assert process.returncode == -signal.SIGKILL
-    assert (list(scratch.iterdir()), set(Path("/dev/shm").iterdir()) - before) == ([], set())
+    assert "/dev/shm/sem." not in mapped  # So new semaphores are those of other programs.
+    left = [each for each in set(Path("/dev/shm").iterdir()) - before if each.stem != "sem"]
+    assert (list(scratch.iterdir()), left) == ([], [])
     with pytest.raises(RuntimeError, match="its sender has exited"):
         multiprocessing.reduction.ForkingPickler.loads(message)
 
