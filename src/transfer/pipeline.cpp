@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/cleanup.hpp"
+#include "core/sizes.hpp"
 #include "cpu/pages.hpp"
 #include "cpu/workers.hpp"
 #include "transfer/chunks.hpp"
@@ -22,8 +23,11 @@ constexpr std::size_t max_width = max_slots / 2;
 constexpr std::size_t read_ahead = 2;
 /// With smaller chunks, the calls to the driver cost more than the bytes.
 constexpr ChunkSizes download_chunks{slot_bytes / 2, slot_bytes};
-/// A download of one slot or less is over before a worker has woken, so its caller does it all.
+/// Up to here, a download would have too few of those to share out, and takes smaller ones.
+constexpr std::size_t short_download_bytes = 4 * detail::mib;
 constexpr ChunkSizes short_download_chunks{slot_bytes / 4, slot_bytes / 4};
+/// Up to here, it is over before a worker has woken, so its caller does it all.
+constexpr std::size_t lone_download_bytes = detail::mib;
 /// With larger ones, a thread's two slots no longer stay in the caches. Whole slots gain 3% on an
 /// idle host, and lose a quarter of a load's speed on a busy one.
 constexpr ChunkSizes upload_chunks{slot_bytes / 4, slot_bytes / 2};
@@ -94,29 +98,26 @@ void upload_chunk(std::span<const Piece> pieces, std::span<const Segment> chunk,
   send(slot, staged, device);
 }
 
-bool fits_one_slot(std::span<const SpanPair> pairs) {
+std::size_t bytes_written(std::span<const SpanPair> pairs) {
   std::size_t bytes = 0;
   for (const SpanPair& pair : pairs) {
     bytes += pair.dst.nbytes();
   }
-  return bytes <= slot_bytes;
+  return bytes;
 }
 
 /// Keeps a few chunks on their way down, so that the link works while the threads empty slots.
 class Download {
  public:
-  Download(std::span<const SpanPair> pairs, int device)
+  Download(std::span<const SpanPair> pairs, int device, Threads threads)
       : pairs_(pairs),
         device_(device),
-        is_short_(fits_one_slot(pairs)),
-        chunks_(chunks_of(pairs, is_short_ ? short_download_chunks : download_chunks)),
-        width_(is_short_ ? 1 : std::min(max_width, cpu::thread_count())) {
-    std::size_t written = 0;
-    for (const SpanPair& pair : pairs) {
-      written += pair.dst.nbytes();
-    }
-    stores_ = cpu::stores_for(written);
-  }
+        bytes_(bytes_written(pairs)),
+        chunks_(chunks_of(
+            pairs, bytes_ <= short_download_bytes ? short_download_chunks : download_chunks)),
+        width_(threads == Threads::caller || bytes_ <= lone_download_bytes
+                   ? 1
+                   : std::min(max_width, cpu::thread_count())) {}
 
   void run() {
     cpu::parallel_for(chunks_.size(), width_, [&](std::size_t turn) {
@@ -149,7 +150,7 @@ class Download {
     for (const Segment& segment : chunks_[chunk]) {
       const SpanPair& pair = pairs_[segment.piece];
       cpu::convert(pair.dst.subspan(segment.first, segment.size),
-                   in_pinned(slot, segment, staged_dtype(pair)), stores_);
+                   in_pinned(slot, segment, staged_dtype(pair)), cpu::stores_for(bytes_));
     }
   }
 
@@ -185,8 +186,7 @@ class Download {
 
   std::span<const SpanPair> pairs_;
   int device_;
-  cpu::Stores stores_;
-  bool is_short_;
+  std::size_t bytes_;
   Chunks chunks_;
   std::size_t width_;
   std::mutex mutex_;
@@ -212,8 +212,8 @@ void upload(std::span<const Piece> pieces, int device, Meter* meter) {
   }
 }
 
-void download(std::span<const SpanPair> pairs, int device) {
-  Download download(pairs, device);
+void download(std::span<const SpanPair> pairs, int device, Threads threads) {
+  Download download(pairs, device, threads);
   try {
     download.run();
   } catch (...) {

@@ -15,7 +15,10 @@ namespace tonnage::transfer {
 /// Every piece's destination is on `device`.
 void upload(std::span<const Piece> pieces, int device, Meter* meter = nullptr);
 
+/// `caller` suits one of many downloads that already run side by side.
+enum class Threads { all, caller };
+
 /// Every source is on `device`, and every destination on the host.
-void download(std::span<const SpanPair> pairs, int device);
+void download(std::span<const SpanPair> pairs, int device, Threads threads = Threads::all);
 
 }  // namespace tonnage::transfer

@@ -58,7 +58,8 @@ void download_watched(const Span& dst, const Span& src, cpu::OverflowWatch* watc
   const auto buffer = detail::scratch(step * element_size(src.dtype()));
   for (std::size_t done = 0; done < src.size(); done += step) {
     const Span raw(buffer.get(), std::min(step, src.size() - done), src.dtype());
-    download(std::array{SpanPair{raw, src.subspan(done, raw.size())}}, src.device().index());
+    download(std::array{SpanPair{raw, src.subspan(done, raw.size())}}, src.device().index(),
+             Threads::caller);
     Source(raw, watch).read(dst.subspan(done, raw.size()), 0, cpu::Stores::cached);
   }
 }
@@ -80,7 +81,7 @@ void fill_window(std::byte* window, std::span<const Write> writes,
     }
   }
   for (const auto& [gpu, pairs] : by_gpu) {
-    download(pairs, gpu);
+    download(pairs, gpu, Threads::caller);
   }
 }
 

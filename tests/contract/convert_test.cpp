@@ -51,6 +51,15 @@ TEST_F(Convert, NeedsNoAlignmentBeyondTheDtypes) {
   }
 }
 
+TEST_F(Convert, DownloadsOnEachSideOfTheSizesThatChangeItsChunks) {
+  const Cases cases = all_cases(DType::bfloat16, DType::float32);
+  for (const std::size_t bytes : {mib, 4 * mib}) {
+    for (const std::size_t size : {bytes / sizeof(float), bytes / sizeof(float) + 1}) {
+      EXPECT_TRUE(converts(cases.resized(size), {cpu, 1}, {gpu, 3})) << size;
+    }
+  }
+}
+
 TEST_F(Convert, WorksOnEveryRouteWhenLargerThanAllStaging) {
   const Cases cases = all_cases(DType::bfloat16, DType::float32).resized(70 * mib + 3);
   EXPECT_TRUE(converts(cases, {gpu, 1}, {cpu, 3}));
