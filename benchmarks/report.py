@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from figures import Figure
+from figures import FROM_PYTHON, Figure
 from rows import Outcome, outcomes
 
 CHARTED = (
@@ -97,7 +97,7 @@ def markdown(run: Run) -> Iterator[str]:
 
 
 def draw(run: Run, path: Path) -> None:
-    """One bar for Tonnage, and one for each rival at its best setting."""
+    """One bar for each rival at its best setting, and one for Tonnage, from Python if it can."""
     import matplotlib
     import matplotlib.figure
 
@@ -106,7 +106,7 @@ def draw(run: Run, path: Path) -> None:
     bars = {
         work: {
             each.by.partition(",")[0]: each
-            for each in sorted(groups[work], key=lambda each: each.median)
+            for each in sorted(groups[work], key=lambda each: (each.by == FROM_PYTHON, each.median))
         }
         for work in CHARTED
         if work in groups and bool(links) != work.endswith("(host)")
@@ -116,6 +116,7 @@ def draw(run: Run, path: Path) -> None:
     axes = chart.subplots()
     labels: dict[int, str] = {}
     line = 0
+    over_the_line = {"facecolor": "white", "edgecolor": "none", "pad": 0}
     for work, group in bars.items():
         axes.annotate(
             work, (0, line), (4, -1), textcoords="offset points", va="center", weight="bold"
@@ -124,7 +125,7 @@ def draw(run: Run, path: Path) -> None:
             line += 1
             labels[line] = by
             bar = axes.barh(line, each.median, color="#1f6fb2" if by == "Tonnage" else "#b4b9bf")
-            axes.bar_label(bar, [f"{each.median:.1f}"], padding=3)
+            axes.bar_label(bar, [f"{each.median:.1f}"], padding=3, bbox=over_the_line)
         line += 1
     if links:
         link = statistics.median(each.median for each in links)
