@@ -46,6 +46,17 @@ void add_conversion_options(CLI::App& command, Options& options) {
       ->allow_extra_args(false);
 }
 
+/// CLI11 would wrap a negative number, read a leading zero as octal, and take a bare unit for one.
+std::string plain_size(const std::string& text) {
+  if (text != "0" &&
+      (text.find_first_of("123456789") != 0 || text.find_first_of(".,") != std::string::npos)) {
+    throw CLI::ValidationError(fmt::format(
+        "{} must be a whole number with no leading zero, and a unit if you like, such as 1500MB",
+        detail::quote(text)));
+  }
+  return text;
+}
+
 /// An option that takes bytes, or a size such as 5GB or 512MiB.
 template <class Bytes>
 void add_size_option(CLI::App& command, const char* name, Bytes& value, const char* description) {
@@ -53,13 +64,14 @@ void add_size_option(CLI::App& command, const char* name, Bytes& value, const ch
       .add_option_function<std::size_t>(
           name,
           [name, &value](std::size_t bytes) {
-            if (bytes > detail::max_bytes) {  // The parser wraps a negative number.
-              throw ValueError(fmt::format("{} can't be negative, or over 2^63 - 1 bytes", name));
+            if (bytes > detail::max_bytes) {
+              throw ValueError(fmt::format("{} can't be over 2^63 - 1 bytes", name));
             }
             value = bytes;
           },
           description)
       ->transform(CLI::AsSizeValue(true).description(""))
+      ->transform(plain_size)  // The last one runs first.
       ->type_name("SIZE");
 }
 

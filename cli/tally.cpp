@@ -77,10 +77,11 @@ Report tally(const Job& job, const std::string& file, std::string_view where) {
        {"bytes", bytes},
        {"seconds", job.seconds},
        {"gb_per_second", speed}},
-      fmt::format("{}: {}, {}{}{}\nread {} in {:.1f} ms: {:.3g} GB/s", detail::printable(file),
+      fmt::format("{}: {}, {}{}{}\nread {} in {:.1f} ms: {} GB/s", detail::printable(file),
                   detail::count_of(count, "tensor"), format_bytes(bytes), where,
                   job.dtype ? fmt::format(", {} converted to {}", converted, name(*job.dtype)) : "",
-                  format_bytes(bytes_read), 1e3 * job.seconds, speed)};
+                  format_bytes(bytes_read), 1e3 * job.seconds,
+                  speed < 0.01 ? "under 0.01" : fmt::format("{:.2f}", speed))};
 }
 
 // The work is done by now, so a failure to print doesn't fail it.

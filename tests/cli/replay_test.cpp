@@ -26,7 +26,10 @@ TEST_F(Replay, UnderALimitMovesPagesOrNamesTheLine) {
                  "trace: line 5: cpu: can't allocate 30.0 GiB");
   EXPECT_EQ(json("replay trace --limit 31GiB")["peak_reserved"], 31 * gib);
   expect_failure("replay trace --limit 31GB", "can't allocate 30.0 GiB");
-  expect_failure("replay trace --limit -1", "--limit");
+  for (const char* const size : {"-1", "-1GB", "1.5GB", "040GiB", "GB"}) {
+    expect_failure(fmt::format("replay trace --limit={}", size),
+                   fmt::format("--limit: \"{}\" must be a whole number", size));
+  }
 }
 
 TEST_F(Replay, DrawsLiveAndReservedMemory) {
