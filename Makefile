@@ -35,7 +35,7 @@ demo: configure
 
 install: configure
 	cmake --build $(BUILD) --target tonnage_command tonnage_thc
-	cmake --install $(BUILD) $(if $(PREFIX),--prefix $(PREFIX))
+	cmake --install $(BUILD) $(if $(PREFIX),--prefix "$(patsubst ~/%,$(HOME)/%,$(PREFIX))")
 
 $(PYTHON_ENV)/requirements.txt: tests/python/requirements.txt
 	@scripts/python_env.sh $(PYTHON_ENV)
