@@ -1,13 +1,15 @@
 """Decodes each scheme, beside its Python reference. Takes MiB, "cpu" or "cuda", and threads.
 
 On the host, one matrix is decoded to the dtype that its reference gives. Tonnage reads it from a
-cached file, and the reference has it in memory already. For the GPU, a file repeats that matrix.
+cached file, and the reference has it in memory already. For the GPU, a file repeats that matrix,
+and a fourth argument names the program bench_decode.
 """
 
 import functools
 import importlib
 import json
 import math
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
@@ -160,14 +162,9 @@ def on_gpu(name: str, case: Case, folder: Path, mib: int) -> None:
     load = functools.partial(tn.load, folder, "cuda", "bfloat16", dequantize=True)
     values = speeds(count * case.stored_bytes, load, lambda got: is_right(got.popitem()[1]))
     print_figure(work, FROM_PYTHON, values)
-
-    blocks = tn.load(folder, "cuda").popitem()[1]
-    if blocks.encoding:  # Only GGUF's arrays hold their own scales.
-        repeats, stream = 32, tn.Stream.legacy()
-        decode = functools.partial(tn.dequantize, blocks, dtype="bfloat16", stream=stream)
-        moved = repeats * (blocks.storage.nbytes + decode().storage.nbytes)
-        values = speeds(moved, lambda: [decode() for _ in range(repeats)], lambda x: is_right(x[0]))
-        print_figure(f"Decode {name} (GPU)", FROM_PYTHON, values)
+    plain = functools.partial(tn.load, folder, "cuda")
+    print_figure(work, "Tonnage, without decoding", speeds(count * case.stored_bytes, plain, bool))
+    subprocess.run([sys.argv[4], folder, f"Decode {name} (GPU)"], check=True)
 
 
 def main() -> None:

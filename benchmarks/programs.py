@@ -100,7 +100,8 @@ class Programs:
             # One of the references has only one thread.
             self.run("decoding.py", self.mib, "cpu", 1, TONNAGE_NUM_THREADS="1")
             if self.info["gpus"]:
-                self.run("decoding.py", self.mib, "cuda", self.info["threads"])
+                kernels = self.folder / "bench_decode"
+                self.run("decoding.py", self.mib, "cuda", self.info["threads"], kernels)
 
     def transfers(self) -> None:
         self.run("bench_thrust_and_cub", self.mib)

@@ -159,7 +159,7 @@ def format_rows() -> Iterator[Row]:
     yield of_link(28, "First load of a model from torch.save", 0.75, 0.95, FROM_PYTHON)
     for scheme in "block fp8", "MXFP4", "NVFP4", "GPTQ", "Q8_0", "Q4_K", "Q6_K":
         yield of_link(29, f"Load and decode {scheme}", 0.7, 0.95, FROM_PYTHON)
-        yield of_memory(30, f"Decode {scheme} (GPU)", 0.7, 0.9, FROM_PYTHON)
+        yield of_memory(30, f"Decode {scheme} (GPU)", 0.7, 0.9)
         yield beside(31, f"Decode {scheme} (host)", "Reference", 10, None, FROM_PYTHON)
 
 

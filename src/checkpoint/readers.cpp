@@ -17,7 +17,7 @@ detail::Elements elements_in_file(const Contents& contents, std::size_t tensor,
                                 contents.name, detail::quote(info.name), info.encoding().name));
   }
   detail::Side side = place.quantised
-                          ? side_of(*place.quantised, place.offset, info.dtype, Device::cpu())
+                          ? side_of(*place.quantised, info.dtype, Device::cpu())
                           : transfer::in_file(place.file, place.offset, info.dtype);
   side.is_big_endian = place.big_endian;
   Layout layout = place.layout ? *place.layout : Layout::row_major(info.shape);
@@ -44,7 +44,7 @@ void Demands::add(const detail::Elements& elements, std::optional<std::size_t> c
   for (const auto member : detail::Quantised::planes) {
     if (const detail::Plane& plane = weight->*member; plane.cell_bytes != 0 && bytes != 0) {
       const std::size_t all =
-          plane.rows_for(weight->rows) * plane.columns_for(weight->columns) * plane.cell_bytes;
+          plane.bytes_for(weight->rows, weight->columns);
       const std::size_t parts = weight->rows * weight->columns / count.value_or(elements.size);
       by_file_[plane.file - 1].add({transfer::in_file(plane.file - 1, plane.start, DType::uint8),
                                     Encoding::of(DType::uint8),

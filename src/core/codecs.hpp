@@ -318,7 +318,8 @@ TONNAGE_SHARED float table_entry(const Quantised& weight, unsigned code) {
     const std::uint64_t bytes = code < 8 ? 0xF6EADDCFBFAD9881 : 0x7159453526190D01;
     return static_cast<std::int8_t>(bytes >> (code % 8 * 8));
   } else {
-    const float magnitude = magnitude_of < 1, C == Codec::e2m1 ? 1 : 0 > (code % 8);
+    constexpr unsigned bias = C == Codec::e2m1 ? 1 : 0;
+    const float magnitude = magnitude_of<1, bias>(code % 8);
     const bool signs_zero = C == Codec::e2m1 && weight.has_negative_zero;
     return code > 8 || (code == 8 && signs_zero) ? -magnitude : magnitude;
   }
@@ -335,22 +336,36 @@ TONNAGE_SHARED unsigned shift_of(unsigned number) {
 // Rows and columns count from the first of a weight that has at most 2^30 of each.
 
 TONNAGE_SHARED const Byte* row_of(const Plane& plane, unsigned row) {
-  return bytes_at(plane.start + (plane.first_row + row) / plane.cell_rows * plane.row_stride);
+  const unsigned cell = plane.cell_rows == 1 ? row : (plane.first_row + row) / plane.cell_rows;
+  return bytes_at(plane.start + cell * plane.row_stride);
 }
 
 TONNAGE_SHARED unsigned cell_of(const Plane& plane, unsigned column) {
   return (plane.first_column + column) / plane.cell_columns;
 }
 
+/// Where a unit's codes lie in their row. In GGUF's blocks, that is only roughly so.
+template <Codec C>
+TONNAGE_SHARED std::size_t unit_offset(const Quantised& weight, unsigned unit) {
+  if constexpr (has_blocks<C>) {
+    return unit * weight.codes.column_stride / (Block<C>::numbers / unit_size);
+  } else if constexpr (has_nibbles<C>) {
+    // A row of table4 may end within a word, so its cells are bytes.
+    return unit * (C == Codec::table4 ? 4 : weight.codes.column_stride);
+  } else {
+    return std::size_t{unit} * unit_size;
+  }
+}
+
 /// The bytes or the nibbles of a unit. Signed bytes come plus 128.
 template <Codec C>
 TONNAGE_SHARED auto codes_of(const Quantised& weight, unsigned row, unsigned unit) {
-  const Byte* const at = bytes_at(weight.codes.start + row * weight.codes.row_stride);
+  const Byte* const at =
+      bytes_at(weight.codes.start + row * weight.codes.row_stride + unit_offset<C>(weight, unit));
   if constexpr (has_nibbles<C>) {
-    // A row of table4 may end within a word, so its cells are bytes.
-    return load32(at + unit * (C == Codec::table4 ? 4 : weight.codes.column_stride));
+    return load32(at);
   } else {
-    return load64(at + std::size_t{unit} * unit_size) ^ in_each_byte(C == Codec::int8 ? 128 : 0);
+    return load64(at) ^ in_each_byte(C == Codec::int8 ? 128 : 0);
   }
 }
 

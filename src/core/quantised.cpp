@@ -12,9 +12,6 @@ constexpr std::array<std::string_view, 14> block_codecs{"q4_0",   "q4_1",   "q5_
                                                         "q2_k",   "q3_k",   "q4_k",  "q5_k", "q6_k",
                                                         "iq4_nl", "iq4_xs", "mxfp4", "nvfp4"};
 
-/// A multiple of every granule.
-constexpr std::size_t widest_granule = 256;
-
 void skip_numbers(std::uintptr_t& start, std::uint32_t& first, std::size_t count,
                   std::uint32_t per_cell, std::size_t stride) {
   if (per_cell != Plane::all) {
@@ -52,8 +49,7 @@ std::size_t Quantised::granule() const { return std::max(codes.cell_columns, 8U)
 std::size_t Quantised::stored_bytes() const {
   std::size_t bytes = 0;
   for (const auto member : planes) {
-    const Plane& plane = this->*member;
-    bytes += plane.rows_for(rows) * plane.columns_for(columns) * plane.cell_bytes;
+    bytes += (this->*member).bytes_for(rows, columns);
   }
   return bytes;
 }
@@ -80,12 +76,8 @@ Layout layout_in(const Quantised& weight, const Shape& shape) {
   return layout;
 }
 
-Side side_of(const Quantised& weight, std::size_t first, DType dtype, Device device) {
-  return {.start = first * element_size(dtype),
-          .quantised = &weight,
-          .device = device,
-          .file = Side::decoded,
-          .dtype = dtype};
+Side side_of(const Quantised& weight, DType dtype, Device device) {
+  return {.quantised = &weight, .device = device, .file = Side::decoded, .dtype = dtype};
 }
 
 // What is left of a gather, or of a slice on a middle axis, is a box for each index.
@@ -141,8 +133,8 @@ bool Decoding::turns() const {
 std::pair<std::size_t, std::size_t> Decoding::extent_of_part(std::size_t numbers,
                                                              std::size_t least_rows) const {
   const std::size_t share = numbers / std::min(least_rows, rows());
-  const std::size_t width =
-      std::min(columns, std::max(widest_granule, share - share % widest_granule));
+  const std::size_t step = std::max<std::size_t>(weight.granule(), 64);
+  const std::size_t width = std::min(columns, std::max(step, share - share % step));
   const std::size_t height = numbers / round_up(first_column + width, weight.granule());
   // Round heights keep a transposed destination's runs aligned.
   const std::size_t unit = height >= 64 ? 64 : 1;

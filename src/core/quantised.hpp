@@ -82,6 +82,9 @@ struct Plane {
   /// The cells that serve a weight of that size.
   std::size_t rows_for(std::size_t rows) const;
   std::size_t columns_for(std::size_t columns) const;
+  std::size_t bytes_for(std::size_t rows, std::size_t columns) const {
+    return rows_for(rows) * columns_for(columns) * cell_bytes;
+  }
 };
 
 /// A number is `(code - zero) * scale`, in float32, unless its codec is one of GGUF's.
@@ -128,8 +131,8 @@ Quantised weight_of_blocks(const Encoding& encoding, const Shape& numbers, const
 /// The layout of a tensor in its weight: its last axis is the columns, and the others the rows.
 Layout layout_in(const Quantised& weight, const Shape& shape);
 
-/// The weight's numbers from the `first`. `dtype` only sets how many bytes they count as.
-Side side_of(const Quantised& weight, std::size_t first, DType dtype, Device device);
+/// `dtype` only sets how many bytes the weight's numbers count as.
+Side side_of(const Quantised& weight, DType dtype, Device device);
 
 /// Appends moves that are boxes, in place of one with a quantised source.
 void cut_into_boxes(const Move& move, std::vector<Move>& boxes);

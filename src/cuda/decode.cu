@@ -1,8 +1,9 @@
 // Decodes a box of a quantised weight, from the GPU's memory to the GPU's memory.
 //
-// A thread makes a unit of eight numbers, and stores it as one or two words. Where the destination
-// is transposed, it makes a unit in each of eight rows, and stores their columns. A warp's threads
-// are laid out so that their loads and their stores both cover whole sectors.
+// A thread makes a unit of eight numbers in each of eight rows, so it works out once what depends
+// only on the column. It stores each unit as one or two words, or where the destination is
+// transposed, each column. A warp's threads are laid out so that their loads and their stores both
+// cover whole sectors.
 #include <algorithm>
 
 #include "core/codecs.hpp"
@@ -19,7 +20,6 @@ using detail::Codec;
 using detail::Quantised;
 
 constexpr unsigned decode_threads = 256;
-constexpr unsigned units_per_thread = 4;
 /// A launch counts in 32 bits.
 constexpr std::size_t max_launch_numbers = std::size_t{1} << 29;
 
@@ -38,11 +38,12 @@ struct DecodeJob {
   unsigned first_column;
   unsigned end_column;
   unsigned row_units;
-  /// Neighbouring threads take the same unit of 2^band_shift rows, and then the next unit.
+  /// 2^band_shift neighbouring threads take the same unit of different rows.
   unsigned band_shift;
-  /// The threads' shares of work, some of which lie below the last row.
+  /// The threads, some of which lie below the last row.
   unsigned count;
   detail::Findings* findings;
+  bool prefetches;
 };
 
 /// `bits` holds the code in its lowest byte, and `table` is in shared memory.
@@ -78,53 +79,97 @@ __device__ __forceinline__ Unit unit_of_block(const Quantised& weight, unsigned 
   return result;
 }
 
-/// The scales and the zero points of a unit's numbers.
+/// A scale, and a zero point.
 template <Codec C>
-struct UnitFactors {
-  __device__ __forceinline__ void load(const codecs::RowFactors& of_row, unsigned unit) {
-    const Quantised& weight = of_row.weight;
-    const bool are_many = C == Codec::awq || (C == Codec::uint4 && weight.groups.cell_bytes != 0);
+__device__ __forceinline__ float2 factors_in(const codecs::RowFactors& of_row, unsigned group) {
+  return {of_row.scale(group), codecs::code_of<C> == Code::integer ? of_row.zero<C>(group) : 0};
+}
+
+/// Where each column has its own. Inlined, it would be most of the library's GPU code.
+template <Codec C>
+__device__ __noinline__ float2 factors_of_number(const Quantised& weight, unsigned row,
+                                                 unsigned column) {
+  return factors_in<C>({weight, row}, C == Codec::awq ? column : codecs::group_of(weight, column));
+}
+
+/// One number of a unit whose codec has planes of scales.
+template <Codec C, class Codes>
+__device__ __forceinline__ float number_in(Codes codes, unsigned at, float2 factors,
+                                           const float* table) {
+  const unsigned bits = codecs::has_nibbles<C> ? codes >> codecs::shift_of<C>(at) & 15
+                                               : std::uint64_t{codes} >> (8 * at) & 255;
+  return codecs::times(code_less_zero<codecs::code_of<C>>(bits, factors.y, table), factors.x);
+}
+
+/// Decodes the same unit of one row after another.
+template <Codec C>
+class UnitReader {
+ public:
+  __device__ __forceinline__ UnitReader(const Quantised& weight, unsigned unit, const float* table)
+      : weight_(weight),
+        unit_(unit),
+        group_(codecs::cell_of(weight.scales, unit * unit_size)),
+        table_(table) {}
+
+  __device__ __forceinline__ Unit read(unsigned row) {
+    if constexpr (codecs::has_blocks<C>) {
+      return unit_of_block<C>(weight_, row, unit_, table_);
+    } else {
+      const auto codes = codecs::codes_of<C>(weight_, row, unit_);
+      Unit result;
+      if (C == Codec::awq || (C == Codec::uint4 && weight_.groups.cell_bytes != 0)) {
 #pragma unroll
-    for (unsigned at = 0; at < unit_size; ++at) {
-      if (at == 0 || are_many) {
-        const unsigned column = unit * unit_size + at;
-        const unsigned group = C == Codec::awq ? column : codecs::group_of(weight, column);
-        scales[at] = of_row.scale(group);
-        zeros[at] = of_row.zero<C>(group);
-      } else {
-        scales[at] = scales[0];
-        zeros[at] = zeros[0];
+        for (unsigned at = 0; at < unit_size; ++at) {
+          const float2 own = factors_of_number<C>(weight_, row, unit_ * unit_size + at);
+          result.numbers[at] = number_in<C>(codes, at, own, table_);
+        }
+        return result;
       }
+      if (const codecs::RowFactors of_row(weight_, row); of_row.scales != loaded_from_) {
+        factors_ = factors_in<C>(of_row, group_);
+        loaded_from_ = of_row.scales;
+      }
+#pragma unroll
+      for (unsigned at = 0; at < unit_size; ++at) {
+        result.numbers[at] = number_in<C>(codes, at, factors_, table_);
+      }
+      return result;
     }
-    loaded_from = of_row.scales;
   }
 
-  float scales[unit_size];
-  float zeros[unit_size];
-  const codecs::Byte* loaded_from = nullptr;
+  /// Asks for the codes and the scales of eight rows, so that their loads don't wait in turn.
+  __device__ __forceinline__ void prefetch(unsigned top, unsigned step, bool l1) const {
+    const auto ask = [&](const detail::Plane& plane, std::size_t across) {
+#pragma unroll
+      for (unsigned down = 0; down < unit_size; ++down) {
+        const unsigned row = min(top + down * step, static_cast<unsigned>(weight_.rows) - 1);
+        if (l1) asm volatile("prefetch.global.L1 [%0];" ::"l"(plane.start + row * plane.row_stride + across)); else //L1
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(plane.start + row * plane.row_stride + across));
+      }
+    };
+    ask(weight_.codes, codecs::unit_offset<C>(weight_, unit_));
+    if (!codecs::has_blocks<C> && weight_.scales.cell_rows == 1) {
+      ask(weight_.scales, group_ * weight_.scales.column_stride);
+    }
+  }
+
+ private:
+  const Quantised& weight_;
+  unsigned unit_;
+  unsigned group_;
+  const float* table_;
+  float2 factors_{};
+  const codecs::Byte* loaded_from_ = nullptr;
 };
 
-/// `factors` are kept from the row above, if they are the same. They belong to `unit`.
-template <Codec C>
-__device__ __forceinline__ Unit decode_unit(const Quantised& weight, unsigned row, unsigned unit,
-                                            UnitFactors<C>& factors, const float* table) {
-  if constexpr (codecs::has_blocks<C>) {
-    return unit_of_block<C>(weight, row, unit, table);
-  } else {
-    const auto codes = codecs::codes_of<C>(weight, row, unit);
-    if (const codecs::RowFactors of_row(weight, row); of_row.scales != factors.loaded_from) {
-      factors.load(of_row, unit);
-    }
-    Unit result;
-#pragma unroll
-    for (unsigned at = 0; at < unit_size; ++at) {
-      const unsigned bits = codecs::has_nibbles<C> ? codes >> codecs::shift_of<C>(at) & 15
-                                                   : std::uint64_t{codes} >> (8 * at) & 255;
-      result.numbers[at] = codecs::times(
-          code_less_zero<codecs::code_of<C>>(bits, factors.zeros[at], table), factors.scales[at]);
-    }
-    return result;
-  }
+/// The larger magnitude, or NaN if either is.
+__device__ __forceinline__ float larger(float peak, float x) {
+#if __CUDA_ARCH__ >= 800
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(peak) : "f"(fabsf(x)));
+  return peak;
+#else
+  return fabsf(x) > peak || x != x ? fabsf(x) : peak;
+#endif
 }
 
 /// For a unit at an edge, or a destination with gaps. Returns what it has seen.
@@ -144,45 +189,108 @@ __device__ __noinline__ unsigned store_singly(Unit unit, std::uintptr_t dst, std
   return seen;
 }
 
+/// Stores the numbers from `begin` up to `end` of units that lie `apart` bytes from each other.
 template <class To>
-__device__ __forceinline__ unsigned store_as(const Unit& unit, std::uintptr_t dst,
-                                             std::ptrdiff_t stride, unsigned begin, unsigned end) {
-  float peak = 0;  // It passes over a NaN, so the sum finds those.
-  float sum = 0;
-  struct alignas(sizeof(uint4)) {
-    To numbers[unit_size];
-  } packed;
+class UnitStores {
+ public:
+  __device__ __forceinline__ UnitStores(std::uintptr_t first, std::ptrdiff_t apart,
+                                        std::ptrdiff_t stride, unsigned begin, unsigned end)
+      : stride_(stride),
+        begin_(begin),
+        end_(end),
+        are_words_(stride == sizeof(To) && (first | apart) % sizeof(uint4) == 0 &&
+                   end - begin == unit_size) {}
+
+  __device__ __forceinline__ void store(const Unit& unit, std::uintptr_t dst) {
+    float peak = peak_;
+    To packed[unit_size];
 #pragma unroll
-  for (unsigned at = 0; at < unit_size; ++at) {
-    peak = fmaxf(peak, fabsf(unit.numbers[at]));
-    sum += unit.numbers[at];
-    packed.numbers[at] = convert<To>(unit.numbers[at]);
-  }
-  // Below the largest float16, the largest magnitude shows all that the others would.
-  const bool is_tame = sizeof(To) == sizeof(float) || (peak <= 65504.0F && sum == sum);
-  if (stride != sizeof(To) || dst % sizeof(uint4) != 0 || end - begin != unit_size || !is_tame) {
-    return store_singly<To>(unit, dst, stride, begin, end);
-  }
-  uint4 words[sizeof(packed) / sizeof(uint4)];
-  memcpy(words, &packed, sizeof(packed));
+    for (unsigned at = 0; at < unit_size; ++at) {
+      peak = sizeof(To) < sizeof(float) ? larger(peak, unit.numbers[at]) : 0;
+      packed[at] = convert<To>(unit.numbers[at]);
+    }
+    // Below the largest float16, the largest magnitude shows all that the others would.
+    if (!are_words_ || !(peak <= 65504.0F)) {
+      seen_ |= store_singly<To>(unit, dst, stride_, begin_, end_);
+      return;
+    }
+    peak_ = peak;
+    uint4 words[sizeof(packed) / sizeof(uint4)];
+    memcpy(words, packed, sizeof(packed));
 #pragma unroll
-  for (unsigned word = 0; word < sizeof(packed) / sizeof(uint4); ++word) {
-    __stwb(reinterpret_cast<uint4*>(dst) + word, words[word]);
+    for (unsigned word = 0; word < sizeof(packed) / sizeof(uint4); ++word) {
+      __stwb(reinterpret_cast<uint4*>(dst) + word, words[word]);
+    }
   }
-  if constexpr (sizeof(To) < sizeof(float)) {
-    return watch<To>(peak);
-  } else {
-    return 0;
+
+  /// The bits of `detail::Seen`.
+  __device__ __forceinline__ unsigned seen() const {
+    if constexpr (sizeof(To) < sizeof(float)) {
+      return seen_ | watch<To>(peak_);
+    } else {
+      return 0;
+    }
   }
+
+ private:
+  std::ptrdiff_t stride_;
+  unsigned begin_;
+  unsigned end_;
+  bool are_words_;
+  float peak_ = 0;
+  unsigned seen_ = 0;
+};
+
+/// Calls `work` with a value of the type that kernels use for the dtype.
+template <class Work>
+__device__ __forceinline__ unsigned with_type(DType dtype, const Work& work) {
+  return dtype == DType::bfloat16  ? work(BFloat16{})
+         : dtype == DType::float16 ? work(Float16{})
+                                   : work(float{});
 }
 
-/// Stores the numbers from `begin` up to `end`, and returns the bits of `detail::Seen`.
-__device__ __forceinline__ unsigned store_unit(DType dtype, const Unit& unit, std::uintptr_t dst,
-                                               std::ptrdiff_t stride, unsigned begin,
-                                               unsigned end) {
-  return dtype == DType::bfloat16  ? store_as<BFloat16>(unit, dst, stride, begin, end)
-         : dtype == DType::float16 ? store_as<Float16>(unit, dst, stride, begin, end)
-                                   : store_as<float>(unit, dst, stride, begin, end);
+/// Stores the columns from `begin` up to `end` of a unit in eight rows. E2M1 has a scale for each
+/// of the rows, and AWQ for each of the columns.
+template <Codec C>
+__device__ __forceinline__ unsigned decode_columns(const DecodeJob& job, unsigned top,
+                                                   unsigned unit, unsigned begin, unsigned end,
+                                                   std::uintptr_t dst, const float* table) {
+  const Quantised& weight = job.weight;
+  const unsigned height = min(static_cast<unsigned>(weight.rows) - top, unit_size);
+  const auto row = [&](unsigned down) { return top + min(down, height - 1); };
+  std::uint32_t codes[unit_size];
+  float2 factors[unit_size];
+#pragma unroll
+  for (unsigned down = 0; down < unit_size; ++down) {
+    codes[down] = codecs::codes_of<C>(weight, row(down), unit);
+  }
+  if constexpr (C == Codec::e2m1) {
+    const unsigned group = codecs::cell_of(weight.scales, unit * unit_size);
+#pragma unroll
+    for (unsigned down = 0; down < unit_size; ++down) {
+      factors[down] = factors_in<C>({weight, row(down)}, group);
+    }
+  }
+  const bool is_one_group =
+      codecs::row_of(weight.scales, top) == codecs::row_of(weight.scales, row(unit_size));
+  return with_type(job.dtype, [&]<class To>(To /*type*/) {
+    UnitStores<To> stores(dst, job.column_stride, job.row_stride, 0, height);
+#pragma unroll 1
+    for (unsigned at = begin; at < end; ++at) {
+      Unit column;
+#pragma unroll
+      for (unsigned down = 0; down < unit_size; ++down) {
+        if constexpr (C == Codec::awq) {
+          factors[down] = down != 0 && is_one_group
+                              ? factors[0]
+                              : factors_of_number<C>(weight, row(down), unit * unit_size + at);
+        }
+        column.numbers[down] = number_in<C>(codes[down], at, factors[down], table);
+      }
+      stores.store(column, dst + at * job.column_stride);
+    }
+    return stores.seen();
+  });
 }
 
 template <Codec C, bool Turns>
@@ -190,46 +298,34 @@ __device__ __forceinline__ unsigned decode_share(const DecodeJob& job, unsigned 
                                                  const float* table) {
   const unsigned place = share >> job.band_shift;
   const unsigned unit = place % job.row_units;
-  const unsigned line =
-      (place / job.row_units << job.band_shift) + (share & ((1U << job.band_shift) - 1));
-  const unsigned row = Turns ? line * unit_size : line;
+  const unsigned in_band = share & ((1U << job.band_shift) - 1);
+  const unsigned top = (place / job.row_units * unit_size << job.band_shift) +
+                       (Turns ? in_band * unit_size : in_band);
   const auto rows = static_cast<unsigned>(job.weight.rows);
   const unsigned column = unit * unit_size;
-  if (row >= rows || column + unit_size <= job.first_column || column >= job.end_column) {
+  if (top >= rows || column + unit_size <= job.first_column || column >= job.end_column) {
     return 0;
   }
   const unsigned begin = max(job.first_column, column) - column;
   const unsigned end = min(job.end_column - column, unit_size);
-  const std::uintptr_t dst = job.dst + row * job.row_stride + column * job.column_stride;
-  UnitFactors<C> factors;
-  if constexpr (!Turns) {
-    return store_unit(job.dtype, decode_unit<C>(job.weight, row, unit, factors, table), dst,
-                      job.column_stride, begin, end);
+  std::uintptr_t dst = job.dst + top * job.row_stride + column * job.column_stride;
+  const unsigned step = Turns ? 1 : 1U << job.band_shift;
+  UnitReader<C> reader(job.weight, unit, table);
+  reader.prefetch(top, step, job.prefetches);
+  if constexpr (Turns) {
+    return decode_columns<C>(job, top, unit, begin, end, dst, table);
   } else {
-    Unit columns[unit_size];
-#pragma unroll
-    for (unsigned down = 0; down < unit_size; ++down) {
-      const Unit across =
-          decode_unit<C>(job.weight, min(row + down, rows - 1), unit, factors, table);
-#pragma unroll
-      for (unsigned at = 0; at < unit_size; ++at) {
-        columns[at].numbers[down] = across.numbers[at];
+    const unsigned bottom = min(rows, top + unit_size * step);
+    return with_type(job.dtype, [&]<class To>(To /*type*/) {
+      UnitStores<To> stores(dst, job.row_stride, job.column_stride, begin, end);
+#pragma unroll 1
+      for (unsigned row = top; row < bottom; row += step, dst += step * job.row_stride) {
+        stores.store(reader.read(row), dst);
       }
-    }
-    unsigned seen = 0;
-#pragma unroll
-    for (unsigned at = 0; at < unit_size; ++at) {
-      if (at >= begin && at < end) {
-        seen |= store_unit(job.dtype, columns[at], dst + at * job.column_stride, job.row_stride, 0,
-                           min(rows - row, unit_size));
-      }
-    }
-    return seen;
+      return stores.seen();
+    });
   }
 }
-
-template <bool Turns>
-constexpr unsigned shares_per_thread = Turns ? 1 : units_per_thread;
 
 template <Codec C, bool Turns>
 __global__ void __launch_bounds__(decode_threads)
@@ -240,13 +336,8 @@ __global__ void __launch_bounds__(decode_threads)
   }
   __syncthreads();
   unsigned seen = 0;
-#pragma unroll 1
-  for (unsigned turn = 0; turn < shares_per_thread<Turns>; ++turn) {
-    const unsigned share =
-        (blockIdx.x * shares_per_thread<Turns> + turn) * decode_threads + threadIdx.x;
-    if (share < job.count) {
-      seen |= decode_share<C, Turns>(job, share, table);
-    }
+  if (const unsigned share = blockIdx.x * decode_threads + threadIdx.x; share < job.count) {
+    seen = decode_share<C, Turns>(job, share, table);
   }
   if (job.findings != nullptr) {
     note(seen, job.findings);
@@ -267,8 +358,8 @@ cudaError_t launch_part(const detail::Decoding& part, cudaStream_t stream) {
   const Quantised& weight = part.weight;
   const bool turns = part.turns() && (weight.codec == Codec::e2m1 || weight.codec == Codec::awq);
   const bool has_codes_by_column = weight.codes.row_stride < weight.codes.column_stride;
-  const unsigned band_shift = turns ? 2 : has_codes_by_column && weight.rows > 1 ? 3 : 0;
-  const std::size_t lines = turns ? detail::divide_up(weight.rows, unit_size) : weight.rows;
+  const unsigned band_shift = turns ? (getenv("BS") ? 2 : 3) : has_codes_by_column && weight.rows > 1 ? (getenv("BS") ? 2 : 3) : 0;
+  const std::size_t bands = detail::divide_up(weight.rows, unit_size << band_shift);
   const std::size_t row_units = detail::divide_up(weight.columns, unit_size);
   DecodeJob job{weight,
                 detail::stepped(part.dst.start, part.first_column, -part.column_stride),
@@ -279,12 +370,11 @@ cudaError_t launch_part(const detail::Decoding& part, cudaStream_t stream) {
                 static_cast<unsigned>(part.first_column + part.columns),
                 static_cast<unsigned>(row_units),
                 band_shift,
-                static_cast<unsigned>(detail::round_up(lines, 1U << band_shift) * row_units),
-                part.findings};
+                static_cast<unsigned>(bands * row_units << band_shift),
+                part.findings, getenv("PF") != nullptr};
   const auto kernel = turns ? turning_kernels[weight.codec == Codec::awq ? 1 : 0]
                             : straight_kernels[static_cast<std::size_t>(weight.codec)];
-  const std::size_t blocks = detail::divide_up(
-      job.count, decode_threads * (turns ? shares_per_thread<true> : shares_per_thread<false>));
+  const std::size_t blocks = detail::divide_up(job.count, decode_threads);
   void* arguments[] = {&job};
   return cudaLaunchKernel(kernel, static_cast<unsigned>(blocks), decode_threads, arguments, 0,
                           stream);

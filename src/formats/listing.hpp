@@ -22,7 +22,7 @@ struct Place {
   std::size_t file = 0;
   /// In PyTorch's files, the number of its storage, which other tensors may share.
   std::optional<std::size_t> storage{};
-  /// Set for a tensor that is decoded. `offset` and `layout` then count the weight's numbers.
+  /// Set for a tensor that is decoded. `layout` then counts the weight's numbers.
   std::shared_ptr<const detail::Quantised> quantised{};
 };
 

@@ -32,7 +32,7 @@ void decode_to_host(const Move& move, const Context& context, cpu::Stores stores
     return;
   }
   const detail::Scratch buffer = detail::scratch(std::min(host_plane_bytes, staged_bytes(whole)));
-  for (Decoding& part : cut_to_fit(whole, host_plane_bytes)) {
+  for (Decoding& part : cut_to_fit(whole, host_plane_bytes, PlaneOrder::by_rows)) {
     fetch_planes(part, buffer.get(), detail::address(buffer.get()), PlaneOrder::by_rows, context);
     cpu::decode(part, stores);
   }

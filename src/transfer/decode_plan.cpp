@@ -11,8 +11,7 @@ using detail::Plane;
 using detail::Quantised;
 
 std::size_t plane_bytes(const Quantised& weight, const Plane& plane) {
-  const std::size_t bytes =
-      plane.rows_for(weight.rows) * plane.columns_for(weight.columns) * plane.cell_bytes;
+  const std::size_t bytes = plane.bytes_for(weight.rows, weight.columns);
   return bytes == 0 ? 0 : detail::round_up(bytes + detail::codecs::overread_bytes, 256);
 }
 
@@ -20,20 +19,20 @@ bool lies_by_columns(const Plane& plane) {
   return plane.row_stride != 0 && plane.row_stride < plane.column_stride;
 }
 
-void append_parts(const Decoding& decoding, std::size_t capacity, std::vector<Decoding>& parts) {
+void append_parts(const Decoding& decoding, std::size_t capacity, PlaneOrder order, std::vector<Decoding>& parts) {
   const std::size_t bytes = staged_bytes(decoding);
   if (bytes <= capacity) {
     parts.push_back(decoding);
     return;
   }
   // Rows make the runs long in a file that holds columns together, and in a transposed destination.
-  const std::size_t least_rows = lies_by_columns(decoding.weight.codes) ? 2048
+  const std::size_t least_rows = lies_by_columns(decoding.weight.codes) ? (order == PlaneOrder::as_stored ? 32768 : 2048)
                                  : decoding.turns()                     ? 256
                                                                         : 1;
   const double share = 0.97 * static_cast<double>(capacity) / static_cast<double>(bytes);
   decoding.for_each_part(static_cast<std::size_t>(share * static_cast<double>(decoding.size())),
                          least_rows,
-                         [&](const Decoding& part) { append_parts(part, capacity, parts); });
+                         [&](const Decoding& part) { append_parts(part, capacity, order, parts); });
 }
 
 }  // namespace
@@ -46,9 +45,9 @@ std::size_t staged_bytes(const Decoding& decoding) {
   return bytes;
 }
 
-std::vector<Decoding> cut_to_fit(const Decoding& decoding, std::size_t capacity) {
+std::vector<Decoding> cut_to_fit(const Decoding& decoding, std::size_t capacity, PlaneOrder order) {
   std::vector<Decoding> parts;
-  append_parts(decoding, capacity, parts);
+  append_parts(decoding, capacity, order, parts);
   return parts;
 }
 
@@ -97,7 +96,7 @@ std::vector<detail::Move> stage_planes(Decoding& decoding, std::byte* buffer,
 std::vector<DecodeChunk> plan_decoding(std::span<const detail::Move> moves, std::size_t capacity) {
   std::vector<DecodeChunk> chunks;
   for (const detail::Move& move : moves) {
-    for (const Decoding& part : cut_to_fit(Decoding(move), capacity)) {
+    for (const Decoding& part : cut_to_fit(Decoding(move), capacity, PlaneOrder::as_stored)) {
       const std::size_t bytes = staged_bytes(part);
       if (chunks.empty() || chunks.back().staged_bytes + bytes > capacity) {
         chunks.emplace_back();

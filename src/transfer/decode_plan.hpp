@@ -14,10 +14,10 @@ using detail::Decoding;
 /// The bytes that the planes take in a buffer, which is a multiple of 256.
 std::size_t staged_bytes(const Decoding& decoding);
 
-std::vector<Decoding> cut_to_fit(const Decoding& decoding, std::size_t capacity);
-
 /// How a buffer holds a plane whose columns lie together, as GPTQ's do.
 enum class PlaneOrder { as_stored, by_rows };
+
+std::vector<Decoding> cut_to_fit(const Decoding& decoding, std::size_t capacity, PlaneOrder order);
 
 /// Returns the moves that bring the planes into `buffer`, and makes the decoding read them at
 /// `address`, where that buffer or a copy of it lies.
