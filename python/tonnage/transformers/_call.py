@@ -1,0 +1,133 @@
+"""Decides, at each step of one from_pretrained, whether Tonnage or transformers does the work."""
+
+import dataclasses
+import pathlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig, modeling_utils
+from transformers.integrations import is_deepspeed_zero3_enabled
+
+from ..torch._tensors import as_device
+from . import _sources, _weights
+from ._sources import Source
+
+Original = Callable[..., Any]
+
+
+def _drop_quantization(config: Any) -> bool:
+    """Makes it the config of the unquantised model, and tells whether it was another."""
+    parts = [x for x in vars(config).values() if isinstance(x, PreTrainedConfig)]
+    dropped = [_drop_quantization(part) for part in parts]
+    return vars(config).pop("quantization_config", None) is not None or any(dropped)
+
+
+def _only_device(device_map: Mapping[str, Any] | None) -> torch.device | None:
+    """The host or the GPU that gets all the weights, if there is one."""
+    places = set((device_map or {"": "cpu"}).values())
+    kinds = {x.type if isinstance(x, torch.device) else str(x).partition(":")[0] for x in places}
+    is_index = torch.cuda.is_available() and all(kind.isdigit() for kind in kinds)
+    if not (is_index or kinds <= {"cpu", "cuda"}):
+        return None
+    devices = set(map(as_device, places))
+    return devices.pop() if len(devices) == 1 else None
+
+
+@dataclasses.dataclass
+class Call:
+    """The handler of `_hooks.handled_by`. A model made of others takes each step several times."""
+
+    name: str
+    dequantize: bool
+    file: str | None = None
+    """The file in the folder `name` that holds the weights, if the caller has named one."""
+    device: torch.device | None = None
+    """Where the weights go if transformers has no device map."""
+    _was_quantised: bool = False
+    _opened: dict[str, Source] = dataclasses.field(default_factory=dict)
+    _file_counts: dict[str, int] = dataclasses.field(default_factory=dict)
+    """Both are by the first file that a search has found. transformers may add files after it."""
+
+    def choose_quantizer(self, original: Original, arguments: dict[str, Any]) -> Any:
+        if self.dequantize and arguments["gguf_file"] is None:
+            self._was_quantised = _drop_quantization(arguments["config"])
+        return original(**arguments)
+
+    def find_files(self, original: Original, arguments: dict[str, Any]) -> Any:
+        if arguments["pretrained_model_name_or_path"] is None or arguments.get("gguf_file"):
+            return original(**arguments)
+        found = self._find(original, arguments)
+        files, metadata = found.as_found() if isinstance(found, Source) else found
+        if isinstance(found, Source):
+            self._opened[files[0]] = found
+        self._file_counts[files[0]] = len(files)
+        return files, metadata
+
+    def _find(self, original: Original, arguments: dict[str, Any]) -> Any:
+        """A Source, or else what transformers finds."""
+        name = str(arguments["pretrained_model_name_or_path"])
+        downloads = arguments["download_kwargs"] or {}
+        if self.file is not None and name == self.name:
+            return _sources.open_other(self.file, None, self.dequantize)
+        try:
+            files, metadata = original(**arguments)
+        except OSError as theirs:
+            folder = pathlib.Path(name, downloads.get("subfolder") or "")
+            if arguments["use_safetensors"] is not None or not folder.is_dir():
+                raise
+            try:
+                return _sources.open_other(str(folder), arguments["variant"], self.dequantize)
+            except (OSError, ValueError) as ours:
+                raise OSError(f"{theirs} Nor can Tonnage open it: {ours}") from None
+        if self.dequantize:
+            if not pathlib.Path(name).exists():
+                _sources.download_scheme(name, downloads, self._was_quantised)
+            if source := _sources.open_decoded(files, metadata, self._was_quantised):
+                return source
+        return files, metadata
+
+    def load_weights(self, original: Original, arguments: dict[str, Any]) -> Any:
+        model, files, options = (arguments[x] for x in ("model", "checkpoint_files", "load_config"))
+        is_adapter = arguments["expected_keys"] is not None
+        if is_adapter or not files or files[0] not in self._file_counts:
+            return original(**arguments)
+        if options.device_map is None and self.device is not None:
+            options = dataclasses.replace(options, device_map={"": self.device})
+        count, source = self._file_counts[files[0]], self._opened.get(files[0])
+
+        def load(state_dict: dict[str, Any]) -> Any:
+            for file in files[count:]:
+                state_dict |= modeling_utils.load_state_dict(file)
+            # Given the files, offloading to a disk would go back to them for the weights.
+            ours = {"state_dict": state_dict, "checkpoint_files": None, "load_config": options}
+            return original(**arguments | ours)
+
+        quantizer = options.hf_quantizer
+        is_distributed = options.device_mesh is not None or is_deepspeed_zero3_enabled()
+        device = None if quantizer or is_distributed else _only_device(options.device_map)
+        if source is not None:
+            if is_distributed or (quantizer and quantizer.pre_quantized):
+                flag = " --dequantize" if self.dequantize else ""
+                raise ValueError(
+                    f"{source.path}: transformers reads a distributed or quantised model itself,"
+                    f" and can't read this one; run `tonnage convert{flag}` on it first"
+                )
+            checkpoint = source.checkpoint
+        elif device and (opened := _sources.open_found(files[:count], options.sharded_metadata)):
+            checkpoint = opened
+        else:
+            return original(**arguments)
+
+        with checkpoint:
+            if device is None:
+                result = _weights.load_one_by_one(load, checkpoint)
+            else:
+                rules = options.weight_mapping or []
+                result = _weights.load_as_one_job(load, checkpoint, model, rules, device)
+        if source is not None and result[0].missing_keys >= model.state_dict().keys():
+            raise ValueError(
+                f"{source.path} has no weight of {type(model).__name__}, but such as"
+                f" {list(checkpoint)[:3]}; give key_mapping=, or for GGUF gguf_file="
+            )
+        return result

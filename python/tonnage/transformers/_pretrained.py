@@ -1,0 +1,86 @@
+"""The call that stands for transformers' from_pretrained."""
+
+import os
+import pathlib
+from typing import Any
+
+import torch
+import transformers
+from transformers.integrations import is_deepspeed_zero3_enabled
+from transformers.utils import is_accelerate_available
+
+from .._warnings import warn
+from ..torch._framework import checked_device
+from ..torch._to import _torch_dtype
+from . import _hooks
+from ._call import Call
+
+# With any of these, transformers chooses the devices.
+_PLACING = ("device_map", "tp_plan", "tp_size", "distributed_config", "device_mesh")
+
+
+def _checked_dtype(dtype: object) -> object:
+    """Takes what transformers does, and Tonnage's names. "float" is PyTorch's, not NumPy's."""
+    if isinstance(dtype, dict) or (isinstance(dtype, str) and dtype == "auto"):
+        return dtype
+    if isinstance(dtype, str) and isinstance(getattr(torch, dtype, None), torch.dtype):
+        return getattr(torch, dtype)
+    if not isinstance(known := _torch_dtype(dtype), torch.dtype):
+        raise ValueError(f'dtype is "auto", a dtype or a name such as "bf16", not {dtype!r}')
+    return known
+
+
+def _run(cls: Any, call: Call, kwargs: dict[str, Any]) -> Any:
+    if unknown := _hooks.unknown_steps():
+        fault = f"Tonnage doesn't know {', '.join(unknown)} of transformers"
+        if call.dequantize or call.file:
+            raise RuntimeError(f"{fault} {transformers.__version__}; use `tonnage convert` first")
+        warn(f"{fault} {transformers.__version__}, which loads the model at its own speed")
+        return cls.from_pretrained(call.name, **kwargs)
+    with _hooks.handled_by(call):
+        return cls.from_pretrained(call.name, **kwargs)
+
+
+def from_pretrained(
+    cls: Any,
+    name_or_path: str | os.PathLike[str],
+    device: Any = "cuda",
+    dtype: object = None,
+    *,
+    dequantize: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """Gives what `cls.from_pretrained(name_or_path, device_map=device, dtype=dtype)` does.
+
+    `cls` is a model's class or an Auto class, and `name_or_path` a name on the hub, a folder, or a
+    file of weights beside its config.json. The other arguments go to transformers. A `device_map`
+    or a plan for several ranks among them takes the place of `device`.
+
+    `dequantize` decodes a quantised checkpoint, and gives an ordinary model. Without it,
+    transformers reads such a checkpoint itself, as it does for a model on several devices.
+    """
+    if not callable(getattr(cls, "from_pretrained", None)):
+        raise TypeError(f"the first argument is a class, such as AutoModelForCausalLM, not {cls!r}")
+    if not isinstance(name_or_path, str | os.PathLike):
+        raise TypeError(f"name_or_path is a name on the hub or a path, not {name_or_path!r}")
+    call = Call(os.fspath(name_or_path), dequantize)
+    if (path := pathlib.Path(call.name)).is_file():
+        call.file = call.name
+        if path.with_name("config.json").is_file():
+            call.name = str(path.parent)
+        elif kwargs.get("config") is None:
+            ways = "give config=, or for GGUF its folder and gguf_file="
+            raise FileNotFoundError(f"{path} has no config.json beside it; {ways}")
+    if dtype is not None:
+        kwargs["dtype"] = _checked_dtype(dtype)
+
+    if all(kwargs.get(x) is None for x in _PLACING) and not is_deepspeed_zero3_enabled():
+        if is_accelerate_available():
+            kwargs["device_map"] = checked_device(device)
+        else:  # transformers would refuse a device map.
+            call.device = checked_device(device)
+    result = _run(cls, call, kwargs)
+    if call.device is not None:
+        # Buffers, missing weights and all that transformers has read itself are on the host.
+        (result[0] if isinstance(result, tuple) else result).to(call.device)
+    return result

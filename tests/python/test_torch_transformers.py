@@ -1,0 +1,386 @@
+"""tonnage.transformers.from_pretrained, against transformers' own."""
+
+import functools
+import json
+import threading
+
+import pytest
+import tonnage as tn
+import torch_support
+from tiny_models import ARCHITECTURES, SIZES, TOKENS, seeded, tokens, transformers
+from torch_support import assert_same, ours, torch
+
+pytest.importorskip("accelerate")  # transformers needs it for a device map.
+from_pretrained = pytest.importorskip("tonnage.transformers").from_pretrained
+device = torch_support.device
+CausalLM = transformers.AutoModelForCausalLM
+AUTO_CLASSES = {
+    "gpt2": CausalLM,
+    "bert": transformers.AutoModelForMaskedLM,
+    "t5": transformers.AutoModelForSeq2SeqLM,
+    "whisper": transformers.AutoModelForSpeechSeq2Seq,
+    "vit": transformers.AutoModelForImageClassification,
+    "llama": CausalLM,
+}
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """Gives the folder of an architecture, which a test must not change."""
+
+    @functools.cache
+    def folder_of(name):
+        model, _ = ARCHITECTURES[name]()
+        if model.can_generate():
+            model.generation_config.max_length = 11
+        model.save_pretrained(folder := tmp_path_factory.mktemp(name))
+        return folder
+
+    return folder_of
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """The names of the tensors in each of Tonnage's jobs."""
+    jobs, read_into = [], tn.Checkpoint.read_into
+
+    def spy(checkpoint, requests):
+        jobs.append(list(requests))
+        read_into(checkpoint, requests)
+
+    monkeypatch.setattr(tn.Checkpoint, "read_into", spy)
+    return jobs
+
+
+def tensors_of(model):
+    return dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers())
+
+
+def assert_same_model(actual, expected):
+    def facts(model):
+        return (
+            type(model),
+            model.config.to_dict() | {"_name_or_path": ""},
+            model.can_generate() and model.generation_config.to_dict(),
+            [each.training for each in model.modules()],
+            [(name, x.requires_grad) for name, x in model.named_parameters()],  # Shows the ties.
+        )
+
+    assert facts(actual) == facts(expected)
+    assert_same(tensors_of(actual), tensors_of(expected))
+
+
+def compare(cls, path, device, **options):
+    """Loads both ways, with the same seed for missing weights. Gives our model and report."""
+    options["output_loading_info"] = True
+    torch.manual_seed(0)
+    expected, their_report = cls.from_pretrained(path, **{"device_map": device} | options)
+    torch.manual_seed(0)
+    actual, report = from_pretrained(cls, path, device, **options)
+    assert_same_model(actual, expected)
+    assert (actual.name_or_path, report) == (expected.name_or_path, their_report)
+    return actual, report
+
+
+def save_weights(folder, config, tensors):
+    config.save_pretrained(folder)
+    ours.save_file({name: x.clone() for name, x in tensors.items()}, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_gives_transformers_model_and_outputs_from_one_job(saved, reads, device, name, dtype):
+    cls = AUTO_CLASSES[name]
+    model, _ = compare(cls, saved(name), device, dtype=dtype)
+    assert len(reads) == 1
+    inputs = ours.to(ARCHITECTURES[name]()[1], device, dtype)
+    expected = cls.from_pretrained(saved(name), device_map=device, dtype=dtype)
+    assert_same(model(**inputs).logits, expected(**inputs).logits)
+
+
+def test_a_float32_module_never_passes_through_float16(saved, device):
+    original, _ = ARCHITECTURES["t5"]()
+    model = from_pretrained(type(original), saved("t5"), device, "fp16")
+    name = "encoder.block.0.layer.1.DenseReluDense.wo.weight"
+    assert model.shared.weight.dtype == torch.float16
+    assert_same(model.get_parameter(name).cpu(), original.get_parameter(name))
+
+
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("dtype", [None, "auto", "float16"])
+def test_without_a_dtype_in_the_config_the_weights_give_it(tmp_path, device, stored, dtype):
+    model, _ = ARCHITECTURES["llama"]()
+    save_weights(tmp_path, model.config, model.to(stored).state_dict())
+    loaded, _ = compare(CausalLM, tmp_path, device, dtype=dtype)
+    assert loaded.dtype == (torch.float16 if dtype == "float16" else stored)
+
+
+def test_an_overflow_becomes_infinite_as_in_transformers(tmp_path, device):
+    model, _ = ARCHITECTURES["llama"]()
+    save_weights(tmp_path, model.config, {n: 1e9 * x for n, x in model.state_dict().items()})
+    loaded, _ = compare(CausalLM, tmp_path, device, dtype=torch.float16)
+    assert loaded.model.norm.weight.isinf().all()
+
+
+def test_renames_old_keys(tmp_path, reads, device):
+    model, _ = ARCHITECTURES["bert"]()
+    old = {
+        name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): x
+        for name, x in model.state_dict().items()
+    }
+    save_weights(tmp_path, model.config, old)
+    _, report = compare(type(model), tmp_path, device)
+    assert not report["missing_keys"] and len(reads) == 1
+
+
+def test_reports_keys_and_reads_only_those_that_the_model_takes(saved, reads, device):
+    cls = transformers.AutoModelForSequenceClassification
+    _, report = compare(cls, saved("bert"), device, num_labels=3)
+    assert "classifier.weight" in report["missing_keys"]
+    assert report["unexpected_keys"] and report["unexpected_keys"].isdisjoint(*reads)
+
+
+def test_a_wrong_shape_is_an_error_unless_it_is_ignored(saved, reads, device):
+    cls = AUTO_CLASSES["vit"]
+    _, report = compare(cls, saved("vit"), device, num_labels=2, ignore_mismatched_sizes=True)
+    assert len(report["mismatched_keys"]) == 2 and len(reads) == 1
+    with pytest.raises(RuntimeError, match="ignore_mismatched_sizes"):
+        from_pretrained(cls, saved("vit"), device, num_labels=2)
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16], ids=str)
+def test_stacks_experts_as_transformers_does(tmp_path, reads, device, dtype):
+    config = transformers.MixtralConfig(
+        num_local_experts=3, num_key_value_heads=1, **SIZES, **TOKENS
+    )
+    seeded(transformers.MixtralForCausalLM, config).save_pretrained(tmp_path)
+    compare(CausalLM, tmp_path, device, dtype=dtype)
+    assert sorted(name for job in reads for name in job) == sorted(tn.open(tmp_path))
+
+
+def test_a_module_that_copies_its_weight_gets_the_values(saved, device, monkeypatch):
+    def set_copy(module, name, value):
+        value = torch.nn.Parameter(value.clone()) if name == "weight" else value
+        torch.nn.Module.__setattr__(module, name, value)
+        if name == "weight":
+            value._is_hf_initialized = True
+
+    monkeypatch.setattr(torch.nn.Embedding, "__setattr__", set_copy)
+    compare(CausalLM, saved("llama"), device)
+
+
+def test_passes_other_arguments_on(saved, device):
+    generation = transformers.GenerationConfig(max_length=5)
+    options = {"attn_implementation": "eager", "generation_config": generation}
+    model, _ = compare(CausalLM, saved("llama"), device, rms_norm_eps=0.5, **options)
+    assert (model.config._attn_implementation, model.config.rms_norm_eps) == ("eager", 0.5)
+    with pytest.raises(TypeError, match="no_such_option"):
+        from_pretrained(CausalLM, saved("llama"), device, no_such_option=1)
+
+
+def test_picks_the_files_that_transformers_picks(tmp_path, reads, device):
+    model, _ = ARCHITECTURES["gpt2"]()
+    folder = tmp_path / "inner"
+    for variant in None, "other":
+        model.transformer.wpe.weight.data += 1
+        model.save_pretrained(tmp_path / "new", max_shard_size="40kB", variant=variant)
+        folder.mkdir(exist_ok=True)
+        for file in list((tmp_path / "new").iterdir()):
+            file.replace(folder / file.name)
+    model.transformer.wpe.weight.data += 1
+    torch.save(model.state_dict(), folder / "pytorch_model.bin")
+    for options in {}, {"variant": "other"}, {"use_safetensors": False}:
+        compare(CausalLM, tmp_path, device, subfolder="inner", **options)
+    assert len(reads) == 3
+
+
+def test_leaves_a_pickle_with_other_values_to_transformers(tmp_path, reads, device):
+    model, _ = ARCHITECTURES["llama"]()
+    model.config.save_pretrained(tmp_path)
+    torch.save(model.state_dict() | {"step": 7}, tmp_path / "pytorch_model.bin")
+    _, report = compare(CausalLM, tmp_path, device, dtype=torch.float32)
+    assert report["unexpected_keys"] == {"step"} and not reads
+
+
+@pytest.mark.parametrize("by_file", [False, True])
+@pytest.mark.parametrize("filename", ["weights.npz", "last.pt", "mine.safetensors"])
+def test_opens_what_only_tonnage_does(tmp_path, device, filename, by_file):
+    model, _ = ARCHITECTURES["llama"]()
+    save_weights(tmp_path, model.config, state := model.half().state_dict())
+    expected = CausalLM.from_pretrained(tmp_path, device_map=device)
+    (tmp_path / "model.safetensors").unlink()
+    if (path := tmp_path / filename).suffix == ".npz":
+        pytest.importorskip("numpy").savez(path, **state)
+    elif path.suffix == ".pt":
+        torch.save(state, path)
+    else:
+        ours.save_file(state, path)
+    assert_same_model(from_pretrained(CausalLM, path if by_file else tmp_path, device), expected)
+
+
+@pytest.fixture(scope="module")
+def quantised(saved, tmp_path_factory):
+    """A sharded fp8 Llama, and its weights as PyTorch decodes them to float32."""
+    folder = tmp_path_factory.mktemp("quantised")
+    tn.open(saved("llama")).save(folder, quantize="fp8-channel", shard_bytes=20_000)
+    stored = ours.load_file(folder)
+    weights = {name: x for name, x in stored.items() if not name.endswith("_scale")}
+    assert len(weights) < len(stored)
+    return folder, {name: x.float() * stored.get(f"{name}_scale", 1) for name, x in weights.items()}
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16], ids=str)
+def test_dequantize_gives_an_ordinary_model(saved, quantised, reads, device, dtype):
+    folder, weights = quantised
+    expected = CausalLM.from_pretrained(saved("llama"), device_map=device, dtype=dtype)
+    expected.load_state_dict(weights)
+    assert_same_model(from_pretrained(CausalLM, folder, device, dtype, dequantize=True), expected)
+    assert len(reads) == 1
+
+
+def test_dequantize_rounds_once_whatever_the_configs_dtype(quantised, tmp_path, device):
+    folder, weights = quantised
+    tn.open(folder).save(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"dtype": "bfloat16"}))
+    for dtype in torch.float32, torch.float16:
+        model = from_pretrained(CausalLM, tmp_path, device, dtype, dequantize=True)
+        assert_same(model.state_dict(), ours.to(weights, device, dtype))
+
+
+def test_dequantize_changes_nothing_in_an_ordinary_model(saved, device):
+    model = from_pretrained(CausalLM, saved("gpt2"), device, dequantize=True)
+    assert_same_model(model, CausalLM.from_pretrained(saved("gpt2"), device_map=device))
+
+
+def test_dequantize_refuses_a_scheme_that_the_files_dont_declare(saved, quantised, tmp_path):
+    folder, _ = quantised
+    plain = transformers.AutoConfig.from_pretrained(saved("llama"))
+    stored = ours.load_file(folder)
+    save_weights(tmp_path, plain, {n.replace("_scale", "_factor"): x for n, x in stored.items()})
+    config = transformers.AutoConfig.from_pretrained(folder)
+    with pytest.raises(ValueError, match=r"can't decode .* float8_e4m3fn"):
+        from_pretrained(CausalLM, tmp_path, "cpu", config=config, dequantize=True)
+
+
+def test_without_dequantize_transformers_loads_a_quantised_model(quantised, reads):
+    pytest.importorskip("compressed_tensors")
+    folder, _ = quantised
+    model = from_pretrained(CausalLM, folder, "cpu")
+    assert_same(model.state_dict(), CausalLM.from_pretrained(folder).state_dict())
+    assert not reads
+
+
+@pytest.mark.parametrize("dequantize", [False, True])
+def test_a_device_map_may_offload(saved, quantised, tmp_path, device, dequantize):
+    folder = quantised[0] if dequantize else saved("llama")
+    resident = "model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"
+    device_map = dict.fromkeys(resident, device) | {"model.layers": "disk"}
+    options = {"device_map": device_map, "offload_folder": tmp_path}
+    model = from_pretrained(CausalLM, folder, dequantize=dequantize, **options)
+    whole = from_pretrained(CausalLM, folder, device, dequantize=dequantize)
+    assert model.hf_device_map == device_map
+    assert_same(model(tokens(4).to(device)).logits, whole(tokens(4).to(device)).logits)
+
+
+def test_finds_a_name_in_the_hubs_cache(quantised, tmp_path, device):
+    folder, weights = quantised
+    repository, commit = tmp_path / "models--someone--tiny", "1" * 40
+    for part in "blobs", "refs", f"snapshots/{commit}":
+        (repository / part).mkdir(parents=True)
+    (repository / "refs/second").write_text(commit)
+    for number, file in enumerate(folder.iterdir()):
+        (blob := repository / f"blobs/{number}").write_bytes(file.read_bytes())
+        (repository / "snapshots" / commit / file.name).symlink_to(blob)
+    options = {"revision": "second", "cache_dir": tmp_path, "local_files_only": True}
+    model = from_pretrained(CausalLM, "someone/tiny", device, dequantize=True, **options)
+    assert model.name_or_path == "someone/tiny"
+    assert_same(model.state_dict(), ours.to(weights, device))
+
+
+def test_needs_no_accelerate(saved, reads, device, monkeypatch):
+    expected = CausalLM.from_pretrained(saved("llama"), device_map=device)
+    for module in "tonnage.transformers._pretrained", "transformers.integrations.accelerate":
+        monkeypatch.setattr(f"{module}.is_accelerate_available", lambda: False)
+    assert_same_model(from_pretrained(CausalLM, saved("llama"), device), expected)
+    assert len(reads) == 1
+
+
+def test_leaves_transformers_as_it_was_and_other_threads_alone(saved, reads, tmp_path):
+    def functions():
+        owners = transformers.modeling_utils, transformers.PreTrainedModel
+        return [dict(vars(owner)) for owner in owners]
+
+    class Waiting(transformers.LlamaForCausalLM):
+        @classmethod
+        def from_pretrained(cls, path, **options):
+            thread = threading.Thread(target=CausalLM.from_pretrained, args=[path])
+            thread.start()
+            thread.join()
+            assert not reads
+            return super().from_pretrained(path, **options)
+
+    before = functions()
+    from_pretrained(Waiting, saved("llama"), "cpu")
+    transformers.LlamaConfig().save_pretrained(tmp_path)
+    with pytest.raises(OSError, match=r"no file named model\.safetensors"):
+        from_pretrained(CausalLM, tmp_path, "cpu")
+    assert functions() == before and len(reads) == 1
+
+
+def test_an_unknown_release_of_transformers_loads_by_itself(saved, reads, monkeypatch):
+    original = transformers.modeling_utils.get_hf_quantizer
+    changed = lambda *args, **kwargs: original(*args, **kwargs)  # noqa: E731
+    monkeypatch.setattr(transformers.modeling_utils, "get_hf_quantizer", changed)
+    with pytest.warns(UserWarning, match="at its own speed"):
+        compare(CausalLM, saved("llama"), "cpu")
+    with pytest.raises(RuntimeError, match="get_hf_quantizer"):
+        from_pretrained(CausalLM, saved("llama"), "cpu", dequantize=True)
+    assert not reads
+
+
+def test_bad_input_is_named(saved, tmp_path):
+    with pytest.raises(TypeError, match="first argument is a class"):
+        from_pretrained("gpt2", "cpu")
+    with pytest.raises(TypeError, match="name_or_path"):
+        from_pretrained(CausalLM, None, "cpu")
+    with pytest.raises(RuntimeError, match="gpu7"):
+        from_pretrained(CausalLM, saved("llama"), "gpu7")
+    with pytest.raises(ValueError, match="float17"):
+        from_pretrained(CausalLM, saved("llama"), "cpu", "float17")
+
+    model, _ = ARCHITECTURES["llama"]()
+    torch.save({"state_dict": model.state_dict()}, path := tmp_path / "last.pt")
+    with pytest.raises(FileNotFoundError, match=r"no config\.json"):
+        from_pretrained(CausalLM, path, "cpu")
+    model.config.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="no weight of LlamaForCausalLM"):
+        from_pretrained(CausalLM, path, "cpu")
+    mapped = from_pretrained(CausalLM, path, "cpu", key_mapping={r"^state_dict\.": ""})
+    assert_same(mapped.state_dict(), model.state_dict())
+
+    whole = (saved("llama") / "model.safetensors").read_bytes()
+    (tmp_path / "model.safetensors").write_bytes(whole[:-9])
+    with pytest.raises(ValueError, match="is the download complete"):
+        from_pretrained(CausalLM, tmp_path, "cpu", torch.float32)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_gpu_never_holds_a_second_copy(tmp_path, dtype):
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 4}
+    with torch.device("cuda"):
+        config = transformers.LlamaConfig(**sizes, **TOKENS)
+        transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    model = from_pretrained(CausalLM, tmp_path, "cuda", dtype)
+    assert torch.cuda.max_memory_reserved() - before < 1.3 * model.get_memory_footprint()
+
+
+@pytest.mark.gpu
+def test_loads_on_the_callers_stream(saved):
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        compare(CausalLM, saved("llama"), "cuda:0", dtype=torch.bfloat16)
+        assert torch.cuda.current_stream() == stream
