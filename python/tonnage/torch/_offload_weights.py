@@ -1,0 +1,181 @@
+"""Finds a model's weights, and keeps them while it is offloaded: on the host, or in their files."""
+
+import contextlib
+import dataclasses
+import os
+import pathlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import _core
+from .._files import Checkpoint
+from ._pages import give_back_when_dropped, use_huge_pages
+from ._tensors import extent, is_plain, is_strided, overlapping
+
+_BLOCK_BYTES = 512  # PyTorch's allocator rounds sizes up to this.
+_TRIM_BYTES = 1 << 30
+_CGROUP_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
+
+
+class Holder(NamedTuple):
+    """One place in which a model holds a tensor."""
+
+    name: str
+    module: torch.nn.Module
+    table: dict[str, Any]
+    """The module's parameters or its buffers."""
+    key: str
+    original: torch.Tensor
+
+
+@dataclasses.dataclass
+class Weight:
+    """A parameter or a buffer, with all that are tied to it."""
+
+    holders: list[Holder]
+    stored: tuple[Checkpoint, str] | None = None
+    """Where its values are, if it is on `meta`."""
+    is_pinned: bool = False
+    was_pinned_here: bool = False
+
+    def __post_init__(self) -> None:
+        self.name, self.tensor = self.holders[0].name, self.holders[0].original
+        self.size = -(-self.tensor.numel() * self.tensor.itemsize // _BLOCK_BYTES) * _BLOCK_BYTES
+
+    @property
+    def can_stream(self) -> bool:
+        """What a forward pass may write to stays on the device, where the writes last."""
+        return self.size > 0 and not any(
+            each.table is each.module._buffers
+            or isinstance(each.module, torch.nn.RNNBase)  # cuDNN moves them into one block.
+            or getattr(each.module, "max_norm", None) is not None
+            for each in self.holders
+        )
+
+    def empty(self, device: torch.device) -> torch.Tensor:
+        with torch.inference_mode(False):  # It may be used after that mode has ended.
+            return torch.empty_like(self.tensor, device=device)
+
+    def read_into(self, dst: torch.Tensor, stream: object = None) -> None:
+        if self.stored is None:
+            _core.copy(dst, self.tensor.detach(), stream)
+        else:
+            checkpoint, name = self.stored
+            checkpoint.read_into({name: dst}, stream=stream)
+
+    def move(self, allocate_like: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        """The model's own tensors get new memory on the host, and let go of what they had."""
+        with torch.inference_mode(self.tensor.is_inference()):  # `data` must keep its kind.
+            self.read_into(memory := allocate_like(self.tensor))
+            for holder in self.holders:
+                holder.original.data = memory
+
+
+def _holders(model: torch.nn.Module) -> Iterator[Holder]:
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        tables: tuple[dict[str, Any], ...] = module._parameters, module._buffers
+        for table in tables:
+            for key, tensor in table.items():
+                if tensor is not None:
+                    yield Holder(f"{prefix}.{key}".lstrip("."), module, table, key, tensor)
+
+
+def _identity(x: torch.Tensor) -> object:
+    """Tied weights may be several objects over the same memory."""
+    return (extent(x), x.dtype, x.shape, x.stride()) if is_strided(x) and x.numel() else id(x)
+
+
+def _check_kind(weight: Weight) -> None:
+    x = weight.tensor
+    if not (weight.can_stream or x.is_meta):
+        return
+    if not (x.is_cpu or x.is_meta):
+        raise ValueError(f"{weight.name!r} is on {x.device}; offload takes a model on cpu or meta")
+    is_ordinary = type(x) in (torch.Tensor, torch.nn.Parameter)
+    if not (is_ordinary and is_plain(x.new_empty(0, device="cpu") if x.is_meta else x)):
+        kind = f"{type(x).__name__} of {x.dtype} and {x.layout}"
+        raise TypeError(f"offload takes plain tensors, but {weight.name!r} is a {kind}")
+
+
+def _find_stored(weight: Weight, checkpoint: Checkpoint | None) -> tuple[Checkpoint, str]:
+    fault = f"{weight.name!r} is on meta"
+    if checkpoint is None:
+        raise ValueError(f"{fault}; give checkpoint=, the path of the model's files")
+    name = next((each.name for each in weight.holders if each.name in checkpoint), None)
+    if name is None:
+        raise ValueError(f"{fault}, and {checkpoint._path} lacks it; give it values before offload")
+    info, shape = checkpoint.tensors[name], tuple(weight.tensor.shape)
+    if info.opaque:
+        way_out = "give checkpoint=tonnage.open(path, dequantize=True)"
+        raise ValueError(f"{checkpoint._path}: {name!r} holds {info.encoding}; {way_out}")
+    if info.shape != shape:
+        raise ValueError(f"{checkpoint._path}: {name!r} is {info.shape}, but {shape} in the model")
+    return checkpoint, name
+
+
+def find_weights(model: torch.nn.Module, checkpoint: Checkpoint | None) -> list[Weight]:
+    """Checks that each has values and can be moved, and changes nothing."""
+    tied: dict[object, list[Holder]] = {}
+    for holder in _holders(model):
+        if torch.nn.parameter.is_lazy(holder.original):
+            raise ValueError(f"{holder.name!r} has no shape yet; run the model once before offload")
+        tied.setdefault(_identity(holder.original), []).append(holder)
+    weights = [Weight(holders) for holders in tied.values()]
+    for weight in weights:
+        _check_kind(weight)
+        if weight.tensor.is_meta:
+            weight.stored = _find_stored(weight, checkpoint)
+    return weights
+
+
+def host_bytes() -> int:
+    """The machine's memory, or the container's."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for path in _CGROUP_LIMITS:
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(pathlib.Path(path).read_text()))
+    return min(limits)
+
+
+def _pinned_like(x: torch.Tensor) -> torch.Tensor:
+    storage = _core.Storage(x.nbytes, "uint8", "pinned")
+    strides = torch.empty_like(x, device="meta").stride()
+    return torch.frombuffer(storage, dtype=x.dtype).as_strided(x.shape, strides).detach()
+
+
+def _pageable_like(x: torch.Tensor) -> torch.Tensor:
+    use_huge_pages([memory := torch.empty_like(x)])
+    return memory
+
+
+def pin(weights: Sequence[Weight], limit: int) -> None:
+    """Moves up to `limit` bytes to pinned memory, a weight at a time, freeing what each had."""
+    on_host = {n: weight.tensor for n, weight in enumerate(weights) if weight.stored is None}
+    # Parameters that share only a part of their memory would stop sharing it.
+    movable = {group[0] for group in overlapping(on_host) if len(group) == 1}
+    for number, tensor in on_host.items():
+        weight = weights[number]
+        weight.is_pinned = tensor.is_pinned()
+        if not weight.is_pinned and number in movable and tensor.nbytes <= limit:
+            give_back_when_dropped([tensor])
+            try:
+                weight.move(_pinned_like)
+            except _core.OutOfMemoryError:  # The rest is staged.
+                limit = 0
+                continue
+            weight.is_pinned = weight.was_pinned_here = True
+            limit -= tensor.nbytes
+
+
+def unpin(weights: Sequence[Weight]) -> None:
+    """Moves what `pin` moved back to PyTorch's own memory."""
+    pinned, freed = [weight for weight in weights if weight.was_pinned_here], 0
+    for weight in pinned:
+        weight.move(_pageable_like)
+        weight.is_pinned = weight.was_pinned_here = False
+        freed += weight.size
+        if freed >= _TRIM_BYTES or weight is pinned[-1]:
+            _core.trim("pinned")
+            freed = 0

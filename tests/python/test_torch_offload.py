@@ -1,0 +1,577 @@
+import copy
+import gc
+import itertools
+import re
+import threading
+import time
+import weakref
+
+import pytest
+import tonnage as tn
+import torch_support
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import slow_work
+from tiny_models import ARCHITECTURES, TOKENS, seeded, tokens, transformers
+from torch_support import Tied, assert_ordinary, assert_same, describe_all, torch
+
+# isort: split
+from tonnage.torch import _offload_weights, save_model
+from tonnage.torch._offload import offload
+from tonnage.torch._offload_order import Order
+from tonnage.torch._offload_residents import choose_residents
+from tonnage.torch._offload_schedule import Schedule, Step
+
+device = torch_support.device
+nn = torch.nn
+WIDTH = 64
+LAYER_BYTES = WIDTH * WIDTH * 4
+pinned_or_staged = pytest.mark.parametrize("pin_share", [0.5, 0], ids=["pinned", "staged"])
+
+
+class Layers(nn.Module):
+    """Calls its layers in any order."""
+
+    def __init__(self, count=12, width=WIDTH):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.ModuleList(nn.Linear(width, width, bias=False) for _ in range(count))
+
+    def forward(self, x, order=None):
+        for number in range(len(self.layers)) if order is None else order:
+            x = x + self.layers[number](x).tanh()
+        return x
+
+
+def with_twin(model, device):
+    """The model, and a copy that is wholly on the device."""
+    return model, copy.deepcopy(model).to(device)
+
+
+def rows(device, width=WIDTH):
+    return torch.randn(3, width, device=device)
+
+
+def least_budget(model, device):
+    with pytest.raises(ValueError, match="least budget") as raised:
+        offload(model, device, 0)
+    return int(re.search(r"\d+$", str(raised.value))[0])
+
+
+def snapshot(model):
+    tensors = dict(itertools.chain(model.named_parameters(), model.named_buffers()))
+    attributes = [set(vars(module)) for module in model.modules()]
+    return describe_all(tensors), [id(x) for x in tensors.values()], attributes
+
+
+# The decisions, without tensors.
+
+
+class Ledger:
+    def __init__(self):
+        self.present, self.in_use, self.fetches = set(), set(), []
+
+    def fetch(self, weight):
+        assert weight not in self.present
+        self.present.add(weight)
+        self.fetches.append(weight)
+
+    def drop(self, weight):
+        assert weight not in self.in_use
+        self.present.remove(weight)
+
+    def is_in_use(self, weight):
+        return weight in self.in_use
+
+
+def scheduled(sizes, modules, budget):
+    steps = [Step(tuple(weights), tuple(weights)) for weights in modules]
+    ledger = Ledger()
+    schedule = Schedule(sizes, steps, len(steps), budget, ledger)
+
+    def run(order):
+        """Returns the steps whose weights hadn't been fetched ahead."""
+        late = []
+        for step in order:
+            if not ledger.present >= set(modules[step]):
+                late.append(step)
+            schedule.enter(step)
+            schedule.prefetch()
+            assert ledger.present >= set(modules[step])
+            assert sum(sizes[weight] for weight in ledger.present) <= budget
+            schedule.leave(step)
+            schedule.prefetch()
+        return late
+
+    return schedule, ledger, run
+
+
+def test_the_order_of_definition_is_the_first_guess():
+    assert list(itertools.islice(Order(4).upcoming(), 8)) == [0, 1, 2, 3] * 2
+    assert Order(4).cycle() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("steps", [[0, 3, 1, 2], [0, 1, 0, 2, 3], [0, 2]])
+def test_a_repeated_order_is_predicted(steps):
+    order = Order(4)
+    for step in steps * 2:
+        order.record(step)
+    assert list(itertools.islice(order.upcoming(), 2 * len(steps))) == steps * 2
+    assert order.cycle() == steps
+
+
+def test_residents_are_spread_evenly_and_leave_room_to_prefetch():
+    residents = sorted(choose_residents([100] * 60, [[n] for n in range(60)], 2300))
+    assert len(residents) == 20
+    assert {after - before for before, after in itertools.pairwise(residents)} == {3}
+
+
+def test_everything_stays_if_it_fits():
+    assert choose_residents([5, 6, 7], [[0], [1, 2]], 18) == {0, 1, 2}
+
+
+def test_a_llama_keeps_its_embedding_and_fetches_the_rest_once_and_ahead():
+    layer = [18 << 20, 6 << 20, 6 << 20, 18 << 20, 48 << 20, 48 << 20, 48 << 20, 6144, 6144]
+    sizes, budget = [752 << 20, *layer * 28], 1536 << 20
+    schedule, ledger, run = scheduled(sizes, [*([n] for n in range(len(sizes))), [0]], budget)
+    calls = (1 + 9 * at + n for at in range(28) for n in (7, 0, 1, 2, 3, 8, 4, 5, 6))
+    order = [0, *calls, len(sizes)]
+    assert run(order) == [0]
+    run(order)
+    ledger.fetches.clear()
+    assert run(order) == []
+    assert 0 in schedule.residents
+    assert sum(sizes[weight] for weight in ledger.fetches) <= sum(sizes) - 0.8 * budget
+
+
+def test_a_decoder_that_fits_stays_while_it_loops():
+    _, ledger, run = scheduled([10] * 20, [[n] for n in range(20)], 100)
+    run([*range(12), *list(range(12, 20)) * 5])
+    ledger.fetches.clear()
+    run(list(range(12, 20)) * 5)
+    assert ledger.fetches == []
+
+
+@settings(max_examples=60)
+@given(st.data())
+def test_any_order_gets_its_weights_within_the_budget(data):
+    sizes = data.draw(st.lists(st.integers(1, 1000), min_size=1, max_size=12))
+    owned = st.lists(st.integers(0, len(sizes) - 1), min_size=1, max_size=3, unique=True)
+    modules = data.draw(st.lists(owned, min_size=1, max_size=12))
+    least = max(sum(sizes[weight] for weight in module) for module in modules)
+    _, _, run = scheduled(sizes, modules, least + data.draw(st.integers(0, sum(sizes))))
+    run(data.draw(st.lists(st.integers(0, len(modules) - 1), max_size=30)) * 3)
+
+
+# Whole models.
+
+
+@pytest.mark.parametrize("share", [0, 1 / 3], ids=["least", "third"])
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_an_architecture_gives_the_same_results(name, share, device):
+    model, inputs = ARCHITECTURES[name]()
+    model, twin = with_twin(model, device)
+    inputs = {key: x.to(device) for key, x in inputs.items()}
+    before = snapshot(model)
+    budget = max(least_budget(model, device), share * sum(x.nbytes for x in model.parameters()))
+    with offload(model, device, budget) as offloaded:
+        assert (model.device, model.dtype) == (twin.device, twin.dtype)
+        for mode in torch.inference_mode, torch.enable_grad, torch.no_grad:
+            with mode():
+                assert_same(model(**inputs).logits, twin(**inputs).logits)
+        if model.can_generate():
+            prompt = next(iter(inputs.values()))
+            options = {"min_new_tokens": 4, "max_new_tokens": 4, "do_sample": False}
+            assert_same(model.generate(prompt, **options), twin.generate(prompt, **options))
+        # Whisper holds a view of its table of positions throughout a pass.
+        assert offloaded.usage().peak_bytes <= budget or (name, share) == ("whisper", 0)
+    assert snapshot(model) == before
+
+
+@pytest.mark.parametrize("name", ["Mamba", "Mixtral"])
+def test_a_model_that_reads_its_childrens_weights_gives_the_same_results(name, device):
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, **TOKENS}
+    if name == "Mixtral":
+        sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 4}
+    config = getattr(transformers, f"{name}Config")(**sizes)
+    model, twin = with_twin(seeded(getattr(transformers, f"{name}ForCausalLM"), config), device)
+    offload(model, device, least_budget(model, device))
+    for mode in torch.no_grad, torch.enable_grad:
+        with mode():
+            ids = tokens(6).to(device)
+            torch.testing.assert_close(model(ids).logits, twin(ids).logits)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: nn.TransformerEncoderLayer(WIDTH, 2, 128, batch_first=True),
+        lambda: nn.LSTM(WIDTH, 8, 2),
+        lambda: nn.utils.parametrizations.weight_norm(nn.Linear(WIDTH, 8)),
+        lambda: nn.Sequential(*[nn.Linear(WIDTH, WIDTH), nn.ReLU(inplace=True)] * 2),
+        nn.Identity,
+    ],
+    ids=["attention", "lstm", "weight_norm", "shared", "no_weights"],
+)
+def test_pytorchs_own_modules_give_the_same_results(build, device):
+    model, twin = with_twin(build().eval(), device)
+    budget = least_budget(model, device) if list(model.parameters()) else 0
+    x = rows(device)[None]
+    with offload(model, device, budget) as offloaded:
+        for mode in torch.enable_grad, torch.no_grad, torch.inference_mode:
+            with mode():
+                torch.testing.assert_close(model(x), twin(x), rtol=1e-3, atol=1e-3)
+        assert offloaded.usage().peak_bytes <= budget
+
+
+@pinned_or_staged
+def test_results_stay_right_when_the_order_changes(pin_share, device):
+    model, twin = with_twin(Layers(), device)
+    offloaded = offload(model, device, 5 * LAYER_BYTES, pin_share=pin_share)
+    x = rows(device)
+    for order in None, None, range(11, -1, -1), [3, 3, 7, 3], [], range(0, 12, 2), None:
+        assert_same(model(x, order), twin(x, order))
+    assert offloaded.usage().peak_bytes == 5 * LAYER_BYTES
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_an_exception_within_a_pass_leaves_nothing_held(error, device):
+    class Failing(nn.Linear):
+        def forward(self, x):
+            raise error
+
+    model, twin = with_twin(Layers(), device)
+    model.layers.append(Failing(WIDTH, WIDTH, bias=False))
+    offloaded, x = offload(model, device, LAYER_BYTES), rows(device)
+    with pytest.raises(error):
+        model(x, [0, 1, 12, 2])
+    assert torch.is_grad_enabled()
+    assert_same(model(x, range(12)), twin(x))
+    assert offloaded.usage().peak_bytes == LAYER_BYTES
+
+
+@pytest.mark.parametrize(("fit", "fetched"), [(12, 0), (9, 6), (1, 12)])
+def test_what_fits_stays_resident(fit, fetched, device):
+    offloaded, x = offload(model := Layers(), device, fit * LAYER_BYTES), rows(device)
+    for _ in range(3):
+        before = offloaded.usage().fetched_bytes
+        model(x)
+    assert offloaded.usage().fetched_bytes - before <= fetched * LAYER_BYTES
+    assert offloaded.usage().resident_bytes == (12 - fetched) * LAYER_BYTES
+
+
+def test_views_of_weights_stay_valid_and_count_against_the_budget(device):
+    class Lender(nn.Linear):
+        def forward(self):
+            return self.weight[1:]
+
+    model = Layers()
+    model.lender = Lender(WIDTH, WIDTH, bias=False)
+    model, twin = with_twin(model, device)
+    offloaded, x = offload(model, device, 3 * LAYER_BYTES), rows(device)
+    views = model.lender(), model.layers[4].weight.T
+    for _ in range(2):
+        assert_same(model(x), twin(x))
+    assert_same(views, (twin.lender(), twin.layers[4].weight.T))
+    assert offloaded.usage().peak_bytes == 3 * LAYER_BYTES
+    offloaded.undo()
+    assert_same(views, (twin.lender(), twin.layers[4].weight.T))
+
+
+def test_parameters_describe_themselves_without_a_fetch(device):
+    model, twin = with_twin(Tied(), device)
+    offloaded = offload(model, device, 1 << 20)
+
+    def facts(x):
+        kind = isinstance(x, nn.Parameter), x.requires_grad, x.is_floating_point()
+        return x.shape, x.stride(), x.dtype, x.device, x.numel(), len(x), kind
+
+    assert list(map(facts, model.parameters())) == list(map(facts, twin.parameters()))
+    assert model.state_dict().keys() == twin.state_dict().keys()
+    assert model.head.weight is model.embed.weight
+    assert "conv.weight" in repr(model.conv.weight)
+    assert offloaded.usage().fetched_bytes == 0
+    assert_same(dict(model.to(device).state_dict()), dict(twin.state_dict()))
+
+
+def test_buffers_keep_what_is_written_to_them(device):
+    model, twin = with_twin(Tied(), device)
+    ids, mean = torch.tensor([0, 3, 4], device=device), model.norm.running_mean
+    with offload(model, device, least_budget(model, device)):
+        for _ in range(2):
+            assert_same(model(ids), twin(ids))
+    assert model.norm.running_mean is mean and model.head.weight is model.embed.weight
+    assert_same(model.state_dict(), twin.cpu().state_dict())
+
+
+def test_parameters_over_the_same_memory_count_once(device):
+    model = Layers(2)
+    model.layers[1].weight = nn.Parameter(model.layers[0].weight.detach())
+    with offload(model, device, 9 * LAYER_BYTES) as offloaded:
+        model(rows(device))
+        assert offloaded.usage().peak_bytes == LAYER_BYTES
+    assert model.layers[0].weight.data_ptr() == model.layers[1].weight.data_ptr()
+
+
+def test_autocast_keeps_no_weight(device):
+    model, twin = with_twin(Layers(), device)
+    offloaded, x = offload(model, device, 2 * LAYER_BYTES), rows(device)
+    with torch.autocast(x.device.type, torch.bfloat16), torch.no_grad():
+        assert_same(model(x), twin(x))
+        assert torch.is_autocast_cache_enabled()
+    assert offloaded.usage().peak_bytes == 2 * LAYER_BYTES
+
+
+def test_a_compiled_model_gives_the_same_results(device):
+    model, twin = with_twin(Layers(4), device)
+    offloaded, x = offload(model, device, 2 * LAYER_BYTES), rows(device)
+    compiled = torch.compile(lambda x: model(x) @ model.layers[1].weight, backend="eager")
+    with torch.no_grad():
+        for _ in range(2):
+            assert_same(compiled(x), twin(x) @ twin.layers[1].weight)
+    assert offloaded.usage().peak_bytes == 2 * LAYER_BYTES
+
+
+def test_threads_share_a_model(device):
+    model, twin = with_twin(Layers(), device)
+    offload(model, device, 4 * LAYER_BYTES)
+    x, results = rows(device), []
+    threads = [
+        threading.Thread(target=lambda: results.extend(model(x) for _ in range(5))) for _ in "ab"
+    ]
+    for step in threading.Thread.start, threading.Thread.join:
+        for thread in threads:
+            step(thread)
+    assert_same(results, [twin(x)] * 10)
+
+
+def test_undoing_gives_a_model_that_trains_and_can_be_offloaded_again(device):
+    model = Layers()
+    before = snapshot(model)
+    for _ in range(2):
+        with torch.inference_mode(), offload(model, device, 4 * LAYER_BYTES) as offloaded:
+            model(rows(device))
+            stand_in = model.layers[0].weight
+        offloaded.undo()
+        assert snapshot(model) == before and offloaded.usage().pinned_bytes == 0
+    with pytest.raises(RuntimeError, match="undone"):
+        stand_in.sum()
+    model(rows("cpu")).sum().backward()
+    assert model.layers[0].weight.grad.any()
+    assert_ordinary(model.layers[0].weight.detach())
+
+
+def test_a_dropped_model_is_freed(device):
+    offload(model := Layers(), device, 4 * LAYER_BYTES)
+    model(rows(device))
+    alive = weakref.ref(model.layers[0])
+    del model
+    deadline = time.monotonic() + 10
+    while alive() and time.monotonic() < deadline:  # A running fetch holds it for a moment.
+        gc.collect()
+    assert alive() is None
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_pinning_keeps_to_its_limit_and_frees_the_pageable_copies(inference, monkeypatch, device):
+    if device == "cpu":
+        monkeypatch.setattr(tn._core, "Storage", lambda size, dtype, _: tn.Storage(size, dtype))
+        monkeypatch.setattr(tn._core, "trim", lambda _: None)
+    with torch.inference_mode(inference):
+        model = Layers(4)
+        model.layers[0].weight.data = model.layers[0].weight.data.T
+    before, old = snapshot(model), [weakref.ref(x.untyped_storage()) for x in model.parameters()]
+    weights = _offload_weights.find_weights(model, None)
+    _offload_weights.pin(weights, 3 * LAYER_BYTES)
+    assert [storage() is None for storage in old] == [True, True, True, False]
+    assert device == "cpu" or [x.is_pinned() for x in model.parameters()] == [True] * 3 + [False]
+    assert snapshot(model) == before
+    _offload_weights.unpin(weights)
+    assert all(x.is_inference() == inference for x in model.parameters())
+    assert snapshot(model) == before and not any(x.is_pinned() for x in model.parameters())
+
+
+# Files.
+
+
+def test_weights_on_meta_are_read_from_their_checkpoint(device, tmp_path):
+    save_model(twin := Tied().eval(), path := tmp_path / "model.safetensors")
+    with torch.device("meta"):
+        model = Tied().eval().double()
+    before, twin = snapshot(model), twin.to(device, torch.float64)
+    ids, image = torch.tensor([0, 3], device=device), torch.rand(1, 2, 3, 3, device=device).double()
+    with offload(model, device, 2560, checkpoint=path):
+        for _ in range(2):
+            assert_same((model(ids), model.conv(image)), (twin(ids), twin.conv(image)))
+    assert snapshot(model) == before
+
+
+def test_mapped_weights_can_stay_in_their_file(device, tmp_path):
+    model, twin = with_twin(Layers(), device)
+    save_model(model, path := tmp_path / "model.safetensors")
+    mapped = {name: torch.from_dlpack(x) for name, x in tn.load(path, mmap=True).items()}
+    model.load_state_dict(mapped, assign=True)
+    with offload(model, device, 4 * LAYER_BYTES, pin_share=0):
+        assert_same(model(x := rows(device)), twin(x))
+    assert model.layers[0].weight.data_ptr() == mapped["layers.0.weight"].data_ptr()
+
+
+def test_a_failed_fetch_is_raised_and_then_tried_again(device, monkeypatch):
+    def fail(*_):
+        raise OSError("the disk is away")
+
+    model, twin = with_twin(Layers(), device)
+    offload(model, device, LAYER_BYTES, pin_share=0)
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="away"):
+        patch.setattr(_offload_weights.Weight, "read_into", fail)
+        model(x := rows(device))
+    assert_same(model(x), twin(x))
+
+
+def test_a_checkpoint_that_is_cut_is_an_error(device, tmp_path):
+    save_model(Layers(), path := tmp_path / "model.safetensors")
+    model, whole, x = Layers().to("meta"), path.read_bytes(), rows(device)
+    offload(model, device, LAYER_BYTES, checkpoint=path)
+    path.write_bytes(whole[: len(whole) // 2])
+    with pytest.raises((OSError, ValueError), match=r"model\.safetensors"):
+        model(x)
+
+
+# Refusals.
+
+
+def test_a_backward_pass_is_refused(device):
+    offload(model := Layers(), device, 2 * LAYER_BYTES)
+    x = rows(device)
+    for result in model(x), x @ model.layers[0].weight:
+        with pytest.raises(RuntimeError, match="for inference"):
+            result.sum().backward()
+    assert not model.requires_grad_(False)(x).requires_grad
+    with pytest.raises(RuntimeError, match="for inference"):
+        model(x.requires_grad_()).sum().backward()
+
+
+def test_a_small_budget_is_refused_with_the_module_and_the_least_that_works(device):
+    model = nn.Sequential(nn.Linear(128, 128), nn.Linear(128, 256), nn.BatchNorm1d(256))
+    least = 4 * (128 * 256 + 256) + 2 * 1024 + 512
+    with pytest.raises(ValueError, match=rf"module '1' .* least budget that works is {least}$"):
+        offload(model, device, least - 1)
+    offloaded = offload(model, device, least)
+    model(rows(device, 128))
+    assert offloaded.usage().peak_bytes == least
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.layers[0].weight.data.zero_(),
+        lambda model: (model.layers[0].weight[0].zero_(), model.layers[0].weight.sum()),
+        lambda model: model.load_state_dict(Layers(2).half().state_dict()),
+        lambda model: model.half(),
+        lambda model: model.layers[0].weight.data_ptr(),
+        lambda model: copy.deepcopy(model),
+    ],
+    ids=["write", "write_to_view", "load", "convert", "address", "copy"],
+)
+def test_what_would_be_lost_or_stale_is_refused(change, device):
+    model, twin = with_twin(Layers(2), device)
+    offload(model, device, 2 * LAYER_BYTES)
+    with torch.no_grad(), pytest.raises(RuntimeError, match="while the model is offloaded"):
+        change(model)
+    assert_same(model(x := rows(device)), twin(x))
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"budget": "2GB"}, TypeError, "number of bytes"),
+        ({"budget": float("nan")}, ValueError, "number of bytes"),
+        ({"pin_share": 2}, ValueError, "from 0 to 1"),
+        ({"device": "meta"}, ValueError, "not on meta"),
+        ({"checkpoint": None}, ValueError, r"'layers\.1\.weight' is on meta; give checkpoint="),
+        ({"checkpoint": "absent"}, FileNotFoundError, "absent"),
+        ({"checkpoint": "short.safetensors"}, ValueError, "lacks it"),
+        ({"checkpoint": "narrow.safetensors"}, ValueError, r"is \(8, 8\), but \(64, 64\)"),
+    ],
+)
+def test_bad_input_changes_nothing(options, error, message, device, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_model(Layers(1), "short.safetensors")
+    save_model(Layers(2, 8), "narrow.safetensors")
+    model = Layers(2)
+    model.layers[1].to("meta")
+    before = snapshot(model)
+    with pytest.raises(error, match=message):
+        offload(model, **{"device": device, **options})
+    assert snapshot(model) == before
+
+
+def test_other_objects_and_a_second_offload_are_refused(device):
+    with pytest.raises(TypeError, match="takes a module"):
+        offload({}, device)
+    with pytest.raises(ValueError, match="no shape yet"):
+        offload(nn.LazyLinear(3), device)
+    offload((model := Layers(2)).layers[0], device)
+    with pytest.raises(ValueError, match="offloaded already"):
+        offload(model, device)
+
+
+# Streams and memory on a GPU.
+
+
+@pytest.mark.gpu
+@pinned_or_staged
+def test_an_upload_waits_for_the_work_that_still_reads_its_memory(pin_share):
+    model, twin = with_twin(Layers(12, 1024), "cuda")
+    offload(model, "cuda", 12 << 20, pin_share=pin_share)
+    x = rows("cuda", 1024)
+    expected = twin(x)
+    for stream in torch.cuda.current_stream(), torch.cuda.Stream(), torch.cuda.current_stream():
+        torch.cuda.synchronize()
+        slow_work(stream)
+        with torch.cuda.stream(stream), torch.no_grad():
+            results = [model(x), model(x)]
+        stream.synchronize()
+        assert_same(results, [expected] * 2)
+
+
+@pytest.mark.gpu
+def test_a_layer_waits_for_its_upload():
+    model, twin = with_twin(Layers(12, 1024), "cuda")
+    offloaded, x = offload(model, "cuda", 12 << 20), rows("cuda", 1024)
+    for order in None, None, [5, 2, 9, 0]:
+        slow_work(offloaded._supply._memory._link._uploads)
+        assert_same(model(x, order), twin(x, order))
+
+
+@pytest.mark.gpu
+def test_python_runs_ahead_of_the_gpu_within_the_budget():
+    model, x, budget = Layers(24, 1024), rows("cuda", 1024), 24 << 20
+    copy.deepcopy(model).cuda()(x)  # cuBLAS takes its workspace, and the kernels load.
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    allocated, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+    with offload(model, "cuda", budget) as offloaded, torch.no_grad():
+        assert offloaded.usage().pinned_bytes == 24 << 22
+        model(x)
+        slow_work(stream := torch.cuda.current_stream())
+        model(x)
+        assert not stream.query()
+        assert torch.cuda.max_memory_allocated() - allocated <= budget + (1 << 20)
+        # PyTorch cuts blocks of this size from segments of 20 MiB.
+        assert torch.cuda.max_memory_reserved() - reserved <= budget + (22 << 20)
+    assert torch.cuda.memory_allocated() <= allocated
+
+
+@pytest.mark.gpu
+def test_staged_weights_stay_within_the_budget():
+    model, x, budget = Layers(24, 1024), rows("cuda", 1024), 24 << 20
+    copy.deepcopy(model).cuda()(x)
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    allocated = torch.cuda.memory_allocated()
+    with offload(model, "cuda", budget, pin_share=0), torch.no_grad():
+        for _ in range(3):
+            model(x)
+    assert torch.cuda.max_memory_allocated() - allocated <= budget + (1 << 20)
