@@ -13,7 +13,7 @@ from programs import GPU_PARTS, HOST_PARTS, Programs
 RIVALS = (
     *("torch", "cupy", "numpy", "librmm"),
     *("safetensors", "fastsafetensors", "instanttensor", "runai_model_streamer"),
-    *("gguf", "transformers", "compressed_tensors"),
+    *("gguf", "transformers", "compressed_tensors", "torch_memory_saver", "accelerate"),
 )
 
 

@@ -13,8 +13,7 @@ import transformers
 from figures import FROM_PYTHON, print_figure
 from first_loads import llama
 from programs import has
-from tonnage.torch import to
-from tonnage.torch._offload import offload
+from tonnage.torch import offload, to
 from with_torch import DEVICE, link_speeds
 
 TOKENS = 1024, 16384

@@ -89,6 +89,7 @@ class Programs:
 
     def layouts(self) -> None:
         self.run("scaling.py")
+        self.run("pool_scaling.py", self.folder / "tonnage", "cpu")
         for device in "cpu", *["cuda"] * bool(self.info["gpus"]):
             if has("torch"):
                 self.run("layouts.py", self.mib, device)
@@ -133,6 +134,7 @@ class Programs:
 
     def allocators(self) -> None:
         self.run("python_allocation.py", "pairs")
+        self.run("pool_scaling.py", self.folder / "tonnage", "cuda")
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             traces = [folder / f"{trace}.csv" for trace in TRACES]
@@ -152,6 +154,19 @@ class Programs:
                     self.run("python_allocation.py", "growth", by, **setting)
             if adapter := self.built(adapters.for_rmm, folder):
                 measure(adapter, "RMM")
+
+    def regions(self) -> None:
+        if has("torch"):
+            self.run("regions.py", 8 * self.mib)
+
+    def saves(self) -> None:
+        if has("torch"):
+            self.run("saves.py", 8 * self.mib)
+
+    def models(self) -> None:
+        if has("torch", "transformers", "accelerate"):
+            self.run("pretrained.py", self.mib)
+            self.run("offload.py", self.mib)
 
     def built(self, build: Callable[[Path], Path | None], folder: Path) -> Path | None:
         try:
@@ -175,4 +190,7 @@ GPU_PARTS = (
     Programs.copies,
     Programs.conditions,
     Programs.allocators,
+    Programs.regions,
+    Programs.saves,
+    Programs.models,
 )

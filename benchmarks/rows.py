@@ -105,6 +105,26 @@ def beside(
     )
 
 
+def over_times(
+    number: int,
+    work: str,
+    floors: list[str],
+    must_reach: float | None,
+    aim: float | None,
+    by: str = FROM_PYTHON,
+) -> Row:
+    """Our seconds over the longest of some others'."""
+    return Row(
+        number,
+        titled(work, by),
+        f"times the {' or the '.join(floors).lower()} time",
+        lambda f: f(work, by) / max(f(work, floor) for floor in floors),
+        must_reach,
+        aim,
+        less_is_better=True,
+    )
+
+
 def trace_rows(trace: str) -> Iterator[Row]:
     work = f"{trace}: peak reserved"
     yield Row(
@@ -163,6 +183,20 @@ def format_rows() -> Iterator[Row]:
         yield beside(31, f"Decode {scheme} (host)", "Reference", 10, None, FROM_PYTHON)
 
 
+def program_rows() -> Iterator[Row]:
+    yield of_link(32, "Sleep", 0.45, 0.9, FROM_PYTHON)
+    yield of_link(32, "Wake", 0.7, 0.9, FROM_PYTHON)
+    full, spare = "no GPU memory to spare", "room for the state on the GPU"
+    yield over_times(33, f"Stall of a save, {full}", ["Link"], 2.2, None)
+    yield over_times(33, f"Stall of a save, {spare}", ["Link"], 0.5, None)
+    given = "Tonnage, given the optimizer"
+    yield over_times(33, f"Stall of a save, {full}", ["Link"], None, 0.1, given)
+    yield beside(34, f"Until a save is whole, {full}", "dcp.async_save", 4, 10, FROM_PYTHON)
+    yield beside(35, "from_pretrained of a model", "transformers", 3.5, 6, FROM_PYTHON)
+    for tokens in "1,024", "16,384":
+        yield over_times(36, f"Offloaded pass of {tokens} tokens", ["Link", "Resident"], 1.4, 1.05)
+
+
 def all_rows() -> Iterator[Row]:
     for number, work, must_reach, aim in (
         (1, "Upload", 0.85, 0.97),
@@ -206,6 +240,7 @@ def all_rows() -> Iterator[Row]:
     yield from layout_rows()
     yield from load_rows()
     yield from sorted(format_rows(), key=lambda row: row.number)
+    yield from program_rows()
 
 
 def judge(row: Row, figures: Figures) -> Outcome:

@@ -10,6 +10,7 @@ endif()
 # A domain of its own keeps our types and exceptions from other extensions' sight.
 nanobind_add_module(
   tonnage_python NB_DOMAIN tonnage NB_SUPPRESS_WARNINGS NOMINSIZE NOSTRIP PROTECT_STACK
+  src/archives.cpp
   src/arguments.cpp
   src/array.cpp
   src/c_interface.cpp
@@ -39,6 +40,7 @@ set_target_properties(nanobind-static-ps PROPERTIES COMPILE_WARNING_AS_ERROR OFF
 # Every file reads nanobind's headers, and bindings gain nothing from -O3.
 set_target_properties(tonnage_python PROPERTIES OUTPUT_NAME _core UNITY_BUILD_BATCH_SIZE 12)
 target_compile_options(tonnage_python PRIVATE $<$<CONFIG:Release>:-O2>)
+target_include_directories(tonnage_python PRIVATE tonnage/torch) # For _hooks.hpp.
 # Extensions link the same shared library, so that there is one pool in a process.
 target_link_libraries(tonnage_python PRIVATE tonnage::tonnage)
 # A RUNPATH would hide the interpreter's own RPATH. Under conda, the module would then load the
@@ -57,7 +59,8 @@ endif()
 set(package ${CMAKE_CURRENT_BINARY_DIR}/tonnage)
 set_target_properties(tonnage_python PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
 file(MAKE_DIRECTORY ${package})
-file(GLOB sources CONFIGURE_DEPENDS tonnage/*.py tonnage/*.pyi tonnage/py.typed tonnage/torch)
+file(GLOB sources CONFIGURE_DEPENDS tonnage/*.py tonnage/*.pyi tonnage/py.typed tonnage/torch
+     tonnage/transformers)
 foreach(source ${sources} ${PROJECT_SOURCE_DIR}/include ${PROJECT_BINARY_DIR}/lib ${PROJECT_BINARY_DIR}/bin)
   cmake_path(GET source FILENAME name)
   file(CREATE_LINK ${source} ${package}/${name} SYMBOLIC)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 LAYERS = ["core", "os", "cpu", "cuda", "memory", "transfer", "storage", "formats", "checkpoint"]
 CUDA = re.compile(r"cuda|cub/|thrust/|nvtx")
-THIRD_PARTY = re.compile(r"fmt/|hwy/|zlib|nlohmann/|CLI/|nanobind/")
+THIRD_PARTY = re.compile(r"fmt/|hwy/|zlib|libdeflate|nlohmann/|CLI/|nanobind/")
 FOR_THRUST_USERS = Path("include/tonnage/thrust.hpp")
 
 

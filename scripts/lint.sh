@@ -15,8 +15,8 @@ build/lint-venv/bin/mypy python/tonnage benchmarks scripts
 python3 scripts/check_layers.py
 
 # clang can't parse current CUDA headers as device code, so nvcc's warnings cover the .cu files.
-# The rivals' adapters need those libraries' headers, and the consumer is a project of its own.
-skipped='rivals/|consumer/'
+# The adapters need other libraries' headers, and the consumer is a project of its own.
+skipped='rivals/|tonnage/torch/|consumer/'
 grep -q 'cuda/backend.cpp' "$build/compile_commands.json" || skipped+='|cuda/|benchmarks/'
 grep -q 'python/src' "$build/build.ninja" || skipped+='|python/'
 sources=$(git ls-files '*.c' '*.cpp' | grep -Ev "$skipped")

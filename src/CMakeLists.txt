@@ -44,6 +44,7 @@ add_library(
   memory/defaults.cpp
   memory/deferred.cpp
   memory/free_ranges.cpp
+  memory/graph_pool.cpp
   memory/guard.cpp
   memory/host_budget.cpp
   memory/limit.cpp
@@ -54,11 +55,13 @@ add_library(
   memory/pinned_pages.cpp
   memory/pinning.cpp
   memory/pool.cpp
+  memory/pool_list.cpp
   memory/pool_reclaim.cpp
   memory/recorder.cpp
   memory/segments.cpp
   memory/shared.cpp
   memory/shelves.cpp
+  memory/sleep.cpp
   memory/statistics.cpp
   memory/wrapper.cpp
   transfer/batch.cpp
@@ -91,9 +94,11 @@ add_library(
   storage/exchange.cpp
   storage/foreign.cpp
   storage/operands.cpp
+  storage/region.cpp
   storage/resize.cpp
   storage/sharing.cpp
   storage/storage.cpp
+  storage/tenant.cpp
   storage/view.cpp
   formats/common.cpp
   formats/cursor.cpp
@@ -113,11 +118,14 @@ add_library(
   formats/shard_index.cpp
   formats/table.cpp
   formats/zip.cpp
+  formats/zip_layout.cpp
+  checkpoint/archive_file.cpp
   checkpoint/checkpoint.cpp
   checkpoint/contents.cpp
   checkpoint/conversion.cpp
   checkpoint/decoded.cpp
   checkpoint/destination.cpp
+  checkpoint/embedded.cpp
   checkpoint/file_plan.cpp
   checkpoint/left_out.cpp
   checkpoint/load.cpp
@@ -135,6 +143,7 @@ add_library(
   checkpoint/save.cpp
   checkpoint/saving.cpp
   checkpoint/side_files.cpp
+  checkpoint/snapshot.cpp
   checkpoint/storages.cpp
   checkpoint/target.cpp
   c/allocators.cpp
@@ -155,7 +164,7 @@ target_include_directories(tonnage_common PUBLIC ${PROJECT_SOURCE_DIR}/include $
 target_compile_options(tonnage_common PRIVATE -fno-semantic-interposition)
 target_link_libraries(
   tonnage_common
-  PUBLIC fmt::fmt hwy::hwy ZLIB::ZLIB Threads::Threads ${CMAKE_DL_LIBS}
+  PUBLIC fmt::fmt hwy::hwy ZLIB::ZLIB PkgConfig::libdeflate Threads::Threads ${CMAKE_DL_LIBS}
   PRIVATE nlohmann_json::nlohmann_json)
 
 add_library(tonnage_backend OBJECT)

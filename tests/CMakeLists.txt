@@ -35,6 +35,7 @@ tonnage_add_tests(
           checkpoint/replacement_test.cpp
           checkpoint/save_test.cpp
           checkpoint/shards_test.cpp
+          checkpoint/snapshot_test.cpp
           cli/command_test.cpp
           cli/convert_test.cpp
           cli/replay_test.cpp
@@ -71,6 +72,7 @@ set_source_files_properties(storage/local_memory_test.cpp PROPERTIES SKIP_UNITY_
 add_library(
   contract OBJECT
   contract/allocation_test.cpp
+  contract/archives_test.cpp
   contract/allocator_test.cpp
   contract/batch_test.cpp
   contract/capture_test.cpp
@@ -87,6 +89,7 @@ add_library(
   contract/order_test.cpp
   contract/pitched_test.cpp
   contract/pool_test.cpp
+  contract/region_test.cpp
   contract/storage_test.cpp
   contract/view_test.cpp)
 target_link_libraries(contract PUBLIC test_support)
@@ -97,6 +100,7 @@ target_link_libraries(simulated PUBLIC test_support)
 tonnage_add_tests(
   simulated
   SOURCES simulated/memory_test.cpp simulated/pinned_files_test.cpp simulated/routes_test.cpp
+          simulated/tenant_test.cpp
   LIBRARIES contract simulated tonnage_common)
 
 # The number of threads decides a load's way: one pins alone, and many read its first parts in jobs.

@@ -49,8 +49,8 @@ class TONNAGE_API Allocator {
   virtual void trim() {}
 };
 
-/// The allocator of storages that are given none: `default_pool(device)`, unless it was replaced.
-/// Throws DeviceError where there is no such GPU.
+/// The allocator of storages that are given none: `default_pool(device)`, unless it was replaced
+/// or the thread has entered a Region. Throws DeviceError where there is no such GPU.
 TONNAGE_API std::shared_ptr<Allocator> default_allocator(Device device);
 
 /// Null restores the pool. Storages that exist keep their allocator. Throws ValueError if the

@@ -2,6 +2,7 @@
 // these names beside the public ones. They are unstable, and may change in any release.
 #pragma once
 
+#include <tonnage/interop/archives.hpp>
 #include <tonnage/interop/c_handles.hpp>
 #include <tonnage/interop/checkpoint_access.hpp>
 #include <tonnage/interop/cleanup.hpp>
@@ -13,5 +14,6 @@
 #include <tonnage/interop/process.hpp>
 #include <tonnage/interop/sharing.hpp>
 #include <tonnage/interop/sizes.hpp>
+#include <tonnage/interop/tenant.hpp>
 #include <tonnage/interop/text.hpp>
 #include <tonnage/interop/tools.hpp>

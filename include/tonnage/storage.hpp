@@ -115,7 +115,7 @@ class TONNAGE_API Storage {
   /// pages, take all the memory at once.
   void reserve(std::size_t max_size, const Stream& stream = {}) const;
 
-  /// An independent copy, from the same allocator.
+  /// An independent copy, from the same allocator, unless that is a Region.
   Storage clone(const Stream& stream = {}) const;
   /// A converted copy, or this storage itself if it has that device and dtype already.
   Storage to(Device device, DType dtype, const Stream& stream = {}) const;

@@ -163,6 +163,19 @@ tn_status tn_pool_set_limit(const tn_allocator* pool, int64_t bytes);
 tn_status tn_pool_set_out_of_memory_callback(const tn_allocator* pool,
                                              int32_t (*callback)(void* context, size_t bytes),
                                              void* context);
+/* A view of a GPU's pool for graphs that share their memory, and never run at the same time. */
+tn_status tn_pool_for_graphs(const tn_allocator* pool, tn_allocator** out);
+
+/* A region is a GPU pool that can give its memory back for a while, and return it at the same
+ * addresses. Calls refuse its memory meanwhile. Sleeping waits for all of the GPU's work, and with
+ * `keep` moves the contents to the host. After TN_ERROR_OUT_OF_MEMORY, nothing has changed. */
+tn_status tn_allocator_new_region(tn_device device, tn_allocator** out);
+tn_status tn_region_sleep(const tn_allocator* region, int32_t keep);
+tn_status tn_region_wake(const tn_allocator* region);
+tn_status tn_region_is_asleep(const tn_allocator* region, int32_t* out);
+/* Between these, it is its GPU's default allocator in the calling thread. */
+tn_status tn_region_enter(const tn_allocator* region);
+tn_status tn_region_leave(const tn_allocator* region);
 
 /* Spans */
 

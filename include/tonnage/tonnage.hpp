@@ -15,6 +15,7 @@
 #include <tonnage/memory_resource.hpp>
 #include <tonnage/pinning.hpp>
 #include <tonnage/pool.hpp>
+#include <tonnage/region.hpp>
 #include <tonnage/scalar.hpp>
 #include <tonnage/span.hpp>
 #include <tonnage/storage.hpp>

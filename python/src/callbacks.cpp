@@ -68,6 +68,13 @@ Progress Callbacks::progress(nb::handle function) const {
   };
 }
 
+std::function<void()> Callbacks::action(nb::handle function) const {
+  if (function.is_none()) {
+    return {};
+  }
+  return [callback = Callback(function, raised_)] { callback([](nb::handle call) { call(); }); };
+}
+
 std::function<void(const std::string&)> Callbacks::text_handler(nb::handle function) const {
   if (function.is_none()) {
     return {};

@@ -20,6 +20,7 @@ class Callbacks {
   Progress progress(nb::handle function) const;
   /// Empty for None.
   std::function<void(const std::string&)> text_handler(nb::handle function) const;
+  std::function<void()> action(nb::handle function) const;
 
  private:
   nb::handle raised_;

@@ -73,49 +73,61 @@ Instance<ArrayObject> read_tensor(const Checkpoint& checkpoint, nb::handle name,
   }));
 }
 
-/// Each request is a name, a destination, None or a slice's three numbers, and None or indices.
+/// Reads whose requests are each a name, a destination, a third part, and None or indices.
+struct Requests {
+  ReadRequest add(nb::handle request) {
+    arrays.emplace_back(elements_of(request[1], Access::write), optional_indices(request[3]));
+    return {from_text(request[0], "a tensor's name"), arrays.back().first.view};
+  }
+
+  /// It needs no GIL.
+  void ready(std::size_t index, ReadRequest& request, Participants& call) {
+    auto& [dst, rows] = arrays[index];
+    request.dst = call.add(dst);
+    if (rows) {
+      request.rows = call.add(*rows);
+    }
+  }
+
+  std::vector<std::pair<Elements, std::optional<Elements>>> arrays;
+};
+
+/// The third part is None or a slice's three numbers.
 void read_into(const Checkpoint& checkpoint, const nb::iterable& given_requests,
                const nb::kwargs& given) {
   const StreamArgument order(given["stream"]);
-  std::vector<std::pair<Elements, std::optional<Elements>>> arrays;
+  Requests parsed;
   std::vector<ReadRequest> requests;
   for (const nb::handle request : given_requests) {
-    arrays.emplace_back(elements_of(request[1], Access::write), optional_indices(request[3]));
-    requests.push_back(
-        {from_text(request[0], "a tensor's name"), arrays.back().first.view, slice_of(request[2])});
+    requests.emplace_back(parsed.add(request)).slice = slice_of(request[2]);
   }
   const auto options = options_of<ReadOptions>(given, order.get());
   const Unlocked scope;
   Participants call(order.get());
-  for (std::size_t index = 0; index < arrays.size(); ++index) {
-    auto& [dst, rows] = arrays[index];
-    requests[index].dst = call.add(dst);
-    if (rows) {
-      requests[index].rows = call.add(*rows);
-    }
+  for (std::size_t index = 0; index < requests.size(); ++index) {
+    parsed.ready(index, requests[index], call);
   }
   checkpoint.read(requests, options);
 }
 
-/// `box` has a begin, a count and a step for each of the first axes.
-void read_box(const Checkpoint& checkpoint, nb::handle name, nb::handle dst, const nb::list& box,
-              nb::handle indices) {
-  std::vector<detail::Steps> steps;
-  for (const nb::handle axis : box) {
-    steps.push_back(
-        {to_size(axis[0], "a begin"), to_size(axis[1], "a count"), to_size(axis[2], "a step")});
+/// The third part has a begin, a count and a step for each of the first axes.
+void read_boxes(const Checkpoint& checkpoint, const nb::iterable& given_requests) {
+  Requests parsed;
+  std::vector<detail::BoxRequest> requests;
+  for (const nb::handle request : given_requests) {
+    requests.push_back({parsed.add(request), {}});
+    for (const nb::handle axis : nb::list(request[2])) {
+      requests.back().box.push_back(
+          {to_size(axis[0], "a begin"), to_size(axis[1], "a count"), to_size(axis[2], "a step")});
+    }
   }
-  Elements target = elements_of(dst, Access::write);
-  std::optional<Elements> rows = optional_indices(indices);
-  const std::string tensor = from_text(name, "a tensor's name");
   const Unlocked scope;
   const Stream none;
   Participants call(none);
-  ReadRequest request{tensor, call.add(target)};
-  if (rows) {
-    request.rows = call.add(*rows);
+  for (std::size_t index = 0; index < requests.size(); ++index) {
+    parsed.ready(index, requests[index].request, call);
   }
-  CheckpointAccess::read_box(checkpoint, request, steps, none);
+  CheckpointAccess::read_boxes(checkpoint, requests);
 }
 
 nb::str safetensors_dtype(const Checkpoint& checkpoint, std::size_t tensor) {
@@ -188,7 +200,7 @@ void bind_files(nb::module_& module) {
       .def("has_metadata", CheckpointAccess::has_metadata)
       .def("stamp", [](const Checkpoint& self) { return to_text(CheckpointAccess::stamp(self)); })
       .def("safetensors_dtype", safetensors_dtype, "tensor"_a)
-      .def("read_box", read_box, "name"_a, "dst"_a, "box"_a, "rows"_a.none())
+      .def("read_boxes", read_boxes, "requests"_a)
       .def("read", read_tensor)
       .def("read_into", read_into)
       .def("save", [](const Checkpoint& self, nb::handle path, const nb::kwargs& given) {

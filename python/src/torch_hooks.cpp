@@ -1,128 +1,121 @@
-// The functions of PyTorch's pluggable allocator. They run in any thread, with or without the GIL.
+// What PyTorch's allocators call. They run in any thread, with or without the GIL.
 #include <algorithm>
-#include <map>
-#include <mutex>
+#include <cstdio>
 #include <tonnage/interop/cleanup.hpp>
+#include <tonnage/interop/process.hpp>
+#include <tonnage/interop/tenant.hpp>
 #include <tonnage/tonnage.hpp>
-#include <unordered_map>
 
+#include "_hooks.hpp"
 #include "interpreter.hpp"
 
 namespace tonnage::python {
 namespace {
 
-/// A pool and one of PyTorch's streams on its GPU.
-struct Lane {
-  Pool* pool;
-  Stream stream;
+namespace tenant = detail::tenant;
+
+/// PyTorch may hold its own locks, so no Python object may be released within.
+template <auto Function>
+struct Hook;
+
+template <class Result, class... Parameters, Result (*Function)(Parameters...)>
+struct Hook<Function> {
+  static Result call(Parameters... given) {
+    const Postponing no_python_here;
+    return Function(given...);
+  }
 };
 
-struct Hooks {
-  std::mutex mutex;
-  /// By GPU and handle. They are kept so that the pool doesn't take their streams for abandoned.
-  std::map<std::pair<int, void*>, Lane> lanes;
-  std::vector<int> devices;
-  /// The few blocks that `record_stream` was called on.
-  std::unordered_map<void*, std::vector<Stream>> other_streams;
-};
-
-Hooks& hooks() {
-  static auto* const instance = new Hooks;  // Outlives PyTorch's global tensors.
-  return *instance;
+Pool* pool_at(void* graphs) {
+  return graphs != nullptr ? static_cast<std::shared_ptr<Pool>*>(graphs)->get() : nullptr;
 }
 
-/// PyTorch gives GPUs access to each other in a way that doesn't reach mapped pages. A copy of ours
-/// between two GPUs does.
-void introduce(int device) {
-  std::unique_lock lock(hooks().mutex);
-  const std::vector<int> others = hooks().devices;
-  if (std::count(others.begin(), others.end(), device) == 0) {
-    hooks().devices.push_back(device);
-    lock.unlock();
-    for (const int other : others) {
-      copy(Storage(1, DType::uint8, Device::cuda(device)),
-           Storage(1, DType::uint8, Device::cuda(other)));
-    }
+void* allocate_or_explain(std::size_t bytes, int device, void* stream, void* graphs,
+                          TorchHooks::Message& lack) {
+  try {
+    return tenant::allocate(bytes, device, stream, pool_at(graphs));
+  } catch (const OutOfMemoryError& error) {
+    static_cast<void>(std::snprintf(lack.data(), lack.size(), "%s", error.what()));
+    return nullptr;
   }
 }
 
-/// Takes the lock, and lets go of it.
-Lane lane_of(int device, void* handle, std::unique_lock<std::mutex> lock) {
-  if (const auto found = hooks().lanes.find({device, handle}); found != hooks().lanes.end()) {
-    return found->second;
-  }
-  lock.unlock();
+void allocate_again(void* data, std::size_t bytes, void* graphs) {
+  tenant::allocate_at(data, bytes, *pool_at(graphs));
+}
+
+void* new_graph_pool(int device) {
+  return new std::shared_ptr<Pool>(default_pool(Device::cuda(device))->for_graphs());
+}
+
+std::size_t limit_of(int device) {
+  return default_pool(Device::cuda(device))->limit().value_or(SIZE_MAX);
+}
+
+std::size_t available_on(int device) {
   const Device gpu = Device::cuda(device);
-  const Lane lane{default_pool(gpu).get(), Stream::wrap(handle, gpu)};
-  introduce(device);
-  lock.lock();
-  return hooks().lanes.try_emplace({device, handle}, lane).first->second;
-}
-
-void free_block(void* data, std::size_t bytes, int device, void* handle) {
-  std::unique_lock lock(hooks().mutex);
-  const auto others = hooks().other_streams.extract(data);
-  const Lane lane = lane_of(device, handle, std::move(lock));
-  if (!others) {
-    lane.pool->deallocate(data, bytes, lane.stream);
-    return;
-  }
-  // A storage knows how to wait for several streams.
-  const Device gpu = Device::cuda(device);
-  const Storage block =
-      Storage::adopt(Span(data, bytes, DType::uint8, gpu), default_pool(gpu), lane.stream);
-  for (const Stream& other : others.mapped()) {
-    block.record_stream(other);
-  }
+  const PoolUsage usage = default_pool(gpu)->usage();
+  const std::size_t most =
+      std::min(limit_of(device), usage.reserved_bytes + detail::free_bytes(gpu));
+  return most - std::min(most, usage.live_bytes);
 }
 
 }  // namespace
 
-/// PyTorch doesn't check for null, so a failure must throw. Programs that retry with a smaller
-/// batch look for the words that the message begins with.
+extern "C" TONNAGE_API void tonnage_torch_free(void* data, std::size_t bytes, int device,
+                                               void* stream) noexcept {
+  if (data != nullptr) {
+    detail::attempt([&] { Hook<tenant::free>::call(data, bytes, device, stream); });
+  }
+}
+
+extern "C" TONNAGE_API void tonnage_torch_empty_cache() { Hook<tenant::empty_cache>::call(); }
+
+extern "C" TONNAGE_API const TorchHooks* tonnage_torch_hooks() {
+  static constexpr TorchHooks hooks{
+      Hook<allocate_or_explain>::call,
+      allocate_again,
+      tonnage_torch_free,
+      tenant::record_stream,
+      tenant::copy_between,
+      tonnage_torch_empty_cache,
+      Hook<new_graph_pool>::call,
+      [](void* graphs) { delete static_cast<std::shared_ptr<Pool>*>(graphs); },
+      [](int device) { return detail::reserved_by_pools(Device::cuda(device)); },
+      Hook<available_on>::call,
+      limit_of,
+      [](int device, std::size_t bytes) { default_pool(Device::cuda(device))->set_limit(bytes); }};
+  return &hooks;
+}
+
+/// For the plain pluggable allocator. It doesn't check for null, so a failure must throw. Programs
+/// that retry with a smaller batch look for the words that the message begins with.
 extern "C" TONNAGE_API void* tonnage_torch_allocate(std::size_t bytes, int device, void* stream) {
   if (bytes == 0) {
     return nullptr;
   }
-  const Postponing no_python_here;
+  TorchHooks::Message lack;
+  void* const data = Hook<allocate_or_explain>::call(bytes, device, stream, nullptr, lack);
+  if (data == nullptr) {
+    throw std::runtime_error(std::string("CUDA out of memory. ") + lack.data());
+  }
+  return data;
+}
+
+/// The plain allocator doesn't say whose the stream is, so it is taken for the memory's GPU's.
+extern "C" TONNAGE_API void tonnage_torch_record_stream(void* data, void* stream) {
+  if (const Device place = device_of(data); place.is_cuda()) {
+    tenant::record_stream(data, place.index(), stream);
+  }
+}
+
+/// For PyTorch's own allocator within a region. Null makes it free its cache, and then raise.
+extern "C" TONNAGE_API void* tonnage_torch_allocate_segment(std::size_t bytes, int device,
+                                                            void* stream) {
   try {
-    const Lane lane = lane_of(device, stream, std::unique_lock(hooks().mutex));
-    return lane.pool->allocate(bytes, lane.stream);
-  } catch (const OutOfMemoryError& error) {
-    throw std::runtime_error(std::string("CUDA out of memory. ") + error.what());
-  }
-}
-
-extern "C" TONNAGE_API void tonnage_torch_free(void* data, std::size_t bytes, int device,
-                                               void* stream) noexcept {
-  if (data != nullptr) {
-    const Postponing no_python_here;
-    detail::attempt([&] { free_block(data, bytes, device, stream); });
-  }
-}
-
-extern "C" TONNAGE_API void tonnage_torch_record_stream(void* data, void* handle) {
-  const Device place = device_of(data);  // PyTorch doesn't say.
-  if (!place.is_cuda()) {
-    return;
-  }
-  const Stream stream = Stream::wrap(handle, place);
-  const std::lock_guard lock(hooks().mutex);
-  std::vector<Stream>& streams = hooks().other_streams[data];
-  if (std::count(streams.begin(), streams.end(), stream) == 0) {
-    streams.push_back(stream);
-  }
-}
-
-/// After this, no external stream without blocks is remembered, so it may be destroyed.
-extern "C" TONNAGE_API void tonnage_torch_empty_cache() {
-  const Postponing no_python_here;
-  std::unique_lock lock(hooks().mutex);
-  const std::vector<int> devices = hooks().devices;
-  hooks().lanes.clear();
-  lock.unlock();
-  for (const int device : devices) {
-    default_pool(Device::cuda(device))->trim();
+    return Hook<tenant::allocate_segment>::call(bytes, device, stream);
+  } catch (const OutOfMemoryError&) {
+    return nullptr;
   }
 }
 

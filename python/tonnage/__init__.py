@@ -38,7 +38,7 @@ from ._core import (
 from ._files import Checkpoint, Slice, TensorInfo, load, load_async, save, save_async
 from ._files import open as open
 from ._jobs import Job, JobProgress, copy_async
-from ._memory import MemoryUsage, memory_usage
+from ._memory import MemoryUsage, Region, memory_usage
 from ._paths import get_include, get_library
 from ._safe_open import safe_open
 
@@ -62,6 +62,7 @@ __all__ = [
     "LongStorage",
     "MemoryUsage",
     "OutOfMemoryError",
+    "Region",
     "ShortStorage",
     "Slice",
     "Storage",

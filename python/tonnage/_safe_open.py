@@ -69,7 +69,7 @@ class _Tensors:
     def _read(self, number: int, selection: Selection) -> Any:
         [array] = self.framework.empty([selection.shape], [self.dtypes[number]])
         with raising_also(safetensor_error(), ValueError):
-            self.files.read_box(self.rows[number][0], array, selection.box, selection.rows)
+            self.files.read_boxes([(self.rows[number][0], array, selection.box, selection.rows)])
         return array
 
 

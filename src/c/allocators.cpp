@@ -193,6 +193,34 @@ tn_status tn_pool_set_out_of_memory_callback(const tn_allocator* pool,
   });
 }
 
+tn_status tn_pool_for_graphs(const tn_allocator* pool, tn_allocator** out) {
+  return making(out, [&] { return as<Pool>(pool, "a pool").for_graphs(); });
+}
+
+tn_status tn_allocator_new_region(tn_device device, tn_allocator** out) {
+  return making(out, [&] { return Region::create(to_device(device)); });
+}
+
+tn_status tn_region_sleep(const tn_allocator* region, int32_t keep) {
+  return guarded([&] { as<Region>(region, "a region").sleep(keep != 0); });
+}
+
+tn_status tn_region_wake(const tn_allocator* region) {
+  return guarded([&] { as<Region>(region, "a region").wake(); });
+}
+
+tn_status tn_region_is_asleep(const tn_allocator* region, int32_t* out) {
+  return giving(out, [&] { return as<Region>(region, "a region").is_asleep() ? 1 : 0; });
+}
+
+tn_status tn_region_enter(const tn_allocator* region) {
+  return guarded([&] { as<Region>(region, "a region").enter(); });
+}
+
+tn_status tn_region_leave(const tn_allocator* region) {
+  return guarded([&] { as<Region>(region, "a region").leave(); });
+}
+
 tn_status tn_pinning_new(void* data, int64_t bytes, tn_pinning** out) {
   return making(out, [&] { return Pinning(Span(data, to_size(bytes, "bytes"), DType::uint8)); });
 }

@@ -175,29 +175,30 @@ std::vector<Findings> CheckpointAccess::read_watched(const Checkpoint& checkpoin
   return found;
 }
 
-void CheckpointAccess::read_box(const Checkpoint& checkpoint, const ReadRequest& request,
-                                std::span<const Steps> box, const Stream& stream) {
-  refuse_capture(stream, "a read from a file");
-  const std::size_t tensor = checkpoint.contents_->number_of(request.name);
-  Elements src = elements_in_file(*checkpoint.contents_, tensor, request.slice);
-  for (std::size_t at = 0; at < box.size(); ++at) {
-    const auto [begin, count, step] = box[at];
-    const std::size_t length = at < src.layout.rank() ? src.layout[at].length : 0;
-    if (at >= src.layout.rank() || step == 0 ||
-        (count != 0 && (begin >= length || count - 1 > (length - 1 - begin) / step))) {
-      throw IndexError(fmt::format("{}: a read goes outside axis {} of its tensor",
-                                   checkpoint.contents_->name, at));
+void CheckpointAccess::read_boxes(const Checkpoint& checkpoint,
+                                  std::span<const BoxRequest> requests) {
+  Operands operands{Stream()};
+  Reading reading(checkpoint.contents_, requests.size(), false);
+  for (const auto& [request, box] : requests) {
+    const std::size_t tensor = checkpoint.contents_->number_of(request.name);
+    Elements src = elements_in_file(*checkpoint.contents_, tensor, request.slice);
+    for (std::size_t at = 0; at < box.size(); ++at) {
+      const auto [begin, count, step] = box[at];
+      const std::size_t length = at < src.layout.rank() ? src.layout[at].length : 0;
+      if (at >= src.layout.rank() || step == 0 ||
+          (count != 0 && (begin >= length || count - 1 > (length - 1 - begin) / step))) {
+        throw IndexError(fmt::format("{}: a read goes outside axis {} of its tensor",
+                                     checkpoint.contents_->name, at));
+      }
+      Axis& axis = src.layout[at];
+      src.side.start = stepped(src.side.start, begin, axis.stride);
+      axis = {count, count > 1 ? axis.stride * static_cast<std::ptrdiff_t>(step) : axis.stride};
     }
-    Axis& axis = src.layout[at];
-    src.side.start = stepped(src.side.start, begin, axis.stride);
-    axis = {count, count > 1 ? axis.stride * static_cast<std::ptrdiff_t>(step) : axis.stride};
+    src.size = src.layout.size();
+    reading.add(tensor, operands.elements_of(refer_to(request.dst)), src,
+                request.rows ? std::optional(operands.read_indices(*request.rows)) : std::nullopt);
   }
-  src.size = src.layout.size();
-  Operands operands(stream);
-  Reading reading(checkpoint.contents_, 1, false);
-  reading.add(tensor, operands.elements_of(refer_to(request.dst)), src,
-              request.rows ? std::optional(operands.read_indices(*request.rows)) : std::nullopt);
-  reading.run({stream}, nullptr, false);
+  reading.run({}, nullptr, false);
 }
 
 }  // namespace detail

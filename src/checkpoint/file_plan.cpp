@@ -33,6 +33,9 @@ std::vector<FilePlan> plan_files(std::span<const Result> tensors, const Target& 
     plans.back().tensors.push_back(&tensor);
     plans.back().data_bytes += tensor.nbytes;
   }
+  if (target.is_raw) {
+    return plans;
+  }
   Metadata metadata = options.metadata;
   if (source != nullptr) {
     metadata.insert(source->metadata.begin(), source->metadata.end());

@@ -1,4 +1,4 @@
-// The public saves: of a checkpoint, of arrays, and of arrays in the background.
+// The public saves: of a checkpoint, and of arrays or archives, at once or in the background.
 #include <tonnage/checkpoint.hpp>
 #include <tonnage/interop/checkpoint_access.hpp>
 #include <tonnage/interop/process.hpp>
@@ -7,7 +7,6 @@
 #include "checkpoint/saving.hpp"
 #include "core/stream_state.hpp"
 #include "formats/common.hpp"
-#include "memory/host_budget.hpp"
 #include "os/paths.hpp"
 #include "storage/operands.hpp"
 #include "transfer/job.hpp"
@@ -17,9 +16,11 @@ namespace tonnage {
 namespace {
 
 namespace fs = std::filesystem;
+using checkpoint::ArchiveFile;
+using checkpoint::Lifetime;
+using checkpoint::SavedElements;
 using checkpoint::Saving;
 using NamedOperands = std::map<std::string, Operand>;
-using SavedElements = std::vector<std::optional<detail::Elements>>;
 
 /// By default, a snapshot takes at most this fraction of the host's spare memory.
 constexpr std::size_t snapshot_share = 4;
@@ -29,69 +30,107 @@ struct SavedArrays {
   SavedArrays(const NamedOperands& arrays, const Stream& stream) : operands(stream) {
     detail::refuse_capture(stream, "a save");
     for (const auto& [name, operand] : arrays) {
-      const detail::Elements& each =
-          *elements.emplace_back(operands.elements_of(detail::refer_to(operand)));
-      const Array* const array = std::get_if<Array>(&operand);
-      const Shape shape = each.has_shape ? each.layout.shape() : Shape{each.size};
-      tensors.push_back(formats::describe_tensor(name, *each.encoding,
-                                                 array != nullptr && array->opaque()
-                                                     ? array->opaque()->shape
-                                                     : each.encoding->shape_of_numbers(shape)));
+      add(name, operand, Lifetime::of_the_call);
     }
+  }
+
+  SavedArrays(std::span<const detail::Archive> given, std::size_t alignment)
+      : operands(Stream()), archives(std::make_shared<ArchiveFile>(given, alignment)) {
+    for (const auto& [bytes, lifetime] : archives->take_pieces()) {
+      add(std::to_string(tensors.size()), bytes, lifetime);
+    }
+  }
+
+  void add(const std::string& name, const Operand& operand, Lifetime lifetime) {
+    const detail::Elements& each =
+        *elements.emplace_back(operands.elements_of(detail::refer_to(operand)));
+    const Array* const array = std::get_if<Array>(&operand);
+    const Shape shape = each.has_shape ? each.layout.shape() : Shape{each.size};
+    tensors.push_back(formats::describe_tensor(name, *each.encoding,
+                                               array != nullptr && array->opaque()
+                                                   ? array->opaque()->shape
+                                                   : each.encoding->shape_of_numbers(shape)));
+    lifetimes.push_back(lifetime);
   }
 
   detail::Operands operands;
+  std::shared_ptr<ArchiveFile> archives;
   std::vector<TensorInfo> tensors;
   SavedElements elements;
+  std::vector<Lifetime> lifetimes;
 };
 
-/// Copies on the host of the arrays that fit a budget.
-struct Snapshot {
-  /// Takes those arrays out of `sources`.
-  Snapshot(SavedElements& sources, std::size_t budget, const Stream& stream)
-      : elements(sources.size()) {
-    transfer::Batch batch;
-    for (std::size_t at = 0; at < sources.size(); ++at) {
-      const detail::Elements& source = *sources[at];
-      if (const std::size_t bytes = source.size * element_size(source.side.dtype);
-          bytes <= budget) {
-        budget -= bytes;
-        batch.add(elements[at].emplace(copies.emplace_back(source.size, source.side.dtype).span()),
-                  source);
-        sources[at].reset();
-      }
-    }
-    transfer::run(transfer::plan_here(std::move(batch), stream), {{stream}});
-  }
-
-  std::vector<Storage> copies;
-  SavedElements elements;
-};
+std::vector<fs::path> save_at_once(const fs::path& path, SavedArrays& saved,
+                                   const SaveOptions& options) {
+  Saving saving(path, std::move(saved.tensors), nullptr, options, saved.archives);
+  transfer::Meter meter(saving.what(), options.progress, saving.source_bytes());
+  meter.start();
+  saving.write(saved.elements, {{options.stream}, &meter});
+  return saving.commit(meter);
+}
 
 /// The job may outlive a change of the current folder, so it has an absolute path.
-SaveJob start_save(const fs::path& path, const NamedOperands& arrays, const SaveOptions& options) {
-  SavedArrays saved(arrays, options.stream);
-  const auto saving = std::make_shared<Saving>(path.empty() ? path : os::absolute_path(path),
-                                               std::move(saved.tensors), nullptr, options);
-  const auto snapshot = std::make_shared<Snapshot>(
-      saved.elements,
-      options.budget ? *options.budget : memory::spare_host_bytes() / snapshot_share,
-      options.stream);
+SaveJob start_save(const fs::path& path, SavedArrays& saved, const SaveOptions& options,
+                   const detail::ArchiveOptions& more) {
+  const auto saving =
+      std::make_shared<Saving>(path.empty() ? path : os::absolute_path(path),
+                               std::move(saved.tensors), nullptr, options, saved.archives);
+  const checkpoint::SnapshotBudget budget{
+      options.budget.value_or(SIZE_MAX),
+      options.budget ? *options.budget : detail::spare_host_bytes() / snapshot_share,
+      more.gpu_budgets};
+  auto snapshot = std::make_shared<checkpoint::Snapshot>(
+      std::move(saved.elements), std::move(saved.lifetimes), budget, options.stream);
   transfer::Meter meter(saving->what(), options.progress, saving->source_bytes());
   meter.start();
-  saving->write(saved.elements, {{options.stream}, &meter});
+  saving->write(snapshot->take(Lifetime::of_the_call), {{options.stream}, &meter});
 
+  detail::Fences earlier_work;
+  for (const Device gpu : snapshot->lending_gpus()) {
+    earlier_work.emplace_back(Stream::legacy(gpu));
+  }
   const auto files = std::make_shared<std::vector<fs::path>>();
   const JobProgress so_far{meter.done(), saving->source_bytes()};
-  const auto write_the_rest = [saving, snapshot, files, so_far](const transfer::Report& to_job) {
+  auto write_the_rest = [saving, snapshot = std::move(snapshot), files, so_far,
+                         on_copied = more.on_copied](const transfer::Report& to_job) mutable {
     const transfer::Report report = transfer::report_to_both(to_job, saving->options().progress);
     transfer::Meter rest(saving->what(), report, so_far.total, so_far.done);
-    saving->write(snapshot->elements, {{.is_detached = true}, &rest});
-    snapshot->copies.clear();
+    transfer::Context context({.is_detached = true});
+    // The program goes on meanwhile, and a thread that launches kernels must not wait for a core.
+    context.max_threads = os::thread_count() - os::thread_count() / 4;
+    snapshot->copy_lent(context);
+    context.meter = &rest;
+    saving->write(snapshot->take(Lifetime::lent), context);
+    if (on_copied) {
+      on_copied();
+    }
+    saving->write(snapshot->take(Lifetime::of_the_job), context);
+    snapshot.reset();
     *files = saving->commit(rest);
   };
-  return {transfer::start_job({saving->what(), {}, so_far, saving->identity()}, write_the_rest),
+  return {transfer::start_job({saving->what(), std::move(earlier_work), so_far, saving->identity()},
+                              std::move(write_the_rest)),
           files};
+}
+
+SaveJob save_in_background(const fs::path& path, SavedArrays& saved, const SaveOptions& options,
+                           const detail::ArchiveOptions& more) {
+  const SaveJob job = [&]() -> SaveJob {
+    try {
+      return start_save(path, saved, options, more);
+    } catch (const SystemError&) {
+      return {detail::failed_job(os::checked_name(path) + ": the save"), nullptr};
+    }
+  }();
+  job.report_to(options.on_warning);
+  return job;
+}
+
+SaveOptions as_save_options(const detail::ArchiveOptions& options) {
+  return {.progress = options.progress,
+          .drop_in = true,
+          .on_warning = options.on_warning,
+          .budget = options.budget};
 }
 
 }  // namespace
@@ -120,24 +159,27 @@ std::vector<fs::path> Checkpoint::save(const fs::path& path, const SaveOptions& 
 std::vector<fs::path> detail::save(const fs::path& path, const NamedOperands& arrays,
                                    const SaveOptions& options) {
   SavedArrays saved(arrays, options.stream);
-  Saving saving(path, std::move(saved.tensors), nullptr, options);
-  transfer::Meter meter(saving.what(), options.progress, saving.source_bytes());
-  meter.start();
-  saving.write(saved.elements, {{options.stream}, &meter});
-  return saving.commit(meter);
+  return save_at_once(path, saved, options);
 }
 
 SaveJob detail::save_async(const fs::path& path, const NamedOperands& arrays,
                            const SaveOptions& options) {
-  const SaveJob job = [&]() -> SaveJob {
-    try {
-      return start_save(path, arrays, options);
-    } catch (const SystemError&) {
-      return {failed_job(os::checked_name(path) + ": the save"), nullptr};
-    }
-  }();
-  job.report_to(options.on_warning);
-  return job;
+  SavedArrays saved(arrays, options.stream);
+  return save_in_background(path, saved, options, {});
+}
+
+std::vector<std::size_t> detail::save_archives(const fs::path& path,
+                                               std::span<const Archive> archives,
+                                               const ArchiveOptions& options) {
+  SavedArrays saved(archives, options.alignment);
+  save_at_once(path, saved, as_save_options(options));
+  return saved.archives->archive_sizes();
+}
+
+SaveJob detail::save_archives_async(const fs::path& path, std::span<const Archive> archives,
+                                    const ArchiveOptions& options) {
+  SavedArrays saved(archives, options.alignment);
+  return save_in_background(path, saved, as_save_options(options), options);
 }
 
 std::vector<fs::path> save(const fs::path& path, const std::map<std::string, Array>& arrays,

@@ -71,12 +71,17 @@ std::vector<fs::path> removed_files(const Target& target, const Replacement& pla
 }  // namespace
 
 Saving::Saving(const fs::path& path, std::vector<TensorInfo> tensors, const Contents* source,
-               SaveOptions options)
+               SaveOptions options, std::shared_ptr<ArchiveFile> archives)
     : name_(os::checked_name(path)),
       tensors_(std::move(tensors)),
       source_(source),
       options_(std::move(options)),
-      target_(choose_target(path, options_, source)),
+      archives_(std::move(archives)),
+      target_([&] {
+        Target target = choose_target(path, options_, source);
+        target.is_raw = archives_ != nullptr;
+        return target;
+      }()),
       identity_(os::real_path(target_.folder / "") / target_.name.file()),
       dtypes_(choose_dtypes(tensors_, options_.dtype, options_.keep,
                             source != nullptr ? source->all_tensors() : tensors_)),
@@ -120,6 +125,9 @@ void Saving::write(std::span<const std::optional<detail::Elements>> tensors,
           transfer::in_file(file, std::exchange(offset, offset + result->nbytes), result->dtype);
     }
   }
+  if (archives_) {
+    context.on_written = std::bind_front(&ArchiveFile::note_written, archives_.get());
+  }
   transfer::Batch batch;
   std::vector<transfer::Quantising> weights;
   for (const std::size_t at : order) {
@@ -145,6 +153,9 @@ void Saving::write(std::span<const std::optional<detail::Elements>> tensors,
 
 std::vector<fs::path> Saving::commit(const transfer::Meter& meter) {
   judge_losses(name_, tensors_, dtypes_, losses_.findings(), options_.on_overflow);
+  if (archives_) {
+    archives_->finish(*shards_.front().file);
+  }
   for (const Shard& shard : shards_) {
     shard.file->sync();
   }

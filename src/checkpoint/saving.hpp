@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "checkpoint/archive_file.hpp"
 #include "checkpoint/destination.hpp"
 #include "checkpoint/file_plan.hpp"
 #include "checkpoint/losses.hpp"
@@ -19,9 +20,10 @@ namespace tonnage::checkpoint {
 class Saving {
  public:
   /// Decides what to write and to replace, refuses what it must, and makes the files. `source` is
-  /// the checkpoint that the tensors come from, which outlives this, or null.
+  /// the checkpoint that the tensors come from, which outlives this, or null. With `archives`, the
+  /// tensors are its pieces.
   Saving(const std::filesystem::path& path, std::vector<TensorInfo> tensors, const Contents* source,
-         SaveOptions options);
+         SaveOptions options, std::shared_ptr<ArchiveFile> archives = nullptr);
 
   /// Starts the save's messages.
   std::string what() const { return name_ + ": the save"; }
@@ -53,6 +55,7 @@ class Saving {
   std::vector<TensorInfo> tensors_;
   const Contents* source_;
   SaveOptions options_;
+  std::shared_ptr<ArchiveFile> archives_;
   Target target_;
   std::string identity_;
   std::vector<DType> dtypes_;

@@ -14,11 +14,7 @@ formats::TorchFile read_either_form(const os::File& file) {
   if (!formats::starts_as_zip(formats::first_bytes(file))) {
     return formats::read_old_pytorch(file);
   }
-  const formats::Zip zip(file);
-  if (!is_pytorch(zip)) {
-    throw FormatError("this zip archive has no data.pkl, so torch.save didn't write it");
-  }
-  return read_pytorch(zip);
+  return read_pytorch(formats::Zip(file));
 }
 
 /// A storage is converted only if every tensor in it is, and messages call it by one of those.

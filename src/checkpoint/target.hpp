@@ -20,6 +20,8 @@ struct Target {
   /// Set where shards are saved onto their own folder: each new one has an old one's tensors.
   bool keeps_shards = false;
   bool is_npy = false;
+  /// Set where the file is the tensors' bytes in their order, and nothing else.
+  bool is_raw = false;
 
   bool has_shards() const { return shard_bytes || keeps_shards; }
 };

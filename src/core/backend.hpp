@@ -76,6 +76,9 @@ class Backend {
   /// Takes exactly what one of those calls was given, which no queued work may still use.
   virtual void unmap(void* data, std::size_t bytes, int device) = 0;
 
+  /// Lets `peer` reach all of `device`'s memory from now on, if the hardware can.
+  virtual void open_to_peer(int device, int peer) = 0;
+
   /// Lets every GPU reach host pages at their own address. False if the system refuses.
   /// `device` is one that the caller uses anyway, so that no other gets a context.
   virtual bool pin(void* data, std::size_t bytes, int device) = 0;
@@ -97,6 +100,8 @@ class Backend {
   virtual void destroy(StreamRef stream) = 0;
   virtual bool idle(StreamRef stream) = 0;
   virtual void synchronize(StreamRef stream) = 0;
+  /// Waits for every stream of the GPU, other libraries' too.
+  virtual void synchronize_all(int device) = 0;
   /// Also true of the legacy stream while one that it synchronises with is being captured.
   virtual bool capturing(StreamRef stream) = 0;
   /// Expires once the graph that `stream` is being captured into can no longer run.

@@ -335,13 +335,23 @@ TONNAGE_SHARED unsigned shift_of(unsigned number) {
 
 // Rows and columns count from the first of a weight that has at most 2^30 of each.
 
+/// The divisor is nearly always a power of two.
+TONNAGE_SHARED unsigned quotient(unsigned number, unsigned divisor) {
+#ifdef __CUDA_ARCH__
+  const int shift = 31 - __clz(static_cast<int>(divisor));
+#else
+  const int shift = std::countr_zero(divisor);
+#endif
+  return divisor == 1U << shift ? number >> shift : number / divisor;
+}
+
 TONNAGE_SHARED const Byte* row_of(const Plane& plane, unsigned row) {
-  const unsigned cell = plane.cell_rows == 1 ? row : (plane.first_row + row) / plane.cell_rows;
-  return bytes_at(plane.start + cell * plane.row_stride);
+  return bytes_at(plane.start +
+                  quotient(plane.first_row + row, plane.cell_rows) * plane.row_stride);
 }
 
 TONNAGE_SHARED unsigned cell_of(const Plane& plane, unsigned column) {
-  return (plane.first_column + column) / plane.cell_columns;
+  return quotient(plane.first_column + column, plane.cell_columns);
 }
 
 /// Where a unit's codes lie in their row. In GGUF's blocks, that is only roughly so.
@@ -379,6 +389,24 @@ TONNAGE_SHARED unsigned group_of(const Quantised& weight, unsigned column) {
   return group < weight.scales.group_count ? group : 0;
 }
 
+/// For a weight whose scales are E4M3 or E8M0.
+TONNAGE_SHARED float byte_scale(const Quantised& weight, Byte bits) {
+  constexpr std::uint32_t nan = 0x7FC00000;
+  if (weight.scale_type == ScaleType::e8m0) {
+    return as_float(bits == 0 ? 0x00400000 : bits == 255 ? nan : std::uint32_t{bits} << 23);
+  }
+  const float magnitude = (bits & 0x7F) == 0x7F ? as_float(nan) : magnitude_of<3, 7>(bits & 0x7FU);
+  return bits < 128 ? magnitude : -magnitude;
+}
+
+TONNAGE_SHARED float with_second_scale(const Quantised& weight, float first) {
+  if (weight.second_scales.cell_bytes == 0) {
+    return first;
+  }
+  const float of_tensor = as_float(load32(bytes_at(weight.second_scales.start)));
+  return weight.divides ? first / of_tensor : times(first, of_tensor);
+}
+
 /// The scales and the zero points of one row.
 struct RowFactors {
   TONNAGE_SHARED RowFactors(const Quantised& of, unsigned row)
@@ -396,12 +424,7 @@ struct RowFactors {
                    as_float(load32(row_of(second, 0) + cell * second.column_stride))) +
              weight.nested_offset;
     }
-    const float first = stored_scale(at);
-    if (second.cell_bytes == 0) {
-      return first;
-    }
-    const float of_tensor = as_float(load32(bytes_at(second.start)));
-    return weight.divides ? first / of_tensor : times(first, of_tensor);
+    return with_second_scale(weight, stored_scale(at));
   }
 
   template <Codec C>
@@ -420,19 +443,14 @@ struct RowFactors {
   }
 
   TONNAGE_SHARED float stored_scale(const Byte* at) const {
-    constexpr std::uint32_t nan = 0x7FC00000;
     switch (weight.scale_type) {
       case ScaleType::float16:
         return half_at(at);
       case ScaleType::bfloat16:
         return as_float(load16(at) << 16);
-      case ScaleType::e4m3: {
-        const float magnitude =
-            (at[0] & 0x7F) == 0x7F ? as_float(nan) : magnitude_of<3, 7>(at[0] & 0x7FU);
-        return at[0] < 128 ? magnitude : -magnitude;
-      }
+      case ScaleType::e4m3:
       case ScaleType::e8m0:
-        return as_float(at[0] == 0 ? 0x00400000 : at[0] == 255 ? nan : std::uint32_t{at[0]} << 23);
+        return byte_scale(weight, at[0]);
       default:
         return as_float(load32(at));
     }

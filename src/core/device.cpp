@@ -90,3 +90,7 @@ std::vector<tonnage::detail::GpuInfo> tonnage::detail::list_gpus() {
   }
   return gpus;
 }
+
+std::size_t tonnage::detail::free_bytes(Device gpu) {
+  return backend().free_bytes(resolve(gpu).index());
+}

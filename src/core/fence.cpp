@@ -11,8 +11,12 @@ Fence::Fence(const Stream& stream) noexcept : unmarked_(stream) {  // NOLINT(*-p
 }
 
 Fence Fence::of_graph(const Stream& stream) {
+  return of_token(backend().graph_token(native(stream)));
+}
+
+Fence Fence::of_token(std::weak_ptr<const void> token) {
   Fence fence;
-  fence.graph_ = backend().graph_token(native(stream));
+  fence.graph_ = std::move(token);
   return fence;
 }
 

@@ -18,6 +18,8 @@ class Fence {
 
   /// Passes once the graph that `stream` is being captured into and its executables are gone.
   static Fence of_graph(const Stream& stream);
+  /// Passes once the token has expired.
+  static Fence of_token(std::weak_ptr<const void> token);
   bool is_same_graph(const Fence& other) const {
     return !graph_.owner_before(other.graph_) && !other.graph_.owner_before(graph_);
   }

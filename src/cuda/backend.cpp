@@ -115,6 +115,8 @@ class CudaBackend final : public detail::Backend {
     cuda::unmap(data, bytes, device);
   }
 
+  void open_to_peer(int device, int peer) override { cuda::open_to_peer(device, peer); }
+
   bool pin(void* data, std::size_t bytes, int device) override {
     const auto pin = [&] {
       return cudaHostRegister(data, bytes, cudaHostRegisterPortable | cudaHostRegisterMapped);
@@ -180,6 +182,10 @@ class CudaBackend final : public detail::Backend {
   void synchronize(StreamRef stream) override {
     call(stream.device, "cudaStreamSynchronize",
          [&] { return cudaStreamSynchronize(handle(stream)); });
+  }
+
+  void synchronize_all(int device) override {
+    call(device, "cudaDeviceSynchronize", cudaDeviceSynchronize);
   }
 
   bool capturing(StreamRef stream) override { return cuda::capturing(stream); }

@@ -43,14 +43,20 @@ struct DecodeJob {
   /// The threads, some of which lie below the last row.
   unsigned count;
   detail::Findings* findings;
-  bool prefetches;
 };
 
-/// `bits` holds the code in its lowest byte, and `table` is in shared memory.
+/// What a block's threads work out together, and keep in shared memory.
+struct Tables {
+  float codes[16];
+  /// For E2M1, whose scales are bytes: each one's value, with the second scale.
+  float scales[decode_threads];
+};
+
+/// `bits` holds the code in its lowest byte.
 template <Code Kind>
-__device__ __forceinline__ float code_less_zero(unsigned bits, float zero, const float* table) {
+__device__ __forceinline__ float code_less_zero(unsigned bits, float zero, const Tables& tables) {
   if constexpr (Kind == Code::table) {
-    return table[bits];
+    return tables.codes[bits];
   } else if constexpr (Kind == Code::e4m3) {
     return widen(Float8E4M3FN{static_cast<std::uint8_t>(bits)});
   } else if constexpr (Kind == Code::e5m2) {
@@ -62,7 +68,7 @@ __device__ __forceinline__ float code_less_zero(unsigned bits, float zero, const
 
 template <Codec C>
 __device__ __forceinline__ Unit unit_of_block(const Quantised& weight, unsigned row, unsigned unit,
-                                              const float* table) {
+                                              const Tables& tables) {
   using Block = codecs::Block<C>;
   constexpr unsigned units = Block::numbers / unit_size;
   const auto* const block = codecs::bytes_at(weight.codes.start + row * weight.codes.row_stride +
@@ -73,7 +79,7 @@ __device__ __forceinline__ Unit unit_of_block(const Quantised& weight, unsigned 
 #pragma unroll
   for (unsigned at = 0; at < unit_size; ++at) {
     const float value = codecs::times(
-        code_less_zero<Block::code>(codes >> (8 * at) & 255, Block::zero, table), factors.scale);
+        code_less_zero<Block::code>(codes >> (8 * at) & 255, Block::zero, tables), factors.scale);
     result.numbers[at] = Block::has_offset ? value + factors.offset : value;
   }
   return result;
@@ -85,6 +91,11 @@ __device__ __forceinline__ float2 factors_in(const codecs::RowFactors& of_row, u
   return {of_row.scale(group), codecs::code_of<C> == Code::integer ? of_row.zero<C>(group) : 0};
 }
 
+__device__ __forceinline__ bool has_byte_scales(const Quantised& weight) {
+  return weight.scale_type == detail::ScaleType::e4m3 ||
+         weight.scale_type == detail::ScaleType::e8m0;
+}
+
 /// Where each column has its own. Inlined, it would be most of the library's GPU code.
 template <Codec C>
 __device__ __noinline__ float2 factors_of_number(const Quantised& weight, unsigned row,
@@ -92,28 +103,44 @@ __device__ __noinline__ float2 factors_of_number(const Quantised& weight, unsign
   return factors_in<C>({weight, row}, C == Codec::awq ? column : codecs::group_of(weight, column));
 }
 
+/// The factors of a unit whose numbers share them.
+template <Codec C>
+__device__ __forceinline__ float2 factors_of_unit(const Quantised& weight, unsigned row,
+                                                  unsigned unit, unsigned group,
+                                                  const Tables& tables) {
+  if constexpr (C != Codec::e2m1) {
+    return factors_in<C>({weight, row}, group);
+  } else if (has_byte_scales(weight)) {
+    const codecs::Byte* const at = codecs::row_of(weight.scales, row);
+    return {tables.scales[__ldg(at + group * weight.scales.column_stride)], 0};
+  } else {
+    return factors_of_number<C>(weight, row, unit * unit_size);
+  }
+}
+
 /// One number of a unit whose codec has planes of scales.
 template <Codec C, class Codes>
 __device__ __forceinline__ float number_in(Codes codes, unsigned at, float2 factors,
-                                           const float* table) {
+                                           const Tables& tables) {
   const unsigned bits = codecs::has_nibbles<C> ? codes >> codecs::shift_of<C>(at) & 15
                                                : std::uint64_t{codes} >> (8 * at) & 255;
-  return codecs::times(code_less_zero<codecs::code_of<C>>(bits, factors.y, table), factors.x);
+  return codecs::times(code_less_zero<codecs::code_of<C>>(bits, factors.y, tables), factors.x);
 }
 
 /// Decodes the same unit of one row after another.
 template <Codec C>
 class UnitReader {
  public:
-  __device__ __forceinline__ UnitReader(const Quantised& weight, unsigned unit, const float* table)
+  __device__ __forceinline__ UnitReader(const Quantised& weight, unsigned unit,
+                                        const Tables& tables)
       : weight_(weight),
         unit_(unit),
         group_(codecs::cell_of(weight.scales, unit * unit_size)),
-        table_(table) {}
+        tables_(tables) {}
 
   __device__ __forceinline__ Unit read(unsigned row) {
     if constexpr (codecs::has_blocks<C>) {
-      return unit_of_block<C>(weight_, row, unit_, table_);
+      return unit_of_block<C>(weight_, row, unit_, tables_);
     } else {
       const auto codes = codecs::codes_of<C>(weight_, row, unit_);
       Unit result;
@@ -121,30 +148,30 @@ class UnitReader {
 #pragma unroll
         for (unsigned at = 0; at < unit_size; ++at) {
           const float2 own = factors_of_number<C>(weight_, row, unit_ * unit_size + at);
-          result.numbers[at] = number_in<C>(codes, at, own, table_);
+          result.numbers[at] = number_in<C>(codes, at, own, tables_);
         }
         return result;
       }
-      if (const codecs::RowFactors of_row(weight_, row); of_row.scales != loaded_from_) {
-        factors_ = factors_in<C>(of_row, group_);
-        loaded_from_ = of_row.scales;
+      if (const auto* const scales = codecs::row_of(weight_.scales, row); scales != loaded_from_) {
+        factors_ = factors_of_unit<C>(weight_, row, unit_, group_, tables_);
+        loaded_from_ = scales;
       }
 #pragma unroll
       for (unsigned at = 0; at < unit_size; ++at) {
-        result.numbers[at] = number_in<C>(codes, at, factors_, table_);
+        result.numbers[at] = number_in<C>(codes, at, factors_, tables_);
       }
       return result;
     }
   }
 
   /// Asks for the codes and the scales of eight rows, so that their loads don't wait in turn.
-  __device__ __forceinline__ void prefetch(unsigned top, unsigned step, bool l1) const {
+  __device__ __forceinline__ void prefetch(unsigned top, unsigned step) const {
     const auto ask = [&](const detail::Plane& plane, std::size_t across) {
 #pragma unroll
       for (unsigned down = 0; down < unit_size; ++down) {
         const unsigned row = min(top + down * step, static_cast<unsigned>(weight_.rows) - 1);
-        if (l1) asm volatile("prefetch.global.L1 [%0];" ::"l"(plane.start + row * plane.row_stride + across)); else //L1
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(plane.start + row * plane.row_stride + across));
+        asm volatile(
+            "prefetch.global.L2 [%0];" ::"l"(plane.start + row * plane.row_stride + across));
       }
     };
     ask(weight_.codes, codecs::unit_offset<C>(weight_, unit_));
@@ -157,7 +184,7 @@ class UnitReader {
   const Quantised& weight_;
   unsigned unit_;
   unsigned group_;
-  const float* table_;
+  const Tables& tables_;
   float2 factors_{};
   const codecs::Byte* loaded_from_ = nullptr;
 };
@@ -254,7 +281,7 @@ __device__ __forceinline__ unsigned with_type(DType dtype, const Work& work) {
 template <Codec C>
 __device__ __forceinline__ unsigned decode_columns(const DecodeJob& job, unsigned top,
                                                    unsigned unit, unsigned begin, unsigned end,
-                                                   std::uintptr_t dst, const float* table) {
+                                                   std::uintptr_t dst, const Tables& tables) {
   const Quantised& weight = job.weight;
   const unsigned height = min(static_cast<unsigned>(weight.rows) - top, unit_size);
   const auto row = [&](unsigned down) { return top + min(down, height - 1); };
@@ -268,7 +295,7 @@ __device__ __forceinline__ unsigned decode_columns(const DecodeJob& job, unsigne
     const unsigned group = codecs::cell_of(weight.scales, unit * unit_size);
 #pragma unroll
     for (unsigned down = 0; down < unit_size; ++down) {
-      factors[down] = factors_in<C>({weight, row(down)}, group);
+      factors[down] = factors_of_unit<C>(weight, row(down), unit, group, tables);
     }
   }
   const bool is_one_group =
@@ -285,7 +312,7 @@ __device__ __forceinline__ unsigned decode_columns(const DecodeJob& job, unsigne
                               ? factors[0]
                               : factors_of_number<C>(weight, row(down), unit * unit_size + at);
         }
-        column.numbers[down] = number_in<C>(codes[down], at, factors[down], table);
+        column.numbers[down] = number_in<C>(codes[down], at, factors[down], tables);
       }
       stores.store(column, dst + at * job.column_stride);
     }
@@ -295,7 +322,7 @@ __device__ __forceinline__ unsigned decode_columns(const DecodeJob& job, unsigne
 
 template <Codec C, bool Turns>
 __device__ __forceinline__ unsigned decode_share(const DecodeJob& job, unsigned share,
-                                                 const float* table) {
+                                                 const Tables& tables) {
   const unsigned place = share >> job.band_shift;
   const unsigned unit = place % job.row_units;
   const unsigned in_band = share & ((1U << job.band_shift) - 1);
@@ -310,10 +337,10 @@ __device__ __forceinline__ unsigned decode_share(const DecodeJob& job, unsigned 
   const unsigned end = min(job.end_column - column, unit_size);
   std::uintptr_t dst = job.dst + top * job.row_stride + column * job.column_stride;
   const unsigned step = Turns ? 1 : 1U << job.band_shift;
-  UnitReader<C> reader(job.weight, unit, table);
-  reader.prefetch(top, step, job.prefetches);
+  UnitReader<C> reader(job.weight, unit, tables);
+  reader.prefetch(top, step);
   if constexpr (Turns) {
-    return decode_columns<C>(job, top, unit, begin, end, dst, table);
+    return decode_columns<C>(job, top, unit, begin, end, dst, tables);
   } else {
     const unsigned bottom = min(rows, top + unit_size * step);
     return with_type(job.dtype, [&]<class To>(To /*type*/) {
@@ -330,14 +357,18 @@ __device__ __forceinline__ unsigned decode_share(const DecodeJob& job, unsigned 
 template <Codec C, bool Turns>
 __global__ void __launch_bounds__(decode_threads)
     decode_kernel(const __grid_constant__ DecodeJob job) {
-  __shared__ float table[16];
+  __shared__ Tables tables;
   if (threadIdx.x < 16) {
-    table[threadIdx.x] = codecs::table_entry<C>(job.weight, threadIdx.x);
+    tables.codes[threadIdx.x] = codecs::table_entry<C>(job.weight, threadIdx.x);
+  }
+  if (C == Codec::e2m1 && has_byte_scales(job.weight)) {
+    tables.scales[threadIdx.x] = codecs::with_second_scale(
+        job.weight, codecs::byte_scale(job.weight, static_cast<codecs::Byte>(threadIdx.x)));
   }
   __syncthreads();
   unsigned seen = 0;
   if (const unsigned share = blockIdx.x * decode_threads + threadIdx.x; share < job.count) {
-    seen = decode_share<C, Turns>(job, share, table);
+    seen = decode_share<C, Turns>(job, share, tables);
   }
   if (job.findings != nullptr) {
     note(seen, job.findings);
@@ -358,7 +389,7 @@ cudaError_t launch_part(const detail::Decoding& part, cudaStream_t stream) {
   const Quantised& weight = part.weight;
   const bool turns = part.turns() && (weight.codec == Codec::e2m1 || weight.codec == Codec::awq);
   const bool has_codes_by_column = weight.codes.row_stride < weight.codes.column_stride;
-  const unsigned band_shift = turns ? (getenv("BS") ? 2 : 3) : has_codes_by_column && weight.rows > 1 ? (getenv("BS") ? 2 : 3) : 0;
+  const unsigned band_shift = turns || (has_codes_by_column && weight.rows > 1) ? 2 : 0;
   const std::size_t bands = detail::divide_up(weight.rows, unit_size << band_shift);
   const std::size_t row_units = detail::divide_up(weight.columns, unit_size);
   DecodeJob job{weight,
@@ -371,7 +402,7 @@ cudaError_t launch_part(const detail::Decoding& part, cudaStream_t stream) {
                 static_cast<unsigned>(row_units),
                 band_shift,
                 static_cast<unsigned>(bands * row_units << band_shift),
-                part.findings, getenv("PF") != nullptr};
+                part.findings};
   const auto kernel = turns ? turning_kernels[weight.codec == Codec::awq ? 1 : 0]
                             : straight_kernels[static_cast<std::size_t>(weight.codec)];
   const std::size_t blocks = detail::divide_up(job.count, decode_threads);

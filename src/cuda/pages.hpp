@@ -13,8 +13,7 @@ int map_shareable(void* data, std::size_t bytes, int device);
 bool map_shared(void* data, std::size_t bytes, int descriptor, int device);
 void unmap(void* data, std::size_t bytes, int device);
 
-/// Lets `peer` reach all of `device`'s memory from now on, if the hardware can. Mapped pages need
-/// that said for each mapping.
+/// Mapped pages need it said for each mapping.
 void open_to_peer(int device, int peer);
 
 }  // namespace tonnage::cuda

@@ -101,6 +101,9 @@ std::optional<DType> dtype_of_storage(std::string_view global) {
 bool is_pytorch(const Zip& zip) { return find_pickle(zip) != nullptr; }
 
 TorchFile read_pytorch(const Zip& zip) {
+  if (!is_pytorch(zip)) {
+    throw FormatError("this zip archive has no data.pkl, so torch.save didn't write it");
+  }
   const ZipEntry& pickled = *find_pickle(zip);
   if (pickled.range.size() > max_header_bytes) {
     throw FormatError(

@@ -91,6 +91,8 @@ Block::Block(std::shared_ptr<Allocator> allocator, std::size_t bytes, const Stre
   const Stream none;
   const detail::Uncaptured asked(home_ == stream && graphs_.empty() ? home_ : none);
   with_deferred_blocks(*allocator_, [&] { allocate(room); });
+  is_graphs_own_ =
+      !graphs_.empty() && device_.is_cuda() && dynamic_cast<Pool*>(allocator_.get()) != nullptr;
 }
 
 void Block::adopt(const Span& memory, std::function<void(void*)> deleter, const Stream& stream) {
@@ -166,7 +168,9 @@ void Block::release() {
   if (gpu_pool_ != nullptr && !deleter_ && others_.empty() && graphs_.empty()) {
     detail::attempt([&] { shelved = gpu_pool_->put_on_shelf(data_, bytes_, home_); });
   }
-  if (!shelved) {
+  if (is_graphs_own_ && others_.empty()) {
+    allocator_->deallocate(data_, bytes_, home_);
+  } else if (!shelved) {
     release_after_its_work();
   }
   release_some_finished();
@@ -209,6 +213,7 @@ void Block::remember(Call& call, bool declared) {
   std::unique_lock lock(mutex_);
   if (call.is_captured()) {
     const Fence graph = Fence::of_graph(stream);
+    is_graphs_own_ = is_graphs_own_ && graphs_.front().is_same_graph(graph);
     std::erase_if(graphs_, [&](Fence& each) { return each.is_same_graph(graph) || each.passed(); });
     graphs_.push_back(graph);
   }

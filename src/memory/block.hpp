@@ -115,6 +115,8 @@ class Block {
   std::mutex mutex_;
   std::vector<Use> others_;
   detail::Fences graphs_;
+  /// Set while its only graph is the one in whose capture a pool gave it. That pool knows of it.
+  bool is_graphs_own_ = false;
   /// Usable on any stream, as one made without a stream is, while work on its last owner's data
   /// may still be queued on its own.
   bool follows_home_ = false;

@@ -6,6 +6,7 @@
 #include <tonnage/error.hpp>
 #include <tonnage/interop/cleanup.hpp>
 #include <tonnage/interop/sizes.hpp>
+#include <tonnage/interop/tenant.hpp>
 #include <tonnage/interop/text.hpp>
 #include <tonnage/pool.hpp>
 
@@ -37,7 +38,7 @@ class CudaAllocator final : public Allocator {
     }
     void* data = backend().allocate(heap_, detail::checked_bytes(bytes), order);
     if (data == nullptr) {
-      default_pool(device())->trim();  // That also frees what waited for queued work.
+      detail::trim_pools(device());  // That also frees what waited for queued work.
       data = backend().allocate(heap_, bytes, order);
     }
     if (data == nullptr) {

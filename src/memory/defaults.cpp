@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <tonnage/error.hpp>
 #include <tonnage/interop/cleanup.hpp>
 #include <tonnage/interop/sizes.hpp>
@@ -25,13 +26,23 @@ constexpr std::size_t max_unused_host_bytes = 80 * detail::mib;
 /// Null until the default pinned pool is made.
 std::atomic<const Pool*> made_pinned_pool = nullptr;
 
+/// Of all threads. While it is 0, no call needs to look at its thread's list.
+std::atomic<std::size_t> entered_count = 0;
+
+std::vector<std::shared_ptr<Allocator>>& entered_here() {
+  thread_local std::vector<std::shared_ptr<Allocator>> allocators;
+  return allocators;
+}
+
 class Defaults {
  public:
   const std::shared_ptr<PagePool>& pool(Device device) {
     if (!has_pool_) {
       const std::lock_guard lock(mutex_);
       if (!pool_) {
-        pool_ = PagePool::create(device, {}, memory::pages_for(device), max_unused_host_bytes);
+        auto made = PagePool::create(device, {}, memory::pages_for(device), max_unused_host_bytes);
+        memory::list_pool(made);
+        pool_ = std::move(made);
         has_pool_ = true;
         if (device == Device::pinned()) {
           made_pinned_pool = pool_.get();
@@ -41,7 +52,10 @@ class Defaults {
     return pool_;
   }
 
-  std::shared_ptr<Allocator> replacement() {
+  std::shared_ptr<Allocator> replacement(Device device) {
+    if (auto entered = memory::entered_allocator(device)) {
+      return entered;
+    }
     if (!is_replaced_) {
       return nullptr;
     }
@@ -102,17 +116,44 @@ std::shared_ptr<Pool> default_pool(Device device) {
 
 std::shared_ptr<Allocator> default_allocator(Device device) {
   device = detail::resolve(device);
-  const auto replacement = defaults(device).replacement();
+  const auto replacement = defaults(device).replacement(device);
   return replacement ? replacement : default_pool(device);
 }
 
 std::shared_ptr<Allocator> memory::borrow_default_allocator(Device device) {
   device = detail::resolve(device);
   Defaults& entry = defaults(device);
-  if (auto replacement = entry.replacement()) {
+  if (auto replacement = entry.replacement(device)) {
     return replacement;
   }
   return {std::shared_ptr<void>(), entry.pool(device).get()};
+}
+
+void memory::enter_allocator(std::shared_ptr<Allocator> allocator) {
+  entered_here().push_back(std::move(allocator));
+  ++entered_count;
+}
+
+bool memory::leave_allocator(const Allocator& allocator) noexcept {
+  auto& entered = entered_here();
+  const auto last = std::find_if(entered.rbegin(), entered.rend(),
+                                 [&](const auto& each) { return each.get() == &allocator; });
+  if (last == entered.rend()) {
+    return false;
+  }
+  entered.erase(std::prev(last.base()));
+  --entered_count;
+  return true;
+}
+
+std::shared_ptr<Allocator> memory::entered_allocator(Device device) {
+  if (entered_count == 0) {
+    return nullptr;
+  }
+  const auto& entered = entered_here();
+  const auto last = std::find_if(entered.rbegin(), entered.rend(),
+                                 [&](const auto& each) { return each->device() == device; });
+  return last != entered.rend() ? *last : nullptr;
 }
 
 std::size_t memory::live_pinned_bytes() {

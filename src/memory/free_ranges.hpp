@@ -52,6 +52,12 @@ class FreeRanges {
     }
   }
 
+  template <class Visit>
+  void for_each_largest_first(const Visit& visit) const {
+    for (auto at = by_size_.rbegin(); at != by_size_.rend() && visit(range_of(*at)); ++at) {
+    }
+  }
+
  private:
   using Key = std::pair<std::size_t, std::byte*>;  // A size and an end.
   using BySize = std::set<Key, std::less<>, detail::SureAllocator<Key>>;

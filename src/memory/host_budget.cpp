@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <tonnage/error.hpp>
+#include <tonnage/interop/process.hpp>
 #include <tonnage/interop/sizes.hpp>
 #include <tonnage/interop/text.hpp>
 #include <tonnage/pool.hpp>
@@ -45,12 +46,6 @@ std::size_t reusable_host_bytes() {
 
 }  // namespace
 
-std::size_t spare_host_bytes() {
-  const std::size_t limit = os::memory_bytes();
-  return std::min(bytes_under(os::read_kernel_text("/proc/meminfo"), "MemAvailable:"),
-                  limit - std::min(limit, held_host_bytes()));
-}
-
 void require_host_memory(std::size_t bytes, std::string_view what) {
   const auto fits = [bytes](std::size_t held, std::size_t limit) {
     return held <= limit && bytes <= limit - held;
@@ -75,3 +70,9 @@ void require_host_memory(std::size_t bytes, std::string_view what) {
 }
 
 }  // namespace tonnage::memory
+
+std::size_t tonnage::detail::spare_host_bytes() {
+  const std::size_t limit = os::memory_bytes();
+  return std::min(memory::bytes_under(os::read_kernel_text("/proc/meminfo"), "MemAvailable:"),
+                  limit - std::min(limit, memory::held_host_bytes()));
+}

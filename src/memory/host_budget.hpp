@@ -15,7 +15,4 @@ namespace tonnage::memory {
 /// memory all count as free. Less than 32 MiB always passes, with no system call.
 void require_host_memory(std::size_t bytes, std::string_view what);
 
-/// An estimate of what more the process could take without swapping, or passing its cgroup's limit.
-std::size_t spare_host_bytes();
-
 }  // namespace tonnage::memory

@@ -11,10 +11,11 @@ namespace {
 using detail::page_bytes;
 using detail::round_up;
 
-/// A unit costs the same to map whatever its size, but one live byte keeps all of it.
-constexpr std::size_t max_unit_bytes = 4 * page_bytes;
 /// For a model of several GiB, whose tensors are about that large.
 constexpr std::size_t max_bulk_unit_bytes = 32 * page_bytes;
+/// A search for the best place to map pages looks at this many gaps, so that it costs the same
+/// however many there are.
+constexpr std::size_t gaps_searched = 64;
 
 class MappedPages final : public Pages {
  public:
@@ -24,7 +25,8 @@ class MappedPages final : public Pages {
   ~MappedPages() override { return_vacant_regions(0); }
 
   std::size_t extend(std::size_t size, FreeRanges& own, FreeRanges& common) override {
-    return extend_in(ledger().limit == SIZE_MAX ? max_unit_bytes : page_bytes, size, own, common);
+    return extend_in(ledger().limit == SIZE_MAX ? space_.unit_bytes : page_bytes, size, own,
+                     common);
   }
 
   // Under a limit the pool moves single pages.
@@ -32,7 +34,7 @@ class MappedPages final : public Pages {
                       FreeRanges& common) override {
     if (ledger().limit == SIZE_MAX) {
       extend_in(
-          std::clamp(whole / 96 / page_bytes * page_bytes, max_unit_bytes, max_bulk_unit_bytes),
+          std::clamp(whole / 96 / page_bytes * page_bytes, space_.unit_bytes, max_bulk_unit_bytes),
           size, own, common);
     }
   }
@@ -107,14 +109,21 @@ class MappedPages final : public Pages {
   Site best_site(std::size_t size, const FreeRanges& own, const FreeRanges& common) const {
     const auto either = [](Range a, Range b) { return a ? a : b; };
     Site best;
-    vacant_.for_each(0, [&](Range gap) {
+    std::size_t left = gaps_searched;
+    const auto consider = [&](Range gap) {
       const Site site{either(own.ending_at(gap.begin), common.ending_at(gap.begin)), gap,
                       either(own.starting_at(gap.end()), common.starting_at(gap.end()))};
-      if (site.size() >= size && (!best.gap || site.size() < best.size())) {
+      if (gap && site.size() >= size && (!best.gap || site.size() < best.size())) {
         best = site;
       }
-      return !best.gap || gap.size < best.size();
-    });
+      return --left != 0 && (!best.gap || gap.size < best.size());
+    };
+    vacant_.for_each(0, consider);
+    if (left == 0) {
+      left = gaps_searched;
+      consider(vacant_.starting_at(frontier()));
+      vacant_.for_each(size, consider);
+    }
     return best;
   }
 

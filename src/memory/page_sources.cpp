@@ -21,21 +21,19 @@ PageSource pinned_segments(int device) {
   };
 }
 
-PageSource gpu_pages(int device) {
-  const std::size_t capacity = backend().info(device).memory_bytes;
-  return [=](Ledger& ledger) {
-    return mapped_pages(
-        ledger, {capacity, 2 * detail::round_up(capacity, detail::page_bytes),
-                 [=](std::size_t bytes) {
-                   return static_cast<std::byte*>(backend().reserve(bytes, device));
-                 },
-                 [=](Range range) { backend().unreserve(range.begin, range.size, device); },
-                 [=](Range range) { return backend().map(range.begin, range.size, device); },
-                 [=](Range range) { backend().unmap(range.begin, range.size, device); }});
-  };
-}
-
 }  // namespace
+
+AddressSpace gpu_addresses(Device gpu) {
+  const int device = gpu.index();
+  const std::size_t capacity = backend().info(device).memory_bytes;
+  return {
+      capacity,
+      2 * detail::round_up(capacity, detail::page_bytes),
+      [=](std::size_t bytes) { return static_cast<std::byte*>(backend().reserve(bytes, device)); },
+      [=](Range range) { backend().unreserve(range.begin, range.size, device); },
+      [=](Range range) { return backend().map(range.begin, range.size, device); },
+      [=](Range range) { backend().unmap(range.begin, range.size, device); }};
+}
 
 PageSource host_pages(std::size_t capacity) {
   return [=](Ledger& ledger) {
@@ -67,8 +65,10 @@ PageSource pages_for(Device device) {
   if (device == Device::pinned()) {
     return pinned_segments(backend().current_device());
   }
-  return backend().maps_pages(device.index()) ? gpu_pages(device.index())
-                                              : gpu_segments(device.index());
+  if (!backend().maps_pages(device.index())) {
+    return gpu_segments(device.index());
+  }
+  return [space = gpu_addresses(device)](Ledger& ledger) { return mapped_pages(ledger, space); };
 }
 
 }  // namespace tonnage::memory

@@ -15,4 +15,7 @@ PageSource host_pages(std::size_t capacity);
 /// For a GPU that can't map pages.
 PageSource gpu_segments(int device);
 
+/// For a GPU that has its index, and that maps pages.
+AddressSpace gpu_addresses(Device gpu);
+
 }  // namespace tonnage::memory

@@ -44,10 +44,24 @@ void Pages::remove(const Units& units, FreeRanges& idle, Lock& lock) {
 
 bool Pages::release(FreeRanges& idle, std::size_t goal, Lock& lock) {
   Units units;
+  // Small ranges go first, as they are of least use. But they may be many that hold no whole unit,
+  // so after a few of those it goes on from the largest.
+  std::size_t patience = 64;
+  Range last;
   idle.for_each(detail::page_bytes / 2, [&](Range range) {
-    collect(range, goal, units);
-    return goal != 0;
+    const std::size_t before = goal;
+    collect(last = range, goal, units);
+    patience -= goal == before ? 1 : 0;
+    return goal != 0 && patience != 0;
   });
+  if (patience == 0) {
+    idle.for_each_largest_first([&](Range range) {
+      if (range.begin != last.begin) {
+        collect(range, goal, units);
+      }
+      return goal != 0 && range.begin != last.begin;
+    });
+  }
   remove(units, idle, lock);
   return !units.empty();
 }

@@ -7,6 +7,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <tonnage/interop/sizes.hpp>
 
 #include "memory/free_ranges.hpp"
 
@@ -124,6 +125,9 @@ struct AddressSpace {
   std::function<void(Range)> unreserve;
   std::function<bool(Range)> map;
   std::function<void(Range)> unmap;
+  /// The most to map as one unit. A unit costs the same to map whatever its size, but one live byte
+  /// keeps all of it.
+  std::size_t unit_bytes = 4 * detail::page_bytes;
 };
 
 std::unique_ptr<Pages> mapped_pages(Ledger& ledger, AddressSpace space);

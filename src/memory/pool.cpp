@@ -8,6 +8,7 @@
 #include <tonnage/interop/cleanup.hpp>
 #include <tonnage/interop/sizes.hpp>
 
+#include "memory/defaults.hpp"
 #include "memory/deferred.hpp"
 #include "memory/growth.hpp"
 #include "memory/page_sources.hpp"
@@ -16,7 +17,9 @@ namespace tonnage {
 
 std::shared_ptr<Pool> Pool::create(Device device, const PoolOptions& options) {
   device = detail::resolve(device);
-  return memory::PagePool::create(device, options, memory::pages_for(device));
+  auto pool = memory::PagePool::create(device, options, memory::pages_for(device));
+  memory::list_pool(pool);
+  return pool;
 }
 
 namespace memory {
@@ -25,6 +28,9 @@ namespace {
 using detail::Fence;
 using detail::Fences;
 using detail::state_of;
+
+/// On average, a request looks at this many free ranges for neighbours to join.
+constexpr std::size_t ranges_searched = 64;
 
 /// A shelf's ranges, off the shelf for a while so that its lock is not held over slow calls.
 /// Without a shelf they are the idle ones.
@@ -57,7 +63,7 @@ class OwnRanges {
 PagePool::PagePool(Device device, const PoolOptions& options, const PageSource& source,
                    std::size_t max_unused_bytes)
     : device_(device),
-      alignment_(device.is_cuda() ? 256 : 64),
+      alignment_(device.is_cuda() ? 512 : 64),  // A texture needs 512.
       max_cached_bytes_(device.is_cuda() ? SIZE_MAX : options.max_cached_bytes),
       max_unused_bytes_(max_unused_bytes),
       legacy_(device.is_cuda() ? Stream::legacy(device) : Stream()),
@@ -68,11 +74,6 @@ PagePool::PagePool(Device device, const PoolOptions& options, const PageSource& 
 std::shared_ptr<PagePool> PagePool::create(Device device, const PoolOptions& options,
                                            const PageSource& source, std::size_t max_unused_bytes) {
   return {new PagePool(device, options, source, max_unused_bytes), &destroy};
-}
-
-inline std::size_t PagePool::rounded(std::size_t bytes) const {
-  return (std::max<std::size_t>(detail::checked_bytes(bytes), 1) + alignment_ - 1) &
-         (0 - alignment_);
 }
 
 const Stream& PagePool::order_on(const Stream& given) const {
@@ -99,20 +100,24 @@ void* PagePool::allocate(std::size_t bytes, const Stream& given) {
   return data != nullptr ? data : refill(rounded(bytes), stream);
 }
 
+void PagePool::check_stream(const Stream& stream) const {
+  if (detail::native(stream).device != device_.index()) {
+    throw ValueError(fmt::format("the stream belongs to {}, but the pool to {}",
+                                 stream.device().name(), device_.name()));
+  }
+}
+
 std::byte* PagePool::refill(std::size_t size, const Stream& stream) {
+  const bool has_shelf = device_.is_cuda();
+  if (has_shelf) {
+    check_stream(stream);
+  }
   Special special;
-  bool has_shelf = false;
-  if (stream) {
-    if (device_.is_cuda() && detail::native(stream).device != device_.index()) {
-      throw ValueError(fmt::format("the stream belongs to {}, but the pool to {}",
-                                   stream.device().name(), device_.name()));
+  if (detail::capturing(stream)) {
+    if (has_shelf) {
+      return allocate_for(memory_of_capture(stream), size, stream);
     }
-    // A graph may run on any stream, so it gets memory that has no work on it at all.
-    if (detail::capturing(stream)) {
-      special.graphs.push_back(Fence::of_graph(stream));
-    } else {
-      has_shelf = device_.is_cuda();
-    }
+    special.graphs.push_back(Fence::of_graph(stream));
   }
   std::byte* data = nullptr;
   Arena& arena = arena_for(size);
@@ -131,7 +136,7 @@ std::byte* PagePool::refill(std::size_t size, const Stream& stream) {
 }
 
 std::size_t PagePool::place(std::size_t size, Shelf* shelf, std::byte*& data) {
-  auto& [pages, idle, shelves] = arena_for(size);
+  auto& [pages, idle, shelves, unsearched] = arena_for(size);
   OwnRanges ranges(shelf, idle);
   FreeRanges& own = ranges.get();
   if (!own.best_fit(size)) {
@@ -144,7 +149,8 @@ std::size_t PagePool::place(std::size_t size, Shelf* shelf, std::byte*& data) {
         const Range taken = shelves.is_only(*shelf) ? found : Range{found.begin, size};
         own.add(taken);
         idle.remove(taken);
-      } else {
+      } else if (++unsearched * ranges_searched > std::min(own.count(), idle.count())) {
+        unsearched = 0;
         own.add_touching(idle);
       }
     }
@@ -229,6 +235,10 @@ void PagePool::retire(Range range, const Stream& stream) {
   }
   Special block = std::move(special).value_or(Special{});
   Fences fences = std::exchange(block.graphs, {});
+  if (const auto memory = std::move(block.graph_memory);
+      memory && keep_for_graphs(*memory, range, stream, fences)) {
+    return;
+  }
   if (stream.accepts_work() && detail::capturing(stream)) {
     fences.push_back(Fence::of_graph(stream));
   }

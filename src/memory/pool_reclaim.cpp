@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <tonnage/error.hpp>
 #include <tonnage/interop/cleanup.hpp>
+#include <tonnage/interop/tenant.hpp>
 #include <tonnage/interop/text.hpp>
 
 #include "memory/deferred.hpp"
@@ -51,7 +52,7 @@ void PagePool::reclaiming(std::size_t size, const Attempt& attempt) {
       }
       wait_for_streams();
     }
-  } while (ask_callback(size));
+  } while (trim_other_pools(size) || ask_callback(size));
   fail(size);
 }
 
@@ -93,6 +94,21 @@ void PagePool::wait_for_streams() {
   for (Fence& fence : fences) {
     fence.wait();
   }
+}
+
+/// Returns whether they gave any memory back.
+bool PagePool::trim_other_pools(std::size_t size) {
+  if (!device_.is_cuda() || usage().live_bytes + size > limit().value_or(SIZE_MAX)) {
+    return false;
+  }
+  const auto of_others = [&] {
+    return detail::reserved_by_pools(device_) - ledger_.reserved_bytes;
+  };
+  const std::size_t before = of_others();
+  if (before != 0) {
+    detail::trim_pools(device_);
+  }
+  return of_others() < before;
 }
 
 bool PagePool::ask_callback(std::size_t size) {
@@ -194,6 +210,11 @@ PoolUsage PagePool::usage() const {
 void PagePool::set_limit(std::optional<std::size_t> bytes) {
   const Lock lock(mutex_);
   ledger_.limit = bytes.value_or(SIZE_MAX);
+}
+
+std::optional<std::size_t> PagePool::limit() const {
+  const Lock lock(mutex_);
+  return ledger_.limit != SIZE_MAX ? std::optional(ledger_.limit) : std::nullopt;
 }
 
 void PagePool::set_out_of_memory_callback(std::function<bool(std::size_t)> callback) {

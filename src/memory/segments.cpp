@@ -8,7 +8,7 @@ namespace tonnage::memory {
 namespace {
 
 /// A segment's last bytes stay unused, so that no block runs on into a neighbouring segment.
-constexpr std::size_t seam_bytes = 256;
+constexpr std::size_t seam_bytes = 512;
 constexpr std::size_t max_shared_bytes = 64 * detail::mib;
 
 class Segments final : public Pages {

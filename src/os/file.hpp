@@ -31,11 +31,14 @@ class File {
   explicit File(const std::filesystem::path& path, int flags = O_RDONLY);
   File(Descriptor descriptor, std::string name);
 
+  /// A range as a file of its own, to be read with `read`. Throws FormatError if this ends first.
+  File part(std::uint64_t offset, std::uint64_t bytes) const;
+
   const std::filesystem::path& path() const { return path_; }
   /// The path, fit for a message.
   const std::string& name() const { return name_; }
   /// When it was opened.
-  std::uint64_t size() const { return static_cast<std::uint64_t>(opened_.st_size); }
+  std::uint64_t size() const { return size_; }
   FileId id() const { return {opened_.st_dev, opened_.st_ino}; }
   const timespec& modified() const { return opened_.st_mtim; }
   uid_t owner() const { return opened_.st_uid; }
@@ -56,6 +59,8 @@ class File {
   std::string name_;
   Descriptor descriptor_;
   struct stat opened_ {};
+  std::uint64_t start_ = 0;
+  std::uint64_t size_ = 0;
 };
 
 }  // namespace tonnage::os

@@ -5,6 +5,7 @@
 #include "core/stream_state.hpp"
 #include "memory/defaults.hpp"
 #include "memory/deferred.hpp"
+#include "memory/sleep.hpp"
 #include "storage/body.hpp"
 #include "transfer/run.hpp"
 
@@ -55,6 +56,7 @@ void order(const Storage& storage, const Stream& stream) { Lease(storage).ordere
 
 void hand_over(const Storage& storage, const Stream& consumer) {
   const Lease lease(storage);
+  memory::Awake().keep(address(lease.span().data()));
   if (consumer) {
     lease.block().hand_over(consumer);
   } else {

@@ -4,6 +4,7 @@
 #include <tonnage/error.hpp>
 #include <tonnage/interop/sizes.hpp>
 #include <tonnage/pool.hpp>
+#include <tonnage/region.hpp>
 #include <tonnage/storage.hpp>
 #include <utility>
 
@@ -147,7 +148,11 @@ void Storage::reserve(std::size_t max_size, const Stream& stream) const {
 
 Storage Storage::clone(const Stream& stream) const {
   const Lease lease(*this);
-  Storage result(lease.span().size(), dtype(), lease.block().allocator(), stream);
+  // A copy that was made to outlast a region's sleep must not lie in the region.
+  const std::shared_ptr<Allocator>& own = lease.block().allocator();
+  const bool is_in_region = dynamic_cast<const Region*>(own.get()) != nullptr;
+  Storage result(lease.span().size(), dtype(), is_in_region ? default_allocator(device()) : own,
+                 stream);
   copy(result, lease.ordered(stream), stream);
   return result;
 }

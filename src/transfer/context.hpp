@@ -24,6 +24,10 @@ struct Context {
   /// The files that the moves' sides name by number. The caller keeps them alive.
   std::vector<const ByteSource*> sources;
   std::vector<const os::NewFile*> destinations;
+  /// Hears of each part of a flat move to a destination, on the thread that has it in its cache.
+  std::function<void(std::uint64_t offset, std::span<const std::byte> bytes)> on_written;
+  /// The most threads for each step.
+  std::size_t max_threads = SIZE_MAX;
 
   /// Tells the meter, if there is one, of a chunk that is done.
   void count(const Stage& stage, std::size_t chunk) const {
@@ -44,7 +48,7 @@ struct Context {
   void share_out(std::size_t count, std::size_t width,
                  const std::function<void(std::size_t)>& task) const {
     (waits_for_disk() ? os::parallel_for_disk : os::parallel_for)(
-        count, is_sequential() ? 1 : width, task);
+        count, is_sequential() ? 1 : std::min(width, max_threads), task);
   }
 };
 

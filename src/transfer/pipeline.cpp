@@ -81,10 +81,11 @@ class Download {
                    : std::min(max_width, os::thread_count())) {}
 
   void run(const Context& context) {
-    os::parallel_for(stage_.chunks.size(), width_, [&](std::size_t turn) {
-      prefault(turn + 2 * width_);
-      context.count(stage_, complete_next());
-    });
+    os::parallel_for(stage_.chunks.size(), std::min(width_, context.max_threads),
+                     [&](std::size_t turn) {
+                       prefault(turn + 2 * width_);
+                       context.count(stage_, complete_next());
+                     });
   }
 
  private:

@@ -9,6 +9,7 @@
 #include <tonnage/interop/text.hpp>
 
 #include "cpu/permute.hpp"
+#include "memory/sleep.hpp"
 #include "transfer/write.hpp"
 
 namespace tonnage::transfer {
@@ -116,7 +117,11 @@ void quantise_band(const Band& band, const Context& context) {
 
 void quantise(std::span<const Quantising> weights, const Context& context) {
   std::vector<Band> bands;
+  memory::Awake awake;
   for (const Quantising& weight : weights) {
+    if (weight.src.side.file == 0) {
+      awake.keep(weight.src.side.start);
+    }
     if (!context.ordering.is_detached) {
       follow(weight.src.side.device, context.ordering.stream);
     }

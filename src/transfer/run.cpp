@@ -6,10 +6,12 @@
 #include <vector>
 
 #include "core/profiled.hpp"
+#include "core/quantised.hpp"
 #include "core/scratch.hpp"
 #include "core/stream_state.hpp"
 #include "cpu/permute.hpp"
 #include "memory/block.hpp"
+#include "memory/sleep.hpp"
 #include "os/workers.hpp"
 #include "transfer/bounce.hpp"
 #include "transfer/decode.hpp"
@@ -162,6 +164,21 @@ void run_stage(Stage& stage, const Stream& order, const Context& context) {
   }
 }
 
+void keep_awake(const Plan& plan, memory::Awake& awake) {
+  for (const Shift& shift : plan.shifts) {
+    awake.keep(shift.dst.side.start);
+  }
+  for (const Stage& stage : plan.stages) {
+    for (const Move& move : stage.moves) {
+      for (const detail::Side* const side : {&move.dst, &move.src}) {
+        if (side->quantised != nullptr ? side->quantised->codes.file == 0 : side->file == 0) {
+          awake.keep(side->quantised != nullptr ? side->quantised->codes.start : side->start);
+        }
+      }
+    }
+  }
+}
+
 }  // namespace
 
 Plan plan_here(Batch batch, const Stream& stream) {
@@ -169,6 +186,10 @@ Plan plan_here(Batch batch, const Stream& stream) {
 }
 
 void run(Plan plan, const Context& context) {
+  memory::Awake awake;
+  if (memory::Awake::is_needed()) {
+    keep_awake(plan, awake);
+  }
   const Ordering& ordering = context.ordering;
   std::vector<Stream> orders;  // All are chosen first, since a wrong stream is refused.
   for (const Shift& shift : plan.shifts) {
@@ -197,6 +218,9 @@ void copy(const Span& dst, const Span& src, const Stream& stream) {
   const detail::Profiled scope("copy", src.nbytes());
   if (is_simple_pair(dst, src)) {
     const Move move = detail::flat_move(dst, src);
+    memory::Awake awake;
+    awake.keep(move.dst.start);
+    awake.keep(move.src.start);
     const Route route = choose_route(move, {os::thread_count(), static_cast<bool>(stream)}, true);
     if (uses_a_stream(route)) {
       const Stream order = stream_for(dst.device(), src.device(), stream);
@@ -223,6 +247,8 @@ void fill(const Span& dst, const Scalar& value, const Stream& stream) {
   if (dst.size() == 0) {
     return;
   }
+  memory::Awake awake;
+  awake.keep(detail::address(dst.data()));
   if (dst.device().is_cuda() || (dst.device() == Device::pinned() && stream)) {
     backend().fill(dst, element, detail::native(order));
     if (!stream) {

@@ -27,6 +27,10 @@ void write_window(const Stage& stage, std::span<const Tile> tiles, const Context
           detail::side_of(window + (move.dst.start - start.start), move.dst.dtype, Device::cpu());
     }
     fill_buffer(std::move(moves), context);
+    for (std::size_t at = 0; context.on_written && at < tiles.size(); ++at) {
+      const std::size_t end = at + 1 < tiles.size() ? tiles[at + 1].offset : bytes;
+      context.on_written(start.start + tiles[at].offset, {window + tiles[at].offset, window + end});
+    }
   });
 }
 

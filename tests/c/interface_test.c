@@ -505,6 +505,29 @@ static void allocators_wrap_each_other(void) {
   }
 }
 
+static void regions_sleep_and_wake(void) {
+  tn_allocator* region = NULL;
+  tn_allocator* shared = NULL;
+  int32_t is_asleep = 0;
+  OK(tn_allocator_new_region(device, &region));
+  OK(tn_region_enter(region));
+  tn_storage* const storage = with_digits("31", TN_INT32);
+  OK(tn_region_leave(region));
+  FAILS(tn_region_leave(region), TN_ERROR_STATE, "not entered");
+  OK(tn_region_sleep(region, 1));
+  OK(tn_region_is_asleep(region, &is_asleep));
+  CHECK(is_asleep);
+  tn_storage* clone = NULL;
+  FAILS(tn_storage_clone(storage, NULL, &clone), TN_ERROR_STATE, "asleep");
+  OK(tn_region_wake(region));
+  CHECK(holds(storage, "31"));
+  OK(tn_pool_for_graphs(region, &shared));
+  FAILS(tn_region_wake(shared), TN_ERROR_TYPE, "not a region");
+  tn_storage_release(storage);
+  tn_allocator_release(shared);
+  tn_allocator_release(region);
+}
+
 static void streams_order_work_on_pinned_memory(void) {
   static int32_t values[1024];
   tn_storage* const storage = with_digits("31", TN_INT32);
@@ -593,6 +616,7 @@ int main(int argc, char** argv) {
     device = TN_CUDA_0;
     OK(tn_stream_new(device, &stream));
     streams_order_work_on_pinned_memory();
+    regions_sleep_and_wake();
   }
   names_round_trip();
   storages_change_and_share();

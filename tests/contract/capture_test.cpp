@@ -1,4 +1,5 @@
 #include <optional>
+#include <set>
 
 #include "contract/gpu.hpp"
 #include "support/files.hpp"
@@ -88,6 +89,92 @@ TEST_F(Capture, ThePoolKeepsRawBlocksForTheGraphToo) {
   EXPECT_EQ(failed_checks(), 0);
   graph.reset();
   EXPECT_TRUE(becomes_empty(pool));
+}
+
+TEST_F(Capture, ReusesWhatItHasFreed) {
+  const auto pool = Pool::create(gpu);
+  const Stream stream(gpu);
+  const Storage input(mib, DType::int32, gpu);
+  std::optional<Storage> output;
+  std::optional<Graph> graph(std::in_place, stream, [&] {
+    output.emplace(input);
+    for (int step = 0; step < 20; ++step) {
+      const Storage next(mib, DType::int32, pool, stream);
+      copy(next, *output, stream);
+      output.emplace(next);
+    }
+  });
+  EXPECT_EQ(pool->usage().live_bytes, 8 * mib);
+  for (const int value : {3, 4}) {
+    scribble(pool, stream);
+    input.fill(value);
+    graph->launch(stream);
+    EXPECT_TRUE(holds_only(*output, value));
+  }
+  graph.reset();
+  EXPECT_TRUE(eventually([&] { return pool->usage().live_bytes == 4 * mib; }));
+  output.reset();
+  EXPECT_TRUE(becomes_empty(pool));
+}
+
+TEST_F(Capture, ReusesNothingOnAnotherStreamOrInAnotherGraph) {
+  const auto pool = Pool::create(gpu);
+  const Stream first(gpu);
+  const Stream second(gpu);
+  std::set<const void*> addresses;
+  const auto use_one = [&](const Stream& stream) {
+    const Storage storage(mib, DType::uint8, pool, stream);
+    storage.fill(1, stream);
+    EXPECT_TRUE(addresses.insert(storage.data()).second);
+  };
+  const Graph one(first, [&] {
+    second.wait(first.record());
+    use_one(first);
+    use_one(second);
+    first.wait(second.record());
+  });
+  const Graph another(first, [&] { use_one(first); });
+}
+
+TEST_F(Capture, KeepsABlockForALaterGraphThatReadsIt) {
+  const auto pool = Pool::create(gpu);
+  const Stream stream(gpu);
+  const Storage output(mib, DType::int32, gpu);
+  std::optional<Storage> made;
+  std::optional<Graph> maker(std::in_place, stream, [&] {
+    made.emplace(mib, DType::int32, pool, stream).fill(5, stream);
+  });
+  maker->launch(stream);
+  const Graph reader(stream, [&] { copy(output, *made, stream); });
+  made.reset();
+  maker.reset();
+  scribble(pool, stream);
+  reader.launch(stream);
+  EXPECT_TRUE(holds_only(output, 5));
+}
+
+TEST_F(Capture, GraphsCanShareAPool) {
+  const auto pool = Pool::create(gpu);
+  auto shared = pool->for_graphs();
+  const Stream stream(gpu);
+  const Storage output(4 * mib, DType::uint8, gpu);
+  std::vector<Graph> graphs;
+  for (int value = 0; value < 5; ++value) {
+    graphs.emplace_back(stream, [&] {
+      const Storage temporary(4 * mib, DType::uint8, shared, stream);
+      temporary.fill(value, stream);
+      copy(output, temporary, stream);
+    });
+  }
+  shared.reset();
+  graphs.erase(graphs.begin());
+  scribble(pool, stream);
+  EXPECT_EQ(pool->usage().live_bytes, 4 * mib);
+  graphs[2].launch(stream);
+  EXPECT_TRUE(holds_only(output, 3));
+  graphs.clear();
+  EXPECT_TRUE(becomes_empty(pool));
+  EXPECT_THROW(default_pool(cpu)->for_graphs(), ValueError);
 }
 
 TEST_F(Capture, AGraphGetsNoMemoryWithEarlierWorkOnIt) {

@@ -28,6 +28,10 @@ class GpuTest : public testing::Test {
   const Device gpu = Device::cuda(0);
 };
 
+inline View flat_view(const Storage& storage) {
+  return {storage, Layout::row_major({storage.size()})};
+}
+
 /// Holds up a stream until it is opened or destroyed. A call that waits for it anyway fails the
 /// test after some seconds, and doesn't hang.
 class Gate {

@@ -39,6 +39,31 @@ TEST_F(GpuPool, ReusesABlockAtOnceOnItsOwnStreamAlone) {
   destroy_foreign_stream(foreign);
 }
 
+TEST_F(GpuPool, AlignsBlocksAsTexturesNeed) {
+  for (const Storage& each : {block(1), block(1), block(257), block(mib + 1), block(mib + 1)}) {
+    EXPECT_EQ(detail::address(each.data()) % 512, 0);
+  }
+}
+
+TEST_F(GpuPool, MovesPagesAmongManyHoles) {
+  constexpr std::size_t count = 80;  // More than one search looks at.
+  pool->set_limit(count * 6 * mib);
+  std::vector<Storage> kept;
+  {
+    std::vector<Storage> dropped;
+    for (std::size_t at = 0; at < count; ++at) {
+      kept.push_back(block(mib + mib / 4));
+      dropped.push_back(block(mib + mib / 2));  // This hole holds no whole page.
+      kept.push_back(block(mib + mib / 4));
+      dropped.push_back(block(2 * mib));
+    }
+  }
+  for (std::size_t at = 0; at < count / 2; ++at) {
+    kept.push_back(block(4 * mib));
+  }
+  EXPECT_THROW(block(4 * mib), OutOfMemoryError);
+}
+
 TEST_F(GpuPool, ABlockUsedOnAnotherStreamWaitsForThatWork) {
   const Stream home(gpu);
   const Stream other(gpu);

@@ -38,6 +38,19 @@ TEST_F(Faults, APoolGivesBackItsPagesAndAddresses) {
   }
 }
 
+TEST_F(Faults, ARegionKeepsItsContentsThroughAFailedSleepOrWake) {
+  sweep([&](const Trial& faulty) {
+    const auto region = Region::create(gpu);
+    const std::array kept{Storage(9, DType::uint8, region), Storage(2 * mib, DType::uint8, region)};
+    kept[0].fill(1);
+    kept[1].fill(2);
+    faulty([&] { region->sleep(); });
+    faulty([&] { region->wake(); });
+    region->wake();
+    EXPECT_TRUE(holds_only(kept[0], 1) && holds_only(kept[1], 2));
+  });
+}
+
 TEST_F(Faults, WrappersKeepCount) {
   const TemporaryFolder folder;
   const auto path = folder.path() / "trace.csv";

@@ -1,6 +1,7 @@
 """What the process holds once its arrays are gone."""
 
 import pytest
+import tonnage as tn
 from support import run
 
 
@@ -26,3 +27,23 @@ def test_dropped_arrays_go_back_to_the_system(tmp_path, call):
     held, kept = map(int, run(tmp_path, code, tmp_path / "model.safetensors").split())
     assert held > 200
     assert kept < 96
+
+
+@pytest.mark.gpu
+def test_a_region_sleeps_and_wakes():
+    with tn.Region() as region:
+        inside = tn.Storage([1, 2], "int32", "cuda")
+    outside = inside.clone()
+    region.sleep()
+    assert (region.is_asleep, region.memory_usage().reserved_bytes) == (True, 0)
+    for call in inside.tolist, lambda: tn.copy(outside, inside), inside.__dlpack__:
+        with pytest.raises(RuntimeError, match="asleep"):
+            call()
+    assert outside.tolist() == [1, 2]
+    region.wake()
+    assert inside.tolist() == [1, 2]
+
+
+def test_a_region_lies_on_a_gpu():
+    with pytest.raises(ValueError, match="GPU"):
+        tn.Region("cpu")

@@ -16,11 +16,11 @@ from tiny_models import ARCHITECTURES, TOKENS, seeded, tokens, transformers
 from torch_support import Tied, assert_ordinary, assert_same, describe_all, torch
 
 # isort: split
-from tonnage.torch import _offload_weights, save_model
-from tonnage.torch._offload import offload
-from tonnage.torch._offload_order import Order
-from tonnage.torch._offload_residents import choose_residents
-from tonnage.torch._offload_schedule import Schedule, Step
+from tonnage.torch import offload, save_model
+from tonnage.torch._offload import weights as _offload_weights
+from tonnage.torch._offload.order import Order
+from tonnage.torch._offload.residents import choose_residents
+from tonnage.torch._offload.schedule import Schedule, Step
 
 device = torch_support.device
 nn = torch.nn

@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 
 #include <cstring>
+#include <set>
 #include <tonnage/interop/sizes.hpp>
 
 #include "contract/gpu.hpp"
@@ -133,6 +134,11 @@ struct Gpus final : detail::Backend {
     maybe_fail("unmap", Call::last_to_fail);
   }
 
+  void open_to_peer(int device, int peer) override {
+    const Lock lock = enter("open_to_peer");
+    peers.emplace(device, peer);
+  }
+
   bool pin(void* data, std::size_t bytes, int /*device*/) override {
     const Lock lock = enter("pin");
     memory.pin(data, bytes);
@@ -179,6 +185,12 @@ struct Gpus final : detail::Backend {
     Lock lock(mutex);
     timeline.finish(timeline.tail(stream), lock);
     maybe_fail("synchronize", Call::ordinary);
+  }
+
+  void synchronize_all(int /*device*/) override {
+    Lock lock(mutex);
+    timeline.finish_all(lock);
+    maybe_fail("synchronize_all", Call::ordinary);
   }
 
   bool capturing(StreamRef stream) override {
@@ -356,6 +368,7 @@ struct Gpus final : detail::Backend {
   Timeline timeline;
   std::map<void*, StepPointer> events;
   std::map<void*, std::weak_ptr<Recording>> captured_events;
+  std::set<std::pair<int, int>> peers;
   std::uintptr_t last_event = 0;
   bool (*fails)(Call) = nullptr;
   std::size_t link_bytes = 0;
@@ -419,6 +432,11 @@ std::size_t file_bytes_pinned() {
 void allow_pinning_files(bool allows) {
   const Lock lock(gpus().mutex);
   gpus().pins_files = allows;
+}
+
+bool is_open_to_peer(int device, int peer) {
+  const Lock lock(gpus().mutex);
+  return gpus().peers.contains({device, peer});
 }
 
 std::size_t launches() {

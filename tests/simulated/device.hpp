@@ -48,6 +48,9 @@ std::size_t file_bytes_pinned();
 /// Some drivers and file systems refuse that.
 void allow_pinning_files(bool allows);
 
+/// Whether `peer`'s kernels have been given access to `device`'s mapped pages.
+bool is_open_to_peer(int device, int peer);
+
 /// The calls so far that queued a copy or a conversion.
 std::size_t launches();
 

@@ -1,6 +1,7 @@
 // What only the simulated device can show of memory: a full GPU, and exact leaks.
 #include <optional>
 #include <random>
+#include <tonnage/interop/archives.hpp>
 
 #include "contract/gpu.hpp"
 #include "contract/model.hpp"
@@ -52,6 +53,56 @@ TEST_F(ExactMemory, AFullDeviceMakesThePoolMoveItsFreePages) {
             "cuda:0: can't allocate 20.0 MiB: 93.0 MiB in use, 1.0 MiB cached, 6.0 MiB free"));
   }
   simulated::set_capacity(capacity);
+}
+
+TEST_F(ExactMemory, APoolGetsTheMemoryThatAnotherHasCached) {
+  const std::size_t capacity = simulated::set_capacity(held().device_bytes + 40 * mib);
+  const auto region = Region::create(gpu);
+  for (int round = 0; round < 2; ++round) {
+    EXPECT_NO_THROW(Storage(30 * mib, DType::uint8, gpu));
+    EXPECT_NO_THROW(Storage(30 * mib, DType::uint8, region));
+  }
+  simulated::set_capacity(capacity);
+}
+
+TEST_F(ExactMemory, AWakeThatLacksMemoryChangesNothing) {
+  const std::size_t before = held().device_bytes;
+  const std::size_t capacity = simulated::set_capacity(before + 100 * mib);
+  const auto region = Region::create(gpu);
+  const std::array kept{Storage(40 * mib, DType::uint8, region),
+                        Storage(40 * mib, DType::uint8, region)};
+  kept[0].fill(1);
+  kept[1].fill(2);
+  region->sleep();
+  EXPECT_EQ(held().device_bytes, before);
+  {
+    const Storage other(50 * mib, DType::uint8, gpu);
+    EXPECT_THAT([&] { region->wake(); },
+                fails_with<OutOfMemoryError>("can't wake a region of 80.0 MiB: 50.0 MiB free"));
+    EXPECT_TRUE(region->is_asleep());
+    EXPECT_EQ(held().device_bytes, before + 50 * mib);
+  }
+  region->wake();
+  EXPECT_TRUE(holds_only(kept[0], 1) && holds_only(kept[1], 2));
+  simulated::set_capacity(capacity);
+}
+
+TEST_F(ExactMemory, ASnapshotGoesBackAndGivesWayToAFullDevice) {
+  const TemporaryFolder folder;
+  const Storage source(8 * mib, DType::uint8, gpu);
+  const std::array<detail::Archive, 1> archives{{{{"a/b", flat_view(source)}}}};
+  const auto free = [&] { return detail::free_bytes(gpu); };
+  for (const std::size_t spare : {16 * mib, 4 * mib}) {
+    const std::size_t capacity = simulated::set_capacity(held().device_bytes + spare);
+    std::size_t meanwhile = 0;
+    detail::save_archives_async(
+        folder.path() / "a.pt", archives,
+        {.gpu_budgets = {{0, 16 * mib}}, .on_copied = [&] { meanwhile = free(); }})
+        .result();
+    EXPECT_EQ(meanwhile, spare > 8 * mib ? spare - 8 * mib : spare);
+    EXPECT_EQ(free(), spare);
+    simulated::set_capacity(capacity);
+  }
 }
 
 TEST_F(ExactMemory, TheModelHoldsWhileCallsFail) {

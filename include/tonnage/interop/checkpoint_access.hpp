@@ -17,6 +17,12 @@ struct Steps {
   std::size_t step;
 };
 
+/// A read of only these indices on the first axes. Its `rows` picks among those.
+struct BoxRequest {
+  ReadRequest request;
+  std::vector<Steps> box;
+};
+
 /// A PyTorch file, as a checkpoint whose tensors are its storages, and the pickle that refers to
 /// them.
 struct PickledStorages {
@@ -50,6 +56,11 @@ struct TONNAGE_API CheckpointAccess {
   static PickledStorages open_storages(const std::filesystem::path& path,
                                        std::optional<DType> dtype,
                                        const std::vector<std::string>& keep);
+  /// The ranges of a file that each hold what torch.save makes of one tensor. A tensor's name is
+  /// its range's offset. A range that holds anything but a plain tensor is left out.
+  static Checkpoint open_embedded(
+      const std::filesystem::path& path,
+      std::span<const std::pair<std::uint64_t, std::uint64_t>> offsets_and_sizes);
   /// What a load of all the tensors reads of the files.
   static std::size_t stored_bytes(const Checkpoint& checkpoint);
   /// True even if the entry for it is empty.
@@ -69,9 +80,8 @@ struct TONNAGE_API CheckpointAccess {
   static std::vector<std::optional<Array>> map(const Checkpoint& checkpoint,
                                                std::span<const DType> dtypes);
 
-  /// As `Checkpoint::read`, of only these indices on the first axes. `rows` picks among those.
-  static void read_box(const Checkpoint& checkpoint, const ReadRequest& request,
-                       std::span<const Steps> box, const Stream& stream);
+  /// As `Checkpoint::read`.
+  static void read_boxes(const Checkpoint& checkpoint, std::span<const BoxRequest> requests);
 
   /// As `Checkpoint::read`. The findings of several reads combine with `|=`.
   static std::vector<Findings> read_watched(const Checkpoint& checkpoint,

@@ -25,6 +25,12 @@ struct GpuInfo {
 /// Throws a DeviceError that says why, if no GPU can be used.
 TONNAGE_API std::vector<GpuInfo> list_gpus();
 
+/// An estimate of what more the process could take without swapping, or passing its cgroup's limit.
+TONNAGE_API std::size_t spare_host_bytes();
+
+/// What no pool and no other library holds of a GPU's memory.
+TONNAGE_API std::size_t free_bytes(Device gpu);
+
 /// Highway's name for the SIMD target in use, such as "AVX2".
 TONNAGE_API std::string_view simd_target();
 

@@ -1,9 +1,33 @@
-"""Tonnage for PyTorch: drop-ins for torch.load and safetensors.torch, `to`, and its allocator."""
+"""Tonnage for PyTorch: drop-ins for its loads, saves and moves, an allocator, and offloading."""
+
+import importlib
+from typing import Any
 
 from ._allocator import use_allocator
 from ._files import load_file, save_file
 from ._load import load
 from ._models import load_model, save_model
+from ._offload import offload
+from ._region import region
+from ._save import save, save_async
 from ._to import to
 
-__all__ = ["load", "load_file", "load_model", "save_file", "save_model", "to", "use_allocator"]
+__all__ = [
+    "load",
+    "load_file",
+    "load_model",
+    "offload",
+    "region",
+    "save",
+    "save_async",
+    "save_file",
+    "save_model",
+    "to",
+    "use_allocator",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "dcp":  # torch.distributed.checkpoint takes a second to import.
+        return importlib.import_module(".dcp", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 from .._errors import also, safetensor_error
-from .._files import AnyPath, OverflowHandler, Patterns, TensorInfo
+from .._files import AnyPath, Checkpoint, OverflowHandler, Patterns, TensorInfo
 from .._frameworks import check_backend, open_checkpoint
 from .._warnings import warn
 from . import _ranks
 from ._files import load_file, save_file
 from ._framework import checked_device
 from ._meta import Placeholders, on_meta
+from ._sharded import is_sharded, read_shards, ties_of
 from ._tensors import aliases, converts_alike, is_dense, is_plain, is_strided, overlapping
 
 Mismatches = tuple[set[str], list[str]]
@@ -70,7 +71,14 @@ def _only_copies(module: torch.nn.Module) -> bool:
         module.get_extra_state,
         module.set_extra_state,
     )
-    return not any(hooks) and all(each.__module__.startswith("torch.nn.") for each in methods)
+    # Those of fully_shard only keep its own books.
+    fsdp = "torch.distributed.fsdp._fully_shard"
+    others = [x for each in hooks for x in each.values() if not _home(x).startswith(fsdp)]
+    return not others and all(_home(each).startswith("torch.nn.") for each in methods)
+
+
+def _home(function: object) -> str:
+    return getattr(function, "__module__", None) or ""
 
 
 def _can_read_in_place(state: Mapping[str, torch.Tensor], stored: Mapping[str, TensorInfo]) -> bool:
@@ -126,6 +134,7 @@ def _rehearse(
     state: Mapping[str, torch.Tensor],
     stored: Mapping[str, TensorInfo],
     strict: bool,
+    ties: Mapping[str, Any] | None = None,
 ) -> Mismatches:
     """Lets PyTorch judge the names and shapes, by loading the model's own tensors into it.
 
@@ -141,7 +150,7 @@ def _rehearse(
     counted = tuple(each for each in state.values() if not each.is_inference())
     with torch.autograd._unsafe_preserve_version_counter(counted), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* to a meta parameter")
-        return _load_state(model, state, stand_ins, strict)
+        return _load_state(model, ties or state, stand_ins, strict)
 
 
 def _report_meta(model: torch.nn.Module, stored: Mapping[str, object], missing: set[str]) -> None:
@@ -166,6 +175,19 @@ def _warn_of_codes(
             return
 
 
+def _load_sharded(
+    model: torch.nn.Module, state: Mapping[str, Any], checkpoint: Checkpoint, strict: bool
+) -> Mismatches:
+    if empty := list(on_meta(model)):
+        raise RuntimeError(f"can't load {empty} on meta; call model.to_empty(device=...) first")
+    ties = ties_of(model)
+    if not all(map(_only_copies, model.modules())):
+        return _load_state(model, ties, read_shards(checkpoint, state, in_place=False), strict)
+    mismatches = _rehearse(model, state, checkpoint.tensors, strict, ties)
+    model.load_state_dict(read_shards(checkpoint, state, in_place=True), strict=False)
+    return mismatches
+
+
 def load_model(
     model: torch.nn.Module,
     filename: AnyPath,
@@ -183,8 +205,8 @@ def load_model(
     They go straight into its tensors, wherever those are, after all names and shapes have been
     checked. Those on `meta` are made on `device`. A module with load hooks of its own gets the
     weights through `load_state_dict`, by way of `device`. `variant`, `key`, `dequantize` and
-    `group` are those of `load_file`. Returns the set of missing names and the list of unexpected
-    ones.
+    `group` are those of `load_file`. Of a DTensor, each rank reads only its own slice. Returns the
+    set of missing names and the list of unexpected ones.
     """
     check_backend(backend)
     device = checked_device(device)
@@ -195,6 +217,11 @@ def load_model(
         each.device for each in state.values() if isinstance(each, torch.Tensor) and each.is_cuda
     )
     home = next(gpus, device)
+    if any(map(is_sharded, state.values())):
+        with _ranks.together(group, home):
+            checkpoint = open_checkpoint(filename, variant=variant, key=key, dequantize=dequantize)
+            _warn_of_codes(filename, state, checkpoint.tensors)
+            return _load_sharded(model, state, checkpoint, strict)
     with Placeholders(model, device) as placeholders:
         with _ranks.together(group, home) as facts:
             checkpoint = open_checkpoint(filename, variant=variant, key=key, dequantize=dequantize)

@@ -13,6 +13,8 @@ from .._files import Checkpoint, Slice, TensorInfo
 
 Request = tuple[str, torch.Tensor, Slice | None]
 
+_RELAYED_BYTES = 64 << 20
+
 
 class Part(NamedTuple):
     """A contiguous range of a tensor's elements, and the rank that reads it."""
@@ -86,6 +88,21 @@ def facts_of(checkpoint: Checkpoint, dsts: Mapping[str, torch.Tensor]) -> list[o
     return [checkpoint.tensors, checkpoint.metadata, [(n, x.dtype) for n, x in dsts.items()]]
 
 
+def _broadcast(piece: torch.Tensor, rank: int, group: Any) -> Any:
+    source = dist.get_global_rank(group, rank)
+    piece = piece.view(torch.uint8)  # The engines lack some dtypes.
+    if not piece.is_cpu or "cpu:" in dist.get_backend_config(group):
+        return dist.broadcast(piece, source, group, async_op=True)
+    for run in piece.split(_RELAYED_BYTES):  # NCCL carries only a GPU's memory.
+        is_source = rank == dist.get_rank(group)
+        on_gpu = run.cuda() if is_source else torch.empty_like(run, device="cuda")
+        send = dist.broadcast(on_gpu, source, group, async_op=True)
+        send.wait()
+        if not is_source:
+            run.copy_(on_gpu)
+    return send
+
+
 def read(
     checkpoint: Checkpoint,
     dsts: Mapping[str, torch.Tensor],
@@ -111,13 +128,7 @@ def read(
                 if part.rank == dist.get_rank(group)
             ]
         )
-    # As bytes, because the engines lack some dtypes.
-    sends = [
-        dist.broadcast(
-            piece.view(torch.uint8), dist.get_global_rank(group, part.rank), group, async_op=True
-        )
-        for part, piece in zip(parts, pieces, strict=True)
-    ]
+    sends = [_broadcast(piece, part.rank, group) for part, piece in zip(parts, pieces, strict=True)]
     for send in sends:
         send.wait()
     for name, dst in dsts.items():

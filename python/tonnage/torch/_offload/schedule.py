@@ -9,8 +9,8 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
-from ._offload_order import Order
-from ._offload_residents import choose_residents
+from .order import Order
+from .residents import choose_residents
 
 
 class Step(NamedTuple):

@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._files import AnyPath, Checkpoint
-from ._framework import checked_device
-from ._models import _warn_of_codes
-from ._move import Target, move
-from ._offload_calls import Forward, StandIn, Supply, as_parameter
-from ._offload_schedule import Step
-from ._offload_weights import Holder, Weight, find_weights, host_bytes, pin, unpin
-from ._tensors import is_plain
+from ... import _core
+from ..._files import AnyPath, Checkpoint
+from .._framework import checked_device
+from .._models import _warn_of_codes
+from .._move import Target, move
+from .._tensors import is_plain
+from .calls import Forward, StandIn, Supply, as_parameter
+from .schedule import Step
+from .weights import Holder, Weight, find_weights, pin, unpin
 
 _offloaded: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()
 
@@ -179,7 +180,7 @@ def offload(
     `meta` are read from `checkpoint`, a path or an open checkpoint, whenever they are needed. Each
     is fetched ahead of its use, in the order of the last pass, and what fits stays on the device.
 
-    For a GPU, weights on the host move to pinned memory, up to `pin_share` of the host's memory.
+    For a GPU, weights on the host move to pinned memory, up to `pin_share` of what is free.
     The result has `undo`.
     """
     _check_arguments(model, budget, pin_share)
@@ -204,7 +205,7 @@ def offload(
             on_device = [_on_device(weight, device) for weight in fixed]
             changes.callback(unpin, streamed)
             if device.type == "cuda":
-                pin(streamed, int(pin_share * host_bytes()))
+                pin(streamed, int(pin_share * _core._spare_host_bytes()))
             steps = [call.step for call in calls]
             supply = Supply(streamed, steps, device, int(budget) - fixed_bytes)
             changes.callback(supply.close)

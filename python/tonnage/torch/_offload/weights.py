@@ -1,22 +1,18 @@
 """Finds a model's weights, and keeps them while it is offloaded: on the host, or in their files."""
 
-import contextlib
 import dataclasses
-import os
-import pathlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from .. import _core
-from .._files import Checkpoint
-from ._pages import give_back_when_dropped, use_huge_pages
-from ._tensors import extent, is_plain, is_strided, overlapping
+from ... import _core
+from ..._files import Checkpoint
+from .._pages import give_back_when_dropped, use_huge_pages
+from .._tensors import extent, is_plain, is_strided, overlapping
 
 _BLOCK_BYTES = 512  # PyTorch's allocator rounds sizes up to this.
 _TRIM_BYTES = 1 << 30
-_CGROUP_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 
 
 class Holder(NamedTuple):
@@ -128,15 +124,6 @@ def find_weights(model: torch.nn.Module, checkpoint: Checkpoint | None) -> list[
         if weight.tensor.is_meta:
             weight.stored = _find_stored(weight, checkpoint)
     return weights
-
-
-def host_bytes() -> int:
-    """The machine's memory, or the container's."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for path in _CGROUP_LIMITS:
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(pathlib.Path(path).read_text()))
-    return min(limits)
 
 
 def _pinned_like(x: torch.Tensor) -> torch.Tensor:

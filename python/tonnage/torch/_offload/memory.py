@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from .. import _core
-from ._offload_weights import Weight
+from ... import _core
+from .weights import Weight
 
 _WORKERS = 2  # One starts a weight while the other finishes one.
 

@@ -15,10 +15,10 @@ from typing import Any, NoReturn
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ._containers import leaves, rebuilt
-from ._offload_memory import DeviceMemory
-from ._offload_schedule import Schedule, Step
-from ._offload_weights import Holder, Weight
+from .._containers import leaves, rebuilt
+from .memory import DeviceMemory
+from .schedule import Schedule, Step
+from .weights import Holder, Weight
 
 # What a stand-in does, by the name of the function or the property.
 _PROPERTIES_WITH_VALUES = {"T", "mT", "H", "mH", "real", "imag"}

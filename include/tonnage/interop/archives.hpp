@@ -1,0 +1,54 @@
+// Saves of PyTorch's files, for a binding that has pickled the saved object itself.
+//
+// torch.save writes one zip archive, and torch.distributed.checkpoint writes many of them back to
+// back. Both are saved as a checkpoint is: by many threads, and in the old file's place only once
+// they are whole and on the disk.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <span>
+#include <tonnage/checkpoint.hpp>
+#include <vector>
+
+namespace tonnage::detail {
+
+struct ArchiveEntry {
+  std::string name;
+  /// Contiguous, on any device.
+  View bytes;
+  /// For a save in the background: the caller keeps these alive and unchanged until `on_copied`,
+  /// so the call needn't wait for their snapshot.
+  bool is_lent = false;
+};
+
+/// One entry with an empty name stands for its bytes as they are, in no archive.
+using Archive = std::vector<ArchiveEntry>;
+
+struct ArchiveOptions {
+  /// Of each entry's data, within its archive.
+  std::size_t alignment = 64;
+  Progress progress{};
+  WarningHandler on_warning{};
+
+  // For a save in the background.
+
+  /// The most that its snapshot takes in all. The host's share is by default as in SaveOptions.
+  std::optional<std::size_t> budget{};
+  /// What the snapshot may take of each GPU, by its index.
+  std::map<int, std::size_t> gpu_budgets{};
+  /// Runs on the job's thread once it needs no lent entry any more. An exception fails the save.
+  std::function<void()> on_copied{};
+};
+
+/// Returns each archive's size.
+TONNAGE_API std::vector<std::size_t> save_archives(const std::filesystem::path& path,
+                                                   std::span<const Archive> archives,
+                                                   const ArchiveOptions& options);
+
+/// As `save_async`.
+TONNAGE_API SaveJob save_archives_async(const std::filesystem::path& path,
+                                        std::span<const Archive> archives,
+                                        const ArchiveOptions& options);
+
+}  // namespace tonnage::detail

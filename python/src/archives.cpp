@@ -1,0 +1,80 @@
+// PyTorch's files as archives of bytes, beneath tonnage.torch.save and tonnage.torch.dcp.
+#include <tonnage/interop/archives.hpp>
+#include <tonnage/interop/checkpoint_access.hpp>
+
+#include "bindings.hpp"
+#include "copies.hpp"
+#include "file_options.hpp"
+#include "jobs.hpp"
+
+namespace tonnage::python {
+namespace {
+
+/// Calls one of the library's saves. Each archive is a list of a name, an array of bytes, and
+/// whether that is lent.
+template <class Save>
+auto save_archives_with(const Save& save, nb::handle path, const nb::list& given,
+                        const detail::ArchiveOptions& options) {
+  std::vector<detail::Archive> archives;
+  std::vector<Elements> sources;
+  for (const nb::handle entries : given) {
+    detail::Archive& archive = archives.emplace_back();
+    for (const nb::handle entry : entries) {
+      archive.push_back({from_text(entry[0], "an entry's name"),
+                         sources.emplace_back(elements_of(entry[1])).view, is_true(entry[2])});
+    }
+  }
+  const auto file = to_path(path);
+  const Unlocked scope;
+  const Stream none;
+  Participants call(none);
+  auto source = sources.begin();
+  for (detail::Archive& archive : archives) {
+    for (detail::ArchiveEntry& entry : archive) {
+      entry.bytes = call.add(*source++);
+    }
+  }
+  return save(file, archives, options);
+}
+
+detail::ArchiveOptions archive_options_of(const nb::kwargs& given) {
+  const Callbacks callbacks(given.get("raised", nb::none()));
+  return {to_size(given["alignment"], "an alignment"), callbacks.progress(given["progress"]),
+          callbacks.text_handler(given["on_warning"])};
+}
+
+Integers save_now(nb::handle path, const nb::list& archives, const nb::kwargs& given) {
+  return to_tuple(
+      save_archives_with(detail::save_archives, path, archives, archive_options_of(given)));
+}
+
+JobObject save_later(nb::handle path, const nb::list& archives, const nb::kwargs& given) {
+  detail::ArchiveOptions options = archive_options_of(given);
+  if (!given["budget"].is_none()) {
+    options.budget = to_size(given["budget"], "budget");
+  }
+  for (const auto [gpu, bytes] : nb::cast<nb::dict>(given["gpu_budgets"])) {
+    options.gpu_budgets[nb::cast<int>(gpu)] = to_size(bytes, "gpu_budget");
+  }
+  options.on_copied = Callbacks(given["raised"]).action(given["on_copied"]);
+  return {save_archives_with(detail::save_archives_async, path, archives, options)};
+}
+
+Checkpoint open_embedded(nb::handle path, const nb::list& ranges) {
+  std::vector<std::pair<std::uint64_t, std::uint64_t>> parts;
+  for (const nb::handle range : ranges) {
+    parts.emplace_back(to_size(range[0], "an offset"), to_size(range[1], "a length"));
+  }
+  const auto file = to_path(path);
+  return unlocked([&] { return detail::CheckpointAccess::open_embedded(file, parts); });
+}
+
+}  // namespace
+
+void bind_archives(nb::module_& module) {
+  module.def("_save_archives", save_now);
+  module.def("_save_archives_async", save_later);
+  module.def("_open_embedded", open_embedded, "path"_a, "ranges"_a);
+}
+
+}  // namespace tonnage::python

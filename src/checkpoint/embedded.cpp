@@ -1,0 +1,36 @@
+// A file of torch.distributed.checkpoint, in which each tensor is a file of torch.save's.
+#include <fmt/format.h>
+
+#include <tonnage/interop/checkpoint_access.hpp>
+
+#include "checkpoint/contents.hpp"
+#include "formats/common.hpp"
+#include "formats/pytorch.hpp"
+
+namespace tonnage::detail {
+
+Checkpoint CheckpointAccess::open_embedded(
+    const std::filesystem::path& path,
+    std::span<const std::pair<std::uint64_t, std::uint64_t>> offsets_and_sizes) {
+  const auto contents = std::make_shared<checkpoint::Contents>();
+  const os::File& file = contents->files().emplace_back(path);
+  contents->name = file.name();
+  contents->opened->deflated.emplace_back();
+  for (const auto& each : offsets_and_sizes) {
+    const std::uint64_t offset = each.first;
+    formats::naming(fmt::format("{}, at byte {}", file.name(), offset), [&] {
+      const os::File part = file.part(offset, each.second);
+      const formats::Zip zip(part);
+      formats::Listing listing = list_tensors(read_pytorch(zip));
+      if (listing.tensors.size() == 1 && listing.left_out.empty() && zip.deflated().empty()) {
+        listing.tensors[0].name = std::to_string(offset);
+        listing.places[0].offset += offset;
+        contents->add(0, std::move(listing.tensors[0]), listing.places[0]);
+      }
+    });
+  }
+  contents->number_tensors();
+  return Checkpoint(contents);
+}
+
+}  // namespace tonnage::detail

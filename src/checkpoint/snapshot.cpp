@@ -1,0 +1,148 @@
+#include "checkpoint/snapshot.hpp"
+
+#include <tonnage/interop/sizes.hpp>
+
+#include "memory/page_sources.hpp"
+#include "memory/pool.hpp"
+#include "transfer/run.hpp"
+
+namespace tonnage::checkpoint {
+namespace {
+
+std::size_t room_on_gpu(std::size_t bytes) { return detail::round_up(bytes, 256); }
+
+std::size_t bytes_in(const detail::Elements& elements) {
+  return elements.size * element_size(elements.side.dtype);
+}
+
+}  // namespace
+
+std::vector<CopyPlace> plan_snapshot(std::span<const SnapshotSource> sources,
+                                     SnapshotBudget budget) {
+  const auto take = [&](std::size_t& share, std::size_t bytes) {
+    const bool fits = bytes <= share && bytes <= budget.in_all;
+    share -= fits ? bytes : 0;
+    budget.in_all -= fits ? bytes : 0;
+    return fits;
+  };
+  std::vector<CopyPlace> places(sources.size(), CopyPlace::none);
+  for (const Lifetime turn : {Lifetime::of_the_call, Lifetime::lent}) {
+    for (std::size_t at = 0; at < sources.size(); ++at) {
+      const auto& [bytes, device, lifetime] = sources[at];
+      if (lifetime != turn) {
+        continue;
+      }
+      if (device.is_cuda() && bytes != 0 && take(budget.gpus[device.index()], room_on_gpu(bytes))) {
+        places[at] = CopyPlace::gpu;
+      } else if (take(budget.host, bytes)) {
+        places[at] = CopyPlace::host;
+      }
+    }
+  }
+  return places;
+}
+
+Snapshot::Snapshot(SavedElements sources, std::vector<Lifetime> lifetimes, SnapshotBudget budget,
+                   const Stream& stream)
+    : elements_(std::move(sources)), lifetimes_(std::move(lifetimes)) {
+  transfer::Batch batch;
+  for (bool is_allocated = false; !is_allocated;) {
+    places_ = plan_snapshot(describe(), budget);
+    const std::optional<Device> full = allocate_on_gpus(batch);
+    is_allocated = !full;
+    if (full) {
+      budget.gpus[full->index()] = 0;
+    }
+  }
+  add_host_copies(Lifetime::of_the_call, batch);
+  transfer::run(transfer::plan_here(std::move(batch), stream), {{stream}});
+}
+
+std::vector<SnapshotSource> Snapshot::describe() const {
+  std::vector<SnapshotSource> sources;
+  for (std::size_t at = 0; at < elements_.size(); ++at) {
+    const detail::Elements& source = elements_[at].value();
+    sources.push_back({bytes_in(source), source.side.device, lifetimes_[at]});
+  }
+  return sources;
+}
+
+// A pool of its own stays out of the program's figures and limits, and a block with addresses of
+// its own is mapped in one call, and goes back to the system as soon as it is freed.
+std::optional<Device> Snapshot::allocate_on_gpus(transfer::Batch& batch) {
+  on_gpus_.clear();
+  std::map<int, std::size_t> used;
+  std::vector<std::size_t> offsets(places_.size());
+  for (std::size_t at = 0; at < places_.size(); ++at) {
+    if (places_[at] == CopyPlace::gpu) {
+      std::size_t& end = used[elements_[at].value().side.device.index()];
+      offsets[at] = std::exchange(end, end + room_on_gpu(bytes_in(elements_[at].value())));
+    }
+  }
+  for (const auto& [index, bytes] : used) {
+    const Device gpu = Device::cuda(index);
+    try {
+      on_gpus_.try_emplace(index, memory::PagePool::create(gpu, {}, memory::pages_for(gpu)), bytes,
+                           Stream(gpu), memory::Room{bytes + 1});
+    } catch (const OutOfMemoryError&) {
+      return gpu;
+    }
+  }
+  for (std::size_t at = 0; at < places_.size(); ++at) {
+    if (places_[at] == CopyPlace::gpu) {
+      const detail::Elements& source = elements_[at].value();
+      const Device gpu = source.side.device;
+      add_copy(
+          at,
+          Span(on_gpus_.at(gpu.index()).data() + offsets[at], source.size, source.side.dtype, gpu),
+          batch);
+    }
+  }
+  return std::nullopt;
+}
+
+void Snapshot::add_host_copies(Lifetime lifetime, transfer::Batch& batch) {
+  for (std::size_t at = 0; at < places_.size(); ++at) {
+    if (places_[at] == CopyPlace::host && lifetimes_[at] == lifetime) {
+      const detail::Elements& source = elements_[at].value();
+      add_copy(at, on_host_.emplace_back(source.size, source.side.dtype).span(), batch);
+    }
+  }
+}
+
+void Snapshot::add_copy(std::size_t source, const Span& copy, transfer::Batch& batch) {
+  batch.add(detail::Elements(copy), elements_[source].value());
+  elements_[source].emplace(copy);
+  lifetimes_[source] = Lifetime::of_the_job;
+}
+
+void Snapshot::copy_lent(const transfer::Context& context) {
+  transfer::Batch batch;
+  add_host_copies(Lifetime::lent, batch);
+  transfer::run(transfer::plan_here(std::move(batch)), context);
+}
+
+std::vector<Device> Snapshot::lending_gpus() const {
+  std::vector<Device> gpus;
+  for (std::size_t at = 0; at < elements_.size(); ++at) {
+    if (lifetimes_[at] == Lifetime::lent) {
+      const Device device = elements_[at].value().side.device;
+      if (device.is_cuda() && std::ranges::count(gpus, device) == 0) {
+        gpus.push_back(device);
+      }
+    }
+  }
+  return gpus;
+}
+
+SavedElements Snapshot::take(Lifetime lifetime) {
+  SavedElements taken(elements_.size());
+  for (std::size_t at = 0; at < elements_.size(); ++at) {
+    if (lifetimes_[at] == lifetime) {
+      taken[at] = std::exchange(elements_[at], std::nullopt);
+    }
+  }
+  return taken;
+}
+
+}  // namespace tonnage::checkpoint

@@ -1,0 +1,77 @@
+// Keeps the values that a save's sources had at the moment of its call.
+//
+// A copy on the source's own GPU takes a fiftieth of the time that one across the link does, so
+// that is the first choice, and the host the second. What fits neither budget must be written to
+// the file before its source may change.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <span>
+#include <tonnage/storage.hpp>
+#include <vector>
+
+#include "core/elements.hpp"
+#include "memory/block.hpp"
+#include "transfer/context.hpp"
+
+namespace tonnage::checkpoint {
+
+/// One for each of a save's tensors. Those that a step doesn't concern are empty.
+using SavedElements = std::vector<std::optional<detail::Elements>>;
+
+/// How long a source stays as it is.
+enum class Lifetime {
+  of_the_call,
+  lent,  // Until the job says that it has copied it.
+  of_the_job,
+};
+
+struct SnapshotBudget {
+  std::size_t in_all = SIZE_MAX;
+  std::size_t host = 0;
+  /// By the GPU's index.
+  std::map<int, std::size_t> gpus{};
+};
+
+struct SnapshotSource {
+  std::size_t bytes;
+  Device device;
+  Lifetime lifetime;
+};
+
+enum class CopyPlace { none, gpu, host };
+
+/// A pure function. The sources that the call must wait for get the budgets first.
+std::vector<CopyPlace> plan_snapshot(std::span<const SnapshotSource> sources,
+                                     SnapshotBudget budget);
+
+class Snapshot {
+ public:
+  /// Makes the copies on the GPUs, and those of the sources that last only for the call.
+  Snapshot(SavedElements sources, std::vector<Lifetime> lifetimes, SnapshotBudget budget,
+           const Stream& stream);
+
+  /// Makes the other copies.
+  void copy_lent(const transfer::Context& context);
+  /// The GPUs of the sources that are lent.
+  std::vector<Device> lending_gpus() const;
+
+  /// Gives up the sources that have that lifetime. A copy lasts as long as the job.
+  SavedElements take(Lifetime lifetime);
+
+ private:
+  std::vector<SnapshotSource> describe() const;
+  /// Returns a GPU that lacks the memory after all.
+  std::optional<Device> allocate_on_gpus(transfer::Batch& batch);
+  void add_host_copies(Lifetime lifetime, transfer::Batch& batch);
+  void add_copy(std::size_t source, const Span& copy, transfer::Batch& batch);
+
+  SavedElements elements_;
+  std::vector<Lifetime> lifetimes_;
+  std::vector<CopyPlace> places_;
+  std::vector<Storage> on_host_;
+  std::map<int, memory::Block> on_gpus_;
+};
+
+}  // namespace tonnage::checkpoint

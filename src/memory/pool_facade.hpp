@@ -1,0 +1,47 @@
+#pragma once
+
+#include <memory>
+#include <utility>
+
+#include "memory/pool.hpp"
+
+namespace tonnage::memory {
+
+/// A pool that passes every call on to another. `Interface` is Pool or derives from it.
+template <class Interface>
+class PoolFacade : public Interface {
+ public:
+  explicit PoolFacade(std::shared_ptr<PagePool> pool) : pool_(std::move(pool)) {}
+
+  Device device() const override { return pool_->device(); }
+  void* allocate(std::size_t bytes, const Stream& stream) override {
+    return pool_->allocate(bytes, stream);
+  }
+  void deallocate(void* data, std::size_t bytes, const Stream& stream) noexcept override {
+    pool_->deallocate(data, bytes, stream);
+  }
+  void* allocate_growable(std::size_t bytes, std::size_t max_bytes, const Stream& stream) override {
+    return pool_->allocate_growable(bytes, max_bytes, stream);
+  }
+  bool grow(void* data, std::size_t bytes, std::size_t new_bytes, const Stream& stream) override {
+    return pool_->grow(data, bytes, new_bytes, stream);
+  }
+  std::optional<std::size_t> reserved_bytes() const override { return pool_->reserved_bytes(); }
+  void trim() override { pool_->trim(); }
+
+  PoolUsage usage() const override { return pool_->usage(); }
+  void set_limit(std::optional<std::size_t> bytes) override { pool_->set_limit(bytes); }
+  std::optional<std::size_t> limit() const override { return pool_->limit(); }
+  void set_out_of_memory_callback(std::function<bool(std::size_t)> callback) override {
+    pool_->set_out_of_memory_callback(std::move(callback));
+  }
+  std::shared_ptr<Pool> for_graphs() override { return pool_->for_graphs(); }
+
+ protected:
+  PagePool& inner() const { return *pool_; }
+
+ private:
+  std::shared_ptr<PagePool> pool_;
+};
+
+}  // namespace tonnage::memory

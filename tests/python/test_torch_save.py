@@ -1,0 +1,291 @@
+"""tonnage.torch.save and save_async, held to torch.load and to zipfile."""
+
+import argparse
+import collections
+import gc
+import io
+import os
+import threading
+import weakref
+import zipfile
+
+import pytest
+import tonnage as tn
+import torch_support
+from hypothesis import given
+from support import run, slow_work
+from torch_support import assert_same, describe, ours, tensors, torch
+
+device = torch_support.device
+
+
+def save_and_wait(state, path, **options):
+    return ours.save_async(state, path, **options).result()
+
+
+each_save = pytest.mark.parametrize("save", [ours.save, save_and_wait])
+
+
+@given(x=tensors())
+def test_any_tensor_comes_back_as_from_torch_save(tmp_path_factory, device, x):
+    path = tmp_path_factory.getbasetemp() / "x.pt"
+    torch.save(x := x.to(device), path)
+    expected = describe(torch.load(path))
+    ours.save(x, path)
+    assert describe(torch.load(path)) == expected
+
+
+@each_save
+def test_a_nested_state_keeps_its_ties_and_its_crcs(tmp_path, device, save):
+    base = torch.randn(1500, 1001, device=device)
+    state = {
+        "tied": collections.OrderedDict(a=base, b=base, row=base[3], turned=base.T),
+        "host": [torch.nn.Parameter(torch.ones(3)), torch.empty(0), torch.get_rng_state()],
+        "odd": (
+            torch.eye(3).to_sparse(),
+            torch.ones(2, device="meta"),
+            torch.ones(2).mul(1j).conj(),
+        ),
+        "step": 7,
+    }
+    save(state, path := tmp_path / "état.pt")
+    assert zipfile.ZipFile(path).testzip() is None
+    for loaded in torch.load(path), torch.load(path, mmap=True), ours.load(path):
+        assert loaded.pop("odd")[0].to_dense().trace() == 3
+        assert_same(loaded, {key: x for key, x in state.items() if key != "odd"})
+        assert len({x.untyped_storage().data_ptr() for x in loaded["tied"].values()}) == 1
+    assert torch.load(path)["odd"][2].tolist() == [-1j, -1j]
+    assert tn.load(path, key="tied")["row"].tolist() == base[3].tolist()
+
+
+def test_other_objects_and_pytorchs_options_work(tmp_path):
+    path = tmp_path / "a.pt"
+    state = [argparse.Namespace(rate=0.1), torch.nn.Linear(2, 2)]
+    for options in {}, {"pickle_protocol": 5}, {"_use_new_zipfile_serialization": False}:
+        ours.save(state, path, **options)
+        settings, layer = torch.load(path, weights_only=False)
+        assert settings == state[0]
+        assert_same(layer.state_dict(), state[1].state_dict())
+    ours.save(torch.UntypedStorage([1, 2]), path)
+    assert torch.load(path)._untyped_storage.tolist() == [1, 2]
+    with torch.utils.serialization.config.patch("save.storage_alignment", 4096):
+        ours.save([torch.ones(3), torch.ones(3)], path)
+    assert [x.data_ptr() % 4096 for x in torch.load(path, mmap=True)] == [0, 0]
+
+
+def test_more_entries_than_a_plain_zip_counts(tmp_path):
+    ours.save([torch.full([1], at) for at in range(66_000)], path := tmp_path / "a.pt")
+    assert len(zipfile.ZipFile(path).namelist()) == 66_003
+    assert torch._C.PyTorchFileReader(str(path)).get_record("data/65999")[:3] == b"\xcf\x01\x01"
+
+
+@each_save
+def test_file_objects_links_and_devices(tmp_path, save):
+    save(torch.ones(2), file := io.BytesIO())
+    assert torch.load(io.BytesIO(file.getvalue())).tolist() == [1, 1]
+    (tmp_path / "latest.pt").symlink_to("real.pt")
+    save(torch.ones(3), tmp_path / "latest.pt")
+    assert torch.load(tmp_path / "real.pt").tolist() == [1, 1, 1]
+    save(torch.ones(3), os.devnull)
+
+
+@each_save
+def test_a_refusal_leaves_the_old_file(tmp_path, save):
+    save(1, path := tmp_path / "a.pt")
+    x = torch.ones(2)
+    for state, error in ([x, x.view(torch.int32)], RuntimeError), (threading.Lock(), TypeError):
+        with pytest.raises(error):
+            save(state, path)
+    with pytest.raises(FileNotFoundError, match="absent"):
+        save(x, tmp_path / "absent/a.pt")
+    assert (torch.load(path), [each.name for each in tmp_path.iterdir()]) == (1, ["a.pt"])
+
+
+def test_a_full_disk_is_an_error_that_leaves_the_last_checkpoint(tmp_path):
+    code = """
+        import resource, signal, sys, pytest, torch, tonnage.torch
+
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+        tonnage.torch.save("old", sys.argv[1])
+        with pytest.raises(RuntimeError, match="too large"):
+            tonnage.torch.save(torch.ones(1 << 20), sys.argv[1])
+        with pytest.raises(OSError, match="too large"):
+            tonnage.torch.save_async(torch.ones(1 << 20), sys.argv[1]).result()
+        print(torch.load(sys.argv[1]))
+    """
+    assert run(tmp_path, code, tmp_path / "a.pt") == "old"
+
+
+@pytest.mark.parametrize("options", [{}, {"budget": 0}, {"budget": 5 << 20}, {"gpu_budget": 0}])
+def test_the_file_holds_the_values_of_the_call(tmp_path, device, options):
+    state = {"xs": [torch.zeros(1 << 20, device=device) for _ in range(3)], "seen": []}
+    jobs = []
+    for step in range(4):
+        jobs.append(ours.save_async(state, tmp_path / f"{step}.pt", **options))
+        jobs.append(ours.save_async(state, tmp_path / "last.pt", **options))
+        state["seen"].append(step)
+        torch._foreach_add_(state["xs"], 1)
+    for job in jobs:
+        assert job.result() is None
+    for name, step in [*zip("0123", range(4), strict=True), ("last", 3)]:
+        saved = torch.load(tmp_path / f"{name}.pt")
+        assert (len(saved["seen"]), torch.cat(saved["xs"]).unique().tolist()) == (step, [step])
+
+
+def test_a_save_keeps_no_tensor_alive(tmp_path, device):
+    gc.disable()
+    try:
+        x = torch.ones(1 << 20, device=device)
+        alive = weakref.ref(x.untyped_storage())
+        ours.save(x, tmp_path / "a.pt")
+        job = ours.save_async(x, tmp_path / "a.pt")
+        del x
+        assert alive() is None
+        job.result()
+    finally:
+        gc.enable()
+
+
+def trained(device):
+    model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.BatchNorm1d(256)).to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.1)
+
+    def backward():
+        model(torch.randn(8, 256, device=device)).exp().mean().backward()
+
+    backward()
+    optimizer.step()
+    return {"model": model.state_dict(), "optimizer": optimizer.state_dict()}, optimizer, backward
+
+
+@pytest.mark.parametrize("budget", [None, 0])
+def test_only_the_optimizers_step_waits(tmp_path, device, budget):
+    state, optimizer, backward = trained(device)
+    torch.save(state, tmp_path / "expected.pt")
+    main, has_run = threading.current_thread(), threading.Event()
+
+    def hold_the_job(*_):
+        return threading.current_thread() is main or has_run.wait(60)
+
+    job = ours.save_async(
+        state, tmp_path / "a.pt", optimizer, budget, gpu_budget=0, progress=hold_the_job
+    )
+    backward()
+    assert not job.done()
+    has_run.set()
+    optimizer.step()
+    job.result()
+    saved, expected = torch.load(tmp_path / "a.pt"), torch.load(tmp_path / "expected.pt")
+    assert_same(saved["model"], expected["model"])
+    assert_same(saved["optimizer"]["state"], expected["optimizer"]["state"])
+
+
+def test_another_write_to_a_lent_tensor_fails_the_save(tmp_path, monkeypatch):
+    state, optimizer, _ = trained("cpu")
+    ours.save("old", path := tmp_path / "a.pt")
+    has_written, end = threading.Event(), ours._loan.Loan.end
+    monkeypatch.setattr(ours._loan.Loan, "end", lambda self: has_written.wait(60) and end(self))
+    job = ours.save_async(state, path, [optimizer])
+    state["model"]["0.weight"].zero_()
+    has_written.set()
+    with pytest.raises(RuntimeError, match="not by its step"):
+        job.result()
+    optimizer.step()
+    assert torch.load(path) == "old"
+    with pytest.raises(TypeError, match="optimizer"):
+        ours.save_async(state, path, 1 << 30)
+
+
+@pytest.mark.gpu
+def test_a_snapshot_follows_queued_work_and_leaves_the_peak_free(tmp_path):
+    x, side = torch.zeros(64 << 20, device="cuda"), torch.cuda.Stream()
+    main, during = threading.current_thread(), []
+
+    def note(*_):
+        if threading.current_thread() is not main:
+            during.append(torch.cuda.mem_get_info()[0])
+
+    for needs_all in False, True:
+        if needs_all:
+            torch.empty(
+                torch.cuda.mem_get_info()[0] - (400 << 20), dtype=torch.uint8, device="cuda"
+            )
+        torch.cuda.empty_cache()
+        ours.save(x[:9].clone(), tmp_path / "a.pt")
+        before, during[:] = torch.cuda.mem_get_info()[0], []
+        with torch.cuda.stream(side):
+            slow_work(side)
+            job = ours.save_async(x.fill_(1 + needs_all), tmp_path / "a.pt", progress=note)
+            x.zero_()
+        job.result()
+        assert torch.load(tmp_path / "a.pt", "cpu").unique().tolist() == [1 + needs_all]
+        assert (before - min(during) >= x.nbytes) != needs_all
+        assert before - torch.cuda.mem_get_info()[0] < x.nbytes / 4
+    torch.cuda.reset_peak_memory_stats()
+
+
+TRAINING = """
+    import os, random, sys, time
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    import torch, tonnage.torch
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    folder, device, size = sys.argv[1:]
+    torch.set_num_threads(1)
+    torch.use_deterministic_algorithms(True)
+    small = {"n_layer": 2, "n_embd": 64, "n_head": 2, "vocab_size": 500, "n_positions": 32}
+    config = GPT2Config(**small) if size == "small" else GPT2Config()
+    torch.optim.AdamW([torch.nn.Parameter(torch.ones(1))])  # It imports a lot.
+
+    def train(path, has_saved):
+        generator = torch.get_device_module(device) if device != "cpu" else torch
+        torch.manual_seed(0)
+        with torch.device(device):
+            model = GPT2LMHeadModel(config)
+        optimizer, first = torch.optim.AdamW(model.parameters(), 1e-3), 0
+        if os.path.exists(path):
+            state = torch.load(path)
+            model.load_state_dict(state["model"])
+            optimizer.load_state_dict(state["optimizer"])
+            generator.set_rng_state(state["random"])
+            first = state["step"]
+        for step in range(first + 1, 31):
+            tokens = torch.randint(500, (2, 32), device=device)
+            model(tokens, labels=tokens).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if step % 3 == 0:
+                state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+                state |= {"random": generator.get_rng_state(), "step": step}
+                job = tonnage.torch.save_async(state, path, optimizer if step % 2 else None)
+                has_saved(job)
+        job.result()
+
+    def run(path, delay=None):
+        "Kills the child that long after its first save is whole."
+        ready, tell = os.pipe()
+        if not (child := os.fork()):
+            waits = [True]
+            train(path, lambda job: waits and waits.pop() and (job.result(), os.write(tell, b".")))
+            os._exit(0)
+        os.close(tell)
+        if os.read(ready, 1) and delay is not None:
+            time.sleep(delay)
+            os.kill(child, 9)
+        assert os.waitpid(child, 0)[1] in (0, 9)
+        return torch.load(path, "cpu", mmap=True)
+
+    expected, steps = run(f"{folder}/straight.pt"), [0]
+    random.seed(0)
+    while steps[-1] < 30:
+        state = run(f"{folder}/killed.pt", random.uniform(0, 0.2) if len(steps) < 4 else None)
+        steps.append(state["step"])
+    torch.testing.assert_close(state["model"], expected["model"], rtol=0, atol=0)
+    print(steps)
+"""
+
+
+def test_training_that_is_killed_resumes_to_the_same_weights(tmp_path, device):
+    pytest.importorskip("transformers")
+    assert run(tmp_path, TRAINING, tmp_path, device, "small").endswith("30]")
