@@ -17,7 +17,7 @@ install(FILES ${PROJECT_BINARY_DIR}/tonnage-config-version.cmake DESTINATION ${p
 install(FILES LICENSE TYPE DOC)
 
 # Private copies of the shared dependencies, so that the installed files run without them.
-foreach(dependency hwy::hwy fmt::fmt)
+foreach(dependency hwy::hwy fmt::fmt tonnage_deflate)
   get_target_property(type ${dependency} TYPE)
   if(type STREQUAL "SHARED_LIBRARY")
     install(IMPORTED_RUNTIME_ARTIFACTS ${dependency} DESTINATION ${CMAKE_INSTALL_LIBDIR}/tonnage)

@@ -164,7 +164,7 @@ target_include_directories(tonnage_common PUBLIC ${PROJECT_SOURCE_DIR}/include $
 target_compile_options(tonnage_common PRIVATE -fno-semantic-interposition)
 target_link_libraries(
   tonnage_common
-  PUBLIC fmt::fmt hwy::hwy ZLIB::ZLIB PkgConfig::libdeflate Threads::Threads ${CMAKE_DL_LIBS}
+  PUBLIC fmt::fmt hwy::hwy ZLIB::ZLIB tonnage_deflate Threads::Threads ${CMAKE_DL_LIBS}
   PRIVATE nlohmann_json::nlohmann_json)
 
 add_library(tonnage_backend OBJECT)

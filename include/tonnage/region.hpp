@@ -17,8 +17,8 @@ class TONNAGE_API Region : public Pool, public std::enable_shared_from_this<Regi
   /// Throws DeviceError for a GPU without virtual memory management.
   static std::shared_ptr<Region> create(Device device = Device::cuda());
 
-  /// Waits for the calls that are using its memory and for all of the GPU's queued work, and
-  /// releases its pages. With `keep`, their contents go to the host first. Without, they are
+  /// Waits for the calls and jobs that are using its memory and for all of the GPU's queued work,
+  /// and releases its pages. With `keep`, their contents go to the host first. Without, they are
   /// arbitrary after `wake`. If it throws OutOfMemoryError, nothing has changed.
   virtual void sleep(bool keep = true) = 0;
   /// Gives the host's copy back too. If it throws OutOfMemoryError, nothing has changed.

@@ -166,6 +166,7 @@ nb::object to_capsule(const Elements& elements, Managed managed) {
 /// None is the legacy stream, and -1 asks for no order at all.
 void order_for_consumer(const Storage& storage, nb::handle stream) {
   if (!stream.is_none() && stream.equal(nb::int_(-1))) {
+    detail::refuse_if_asleep(storage);
     return;
   }
   if (!storage.device().is_cuda()) {

@@ -72,6 +72,13 @@ A limit below what it holds only stops it from taking more: `trim` gives memory 
       },
       "device"_a,
       "Gives the unused memory of a device's pool and regions back. It may wait for queued work.");
+  module.def(
+      "_choose_stream_for_regions",
+      [](int device, nb::handle stream) {
+        detail::tenant::choose_stream_for_regions(
+            device, stream.is_none() ? std::nullopt : std::optional(to_pointer(stream)));
+      },
+      "device"_a, "stream"_a.none());
   module.def("_spare_host_bytes", detail::spare_host_bytes);
   module.def("_open_to_tenants_gpus", [](nb::handle device) {
     with_pool(device, [](Pool& pool) { detail::open_to_tenants_gpus(pool.device()); });

@@ -200,7 +200,7 @@ LoadJob Checkpoint::load_async(const LoadOptions& options) const {
     *arrays = by_name(loading->take_all());
   };
   const Job job = transfer::start_job(
-      {contents_->name + ": the load", std::move(operands.earlier_work), {0, reading->bytes()}},
+      {contents_->name + ": the load", std::move(operands.preparation), {0, reading->bytes()}},
       read);
   job.report_to(options.on_warning);
   return {job, arrays};

@@ -46,7 +46,7 @@ class Part {
     }
     const std::string what = contents->name + ": the read";
     job_ = transfer::start_job(
-        {what, std::move(operands.earlier_work), {0, reading_->bytes()}, {}, true},
+        {what, std::move(operands.preparation), {0, reading_->bytes()}, {}, true},
         [reading = reading_, what, direct_io = plan.direct_io](const transfer::Report& report) {
           transfer::Meter meter(what, report, reading->bytes());
           reading->run({.is_detached = true}, &meter, direct_io);

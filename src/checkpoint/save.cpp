@@ -85,10 +85,7 @@ SaveJob start_save(const fs::path& path, SavedArrays& saved, const SaveOptions& 
   meter.start();
   saving->write(snapshot->take(Lifetime::of_the_call), {{options.stream}, &meter});
 
-  detail::Fences earlier_work;
-  for (const Device gpu : snapshot->lending_gpus()) {
-    earlier_work.emplace_back(Stream::legacy(gpu));
-  }
+  transfer::Preparation preparation = snapshot->prepare_for_lent();
   const auto files = std::make_shared<std::vector<fs::path>>();
   const JobProgress so_far{meter.done(), saving->source_bytes()};
   auto write_the_rest = [saving, snapshot = std::move(snapshot), files, so_far,
@@ -108,7 +105,7 @@ SaveJob start_save(const fs::path& path, SavedArrays& saved, const SaveOptions& 
     snapshot.reset();
     *files = saving->commit(rest);
   };
-  return {transfer::start_job({saving->what(), std::move(earlier_work), so_far, saving->identity()},
+  return {transfer::start_job({saving->what(), std::move(preparation), so_far, saving->identity()},
                               std::move(write_the_rest)),
           files};
 }

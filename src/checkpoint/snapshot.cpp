@@ -1,5 +1,6 @@
 #include "checkpoint/snapshot.hpp"
 
+#include <set>
 #include <tonnage/interop/sizes.hpp>
 
 #include "memory/page_sources.hpp"
@@ -122,17 +123,19 @@ void Snapshot::copy_lent(const transfer::Context& context) {
   transfer::run(transfer::plan_here(std::move(batch)), context);
 }
 
-std::vector<Device> Snapshot::lending_gpus() const {
-  std::vector<Device> gpus;
+transfer::Preparation Snapshot::prepare_for_lent() const {
+  transfer::Preparation preparation;
+  std::set<int> followed;
   for (std::size_t at = 0; at < elements_.size(); ++at) {
     if (lifetimes_[at] == Lifetime::lent) {
-      const Device device = elements_[at].value().side.device;
-      if (device.is_cuda() && std::ranges::count(gpus, device) == 0) {
-        gpus.push_back(device);
+      const detail::Side& side = elements_[at].value().side;
+      preparation.keep_awake(side.start);
+      if (side.device.is_cuda() && followed.insert(side.device.index()).second) {
+        preparation.earlier_work.emplace_back(Stream::legacy(side.device));
       }
     }
   }
-  return gpus;
+  return preparation;
 }
 
 SavedElements Snapshot::take(Lifetime lifetime) {

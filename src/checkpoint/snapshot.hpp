@@ -14,6 +14,7 @@
 #include "core/elements.hpp"
 #include "memory/block.hpp"
 #include "transfer/context.hpp"
+#include "transfer/job.hpp"
 
 namespace tonnage::checkpoint {
 
@@ -54,8 +55,8 @@ class Snapshot {
 
   /// Makes the other copies.
   void copy_lent(const transfer::Context& context);
-  /// The GPUs of the sources that are lent.
-  std::vector<Device> lending_gpus() const;
+  /// The sources that are lent are ready on their GPUs' legacy streams.
+  transfer::Preparation prepare_for_lent() const;
 
   /// Gives up the sources that have that lifetime. A copy lasts as long as the job.
   SavedElements take(Lifetime lifetime);

@@ -100,7 +100,7 @@ class Backend {
   virtual void destroy(StreamRef stream) = 0;
   virtual bool idle(StreamRef stream) = 0;
   virtual void synchronize(StreamRef stream) = 0;
-  /// Waits for every stream of the GPU, other libraries' too.
+  /// Waits for every stream of the GPU and of those that it is open to, other libraries' too.
   virtual void synchronize_all(int device) = 0;
   /// Also true of the legacy stream while one that it synchronises with is being captured.
   virtual bool capturing(StreamRef stream) = 0;

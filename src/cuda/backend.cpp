@@ -185,7 +185,11 @@ class CudaBackend final : public detail::Backend {
   }
 
   void synchronize_all(int device) override {
-    call(device, "cudaDeviceSynchronize", cudaDeviceSynchronize);
+    std::vector<int> gpus = peers_of(device);
+    gpus.push_back(device);
+    for (const int gpu : gpus) {
+      call(gpu, "cudaDeviceSynchronize", cudaDeviceSynchronize);
+    }
   }
 
   bool capturing(StreamRef stream) override { return cuda::capturing(stream); }

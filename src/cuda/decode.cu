@@ -165,11 +165,11 @@ class UnitReader {
   }
 
   /// Asks for the codes and the scales of eight rows, so that their loads don't wait in turn.
-  __device__ __forceinline__ void prefetch(unsigned top, unsigned step) const {
+  __device__ __forceinline__ void prefetch(unsigned top) const {
     const auto ask = [&](const detail::Plane& plane, std::size_t across) {
 #pragma unroll
       for (unsigned down = 0; down < unit_size; ++down) {
-        const unsigned row = min(top + down * step, static_cast<unsigned>(weight_.rows) - 1);
+        const unsigned row = min(top + down, static_cast<unsigned>(weight_.rows) - 1);
         asm volatile(
             "prefetch.global.L2 [%0];" ::"l"(plane.start + row * plane.row_stride + across));
       }
@@ -326,8 +326,7 @@ __device__ __forceinline__ unsigned decode_share(const DecodeJob& job, unsigned 
   const unsigned place = share >> job.band_shift;
   const unsigned unit = place % job.row_units;
   const unsigned in_band = share & ((1U << job.band_shift) - 1);
-  const unsigned top = (place / job.row_units * unit_size << job.band_shift) +
-                       (Turns ? in_band * unit_size : in_band);
+  const unsigned top = ((place / job.row_units << job.band_shift) + in_band) * unit_size;
   const auto rows = static_cast<unsigned>(job.weight.rows);
   const unsigned column = unit * unit_size;
   if (top >= rows || column + unit_size <= job.first_column || column >= job.end_column) {
@@ -336,17 +335,18 @@ __device__ __forceinline__ unsigned decode_share(const DecodeJob& job, unsigned 
   const unsigned begin = max(job.first_column, column) - column;
   const unsigned end = min(job.end_column - column, unit_size);
   std::uintptr_t dst = job.dst + top * job.row_stride + column * job.column_stride;
-  const unsigned step = Turns ? 1 : 1U << job.band_shift;
-  UnitReader<C> reader(job.weight, unit, tables);
-  reader.prefetch(top, step);
   if constexpr (Turns) {
     return decode_columns<C>(job, top, unit, begin, end, dst, tables);
   } else {
-    const unsigned bottom = min(rows, top + unit_size * step);
+    UnitReader<C> reader(job.weight, unit, tables);
+    if (job.band_shift == 0) {  // Otherwise the eight rows' codes lie together.
+      reader.prefetch(top);
+    }
+    const unsigned bottom = min(rows, top + unit_size);
     return with_type(job.dtype, [&]<class To>(To /*type*/) {
       UnitStores<To> stores(dst, job.row_stride, job.column_stride, begin, end);
 #pragma unroll 1
-      for (unsigned row = top; row < bottom; row += step, dst += step * job.row_stride) {
+      for (unsigned row = top; row < bottom; ++row, dst += job.row_stride) {
         stores.store(reader.read(row), dst);
       }
       return stores.seen();
@@ -355,7 +355,7 @@ __device__ __forceinline__ unsigned decode_share(const DecodeJob& job, unsigned 
 }
 
 template <Codec C, bool Turns>
-__global__ void __launch_bounds__(decode_threads)
+__global__ void __launch_bounds__(decode_threads, 5)
     decode_kernel(const __grid_constant__ DecodeJob job) {
   __shared__ Tables tables;
   if (threadIdx.x < 16) {

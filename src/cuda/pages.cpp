@@ -168,6 +168,17 @@ void unmap(void* data, std::size_t bytes, int device) {
   check(driver().unmap(address(data), bytes), "cuMemUnmap", device);
 }
 
+std::vector<int> peers_of(int device) {
+  Mappings& known = mappings(device);
+  const std::lock_guard lock(known.mutex);
+  std::vector<int> peers;
+  peers.reserve(known.peers.size() + 1);
+  for (const auto& [peer, admitted] : known.peers) {
+    peers.push_back(peer);
+  }
+  return peers;
+}
+
 void open_to_peer(int device, int peer) {
   Mappings& known = mappings(device);
   const std::lock_guard lock(known.mutex);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <vector>
 
 namespace tonnage::cuda {
 
@@ -15,5 +16,7 @@ void unmap(void* data, std::size_t bytes, int device);
 
 /// Mapped pages need it said for each mapping.
 void open_to_peer(int device, int peer);
+/// The GPUs that `open_to_peer` has been called for.
+std::vector<int> peers_of(int device);
 
 }  // namespace tonnage::cuda

@@ -52,10 +52,7 @@ class Defaults {
     return pool_;
   }
 
-  std::shared_ptr<Allocator> replacement(Device device) {
-    if (auto entered = memory::entered_allocator(device)) {
-      return entered;
-    }
+  std::shared_ptr<Allocator> replacement() {
     if (!is_replaced_) {
       return nullptr;
     }
@@ -115,15 +112,23 @@ std::shared_ptr<Pool> default_pool(Device device) {
 }
 
 std::shared_ptr<Allocator> default_allocator(Device device) {
+  const auto entered = memory::entered_allocator(detail::resolve(device));
+  return entered ? entered : memory::scratch_allocator(device);
+}
+
+std::shared_ptr<Allocator> memory::scratch_allocator(Device device) {
   device = detail::resolve(device);
-  const auto replacement = defaults(device).replacement(device);
+  const auto replacement = defaults(device).replacement();
   return replacement ? replacement : default_pool(device);
 }
 
 std::shared_ptr<Allocator> memory::borrow_default_allocator(Device device) {
   device = detail::resolve(device);
+  if (auto entered = entered_allocator(device)) {
+    return entered;
+  }
   Defaults& entry = defaults(device);
-  if (auto replacement = entry.replacement(device)) {
+  if (auto replacement = entry.replacement()) {
     return replacement;
   }
   return {std::shared_ptr<void>(), entry.pool(device).get()};

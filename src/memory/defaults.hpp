@@ -8,6 +8,9 @@ namespace tonnage::memory {
 /// and threads don't contend to copy it.
 std::shared_ptr<Allocator> borrow_default_allocator(Device device);
 
+/// For the library's own buffers: the default allocator, whatever the thread has entered.
+std::shared_ptr<Allocator> scratch_allocator(Device device);
+
 /// Until it is left, the allocator is its device's default in the calling thread. Entries nest.
 void enter_allocator(std::shared_ptr<Allocator> allocator);
 /// False if the thread hasn't entered it.

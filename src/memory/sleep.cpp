@@ -53,7 +53,9 @@ void Sleeper::fall_asleep() {
   if (std::ranges::count(users_, std::this_thread::get_id()) != 0) {
     throw StateError("a region can't sleep within a callback of a call that uses its memory");
   }
+  is_falling_asleep_ = true;
   all.changed.wait(lock, [&] { return users_.empty(); });
+  is_falling_asleep_ = false;
   is_asleep_ = true;
 }
 
@@ -67,8 +69,13 @@ void Awake::look_up(std::uintptr_t address) {
   }
   Sleeper& sleeper = *found->second.sleeper;
   sleeper.refuse_if_asleep();
+  if (sleeper.is_falling_asleep_ && user_ != User::part_of_a_job &&
+      std::ranges::count(sleeper.users_, std::this_thread::get_id()) == 0) {
+    throw StateError("this memory's region is falling asleep; wake it first");
+  }
+  thread_ = user_ == User::job ? std::thread::id() : std::this_thread::get_id();
   kept_.reserve(kept_.size() + 1);
-  sleeper.users_.push_back(std::this_thread::get_id());
+  sleeper.users_.push_back(thread_);
   kept_.push_back(found->second.sleeper);
 }
 
@@ -77,7 +84,7 @@ void Awake::let_go() noexcept {
     RegionAddresses& all = region_addresses();
     const std::lock_guard lock(all.mutex);
     for (const auto& sleeper : kept_) {
-      sleeper->users_.erase(std::ranges::find(sleeper->users_, std::this_thread::get_id()));
+      sleeper->users_.erase(std::ranges::find(sleeper->users_, thread_));
     }
     all.changed.notify_all();
   });

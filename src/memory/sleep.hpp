@@ -22,7 +22,7 @@ class Sleeper : public std::enable_shared_from_this<Sleeper> {
   bool is_asleep() const { return is_asleep_; }
   /// Throws StateError if it is.
   void refuse_if_asleep() const;
-  /// Waits for the calls that keep it awake, and refuses later ones.
+  /// Refuses new calls and jobs, and waits for those that keep it awake.
   void fall_asleep();
   void wake() { is_asleep_ = false; }
 
@@ -45,14 +45,19 @@ class Sleeper : public std::enable_shared_from_this<Sleeper> {
 
   std::atomic<bool> is_asleep_ = false;
   std::atomic<std::thread::id> mover_;
-  /// The thread of each call that keeps it awake. The registry's lock guards it.
+  // The registry's lock guards these.
+  bool is_falling_asleep_ = false;
+  /// The thread of each call that keeps it awake, and no thread's id for each job.
   std::vector<std::thread::id> users_;
 };
 
 /// Keeps regions awake until it is destroyed. In a process without regions it costs a load.
 class Awake {
  public:
-  Awake() = default;
+  /// A job's is made in the call that starts it. What the job then runs is a `part_of_a_job`.
+  enum class User { call, job, part_of_a_job };
+
+  explicit Awake(User user = User::call) : user_(user) {}
   Awake(const Awake&) = delete;
   Awake& operator=(const Awake&) = delete;
   ~Awake() {
@@ -77,6 +82,8 @@ class Awake {
   void let_go() noexcept;
 
   static inline std::atomic<bool> has_regions_ = false;  // NOLINT(*-identifier-naming)
+  User user_;
+  std::thread::id thread_;
   std::vector<std::shared_ptr<Sleeper>> kept_;
 };
 

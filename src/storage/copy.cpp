@@ -97,7 +97,7 @@ Job copy_async(std::span<const Copy> copies, const Stream& stream) {
   const auto operands = std::make_shared<Operands>(stream, Operands::Use::background);
   const auto plan =
       std::make_shared<transfer::Plan>(transfer::plan_here(batch_of(copies, *operands)));
-  return transfer::start_job({"a copy", std::move(operands->earlier_work), {0, plan->bytes}},
+  return transfer::start_job({"a copy", std::move(operands->preparation), {0, plan->bytes}},
                              [operands, plan](const transfer::Report& report) {
                                const detail::Profiled scope("copy many", plan->bytes);
                                transfer::Meter meter("the copy", report, plan->bytes);

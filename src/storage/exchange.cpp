@@ -54,9 +54,11 @@ void release_some_finished() { attempt(memory::release_some_finished); }
 
 void order(const Storage& storage, const Stream& stream) { Lease(storage).ordered(stream); }
 
+void refuse_if_asleep(const Storage& storage) { memory::Awake().keep(address(storage.data())); }
+
 void hand_over(const Storage& storage, const Stream& consumer) {
   const Lease lease(storage);
-  memory::Awake().keep(address(lease.span().data()));
+  refuse_if_asleep(storage);
   if (consumer) {
     lease.block().hand_over(consumer);
   } else {

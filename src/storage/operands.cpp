@@ -27,7 +27,7 @@ Elements Operands::elements_of(const OperandRef& operand) {
             Layout::row_major(array.shape()), !array.storage().is_read_only()};
   }
   const View& view = *std::get<const View*>(operand);
-  view.storage() ? hold(*view.storage()) : follow(view.device());
+  view.storage() ? hold(*view.storage()) : follow(view.device(), view.data());
   return {side_of(view.data(), view.dtype(), usable_as(view.device())), view.encoding(),
           view.layout(), !view.is_read_only()};
 }
@@ -64,7 +64,7 @@ Indices Operands::read_indices(const Operand& operand) {
 
 std::optional<Span> Operands::span_of(const OperandRef& operand) {
   if (const Span* const span = std::get_if<Span>(&operand)) {
-    follow(span->device());
+    follow(span->device(), span->data());
     return *span;
   }
   if (const Storage* const* const storage = std::get_if<const Storage*>(&operand)) {
@@ -88,13 +88,16 @@ void Operands::hold(const Storage& storage) {
     block->order(call_);
     return;
   }
-  follow(storage.device());
+  follow(storage.device(), block->data());
   for (const Stream& stream : block->streams()) {
     follow(stream);
   }
 }
 
-void Operands::follow(Device device) {
+void Operands::follow(Device device, const void* data) {
+  if (use_ == Use::background) {
+    preparation.keep_awake(address(data));
+  }
   if (use_ == Use::background && !stream_ && device != Device::cpu()) {
     follow(Stream::legacy(device.is_cuda() ? device : Device::cuda()));
   }
@@ -102,7 +105,7 @@ void Operands::follow(Device device) {
 
 void Operands::follow(const Stream& stream) {
   if (followed_.insert(state_of(stream).id).second) {
-    earlier_work.emplace_back(stream);
+    preparation.earlier_work.emplace_back(stream);
   }
 }
 

@@ -9,6 +9,7 @@
 
 #include "storage/body.hpp"
 #include "transfer/batch.hpp"
+#include "transfer/job.hpp"
 
 namespace tonnage::detail {
 
@@ -16,7 +17,7 @@ namespace tonnage::detail {
 class Operands {
  public:
   /// A blocking call orders each storage behind its stream. A job in the background must not wait
-  /// here, so it notes their work in `earlier_work`, and keeps the storages alive.
+  /// here, so it notes their work in `preparation`, and keeps the storages alive.
   enum class Use { blocking, background };
 
   explicit Operands(Stream stream, Use use = Use::blocking);
@@ -27,13 +28,14 @@ class Operands {
   /// Waits for the integers, and brings them to the host. Throws TypeError for any other dtype.
   Indices read_indices(const Operand& operand);
 
-  Fences earlier_work;
+  /// For the job that a background call starts.
+  transfer::Preparation preparation;
 
  private:
   /// Nothing for an operand that has a shape.
   std::optional<Span> span_of(const OperandRef& operand);
   void hold(const Storage& storage);
-  void follow(Device device);
+  void follow(Device device, const void* data);
   void follow(const Stream& stream);
 
   Stream stream_;

@@ -21,7 +21,7 @@ struct Tenants {
     Stream stream;
   };
 
-  /// For a block that is in a region, or that other streams use.
+  /// For a block that is a segment, in a region, or that other streams use.
   struct Note {
     std::shared_ptr<Allocator> region{};
     bool is_segment = false;
@@ -72,6 +72,16 @@ Tenants& tenants() {
   return *instance;
 }
 
+std::map<int, std::optional<void*>>& streams_for_regions() {
+  thread_local std::map<int, std::optional<void*>> streams;
+  return streams;
+}
+
+std::shared_ptr<Allocator> region_for(int device, void* stream) {
+  auto region = memory::entered_allocator(Device::cuda(device));
+  return region && streams_for_regions()[device] == stream ? region : nullptr;
+}
+
 }  // namespace
 
 void open_to_tenants_gpus(Device device) {
@@ -86,10 +96,13 @@ void open_to_tenants_gpus(Device device) {
   }
 }
 
+void tenant::choose_stream_for_regions(int device, std::optional<void*> stream) {
+  streams_for_regions()[device] = stream;
+}
+
 void* tenant::allocate(std::size_t bytes, int device, void* stream, Pool* graphs) {
   const Tenants::Lane lane = tenants().lane_of(device, stream);
-  // Libraries keep workspaces that a capture has made, and other graphs then use those.
-  if (const auto region = memory::entered_allocator(Device::cuda(device));
+  if (const auto region = region_for(device, stream);
       region && graphs == nullptr && !capturing(lane.stream)) {
     return tenants().allocate_in(region, bytes, lane.stream, false);
   }
@@ -102,11 +115,9 @@ void* tenant::allocate(std::size_t bytes, int device, void* stream, Pool* graphs
 }
 
 void* tenant::allocate_segment(std::size_t bytes, int device, void* stream) {
-  const auto region = memory::entered_allocator(Device::cuda(device));
-  if (!region) {
-    throw StateError("this thread is in no region of that GPU");
-  }
-  return tenants().allocate_in(region, bytes, tenants().lane_of(device, stream).stream, true);
+  const auto region = region_for(device, stream);
+  return tenants().allocate_in(region ? region : default_pool(Device::cuda(device)), bytes,
+                               tenants().lane_of(device, stream).stream, true);
 }
 
 void tenant::allocate_at(void* data, std::size_t bytes, Pool& graphs) {

@@ -8,6 +8,7 @@
 #include "core/stream_state.hpp"
 #include "cpu/permute.hpp"
 #include "memory/block.hpp"
+#include "memory/defaults.hpp"
 #include "transfer/enqueue.hpp"
 #include "transfer/pipeline.hpp"
 
@@ -75,7 +76,7 @@ void run_shift(const Shift& shift, const Stream& stream, Meter* meter) {
     return;
   }
   if (stream) {
-    const memory::Block buffer(default_allocator(stream.device()), size * element, stream);
+    const memory::Block buffer(memory::scratch_allocator(stream.device()), size * element, stream);
     shift_through(shift, Span(buffer.data(), size, dtype, stream.device()), meter,
                   [&](std::span<const Move> moves) {
                     enqueue(moves, detail::native(stream));
@@ -103,7 +104,7 @@ void run_between_peers(const Move& move, const Stream& stream) {
   const bool pulls = stream.device() == move.dst.device;
   const DType dtype = pulls ? move.src.dtype : move.dst.dtype;
   const std::size_t size = std::min(move.size(), gpu_buffer_bytes / element_size(dtype));
-  const memory::Block buffer(default_allocator(stream.device()), size * element_size(dtype),
+  const memory::Block buffer(memory::scratch_allocator(stream.device()), size * element_size(dtype),
                              stream);
   for_each_bounce(move, Span(buffer.data(), size, dtype, stream.device()),
                   pulls ? Role::src : Role::dst, [&](const Move& in, const Move& out) {

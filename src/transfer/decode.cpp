@@ -6,6 +6,7 @@
 #include "core/scratch.hpp"
 #include "cpu/decode.hpp"
 #include "memory/block.hpp"
+#include "memory/defaults.hpp"
 #include "transfer/decode_plan.hpp"
 #include "transfer/host.hpp"
 #include "transfer/staging.hpp"
@@ -44,7 +45,7 @@ void decode_to_gpu(const Stage& stage, const Context& context) {
       std::ranges::max_element(chunks, {}, &DecodeChunk::staged_bytes)->staged_bytes;
   // With a stream of its own, the memory is free of earlier work without a wait for the program's.
   const Stream stream(stage.dst);
-  const memory::Block twins(default_allocator(stage.dst),
+  const memory::Block twins(memory::scratch_allocator(stage.dst),
                             std::min(chunks.size(), max_slots) * twin_bytes, stream);
   stream.synchronize();
   if (chunks.size() >= max_slots) {

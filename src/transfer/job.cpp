@@ -157,7 +157,7 @@ class Jobs {
     };
     try {
       // Even a cancelled job waits, so that those who wait for it have waited for this too.
-      for (detail::Fence& fence : job.request.earlier_work) {
+      for (detail::Fence& fence : job.request.preparation.earlier_work) {
         if (!fence.wait()) {
           throw StateError(job.request.what + " can't follow a stream that is being captured");
         }
@@ -170,7 +170,7 @@ class Jobs {
       job.error = std::current_exception();
     }
     job.work = nullptr;
-    job.request.earlier_work.clear();
+    job.request.preparation = {};
     running_here = nullptr;
     const std::lock_guard lock(job.mutex);
     job.has_ended = true;

@@ -10,15 +10,32 @@
 #include <tonnage/job.hpp>
 
 #include "core/fence.hpp"
+#include "memory/sleep.hpp"
 #include "transfer/meter.hpp"
 
 namespace tonnage::transfer {
 
+/// What the call that starts a job has learned of the job's memory.
+struct Preparation {
+  /// Throws StateError if the address is in a region that sleeps.
+  void keep_awake(std::uintptr_t address) {
+    if (memory::Awake::is_needed()) {
+      if (!awake) {
+        awake = std::make_unique<memory::Awake>(memory::Awake::User::job);
+      }
+      awake->keep(address);
+    }
+  }
+
+  /// The work that was queued on the GPU before the call, which the job waits for.
+  detail::Fences earlier_work{};
+  std::unique_ptr<memory::Awake> awake{};
+};
+
 struct JobRequest {
   /// Starts its messages, such as "model.safetensors: the load".
   std::string what;
-  /// The work that was queued on the GPU before the call, which the job waits for.
-  detail::Fences earlier_work{};
+  Preparation preparation{};
   JobProgress progress{};
   /// Set for a save, to the checkpoint that it replaces. An exit waits for such a job.
   std::string saves_to{};

@@ -11,6 +11,7 @@
 #include "core/stream_state.hpp"
 #include "cpu/permute.hpp"
 #include "memory/block.hpp"
+#include "memory/defaults.hpp"
 #include "memory/sleep.hpp"
 #include "os/workers.hpp"
 #include "transfer/bounce.hpp"
@@ -78,7 +79,7 @@ std::list<memory::Block> upload_indices(Stage& stage, const Stream& order) {
         const Stream stream = order && order.device() == gpu ? order : Stream();
         const Span on_host(side->rows, move.axes[0].length);
         auto* const rows = reinterpret_cast<std::int64_t*>(
-            blocks.emplace_back(default_allocator(gpu), on_host.nbytes(), stream).data());
+            blocks.emplace_back(memory::scratch_allocator(gpu), on_host.nbytes(), stream).data());
         copy(Span(rows, on_host.size(), gpu), on_host, stream);
         side->rows = rows;
       }
@@ -186,7 +187,8 @@ Plan plan_here(Batch batch, const Stream& stream) {
 }
 
 void run(Plan plan, const Context& context) {
-  memory::Awake awake;
+  using User = memory::Awake::User;
+  memory::Awake awake(context.ordering.is_detached ? User::part_of_a_job : User::call);
   if (memory::Awake::is_needed()) {
     keep_awake(plan, awake);
   }

@@ -1,5 +1,6 @@
 #include <future>
 #include <optional>
+#include <tonnage/interop/cleanup.hpp>
 
 #include "contract/gpu.hpp"
 #include "support/files.hpp"
@@ -94,6 +95,34 @@ TEST_F(Regions, WhatIsFreedDuringASleepDoesntComeBack) {
   region->wake();
   EXPECT_EQ(region->usage().reserved_bytes, 2 * mib);
   EXPECT_TRUE(holds_only(kept, 1));
+}
+
+TEST_F(Regions, ASleepWaitsForAJobThatHasNotBegun) {
+  const Storage storage = filled(9 * mib, 1);
+  const Storage host(storage.size(), DType::uint8);
+  const Job job = copy_async({{host, storage}});
+  region->sleep(false);
+  job.result();
+  EXPECT_TRUE(holds_only(host, 1));
+}
+
+TEST_F(Regions, BusyThreadsDontKeepItAwake) {
+  const Storage storage = filled(4 * mib, 1);
+  const auto download = [&] {
+    while (detail::attempt([&] { storage.to(cpu); })) {
+    }
+  };
+  const std::array threads{std::jthread(download), std::jthread(download), std::jthread(download)};
+  std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  region->sleep();
+  EXPECT_TRUE(region->is_asleep());
+}
+
+TEST_F(Regions, TheLibrarysOwnBuffersLieOutside) {
+  const Storage storage(4 * mib, DType::uint8, gpu);
+  region->sleep();
+  const Region::Scope scope(region);
+  EXPECT_NO_THROW(copy(storage.view(1, 3 * mib), storage.view(0, 3 * mib)));
 }
 
 TEST_F(Regions, ACloneLiesOutside) {

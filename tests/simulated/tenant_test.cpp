@@ -60,11 +60,15 @@ TEST_F(Tenant, AStreamThatWasRecordedForOtherMemoryDoesntStick) {
 
 TEST_F(Tenant, TakesFromTheRegionThatItsThreadHasEntered) {
   const auto region = Region::create(gpu);
+  const Stream other(gpu);
   region->enter();
+  tenant::choose_stream_for_regions(0, nullptr);
+  void* const outside = tenant::allocate(bytes, 0, other.handle());
   void* const block = tenant::allocate(bytes, 0, nullptr);
   void* const segment = tenant::allocate_segment(bytes, 0, nullptr);
   region->leave();
   EXPECT_EQ(region->usage().live_bytes, 2 * bytes);
+  tenant::free(outside, bytes, 0, other.handle());
   tenant::free(segment, bytes, 0, nullptr);
   EXPECT_EQ(region->usage().reserved_bytes, bytes);
   tenant::free(block, bytes, 0, nullptr);

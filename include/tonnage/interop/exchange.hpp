@@ -31,6 +31,9 @@ TONNAGE_API void release_some_finished();
 /// Readies the storage for a call on its span with `stream`, or for one without.
 TONNAGE_API void order(const Storage& storage, const Stream& stream);
 
+/// Throws StateError if it lies in a region that sleeps.
+TONNAGE_API void refuse_if_asleep(const Storage& storage);
+
 /// Makes `consumer` wait for all the storage's work, and remembers it. Without one, the caller
 /// waits.
 TONNAGE_API void hand_over(const Storage& storage, const Stream& consumer);

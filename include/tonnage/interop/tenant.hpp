@@ -17,11 +17,14 @@ TONNAGE_API void trim_pools(Device device);
 
 namespace tenant {
 
-/// From `graphs`, which a default pool's `for_graphs` gave. If that is null, from the region that
-/// the thread has entered, or during a capture or outside a region from the default pool.
+/// Libraries keep a workspace for each stream for good, and those must not sleep. So only this
+/// stream's blocks go to the region that the thread has entered. Without one, none do.
+TONNAGE_API void choose_stream_for_regions(int device, std::optional<void*> stream);
+
+/// From `graphs`, which a default pool's `for_graphs` gave. If that is null, from the thread's
+/// region or the default pool.
 TONNAGE_API void* allocate(std::size_t bytes, int device, void* stream, Pool* graphs = nullptr);
-/// From the region that the thread has entered, even during a capture. It is for a tenant that
-/// caches blocks itself, so freeing one gives its memory back to the system.
+/// For a tenant that caches blocks itself: freeing this one gives its memory back to the system.
 TONNAGE_API void* allocate_segment(std::size_t bytes, int device, void* stream);
 /// Takes again a block that `graphs` has given before. Throws StateError if it isn't free.
 TONNAGE_API void allocate_at(void* data, std::size_t bytes, Pool& graphs);
