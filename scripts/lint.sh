@@ -29,6 +29,14 @@ batched=$(printf %s "$batches" | xargs -rd '\n' sed -n 's|^#include "\(.*\)"|\1|
 printf '%s\n' "$batches" "$sources" | grep . | grep -vxF "$batched" |
   xargs -d '\n' -P "$(nproc)" -n 1 "$tidy" --quiet -p "$build" 2> >(grep -v 'warnings generated' >&2)
 
+# PyTorch compiles this one at first use. conda-forge's build for the CPU has the headers that it needs.
+torch_headers=build/python-env/include
+if [[ -d $torch_headers/c10/cuda ]] && nvcc=$(command -v nvcc); then
+  "$tidy" --quiet --checks="clang-diagnostic-*" python/tonnage/torch/_allocator.cpp -- -std=c++20 -Wall -Wextra \
+    -DC10_CUDA_NO_CMAKE_CONFIGURE_FILE -isystem "$torch_headers" \
+    -isystem "$(dirname "$(realpath "$nvcc")")/../include" 2> >(grep -v 'warnings generated' >&2)
+fi
+
 # clang-tidy looks for unused using-declarations and namespace aliases in no included file.
 for file in $batched; do
   for name in $(sed -nE 's/^(using [[:alnum:]_:]*::(\w+);|namespace (\w+) = ).*/\2\3/p' "$file"); do

@@ -45,6 +45,7 @@ class Job(Generic[T]):
     def __init__(self, job: _core._Job, raised: list[BaseException]) -> None:
         self._job = job
         self._raised = raised
+        self._is_settled = False  # Whether its owner has had its result, or given it up.
 
     def done(self) -> bool:
         """Whether it has ended, in any way."""
@@ -61,6 +62,7 @@ class Job(Generic[T]):
         Unless it was nearly done, `result` then raises RuntimeError: a copy's destinations hold a
         part of the data, and a save replaces nothing.
         """
+        self._is_settled = True
         self._job.cancel()
 
     def result(self, timeout: float | None = None) -> T:
@@ -72,6 +74,7 @@ class Job(Generic[T]):
             raise ValueError("a timeout must be a number of seconds, not NaN")
         if not self._job.wait(math.inf if timeout is None else float(timeout)):
             raise TimeoutError(f"the job is still running after {timeout} s")
+        self._is_settled = True
         return self._value
 
     @functools.cached_property

@@ -14,6 +14,7 @@ os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # Deterministic algorithms ne
 
 import tonnage as tn
 import tonnage.torch
+import tonnage.transformers
 import torch
 import transformers
 from support import slow_work
@@ -285,15 +286,53 @@ def regions_nest():
         with tn.torch.region("inner") as inner:
             y = (x.T @ x).clone()
             graph, z = captured(lambda: y + 1)
+            with torch.cuda.stream(side := torch.cuda.Stream()):
+                (x.T @ x).sum().item()
         outer.sleep(keep=False)
         assert raised(lambda: torch.ones(1, device="cuda"), RuntimeError)
         graph.replay()
         assert z[0, 0].item() == MIB + 1
         outer.wake()
     inner.sleep()
-    value = (x.fill_(2).T @ x)[0, 0].item()  # cuBLAS's workspace is in neither.
+    # Neither holds a workspace of cuBLAS's, or the generator's state for graphs.
+    value = (x.fill_(2).T @ x)[0, 0].item()
+    with torch.cuda.stream(side):
+        (x.T @ x).sum().item()
+    captured(lambda: torch.rand(9, device="cuda"))[0].replay()
     inner.wake()
     return value, y[0, 0].item()
+
+
+@case
+def pretrained_models_lie_in_a_region():
+    gpt2().save_pretrained(FOLDER)
+    sizes = []
+    for at, load in enumerate(
+        [
+            lambda: transformers.GPT2Model.from_pretrained(FOLDER, device_map="cuda"),
+            lambda: tonnage.transformers.from_pretrained(transformers.AutoModelForCausalLM, FOLDER),
+        ]
+    ):
+        with tn.torch.region(f"pretrained {at}") as region:
+            model = load()
+        region.sleep()
+        weights = list(model.parameters())
+        sizes.append(sum(not raised(lambda x=x: tn.to(x, "cpu"), RuntimeError) for x in weights))
+        region.wake()
+    return sizes == [0, 0]
+
+
+@case
+def a_mem_pool_with_its_own_allocator():
+    allocator = tonnage.torch._allocator.pluggable("tonnage_torch_allocate")
+    pool = torch.cuda.MemPool(allocator.allocator())
+    before = tn.memory_usage("cuda").live_bytes
+    with torch.cuda.use_mem_pool(pool):
+        first = torch.ones(8 * MIB, device="cuda").data_ptr()
+        is_reused = torch.ones(8 * MIB, device="cuda").data_ptr() == first
+    held = tn.memory_usage("cuda").live_bytes - before
+    del pool
+    return is_reused, held, tn.memory_usage("cuda").live_bytes - before
 
 
 @case

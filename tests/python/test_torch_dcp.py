@@ -1,5 +1,7 @@
 """Our reader and writer for torch.distributed.checkpoint, and models of DTensors."""
 
+import os
+
 import pytest
 import torch_support
 from support import run
@@ -18,7 +20,12 @@ def state_on(device, seed):
     torch.manual_seed(seed)
     flat = torch.randn(700_000, device=device)
     tensors = {"part": flat[9:600_009].view(600, 1000), "turned": flat[:12].view(3, 4).T.clone()}
-    tensors |= {"tied": tensors["part"], "half": flat[:7].bfloat16(), "none": torch.empty(0, 3)}
+    tensors |= {
+        "tied": tensors["part"],
+        "rows": tensors["part"][5:7],
+        "half": flat[:7].bfloat16(),
+        "none": torch.empty(0, 3),
+    }
     return {"model": tensors, "scalar": torch.tensor(seed), "seed": seed}
 
 
@@ -53,16 +60,45 @@ def test_the_old_checkpoint_stays_until_the_new_one_is_whole(tmp_path, monkeypat
             dcp.save(state_on("cpu", 2), storage_writer=ours.Writer(tmp_path))
     dcp.load(loaded := state_on("cpu", 0), checkpoint_id=tmp_path)
     assert_same(loaded, state_on("cpu", 1))
-    dcp.save(state_on("cpu", 3), storage_writer=ours.Writer(tmp_path))
-    dcp.load(loaded, checkpoint_id=tmp_path)
-    assert_same(loaded, state_on("cpu", 3))
-    assert len(list(tmp_path.iterdir())) == 3
+    for files in 4, 3:  # The failed save's file goes only once no running save can own it.
+        dcp.save(state_on("cpu", 3), storage_writer=ours.Writer(tmp_path, thread_count=2))
+        dcp.load(loaded, checkpoint_id=tmp_path)
+        assert_same(loaded, state_on("cpu", 3))
+        assert len(list(tmp_path.iterdir())) == files
+        for path in tmp_path.iterdir():
+            os.utime(path, (0, 0))
+
+
+def test_a_save_within_another_leaves_a_whole_checkpoint(tmp_path):
+    writer = ours.Writer(tmp_path)
+    finish = writer.finish
+
+    def finish_later(**given):
+        dcp.save(state_on("cpu", 1), storage_writer=ours.Writer(tmp_path))
+        finish(**given)
+
+    writer.finish = finish_later
+    dcp.save(state_on("cpu", 2), storage_writer=writer)
+    dcp.load(loaded := state_on("cpu", 0), checkpoint_id=tmp_path)
+    assert_same(loaded, state_on("cpu", 2))
+
+
+@pytest.mark.skipif(torch.__version__ < (2, 9), reason="this PyTorch always uses collectives")
+def test_a_save_without_collectives_replaces_one_with_them(tmp_path):
+    for seed, choice in enumerate([True, False, True]):
+        dcp.save(
+            state_on("cpu", seed), storage_writer=ours.Writer(tmp_path), use_collectives=choice
+        )
+        dcp.load(loaded := state_on("cpu", 9), storage_reader=ours.Reader(tmp_path))
+        assert_same(loaded, state_on("cpu", seed))
+        assert len(list(tmp_path.iterdir())) == 2
 
 
 def test_a_file_that_is_cut_short_is_named(tmp_path):
     dcp.save({"x": torch.ones(1000)}, storage_writer=ours.Writer(tmp_path))
-    (path := tmp_path / "__0_0.distcp").write_bytes(path.read_bytes()[:2000])
-    with pytest.raises(dcp.CheckpointException, match=r"__0_0\.distcp.*is it complete"):
+    [path] = tmp_path.glob("*.distcp")
+    path.write_bytes(path.read_bytes()[:2000])
+    with pytest.raises(dcp.CheckpointException, match=r"\.distcp.*is it complete"):
         dcp.load({"x": torch.ones(1000)}, storage_reader=ours.Reader(tmp_path))
 
 

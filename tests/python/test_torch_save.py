@@ -147,6 +147,11 @@ def test_a_save_keeps_no_tensor_alive(tmp_path, device):
         gc.enable()
 
 
+@pytest.fixture
+def lending_on_the_host(monkeypatch):
+    monkeypatch.setattr(ours._loan, "_is_worth_lending", lambda x: x.numel() > 1)
+
+
 def trained(device):
     model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.BatchNorm1d(256)).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), 0.1)
@@ -160,7 +165,7 @@ def trained(device):
 
 
 @pytest.mark.parametrize("budget", [None, 0])
-def test_only_the_optimizers_step_waits(tmp_path, device, budget):
+def test_only_the_optimizers_step_waits(tmp_path, device, budget, lending_on_the_host):
     state, optimizer, backward = trained(device)
     torch.save(state, tmp_path / "expected.pt")
     main, has_run = threading.current_thread(), threading.Event()
@@ -181,7 +186,7 @@ def test_only_the_optimizers_step_waits(tmp_path, device, budget):
     assert_same(saved["optimizer"]["state"], expected["optimizer"]["state"])
 
 
-def test_another_write_to_a_lent_tensor_fails_the_save(tmp_path, monkeypatch):
+def test_another_write_to_a_lent_tensor_fails_the_save(tmp_path, monkeypatch, lending_on_the_host):
     state, optimizer, _ = trained("cpu")
     ours.save("old", path := tmp_path / "a.pt")
     has_written, end = threading.Event(), ours._loan.Loan.end
@@ -197,6 +202,36 @@ def test_another_write_to_a_lent_tensor_fails_the_save(tmp_path, monkeypatch):
         ours.save_async(state, path, 1 << 30)
 
 
+def test_an_unknown_wrapper_lends_nothing(lending_on_the_host):
+    state, optimizer, _ = trained("cpu")
+    for passed, lent in (optimizer, 12), (argparse.Namespace(optimizer=optimizer), 0):
+        entries = ours._loan.Loan(passed).lend(ours._pickled.entries_of(state))
+        assert sum(each.is_lent for each in entries) == lent
+
+
+def test_a_loop_sees_an_error_that_it_never_asks_for(tmp_path):
+    ours.save_async(1, tmp_path / "absent/a.pt")
+    with pytest.raises(FileNotFoundError, match="absent"):
+        ours.save_async(2, tmp_path / "a.pt")
+    ours.save_async(3, tmp_path / "a.pt")
+    ours.save(4, tmp_path / "a.pt", _use_new_zipfile_serialization=False)
+    assert torch.load(tmp_path / "a.pt") == 4
+
+
+def test_a_third_save_to_a_path_waits_for_the_first(tmp_path):
+    main, is_late = threading.current_thread(), threading.Event()
+
+    def hold_the_job(*_):
+        return threading.current_thread() is main or is_late.wait(60)
+
+    jobs = [ours.save_async(at, tmp_path / "a.pt", progress=hold_the_job) for at in range(2)]
+    threading.Timer(0.1, is_late.set).start()
+    last = ours.save_async(2, tmp_path / "a.pt")
+    assert jobs[0].done()
+    last.result()
+    assert torch.load(tmp_path / "a.pt") == 2
+
+
 @pytest.mark.gpu
 def test_a_snapshot_follows_queued_work_and_leaves_the_peak_free(tmp_path):
     x, side = torch.zeros(64 << 20, device="cuda"), torch.cuda.Stream()
@@ -206,6 +241,8 @@ def test_a_snapshot_follows_queued_work_and_leaves_the_peak_free(tmp_path):
         if threading.current_thread() is not main:
             during.append(torch.cuda.mem_get_info()[0])
 
+    torch.cuda.reset_peak_memory_stats()
+    ours._save._peaks.clear()
     for needs_all in False, True:
         if needs_all:
             torch.empty(
@@ -223,6 +260,7 @@ def test_a_snapshot_follows_queued_work_and_leaves_the_peak_free(tmp_path):
         assert (before - min(during) >= x.nbytes) != needs_all
         assert before - torch.cuda.mem_get_info()[0] < x.nbytes / 4
     torch.cuda.reset_peak_memory_stats()
+    ours._save._peaks.clear()
 
 
 TRAINING = """

@@ -44,12 +44,20 @@ def reads(monkeypatch):
     """The names of the tensors in each of Tonnage's jobs."""
     jobs, read_into = [], tn.Checkpoint.read_into
 
-    def spy(checkpoint, requests):
-        jobs.append(list(requests))
-        read_into(checkpoint, requests)
+    def spy(checkpoint, requests, **options):
+        jobs.extend([list(requests)] if requests else [])
+        read_into(checkpoint, requests, **options)
 
     monkeypatch.setattr(tn.Checkpoint, "read_into", spy)
     return jobs
+
+
+@pytest.fixture(params=[False, True], ids=["small", "large"])
+def either_size(request, monkeypatch):
+    """A large model is read while transformers builds it."""
+    if request.param:
+        monkeypatch.setattr("tonnage.transformers._head_start.LEAST_BYTES", 0)
+    return request.param
 
 
 def tensors_of(model):
@@ -98,7 +106,14 @@ def test_gives_transformers_model_and_outputs_from_one_job(saved, reads, device,
     assert_same(model(**inputs).logits, expected(**inputs).logits)
 
 
-def test_a_float32_module_never_passes_through_float16(saved, device):
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_a_large_model_is_read_before_it_is_built(saved, reads, device, name, monkeypatch):
+    monkeypatch.setattr("tonnage.transformers._head_start.LEAST_BYTES", 0)
+    compare(AUTO_CLASSES[name], saved(name), device, dtype=torch.bfloat16)
+    assert reads == [list(tn.open(saved(name))), []]
+
+
+def test_a_float32_module_never_passes_through_float16(saved, device, either_size):
     original, _ = ARCHITECTURES["t5"]()
     model = from_pretrained(type(original), saved("t5"), device, "fp16")
     name = "encoder.block.0.layer.1.DenseReluDense.wo.weight"
@@ -108,7 +123,9 @@ def test_a_float32_module_never_passes_through_float16(saved, device):
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float64], ids=str)
 @pytest.mark.parametrize("dtype", [None, "auto", "float16"])
-def test_without_a_dtype_in_the_config_the_weights_give_it(tmp_path, device, stored, dtype):
+def test_without_a_dtype_in_the_config_the_weights_give_it(
+    tmp_path, device, stored, dtype, either_size
+):
     model, _ = ARCHITECTURES["llama"]()
     save_weights(tmp_path, model.config, model.to(stored).state_dict())
     loaded, _ = compare(CausalLM, tmp_path, device, dtype=dtype)
@@ -140,7 +157,7 @@ def test_reports_keys_and_reads_only_those_that_the_model_takes(saved, reads, de
     assert report["unexpected_keys"] and report["unexpected_keys"].isdisjoint(*reads)
 
 
-def test_a_wrong_shape_is_an_error_unless_it_is_ignored(saved, reads, device):
+def test_a_wrong_shape_is_an_error_unless_it_is_ignored(saved, reads, device, either_size):
     cls = AUTO_CLASSES["vit"]
     _, report = compare(cls, saved("vit"), device, num_labels=2, ignore_mismatched_sizes=True)
     assert len(report["mismatched_keys"]) == 2 and len(reads) == 1
@@ -149,7 +166,7 @@ def test_a_wrong_shape_is_an_error_unless_it_is_ignored(saved, reads, device):
 
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16], ids=str)
-def test_stacks_experts_as_transformers_does(tmp_path, reads, device, dtype):
+def test_stacks_experts_as_transformers_does(tmp_path, reads, device, dtype, either_size):
     config = transformers.MixtralConfig(
         num_local_experts=3, num_key_value_heads=1, **SIZES, **TOKENS
     )
@@ -158,7 +175,7 @@ def test_stacks_experts_as_transformers_does(tmp_path, reads, device, dtype):
     assert sorted(name for job in reads for name in job) == sorted(tn.open(tmp_path))
 
 
-def test_a_module_that_copies_its_weight_gets_the_values(saved, device, monkeypatch):
+def test_a_module_that_copies_its_weight_gets_the_values(saved, device, monkeypatch, either_size):
     def set_copy(module, name, value):
         value = torch.nn.Parameter(value.clone()) if name == "weight" else value
         torch.nn.Module.__setattr__(module, name, value)
@@ -238,7 +255,9 @@ def test_dequantize_gives_an_ordinary_model(saved, quantised, reads, device, dty
     assert len(reads) == 1
 
 
-def test_dequantize_rounds_once_whatever_the_configs_dtype(quantised, tmp_path, device):
+def test_dequantize_rounds_once_whatever_the_configs_dtype(
+    quantised, tmp_path, device, either_size
+):
     folder, weights = quantised
     tn.open(folder).save(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
@@ -380,7 +399,7 @@ def test_the_gpu_never_holds_a_second_copy(tmp_path, dtype):
 
 
 @pytest.mark.gpu
-def test_loads_on_the_callers_stream(saved):
+def test_loads_on_the_callers_stream(saved, either_size):
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         compare(CausalLM, saved("llama"), "cuda:0", dtype=torch.bfloat16)
         assert torch.cuda.current_stream() == stream

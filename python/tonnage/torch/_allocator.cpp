@@ -2,10 +2,12 @@
 // _allocator.py compiles it against the installed PyTorch. It only keeps books and translates: all
 // memory comes through the hooks.
 #include <c10/cuda/CUDAFunctions.h>
+#include <c10/cuda/CUDAGuard.h>
 #include <torch/csrc/cuda/CUDAPluggableAllocator.h>
 
 #include <map>
 #include <mutex>
+#include <ranges>
 #include <tuple>
 
 #include "_books.hpp"
@@ -57,7 +59,7 @@ class Allocator<std::tuple<Snapshot...>, std::tuple<History...>, std::tuple<UseO
     TorchHooks::Message lack;
     lack[0] = 0;
     void* const data = block.foreign != nullptr
-                           ? block.foreign->raw_alloc_with_stream(bytes, stream)
+                           ? allocate_foreign(block)
                            : hooks_.allocate(bytes, block.device, stream, graphs.get(), lack);
     if (data == nullptr) {
       fail(block, lack.data());
@@ -74,22 +76,29 @@ class Allocator<std::tuple<Snapshot...>, std::tuple<History...>, std::tuple<UseO
     Lock lock(mutex_);
     const LiveBlock block = books_.remove(data, context);
     tell_profiler(data, block, -1);
+    if (block.foreign != nullptr) {
+      foreign_cache_.emplace_back(data, block);
+      return;
+    }
     lock.unlock();
-    block.foreign != nullptr ? block.foreign->raw_delete(data)
-                             : hooks_.free(data, block.requested, block.device, block.stream);
+    hooks_.free(data, block.requested, block.device, block.stream);
   }
 
   using CUDAPluggableAllocator::recordStream;
   void recordStream(const c10::DataPtr& owner, c10::cuda::CUDAStream stream) override {
     Lock lock(mutex_);
     const auto found = books_.blocks().find(owner.get());
-    if (owner.get_deleter() == raw_deleter() && found != books_.blocks().end() &&
-        found->second.foreign == nullptr &&
-        (found->second.stream != stream.stream() ||
-         found->second.device != stream.device_index())) {
-      lock.unlock();
-      hooks_.record_stream(owner.get(), stream.device_index(), stream.stream());
+    if (owner.get_deleter() != raw_deleter() || found == books_.blocks().end() ||
+        (found->second.stream == stream.stream() &&
+         found->second.device == stream.device_index())) {
+      return;
     }
+    if (found->second.foreign != nullptr) {
+      foreign_on_other_streams_.insert(owner.get());
+      return;
+    }
+    lock.unlock();
+    hooks_.record_stream(owner.get(), stream.device_index(), stream.stream());
   }
 
   void* getBaseAllocation(void* data, std::size_t* size) override {
@@ -123,7 +132,10 @@ class Allocator<std::tuple<Snapshot...>, std::tuple<History...>, std::tuple<UseO
 
   // Limits and statistics
 
-  void emptyCache(MempoolId_t /*pool*/) override { hooks_.empty_cache(); }
+  void emptyCache(MempoolId_t /*pool*/) override {
+    free_foreign();
+    hooks_.empty_cache();
+  }
 
   void cacheInfo(DeviceIndex device, std::size_t* largest) override {
     *largest = std::max(*largest, hooks_.available_bytes(device));
@@ -190,7 +202,7 @@ class Allocator<std::tuple<Snapshot...>, std::tuple<History...>, std::tuple<UseO
                            std::function<bool(cudaStream_t)> filter) override {
     const Lock lock(mutex_);
     use(device, id);
-    routes_.push_back({{device, id}, std::move(filter)});
+    routes_.emplace_back(PoolKey(device, id), std::move(filter));
   }
 
   void endAllocateToPool(DeviceIndex device, MempoolId_t id) override {
@@ -216,7 +228,8 @@ class Allocator<std::tuple<Snapshot...>, std::tuple<History...>, std::tuple<UseO
 
   // Both only tune PyTorch's own cache.
   void setUseOnOOM(UseOnOom... /*given*/) override {}
-  void setNoSplit(DeviceIndex /*device*/, MempoolId_t /*id*/) {}  // Older releases lack it.
+  // NOLINTNEXTLINE(*-use-override, *-missing-override): older releases lack it.
+  void setNoSplit(DeviceIndex /*device*/, MempoolId_t /*id*/) {}
 
   // torch.compile's trees of graphs go back to a pool's earlier state to record another branch.
 
@@ -286,15 +299,52 @@ class Allocator<std::tuple<Snapshot...>, std::tuple<History...>, std::tuple<UseO
   /// Gives the block its private pool, if it has one. The latest route wins.
   std::shared_ptr<void> route(LiveBlock& block) {
     const Lock lock(mutex_);
-    for (auto at = routes_.rbegin(); at != routes_.rend(); ++at) {
-      if (at->first.first == block.device && at->second(block.stream)) {
-        const PrivatePool& pool = pools_.at(at->first);
-        block.pool = at->first.second;
+    for (const auto& [key, takes] : std::views::reverse(routes_)) {
+      if (key.first == block.device && takes(block.stream)) {
+        const PrivatePool& pool = pools_.at(key);
+        block.pool = key.second;
         block.foreign = pool.foreign;
         return pool.graphs;
       }
     }
     return nullptr;
+  }
+
+  /// Another allocator knows nothing of streams or graphs, so its blocks serve only their own pool
+  /// and stream, until that pool is gone.
+  void* allocate_foreign(const LiveBlock& wanted) {
+    Lock lock(mutex_);
+    const auto found = std::find_if(foreign_cache_.begin(), foreign_cache_.end(), [&](auto& entry) {
+      const auto& [data, block] = entry;
+      return block.pool == wanted.pool && block.stream == wanted.stream &&
+             block.size() == wanted.size() && foreign_on_other_streams_.count(data) == 0;
+    });
+    if (found == foreign_cache_.end()) {
+      lock.unlock();
+      return wanted.foreign->raw_alloc_with_stream(wanted.size(), wanted.stream);
+    }
+    void* const data = found->first;
+    foreign_cache_.erase(found);
+    return data;
+  }
+
+  void free_foreign() {
+    Lock lock(mutex_);
+    const auto unused =
+        std::partition(foreign_cache_.begin(), foreign_cache_.end(), [&](const auto& entry) {
+          return !routes_.empty() || pools_.count({entry.second.device, entry.second.pool}) != 0;
+        });
+    const std::vector<std::pair<void*, LiveBlock>> freed(unused, foreign_cache_.end());
+    foreign_cache_.erase(unused, foreign_cache_.end());
+    for (const auto& [data, block] : freed) {
+      foreign_on_other_streams_.erase(data);
+    }
+    lock.unlock();
+    for (const auto& [data, block] : freed) {
+      const c10::cuda::CUDAGuard on_its_gpu(block.device);
+      C10_CUDA_CHECK(cudaDeviceSynchronize());
+      block.foreign->raw_delete(data);
+    }
   }
 
   PrivatePool& use(DeviceIndex device, MempoolId_t id) {
@@ -368,6 +418,8 @@ class Allocator<std::tuple<Snapshot...>, std::tuple<History...>, std::tuple<UseO
   std::vector<Route> routes_;
   /// Their blocks may outlive their pools.
   std::vector<Foreign> foreigns_;
+  std::vector<std::pair<void*, LiveBlock>> foreign_cache_;
+  std::unordered_set<void*> foreign_on_other_streams_;
   std::vector<OutOfMemoryObserver> observers_;
 };
 

@@ -3,17 +3,20 @@
 import contextlib
 import ctypes
 import functools
+import os
 import threading
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from .. import _memory
+from .. import _core, _memory
 from .._core import OutOfMemoryError
 from .._errors import raising_also
 from . import _allocator
 from ._framework import checked_device
+
+_SERIAL_LOADS = "HF_DEACTIVATE_ASYNC_LOAD"
 
 
 @functools.cache
@@ -39,23 +42,38 @@ def _caching_segments(device: int) -> Iterator[None]:
         torch._C._cuda_releasePool(device, pool.id)
 
 
+@contextlib.contextmanager
+def _loading_in_this_thread() -> Iterator[None]:
+    """transformers would make a model's weights in threads that are in no region."""
+    was_set = _SERIAL_LOADS in os.environ
+    os.environ.setdefault(_SERIAL_LOADS, "1")
+    try:
+        yield
+    finally:
+        if not was_set:
+            os.environ.pop(_SERIAL_LOADS, None)
+
+
 class _Routing(threading.local):
-    """The GPUs of the regions that a thread is in, and its pools for them."""
+    """The GPU and the stream of each region that a thread is in, and its routes to them."""
 
     def __init__(self) -> None:
-        self.devices: list[int] = []
-        self._pools = contextlib.ExitStack()
+        self.entries: list[tuple[int, int]] = []
+        self._routes = contextlib.ExitStack()
 
     @contextlib.contextmanager
     def renewed(self) -> Iterator[None]:
         """A pool's cached blocks belong to one region, so each change of region gets new pools."""
-        self._pools.close()
+        self._routes.close()
         try:
             yield
         finally:
-            if not _allocator.is_in_use():
-                for device in set(self.devices):
-                    self._pools.enter_context(_caching_segments(device))
+            for device, stream in dict(self.entries).items():
+                _core._choose_stream_for_regions(device, stream)
+                self._routes.callback(_core._choose_stream_for_regions, device, None)
+                self._routes.enter_context(_loading_in_this_thread())
+                if not _allocator.is_in_use():
+                    self._routes.enter_context(_caching_segments(device))
 
 
 _routing = _Routing()
@@ -66,32 +84,45 @@ def _refuse_capture(what: str) -> None:
         raise RuntimeError(f"a region can't {what} while a CUDA graph is being captured")
 
 
-def _make_workspaces(device: int) -> None:
-    """cuBLAS keeps these for the whole process, so they must not go to sleep with a region."""
-    for dtype in torch.float32, torch.float16:
+@functools.cache
+def _keep_random_state(device: int) -> object:
+    """A generator makes tensors for its first graph, which later graphs use. This is that graph."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.device(device), torch.inference_mode(False):
+        graph.register_generator_state(torch.cuda.default_generators[device])
+    return graph
+
+
+def _make_shared_tensors(device: int) -> None:
+    """PyTorch keeps these for the whole process, so they must not go to sleep with a region."""
+    _keep_random_state(device)
+    for dtype in torch.float32, torch.float16:  # For cuBLAS's workspaces.
         x = torch.ones(16, 16, dtype=dtype, device=device)
         torch.addmm(x[0], x @ x, x)
 
 
 class Region(_memory.Region):
-    """Within `with`, the thread's new tensors on its GPU lie in it. See `tonnage.Region`."""
+    """Within `with`, the new tensors of the thread and its current stream lie in it.
+
+    `tonnage.Region` describes the rest.
+    """
 
     def __enter__(self) -> "Region":
         _refuse_capture("be entered")
         index = torch.device(self.device).index
+        entry = index, torch.cuda.current_stream(index).cuda_stream
         with _routing.renewed():
-            if index not in _routing.devices:
-                _make_workspaces(index)
+            _make_shared_tensors(index)
             if not _allocator.is_in_use():
                 torch.cuda.empty_cache()  # PyTorch can't do that within, when memory runs out.
             super().__enter__()
-            _routing.devices.append(index)
+            _routing.entries.append(entry)
         return self
 
     def __exit__(self, *details: object) -> None:
         with _routing.renewed():
             super().__exit__(*details)
-            _routing.devices.remove(torch.device(self.device).index)
+            _routing.entries.pop()
 
     def sleep(self, keep: bool = True) -> None:
         _refuse_capture("sleep")

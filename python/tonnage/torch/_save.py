@@ -1,6 +1,8 @@
 """Drop-ins for torch.save: one that blocks, and one that goes on in the background."""
 
+import contextlib
 import errno
+import math
 import os
 import pickle
 from pathlib import Path
@@ -19,14 +21,30 @@ from ._pickled import Entry, alignment, entries_of
 
 _GPU_MARGIN_BYTES = 256 << 20  # For what CUDA's libraries take past PyTorch's allocator.
 
+_peaks: dict[int, int] = {}
+"""The most that PyTorch was seen to hold of each GPU. Programs reset its own figure."""
+_running: list[tuple[str, Job[None]]] = []
+os.register_at_fork(after_in_child=_running.clear)
 
-def _file_to_replace(f: Any, is_zip: bool) -> str | None:
-    """None where PyTorch does the writing: to a file object or a device, or in another form."""
-    if (
-        not isinstance(f, str | os.PathLike)
-        or not is_zip
-        or serialization._serialization_tls.skip_data
-    ):
+
+def _take_turn(path: str, beside: int) -> None:
+    """Waits until at most `beside` saves of the path are running.
+
+    Raises the error of an earlier save that nobody has asked for, or a loop would never see it.
+    """
+    same = [job for each, job in _running if each == path and not job.done()]
+    for job in same[: max(len(same) - beside, 0)]:
+        job._job.wait(math.inf)
+    for entry in [each for each in _running if each[1].done()]:
+        with contextlib.suppress(ValueError):  # Another thread may have taken it.
+            _running.remove(entry)
+        if not entry[1]._is_settled:
+            entry[1].result()
+
+
+def _file_to_replace(f: Any) -> str | None:
+    """None where PyTorch does the writing or refuses it: to a file object, a device or a folder."""
+    if not isinstance(f, str | os.PathLike) or os.fsdecode(f).endswith("/"):
         return None
     if (path := Path(os.fsdecode(f))).exists():
         if not path.is_file():
@@ -34,6 +52,10 @@ def _file_to_replace(f: Any, is_zip: bool) -> str | None:
         if not os.access(path, os.W_OK):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
     return os.path.realpath(path)  # As PyTorch does, it writes through a link.
+
+
+def _skips_data() -> bool:
+    return bool(serialization._serialization_tls.skip_data)
 
 
 def _spare_bytes(device: int) -> int:
@@ -44,7 +66,8 @@ def _spare_bytes(device: int) -> int:
         allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
     except RuntimeError:  # A pluggable allocator may not know its peak.
         return 0
-    spare: int = min(free + stats["current"], allowed) - stats["peak"] - _GPU_MARGIN_BYTES
+    peak = _peaks[device] = max(_peaks.get(device, 0), stats["peak"])
+    spare: int = min(free + stats["current"], allowed) - peak - _GPU_MARGIN_BYTES
     return max(spare, 0)
 
 
@@ -67,11 +90,14 @@ def save(
     """Saves an object as torch.save does, in PyTorch's own format.
 
     Whatever goes wrong, the path holds the old file until the new one is whole and on the disk.
-    `progress` is that of `tonnage.load`. A file object is written by PyTorch itself.
+    `progress` is that of `tonnage.load`. A file object, and the format from before zip, are written
+    by PyTorch itself, without that promise.
     """
     forms = _use_new_zipfile_serialization, _disable_byteorder_record
     with raising_also(RuntimeError, OSError):  # PyTorch's class for a file that it can't write.
-        if path := _file_to_replace(f, _use_new_zipfile_serialization):
+        if path := _file_to_replace(f):
+            _take_turn(path, beside=0)
+        if path and _use_new_zipfile_serialization and not _skips_data():
             entries = entries_of(obj, pickle_module, pickle_protocol, not _disable_byteorder_record)
             _core._save_archives(
                 path, [entries], alignment=alignment(), progress=progress, on_warning=warn
@@ -98,15 +124,17 @@ def save_async(
     `gpu_budget` on each GPU, and then into the host's: by default a quarter of what is free.
 
     Given an optimizer, or a list of them, it doesn't wait for their parameters and state: their
-    next `step` does. Nothing else may change those tensors until then.
+    next `step` does. Nothing else may change, move or free those tensors until then.
 
-    Saves to one path take effect in the order of their calls, and a normal exit waits for them. The
-    job's `result` raises its error. A file object is written before the call returns.
+    Saves to one path take effect in the order of their calls, and a third waits for the first. A
+    normal exit waits for all. The job's `result` raises its error, and if nobody has asked, the
+    next save does. A file object is written before the call returns.
     """
     loan = Loan(optimizer)
-    if not (path := _file_to_replace(f, True)):
+    if not (path := _file_to_replace(f)) or _skips_data():
         torch.save(obj, f, pickle_module, pickle_protocol)
         return copy_async([], [])
+    _take_turn(path, beside=1)  # Each holds a snapshot, so a slow disk must hold the loop up.
     entries = loan.lend(entries_of(obj, pickle_module, pickle_protocol))
     job: Job[None] = start(
         _core._save_archives_async,
@@ -119,4 +147,5 @@ def save_async(
         progress=progress,
     )
     loan.hold_steps(job)
+    _running.append((path, job))
     return job

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .._files import Checkpoint
-from ._tensors import converts_alike, is_plain
+from ._tensors import apart, converts_alike
 
 
 def is_sharded(x: object) -> bool:
@@ -34,8 +34,10 @@ def read_shards(
 
     With `in_place` they are the state's own where they can be, and no other is read.
     """
-    tensors, requests = {}, []
-    taken: set[int] = set()
+    tensors = {}
+    requests: list[tuple[str, torch.Tensor, list[Any], None]] = []
+    own = {name: x.to_local() for name, x in state.items() if is_sharded(x) and name in checkpoint}
+    writable = apart(own) if in_place else set()
     for name, info in checkpoint.tensors.items():
         if in_place and name not in state:
             continue
@@ -46,14 +48,9 @@ def read_shards(
             tensors[name] = torch.empty(info.shape, dtype=dtype, device="cpu")
             requests.append((name, tensors[name], [], None))
             continue
-        own = like.to_local()
-        is_direct = is_plain(own) and converts_alike(dtype, own.dtype)
-        if in_place and is_direct and own.data_ptr() not in taken:
-            tensors[name] = like
-            taken.add(own.data_ptr())
-        else:
-            tensors[name] = torch.empty_like(like, dtype=dtype)
-        if own.numel():
+        is_direct = name in writable and converts_alike(dtype, like.dtype)
+        tensors[name] = like if is_direct else torch.empty_like(like, dtype=dtype)
+        if own[name].numel():
             (chunk,) = like.__create_chunk_list__()
             box = [(*each, 1) for each in zip(chunk.offsets, chunk.sizes, strict=True)]
             requests.append((name, tensors[name].to_local(), box, None))

@@ -111,6 +111,12 @@ def overlapping(tensors: Mapping[Key, torch.Tensor]) -> list[list[Key]]:
     return groups
 
 
+def apart(tensors: Mapping[Key, torch.Tensor]) -> set[Key]:
+    """Plain tensors that one batch can write: of those whose extents meet, only the first."""
+    plain = {key: x for key, x in tensors.items() if is_plain(x) and x.numel()}
+    return {group[0] for group in overlapping(plain)}
+
+
 def aliases(tensors: Mapping[str, Any], preferred: Container[str] = ()) -> dict[str, str]:
     """Maps each name that needn't be stored to the name of a tensor that holds all its memory."""
     found = {}

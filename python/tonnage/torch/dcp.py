@@ -1,12 +1,16 @@
 """A reader, a writer and a stager for torch.distributed.checkpoint, in that engine's own format."""
 
 import collections
+import contextlib
 import copy
 import dataclasses
+import fcntl
 import io
 import os
 import re
+import time
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +28,12 @@ from .._warnings import warn
 from ._containers import leaves
 from ._pages import give_back_when_dropped, use_huge_pages
 from ._pickled import Entry, alignment, entries_of
-from ._tensors import converts_alike, is_plain
+from ._tensors import apart, converts_alike, is_plain
 
 __all__ = ["Reader", "Stager", "Writer"]
+
+_DATA_FILE = re.compile(rb"__[0-9]+_[0-9]+(_[0-9a-f]{12})?\.distcp")
+_LONGEST_SAVE_SECONDS = 3600  # An older file that no metadata lists is what a failed save has left.
 
 
 def _finished(value: object) -> Any:
@@ -80,11 +87,23 @@ class _ReplacingFileSystem(filesystem.FileSystem):
 
     def rename(self, path: Any, new_path: Any) -> None:
         Path(path).replace(new_path)
-        folder = os.open(Path(new_path).parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+
+
+@contextlib.contextmanager
+def _opened(folder: Path) -> Iterator[int]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _listed_files(folder: Path) -> set[str]:
+    """The metadata is only searched, since unpickling it could run code."""
+    texts = [
+        path.read_bytes() for path in (*folder.glob(".metadata"), *folder.glob("__*.metadata"))
+    ]
+    return {match[0].decode() for text in texts for match in _DATA_FILE.finditer(text)}
 
 
 def _alone(x: torch.Tensor) -> torch.Tensor:
@@ -104,17 +123,18 @@ class Writer(filesystem.FileSystemWriter):
     An old checkpoint in the folder stays whole until all ranks have written the new one.
     """
 
-    def __init__(self, path: str | os.PathLike[str], *, overwrite: bool = True) -> None:
-        super().__init__(_local_folder(path), overwrite=overwrite)
+    def __init__(self, path: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        """Takes FileSystemWriter's options. Those that only tune its speed change nothing."""
+        super().__init__(_local_folder(path), *args, **kwargs)
         self.fs = _ReplacingFileSystem()
+        if self.transforms.extensions or self.serialization_format.name != "TORCH_SAVE":
+            raise ValueError("Tonnage writes only the default format, with no extensions")
 
     def stage(self, state_dict: Any) -> Any:
         return Stager().stage(state_dict)
 
     def write_data(self, plan: Any, planner: Any) -> Any:
-        name = f"{plan.storage_data.prefix}0.distcp"
-        if Path(self.path, name).exists():
-            name = f"{plan.storage_data.prefix}0_{uuid.uuid4().hex[:12]}.distcp"
+        name = f"{plan.storage_data.prefix}0_{uuid.uuid4().hex[:12]}.distcp"
         archives = []
         for item in plan.items:
             data = planner.resolve_data(item)
@@ -135,17 +155,23 @@ class Writer(filesystem.FileSystemWriter):
         return _finished(results)
 
     def finish(self, metadata: Any, results: Any) -> None:
-        super().finish(metadata, results)
-        # The old checkpoint's files go, and failed saves', unless other metadata may list them.
+        folder = Path(self.path)
         is_whole = getattr(self, "use_collectives", True)
-        if any(Path(self.path).glob("__*.metadata" if is_whole else ".metadata")):
-            return
-        kept = {each.storage_data.relative_path for of_rank in results for each in of_rank}
-        ranks = "[0-9]+" if is_whole else self.rank
-        own = re.compile(rf"__{ranks}_[0-9]+(_[0-9a-f]{{12}})?\.distcp")
-        for path in Path(self.path).iterdir():
-            if own.fullmatch(path.name) and path.name not in kept:
-                path.unlink(missing_ok=True)
+        with _opened(folder) as descriptor:
+            with contextlib.suppress(OSError):  # Some network file systems lock no folder.
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            before = _listed_files(folder)
+            super().finish(metadata, results)
+            for path in folder.glob("__*.metadata" if is_whole else ".metadata"):
+                path.unlink()  # A reader might take the old checkpoint for the new one.
+            os.fsync(descriptor)
+            listed = _listed_files(folder)
+            for path in folder.iterdir():
+                if _DATA_FILE.fullmatch(os.fsencode(path.name)) and path.name not in listed:
+                    with contextlib.suppress(FileNotFoundError):
+                        age = time.time() - path.stat().st_mtime
+                        if path.name in before or age > _LONGEST_SAVE_SECONDS:
+                            path.unlink()
 
 
 class Reader(filesystem.FileSystemReader):
@@ -155,7 +181,8 @@ class Reader(filesystem.FileSystemReader):
         super().__init__(_local_folder(path))
 
     def read_data(self, plan: Any, planner: Any) -> Any:
-        by_file, others = collections.defaultdict(list), []
+        by_file: dict[str, list[Any]] = collections.defaultdict(list)
+        others: list[Any] = []
         for item in plan.items:
             place = self.storage_data[item.storage_index]
             is_tensor = item.type != LoadItemType.BYTE_IO and not place.transform_descriptors
@@ -169,20 +196,15 @@ class Reader(filesystem.FileSystemReader):
         places = [self.storage_data[item.storage_index] for item in items]
         file = _core._open_embedded(path, sorted({(each.offset, each.length) for each in places}))
         dtypes = {row[0]: getattr(torch, row[1]) for row in file.tensors() if not row[4]}
-        others, filled, requests = [], [], []
-        taken: set[int] = set()
-        for item, place in zip(items, places, strict=True):
-            if (dtype := dtypes.get(str(place.offset))) is None:
-                others.append(item)
-                continue
-            dst = planner.resolve_tensor(item).detach()
+        ours = {at: each for at, each in enumerate(places) if str(each.offset) in dtypes}
+        dsts = {at: planner.resolve_tensor(items[at]).detach() for at in ours}
+        writable, filled, requests = apart(dsts), [], []
+        for at, place in ours.items():
+            item, dst, dtype = items[at], dsts[at], dtypes[str(place.offset)]
             if dst.shape != item.lengths:
                 fault = f"is stored as {tuple(item.lengths)}, and wanted as {tuple(dst.shape)}"
                 raise ValueError(f"{path}: {item.storage_index.fqn!r} {fault}")
-            # Tied weights come twice, and one batch writes no memory twice.
-            is_direct = is_plain(dst) and converts_alike(dtype, dst.dtype)
-            is_direct = is_direct and dst.data_ptr() not in taken
-            taken.add(dst.data_ptr() if is_direct else 0)
+            is_direct = at in writable and converts_alike(dtype, dst.dtype)
             read = dst if is_direct else torch.empty(dst.shape, dtype=dtype, device="cpu")
             box = [(*each, 1) for each in zip(item.storage_offsets, item.lengths, strict=True)]
             requests.append((str(place.offset), read, box, None))
@@ -190,4 +212,4 @@ class Reader(filesystem.FileSystemReader):
         file.read_boxes(requests)
         for item, dst, read in filled:
             planner.commit_tensor(item, dst if read is dst else dst.copy_(read))
-        return others
+        return [item for at, item in enumerate(items) if at not in ours]

@@ -1,5 +1,6 @@
 """Decides, at each step of one from_pretrained, whether Tonnage or transformers does the work."""
 
+import contextlib
 import dataclasses
 import pathlib
 from collections.abc import Callable, Mapping
@@ -9,8 +10,10 @@ import torch
 from transformers import PreTrainedConfig, modeling_utils
 from transformers.integrations import is_deepspeed_zero3_enabled
 
+from .._files import Checkpoint
 from ..torch._tensors import as_device
 from . import _sources, _weights
+from ._head_start import HeadStart
 from ._sources import Source
 
 Original = Callable[..., Any]
@@ -34,25 +37,43 @@ def _only_device(device_map: Mapping[str, Any] | None) -> torch.device | None:
     return devices.pop() if len(devices) == 1 else None
 
 
+def _takes_all_weights(cls: Any, config: Any) -> bool:
+    """Whether the class, or an Auto class's choice, is the one that saved the model."""
+    with contextlib.suppress(AttributeError, KeyError):
+        cls = cls._model_mapping[type(config)]
+    return getattr(cls, "__name__", None) in (config.architectures or ())
+
+
 @dataclasses.dataclass
 class Call:
     """The handler of `_hooks.handled_by`. A model made of others takes each step several times."""
 
+    cls: Any
     name: str
     dequantize: bool
+    dtype: object = None
     file: str | None = None
     """The file in the folder `name` that holds the weights, if the caller has named one."""
     device: torch.device | None = None
     """Where the weights go if transformers has no device map."""
+    only_device: torch.device | None = None
+    """Set if the caller has chosen one device for all the weights."""
+    head_start: HeadStart = dataclasses.field(default_factory=HeadStart)
+    _config: Any = None
+    """The first model's, unless that is quantised or its class may leave weights unused."""
     _was_quantised: bool = False
+    _early: dict[str, Checkpoint] = dataclasses.field(default_factory=dict)
     _opened: dict[str, Source] = dataclasses.field(default_factory=dict)
     _file_counts: dict[str, int] = dataclasses.field(default_factory=dict)
-    """Both are by the first file that a search has found. transformers may add files after it."""
+    """These are by the first file that a search has found. transformers may add files after it."""
 
     def choose_quantizer(self, original: Original, arguments: dict[str, Any]) -> Any:
         if self.dequantize and arguments["gguf_file"] is None:
             self._was_quantised = _drop_quantization(arguments["config"])
-        return original(**arguments)
+        quantizer, config, _ = result = original(**arguments)
+        is_first = not self._file_counts and quantizer is None
+        self._config = config if is_first and _takes_all_weights(self.cls, config) else None
+        return result
 
     def find_files(self, original: Original, arguments: dict[str, Any]) -> Any:
         if arguments["pretrained_model_name_or_path"] is None or arguments.get("gguf_file"):
@@ -62,7 +83,18 @@ class Call:
         if isinstance(found, Source):
             self._opened[files[0]] = found
         self._file_counts[files[0]] = len(files)
+        if self._config is not None and self.only_device is not None:
+            opened = found.checkpoint if isinstance(found, Source) else _sources.open_found(*found)
+            dtype = self._config.dtype if self.dtype in (None, "auto") else self.dtype
+            if opened is not None and isinstance(dtype, torch.dtype | None):
+                self._early[files[0]] = opened
+                self.head_start.start(opened, self.only_device, dtype)
         return files, metadata
+
+    def warm_up(self, original: Original, arguments: dict[str, Any]) -> None:
+        """It would reserve the model's size a second time."""
+        if not self.head_start.has_started:
+            original(**arguments)
 
     def _find(self, original: Original, arguments: dict[str, Any]) -> Any:
         """A Source, or else what transformers finds."""
@@ -114,6 +146,8 @@ class Call:
                     f" and can't read this one; run `tonnage convert{flag}` on it first"
                 )
             checkpoint = source.checkpoint
+        elif files[0] in self._early:
+            checkpoint = self._early.pop(files[0])
         elif device and (opened := _sources.open_found(files[:count], options.sharded_metadata)):
             checkpoint = opened
         else:
@@ -124,7 +158,9 @@ class Call:
                 result = _weights.load_one_by_one(load, checkpoint)
             else:
                 rules = options.weight_mapping or []
-                result = _weights.load_as_one_job(load, checkpoint, model, rules, device)
+                result = _weights.load_as_one_job(
+                    load, checkpoint, model, rules, device, self.head_start
+                )
         if source is not None and result[0].missing_keys >= model.state_dict().keys():
             raise ValueError(
                 f"{source.path} has no weight of {type(model).__name__}, but such as"

@@ -1,6 +1,6 @@
 """Steps into transformers' own from_pretrained, for the length of one call.
 
-transformers has no hook for loaders. So three of its functions are wrapped while a call of ours
+transformers has no hook for loaders. So four of its functions are wrapped while a call of ours
 runs, and put back when the last such call ends. The wrappers pass other threads' calls straight on.
 """
 
@@ -35,6 +35,7 @@ _STEPS = {
         "_load_pretrained_model",
         ("model", "state_dict", "checkpoint_files", "load_config", "expected_keys"),
     ),
+    "warm_up": _Step(modeling_utils, "caching_allocator_warmup", ()),
 }
 
 _handler: contextvars.ContextVar[object] = contextvars.ContextVar("handler", default=None)

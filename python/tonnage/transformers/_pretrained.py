@@ -1,5 +1,6 @@
 """The call that stands for transformers' from_pretrained."""
 
+import contextlib
 import os
 import pathlib
 from typing import Any
@@ -37,7 +38,7 @@ def _run(cls: Any, call: Call, kwargs: dict[str, Any]) -> Any:
             raise RuntimeError(f"{fault} {transformers.__version__}; use `tonnage convert` first")
         warn(f"{fault} {transformers.__version__}, which loads the model at its own speed")
         return cls.from_pretrained(call.name, **kwargs)
-    with _hooks.handled_by(call):
+    with _hooks.handled_by(call), contextlib.closing(call.head_start):
         return cls.from_pretrained(call.name, **kwargs)
 
 
@@ -63,7 +64,7 @@ def from_pretrained(
         raise TypeError(f"the first argument is a class, such as AutoModelForCausalLM, not {cls!r}")
     if not isinstance(name_or_path, str | os.PathLike):
         raise TypeError(f"name_or_path is a name on the hub or a path, not {name_or_path!r}")
-    call = Call(os.fspath(name_or_path), dequantize)
+    call = Call(cls, os.fspath(name_or_path), dequantize)
     if (path := pathlib.Path(call.name)).is_file():
         call.file = call.name
         if path.with_name("config.json").is_file():
@@ -73,12 +74,15 @@ def from_pretrained(
             raise FileNotFoundError(f"{path} has no config.json beside it; {ways}")
     if dtype is not None:
         kwargs["dtype"] = _checked_dtype(dtype)
+    call.dtype = kwargs.get("dtype", kwargs.get("torch_dtype"))
 
     if all(kwargs.get(x) is None for x in _PLACING) and not is_deepspeed_zero3_enabled():
+        chosen = checked_device(device)
+        call.only_device = chosen if chosen.type in ("cpu", "cuda") else None
         if is_accelerate_available():
-            kwargs["device_map"] = checked_device(device)
+            kwargs["device_map"] = chosen
         else:  # transformers would refuse a device map.
-            call.device = checked_device(device)
+            call.device = chosen
     result = _run(cls, call, kwargs)
     if call.device is not None:
         # Buffers, missing weights and all that transformers has read itself are on the host.

@@ -15,8 +15,9 @@ import torch
 from transformers import core_model_loading
 
 from .._files import Checkpoint
-from ..torch._framework import PyTorch, carried_dtype
+from ..torch._framework import PyTorch, carried_dtype, checked_device
 from ..torch._tensors import DTYPES, converts_alike
+from ._head_start import HeadStart
 
 Load = Callable[[dict[str, Any]], Any]
 """transformers' own load of a state dict into the model. Its result begins with the report."""
@@ -26,11 +27,18 @@ class _Reader:
     """transformers calls it from several threads."""
 
     def __init__(
-        self, checkpoint: Checkpoint, postponed: Container[str] = (), stream: Any = None
+        self,
+        checkpoint: Checkpoint,
+        postponed: Container[str] = (),
+        stream: Any = None,
+        head_start: HeadStart | None = None,
     ) -> None:
         self._checkpoint, self._postponed, self._stream = checkpoint, postponed, stream
         self._stored = checkpoint.tensors
+        self._head_start = head_start or HeadStart()
         self.unfilled: dict[str, torch.Tensor] = {}
+        self.under_way: set[str] = set()
+        """Those of `unfilled` that the head start fills."""
 
     def state_dict(self) -> dict[str, Any]:
         return {name: _Placeholder(self, name) for name in self._stored}
@@ -39,6 +47,13 @@ class _Reader:
         stream, stored = self._stream, self._stored[name]
         if stream is not None and stream != torch.cuda.current_stream(stream.device):
             torch.cuda.set_stream(stream)  # This is a worker, which ends with the load.
+        if (early := self._head_start.take(name, checked_device(device), dtype)) is not None:
+            if name in self._postponed:
+                self.unfilled[name] = early
+                self.under_way.add(name)
+            else:
+                self._head_start.wait()
+            return early
         framework = PyTorch(device)
         if stored.opaque:
             carried = carried_dtype(name, stored.opaque[0])
@@ -97,10 +112,13 @@ def load_as_one_job(
     model: torch.nn.Module,
     weight_mapping: list[Any],
     device: torch.device,
+    head_start: HeadStart,
 ) -> Any:
     stream = PyTorch(device).stream()
-    reader = _Reader(checkpoint, _only_renamed(checkpoint, weight_mapping), stream)
+    reader = _Reader(checkpoint, _only_renamed(checkpoint, weight_mapping), stream, head_start)
     result = load(reader.state_dict())
+    head_start.wait()
+    head_start.close()
 
     held = {x.data_ptr() for x in (*model.parameters(), *model.buffers())}
     mismatched = {shape for _, shape, _ in result[0].mismatched_keys}
@@ -109,5 +127,7 @@ def load_as_one_job(
         # The model may hold a copy of an empty tensor, which no later read would reach.
         dsts.clear()
         return load_one_by_one(load, checkpoint, stream)
-    checkpoint.read_into({name: x for name, x in dsts.items() if x.data_ptr() in held})
+    checkpoint.read_into(
+        {n: x for n, x in dsts.items() if x.data_ptr() in held and n not in reader.under_way}
+    )
     return result
