@@ -13,7 +13,7 @@ PYTHON_ENV := build/python-env
 PYTHON := $(CURDIR)/$(PYTHON_ENV)/bin/python
 PYTHON_FLAGS := -DTONNAGE_BUILD_PYTHON=$(if $(PYTHON),ON -DPython_EXECUTABLE=$(PYTHON),OFF)
 
-.PHONY: all deps library-deps configure configure-python demo install test bench lint format stub
+.PHONY: all deps library-deps configure configure-python demo install wheel test bench lint format stub
 
 all: configure
 	cmake --build $(BUILD)
@@ -36,6 +36,9 @@ demo: configure
 install: configure
 	cmake --build $(BUILD) --target tonnage_command tonnage_thc
 	cmake --install $(BUILD) $(if $(PREFIX),--prefix "$(patsubst ~/%,$(HOME)/%,$(PREFIX))")
+
+wheel: deps
+	scripts/build_wheel.sh $(if $(findstring $(PYTHON_ENV),$(PYTHON)),python3,$(PYTHON)) dist $(PIP_FLAGS)
 
 $(PYTHON_ENV)/requirements.txt: tests/python/requirements.txt
 	@scripts/python_env.sh $(PYTHON_ENV)

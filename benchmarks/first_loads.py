@@ -146,6 +146,7 @@ def compare(
     print_figure(work, link_before(FROM_PYTHON), [x.link for by in ours for x in runs[by]])
     for by, each in runs.items():
         print_figure(work, by, [x.speed for x in each])
+        print_figure(f"{work}: time", by, [2 * model.size / x.speed / 1e9 for x in each], "s")
         print_figure(f"{work}: CPU", by, [x.cpu_seconds for x in each], "s")
         print_figure(f"{work}: peak host memory", by, [x.peak_mib for x in each], "MiB")
 

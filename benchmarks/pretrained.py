@@ -32,6 +32,7 @@ everyone, turn = FORK.Barrier(len(RUNS), timeout=300), FORK.Lock()
 def config_of(shapes: dict[str, tuple[int, ...]]) -> dict[str, object]:
     vocabulary, width = shapes["model.embed_tokens.weight"]
     return {
+        "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
         "dtype": "bfloat16",
         "vocab_size": vocabulary,

@@ -35,11 +35,11 @@ def theirs(backend: str) -> Way:
 def measure(way: Callable[[], Way], mib: int, rounds: int) -> tuple[list[float], ...]:
     def values(seed: int) -> torch.Tensor:
         generator = torch.Generator("cuda").manual_seed(seed)
-        return torch.rand(min(mib, 64) << 18, device="cuda", generator=generator)
+        return torch.rand(64 << 18, device="cuda", generator=generator)
 
     region, sleep, wake = way()
     with region:
-        tensors = [values(seed) for seed in range(max(mib // 64, 1))]
+        tensors = [values(seed) for seed in range(mib // 64)]
     speeds: tuple[list[float], ...] = [], []
     for _ in range(rounds):
         for call, each in zip((sleep, wake), speeds, strict=True):
@@ -54,12 +54,16 @@ def measure(way: Callable[[], Way], mib: int, rounds: int) -> tuple[list[float],
 
 
 def main() -> None:
+    mib = max(int(sys.argv[1]) // 64, 1) * 64
+    gigabytes = (mib << 20) / 1e9
     ways: dict[str, Callable[[], Way]] = {FROM_PYTHON: ours}
     for backend in ("pinned", "mmap") if importlib.util.find_spec("torch_memory_saver") else ():
         ways[f"torch_memory_saver, {backend}"] = functools.partial(theirs, backend)
     for by, way in ways.items():
         rounds = 3 if by == FROM_PYTHON else 1
-        *speeds, link = in_new_process(functools.partial(measure, way, int(sys.argv[1]), rounds))
+        *speeds, link = in_new_process(functools.partial(measure, way, mib, rounds))
+        seconds = [gigabytes / down + gigabytes / up for down, up in zip(*speeds, strict=True)]
+        print_figure("Sleep and wake", by, seconds, "s")
         for work, values in zip(("Sleep", "Wake"), speeds, strict=True):
             print_figure(work, by, values)
             if by == FROM_PYTHON:

@@ -2,26 +2,14 @@
 
 import dataclasses
 import json
-import statistics
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from figures import FROM_PYTHON, Figure
+from chart import draw
+from figures import Figure
 from rows import Outcome, outcomes
-
-CHARTED = (
-    "First load of a model",
-    "First load of a model, 4 of the cores",
-    "Upload",
-    "Upload transposed",
-    "Download into existing memory",
-    "Save to tmpfs (GPU)",
-    "Convert, mean (host)",
-    "Load a cached file (host)",
-    "Save to tmpfs (host)",
-)
 
 
 @dataclasses.dataclass
@@ -97,48 +85,6 @@ def markdown(run: Run) -> Iterator[str]:
         yield from ("", "## Failures", "", *(f"- {failure}" for failure in run.failures))
 
 
-def draw(run: Run, path: Path) -> None:
-    """One bar for each rival at its best setting, and one for Tonnage, from Python if it can."""
-    import matplotlib
-    import matplotlib.figure
-
-    links = [each for each in run.figures if each.by.startswith("Link")]
-    groups = by_work(each for each in run.figures if each not in links)
-    bars = {
-        work: {
-            each.by.partition(",")[0]: each
-            for each in sorted(groups[work], key=lambda each: (each.by == FROM_PYTHON, each.median))
-        }
-        for work in CHARTED
-        if work in groups and bool(links) != work.endswith("(host)")
-    }
-    lines = sum(len(group) + 1 for group in bars.values())
-    chart = matplotlib.figure.Figure(figsize=(7.5, 0.8 + 0.19 * lines), layout="constrained")
-    axes = chart.subplots()
-    labels: dict[int, str] = {}
-    line = 0
-    over_the_line = {"facecolor": "white", "edgecolor": "none", "pad": 0}
-    for work, group in bars.items():
-        axes.annotate(
-            work, (0, line), (4, -1), textcoords="offset points", va="center", weight="bold"
-        )
-        for by, each in sorted(group.items(), key=lambda item: -item[1].median):
-            line += 1
-            labels[line] = by
-            bar = axes.barh(line, each.median, color="#1f6fb2" if by == "Tonnage" else "#b4b9bf")
-            axes.bar_label(bar, [f"{each.median:.1f}"], padding=3, bbox=over_the_line)
-        line += 1
-    if links:
-        link = statistics.median(each.median for each in links)
-        axes.axvline(link, color="#555555", linestyle=":", label="cudaMemcpy, pinned")
-        axes.legend(loc="lower right", bbox_to_anchor=(0.92, 0), frameon=False)
-    axes.set_yticks(list(labels), list(labels.values()))
-    axes.set(ylim=(max(line, 1), -1), xlabel=f"GB/s, on {run.machine['hardware']}", xmargin=0.08)
-    axes.spines[["top", "right"]].set_visible(False)
-    with matplotlib.rc_context({"svg.hashsalt": "", "svg.fonttype": "none"}):
-        chart.savefig(path, metadata={"Date": None, "Creator": None})
-
-
 def write_json(run: Run, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     rows = [dataclasses.asdict(each) for each in outcomes(run.figures)]
@@ -152,8 +98,8 @@ def write(run: Run, folder: Path) -> None:
     text = "\n".join(markdown(run)) + "\n"
     (folder / "bench.md").write_text(text)
     print(text)
-    draw(run, folder / "bench.svg")
-    print(f"Wrote bench.json, bench.md and bench.svg in {folder}")
+    has_chart = draw(run.figures, run.machine["hardware"], folder / "bench.svg")
+    print(f"Wrote bench.json, bench.md{', bench.svg' * has_chart} in {folder}")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,5 @@
 # Runs the manual's C++ and C examples on the simulated device, as one test for each page and
-# language. tests/python/test_package.py runs those in Python.
+# language. tests/python/test_manual.py runs those in Python.
 if(CMAKE_CXX_FLAGS MATCHES -fsanitize) # The other tests make the same calls there.
   return()
 endif()

@@ -6,9 +6,9 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
 
+"$source/scripts/build_wheel.sh" "$1" . "${@:2}"
 "$1" -m venv env
-env/bin/pip wheel --quiet --disable-pip-version-check "${@:2}" "$source"
-env/bin/pip install --quiet --disable-pip-version-check --no-index tonnage-*.whl
+env/bin/pip install --quiet --disable-pip-version-check --no-index tonnage-*manylinux*.whl
 env/bin/python -I -c '
 import pathlib, tonnage as tn
 tn.save("a.safetensors", {"a": tn.Storage([1, 2])}, dtype="bfloat16")
@@ -19,8 +19,8 @@ env/bin/tonnage inspect a.safetensors | grep bfloat16
 
 echo "Libraries that should have come from the wheel"
 package=$(echo "$work"/env/lib/python3*/site-packages/tonnage)
-[[ -f $package/py.typed && -f $package/_core.pyi ]]
+[[ -f $package/py.typed && -f $package/_core.pyi && -f $package/torch/_allocator.cpp ]]
 strays=$(ldd "$package"/_core*.so "$package/bin/tonnage" |
-  awk -v ours="$package/" '/^\s+lib(hwy|fmt|cuda|tonnage)/ && index($3, ours) != 1')
+  awk -v ours="$package/" '/^\s+lib(hwy|fmt|deflate|cuda|tonnage)/ && index($3, ours) != 1')
 echo "${strays:-None}"
 [[ -z $strays ]]

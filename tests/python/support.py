@@ -1,5 +1,6 @@
 import ctypes
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -61,6 +62,13 @@ def run(folder, code, *arguments, launcher=()):
     done = subprocess.run(command, capture_output=True, text=True, env=environment(), timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout.strip()
+
+
+def manual_blocks(page):
+    """The language, the number of lines above, and the text of each block of code."""
+    text = page.read_text()
+    for found in re.finditer(r"^```(\w*)\n(.*?)^```$", text, re.MULTILINE | re.DOTALL):
+        yield found[1], text.count("\n", 0, found.start(2)), found[2]
 
 
 def dlpack_flags(capsule):

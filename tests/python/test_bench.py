@@ -12,6 +12,7 @@ from support import environment
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 sys.path.append(str(BENCHMARKS))
 
+from chart import bars, draw  # noqa: E402
 from figures import Figure, merged, speeds  # noqa: E402
 from rows import outcomes  # noqa: E402
 
@@ -30,7 +31,7 @@ def judged(*figures):
 
 def test_every_row_is_listed_though_nothing_was_measured():
     rows = {(each.number, each.verdict) for each in outcomes([])}
-    assert rows == {(number, "not measured") for number in range(1, 32)}
+    assert rows == {(number, "not measured") for number in range(1, 37)}
 
 
 @pytest.mark.parametrize(("speed", "verdict"), [(42, "FALLS SHORT"), (43, "met"), (49, "aim met")])
@@ -71,7 +72,16 @@ def test_a_wrong_result_gives_no_figure():
         speeds(1, lambda: 1, lambda result: result == 2)
 
 
-def test_a_run_writes_json_a_table_and_a_chart(tmp_path):
+def test_the_chart_sets_our_drop_in_beside_each_rivals_best_setting(tmp_path):
+    times = {"Tonnage, from Python": 0.3, "Tonnage, other": 0.1, "Link": 0.2}
+    times |= {"saver, slow": 9, "saver, quick": 4}
+    figures = [figure("Sleep and wake", by, seconds, "s") for by, seconds in times.items()]
+    assert bars(figures, "Sleep and wake", "Tonnage, from Python") == {"Tonnage": 0.3, "saver": 4}
+    assert draw(figures, "a GPU", tmp_path / "bench.svg")
+    assert "4.00 s" in (tmp_path / "bench.svg").read_text()
+
+
+def test_a_run_writes_json_and_a_table(tmp_path):
     programs = Path(tn.__file__).parent / "bin"
     parts = ["--mib", "1", "--only", "command", "files", "host_conversions", "layouts", "decoding"]
     command = [sys.executable, BENCHMARKS / "bench.py", programs, tmp_path, *parts]
@@ -81,4 +91,3 @@ def test_a_run_writes_json_a_table_and_a_chart(tmp_path):
     assert all(0 < each["low"] <= each["median"] <= each["high"] for each in run["figures"])
     assert {"Copy (host)", "Convert, mean (host)"} <= {each["work"] for each in run["figures"]}
     assert "| Convert, mean (host)" in (tmp_path / "bench.md").read_text()
-    assert "Save to tmpfs" in (tmp_path / "bench.svg").read_text()

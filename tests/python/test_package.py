@@ -1,4 +1,4 @@
-"""The package as a whole: its import, its command, its stub, its header and its manual."""
+"""The package as a whole: its import, its command, its stub and its header."""
 
 import ast
 import ctypes
@@ -12,11 +12,10 @@ from pathlib import Path
 
 import pytest
 import tonnage as tn
-from support import TYPED, environment, run
+from support import TYPED, environment, manual_blocks, run
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def test_imports_and_works_with_no_other_library_and_no_thread(tmp_path):
@@ -97,39 +96,11 @@ def test_an_extension_refuses_other_objects(extension):
         extension.fill_and_view([1.0])
 
 
-def examples(page, language):
-    """The page's blocks in that language, as one program with the page's own line numbers."""
-    lines, is_code = [], False
-    for line in page.read_text().splitlines():
-        is_fence = line.startswith("```")
-        lines.append(line if is_code and not is_fence else "")
-        is_code = line == f"```{language}" if is_fence else is_code
-    return "\n".join(lines).rstrip()
-
-
-def python_pages():
-    for page in PAGES:
-        if code := examples(page, "python"):
-            marks = [] if "import torch" in code else [pytest.mark.gpu]
-            yield pytest.param(page, code, id=page.name, marks=marks)
-
-
-@pytest.mark.filterwarnings("ignore:TypedStorage is deprecated")
-@pytest.mark.parametrize(("page", "code"), list(python_pages()))
-def test_the_manuals_examples_run(page, code, tmp_path, monkeypatch):
-    # PyTorch can't use the simulated device, so with no GPU its examples run on the host.
-    if "import torch" in code and not pytest.importorskip("torch").cuda.is_available():
-        code = code.replace('"cuda"', '"cpu"')
-    monkeypatch.chdir(tmp_path)
-    matrix = tn.Array(tn.Storage(64 * 64).fill_(0.5), [64, 64])
-    tn.save("model.safetensors", dict.fromkeys(["q", "k", "v", "out"], matrix))
-    exec(compile(code, page, "exec"), {})
-
-
 @pytest.mark.gpu
 def test_the_manuals_extension_runs(tmp_path):
     source, built = tmp_path / "example.c", tmp_path / "example.so"
-    source.write_text(examples(ROOT / "docs/python.md", "c"))
+    blocks = manual_blocks(ROOT / "docs/python.md")
+    source.write_text("".join(text for language, _, text in blocks if language == "c"))
     build_extension(source, built, "-Wno-unused-parameter")
     clear = ctypes.PYFUNCTYPE(*[ctypes.py_object] * 3)(("clear", ctypes.PyDLL(built)))
     s = tn.cuda.FloatStorage([1, 2])
@@ -137,20 +108,3 @@ def test_the_manuals_extension_runs(tmp_path):
     assert s.tolist() == [0, 0]
     with pytest.raises(TypeError):
         clear(None, s.cpu())
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_no_example_escapes_the_tests(page):
-    """tests/docs runs the C++ and the C. A kernel belongs in examples/, where it is built."""
-    fences = set(re.findall(r"^ *```.+", page.read_text(), re.MULTILINE))
-    assert fences <= {f"```{each}" for each in ("python", "cpp", "c", "sh", "cmake", "text")}
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_manuals_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
-        target = page.parent / path if path else page
-        assert target.exists()
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
