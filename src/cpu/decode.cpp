@@ -11,6 +11,7 @@
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/decode.cpp"
 #include <hwy/foreach_target.h>  // Includes this file again for each target.
+#include <hwy/cache_control.h>
 #include <hwy/highway.h>
 
 #include "cpu/stages-inl.hpp"
@@ -82,7 +83,7 @@ class CodeReader {
 };
 
 template <Codec C>
-void decode_blocks(const Quantised& weight, float* HWY_RESTRICT dst) {
+void decode_blocks(const Quantised& weight, float* HWY_RESTRICT dst, Stores stores) {
   using Kind = Block<C>;
   constexpr unsigned units = Kind::group / unit_size;
   const Floats d;
@@ -100,8 +101,9 @@ void decode_blocks(const Quantised& weight, float* HWY_RESTRICT dst) {
           for (unsigned first = 0; first < unit_size; first += lanes, dst += lanes) {
             const FloatVector value = hn::Mul(hn::Sub(read(codes, first), hn::Set(d, Kind::zero)),
                                               hn::Set(d, factors.scale));
-            hn::StoreU(Kind::has_offset ? hn::Add(value, hn::Set(d, factors.offset)) : value, d,
-                       dst);
+            const FloatVector sum =
+                Kind::has_offset ? hn::Add(value, hn::Set(d, factors.offset)) : value;
+            stores == Stores::streaming ? hn::Stream(sum, d, dst) : hn::StoreU(sum, d, dst);
           }
         }
       }
@@ -169,11 +171,12 @@ void decode_by_numbers(const Quantised& weight, float* HWY_RESTRICT dst) {
   }
 }
 
-/// Writes the rows one after another, each filled up to whole units.
+/// Writes the rows one after another, each filled up to whole units. Only GGUF's blocks, which are
+/// the quickest to decode, gain by streaming stores.
 template <Codec C>
-void decode_rows(const Quantised& weight, float* dst) {
+void decode_rows(const Quantised& weight, float* dst, [[maybe_unused]] Stores stores) {
   if constexpr (has_blocks<C>) {
-    decode_blocks<C>(weight, dst);
+    decode_blocks<C>(weight, dst, stores);
   } else if constexpr (C == Codec::awq) {
     decode_by_numbers<C>(weight, dst);
   } else if constexpr (C == Codec::uint4) {
@@ -185,12 +188,12 @@ void decode_rows(const Quantised& weight, float* dst) {
 
 template <Codec C>
 struct DecodeRows {
-  static constexpr void (*value)(const Quantised&, float*) = &decode_rows<C>;
+  static constexpr void (*value)(const Quantised&, float*, Stores) = &decode_rows<C>;
 };
 
-void decode_to_floats(const Quantised& weight, float* dst) {
+void decode_to_floats(const Quantised& weight, float* dst, Stores stores) {
   static constexpr auto table = codec_table<DecodeRows>();
-  table.at(static_cast<std::size_t>(weight.codec))(weight, dst);
+  table.at(static_cast<std::size_t>(weight.codec))(weight, dst, stores);
 }
 
 }  // namespace
@@ -202,16 +205,39 @@ namespace tonnage::cpu {
 
 HWY_EXPORT(decode_to_floats);
 
+namespace {
+
+constexpr std::ptrdiff_t float_bytes = sizeof(float);
+
+/// Whether the destination is what `decode_to_floats` writes: whole, aligned units with no gaps.
+bool needs_no_buffer(const detail::Decoding& decoding) {
+  constexpr std::size_t unit_bytes = detail::codecs::unit_size * sizeof(float);
+  const auto row_bytes = static_cast<std::ptrdiff_t>(decoding.columns) * float_bytes;
+  return decoding.dst.dtype == DType::float32 && decoding.columns == decoding.weight.columns &&
+         decoding.column_stride == float_bytes &&
+         (decoding.rows() == 1 || decoding.row_stride == row_bytes) &&
+         (decoding.dst.start | row_bytes) % unit_bytes == 0;
+}
+
+}  // namespace
+
 void decode(const detail::Decoding& decoding, Stores stores) {
+  const DefaultFloatMode mode;
+  if (needs_no_buffer(decoding)) {
+    decoding.for_each_part(detail::mib, 1, [&](const detail::Decoding& part) {
+      auto* const dst = reinterpret_cast<float*>(detail::pointer_to(part.dst.start));
+      HWY_DYNAMIC_DISPATCH(decode_to_floats)(part.weight, dst, stores);
+    });
+    hwy::FlushStream();
+    return;
+  }
   // A part that is turned needs many rows, so that the destination's runs are long.
   const std::size_t numbers = (decoding.turns() ? 64 : 4) * detail::kib;
-  const DefaultFloatMode mode;
   std::vector<float, detail::Uninitialised<float>> floats;
   decoding.for_each_part(numbers, decoding.turns() ? 256 : 1, [&](const detail::Decoding& part) {
     const std::size_t pitch = detail::round_up(part.weight.columns, detail::codecs::unit_size);
     floats.resize(std::max(floats.size(), part.rows() * pitch));
-    HWY_DYNAMIC_DISPATCH(decode_to_floats)(part.weight, floats.data());
-    constexpr std::ptrdiff_t float_bytes = sizeof(float);
+    HWY_DYNAMIC_DISPATCH(decode_to_floats)(part.weight, floats.data(), Stores::cached);
     detail::Move move{
         part.dst,
         detail::side_of(&floats[part.first_column], DType::float32, Device::cpu()),

@@ -320,6 +320,49 @@ __device__ __forceinline__ unsigned decode_columns(const DecodeJob& job, unsigne
   });
 }
 
+/// Whether eight rows have their codes together, their scales together and their zeros in one word,
+/// as GPTQ's do.
+bool has_rows_together(const Quantised& weight) {
+  return weight.codec == Codec::uint4 && weight.codes.row_stride < weight.codes.column_stride &&
+         weight.rows % unit_size == 0 && weight.groups.cell_bytes == 0 &&
+         weight.scale_type == detail::ScaleType::float16 && weight.scales.cell_rows == 1 &&
+         weight.second_scales.cell_bytes == 0 && weight.zeros.cell_bytes != 0 &&
+         weight.zeros.first_row % unit_size == 0;
+}
+
+/// For such a weight. All the loads come before the first store, so none waits for another.
+__device__ __forceinline__ unsigned decode_rows_together(const DecodeJob& job, unsigned top,
+                                                         unsigned unit, unsigned begin,
+                                                         unsigned end, std::uintptr_t dst,
+                                                         const Tables& tables) {
+  const Quantised& weight = job.weight;
+  const codecs::RowFactors of_top(weight, top);
+  const unsigned group = codecs::cell_of(weight.scales, unit * unit_size);
+  const std::uint32_t zeros = codecs::load32(of_top.zeros + group * weight.zeros.column_stride);
+  const codecs::Byte* const first_scale = of_top.scales + group * weight.scales.column_stride;
+  std::uint32_t codes[unit_size];
+  float scales[unit_size];
+#pragma unroll
+  for (unsigned down = 0; down < unit_size; ++down) {
+    codes[down] = codecs::codes_of<Codec::uint4>(weight, top + down, unit);
+    scales[down] = codecs::half_at(first_scale + down * weight.scales.row_stride);
+  }
+  return with_type(job.dtype, [&]<class To>(To /*type*/) {
+    UnitStores<To> stores(dst, job.row_stride, job.column_stride, begin, end);
+#pragma unroll
+    for (unsigned down = 0; down < unit_size; ++down) {
+      const float2 factors{scales[down], weight.zero + static_cast<float>(zeros >> 4 * down & 15)};
+      Unit row;
+#pragma unroll
+      for (unsigned at = 0; at < unit_size; ++at) {
+        row.numbers[at] = number_in<Codec::uint4>(codes[down], at, factors, tables);
+      }
+      stores.store(row, dst + down * job.row_stride);
+    }
+    return stores.seen();
+  });
+}
+
 template <Codec C, bool Turns>
 __device__ __forceinline__ unsigned decode_share(const DecodeJob& job, unsigned share,
                                                  const Tables& tables) {
@@ -335,7 +378,9 @@ __device__ __forceinline__ unsigned decode_share(const DecodeJob& job, unsigned 
   const unsigned begin = max(job.first_column, column) - column;
   const unsigned end = min(job.end_column - column, unit_size);
   std::uintptr_t dst = job.dst + top * job.row_stride + column * job.column_stride;
-  if constexpr (Turns) {
+  if constexpr (Turns && C == Codec::uint4) {
+    return decode_rows_together(job, top, unit, begin, end, dst, tables);
+  } else if constexpr (Turns) {
     return decode_columns<C>(job, top, unit, begin, end, dst, tables);
   } else {
     UnitReader<C> reader(job.weight, unit, tables);
@@ -381,9 +426,10 @@ struct StraightKernel {
 };
 
 constexpr auto straight_kernels = codecs::codec_table<StraightKernel>();
-/// Only these two schemes store a weight transposed.
+/// For the schemes that store a weight transposed.
 constexpr std::array turning_kernels{&decode_kernel<Codec::e2m1, true>,
-                                     &decode_kernel<Codec::awq, true>};
+                                     &decode_kernel<Codec::awq, true>,
+                                     &decode_kernel<Codec::uint4, true>};
 
 cudaError_t launch_part(const detail::Decoding& part, cudaStream_t stream) {
   const Quantised& weight = part.weight;
@@ -404,7 +450,9 @@ cudaError_t launch_part(const detail::Decoding& part, cudaStream_t stream) {
                 static_cast<unsigned>(bands * row_units << band_shift),
                 part.findings};
   const auto kernel = turns ? turning_kernels[weight.codec == Codec::awq ? 1 : 0]
-                            : straight_kernels[static_cast<std::size_t>(weight.codec)];
+                      : has_rows_together(weight)
+                          ? turning_kernels[2]
+                          : straight_kernels[static_cast<std::size_t>(weight.codec)];
   const std::size_t blocks = detail::divide_up(job.count, decode_threads);
   void* arguments[] = {&job};
   return cudaLaunchKernel(kernel, static_cast<unsigned>(blocks), decode_threads, arguments, 0,

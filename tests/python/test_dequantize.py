@@ -50,7 +50,9 @@ def test_slices_rows_and_strided_destinations_get_their_part(tmp_path, scheme, d
     assert np.array_equal(backwards, weight.expected)
 
 
-@pytest.mark.parametrize("scheme", ["fp8-block", "mxfp4", "gptq-v2-reordered", "awq", "nf4"])
+@pytest.mark.parametrize(
+    "scheme", ["fp8-block", "mxfp4", "gptq", "gptq-v2-reordered", "awq", "nf4"]
+)
 def test_a_weight_of_many_tiles_loads_and_converts(tmp_path, scheme, device):
     weight = make(scheme, (2200, 2100))
     folder = weight.save(tmp_path / "m")

@@ -10,6 +10,7 @@ import gguf
 import numpy as np
 import pytest
 import tonnage as tn
+from support import host
 
 Type = gguf.GGMLQuantizationType
 DECODED = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4 NVFP4"
@@ -40,7 +41,7 @@ def numbers(data, kind):
 
 def same(array, expected):
     """One NaN is as good as another."""
-    actual = np.frombuffer(array.tobytes(), array.dtype).reshape(array.shape)
+    actual = host(array)
     with np.errstate(all="ignore"):
         expected = expected.astype(actual.dtype)
         a, b = (np.where(np.isnan(x), np.nan, x.astype("float32")) for x in (actual, expected))
@@ -70,6 +71,17 @@ def test_a_tensor_of_many_chunks_decodes(tmp_path, device):
     data, kind = blocks(Type.Q6_K, (1500,), 16)
     path = write(tmp_path / "a.gguf", {"w": (data, kind)})
     assert same(tn.load(path, device, dequantize=True)["w"], numbers(data, kind))
+
+
+@pytest.mark.parametrize("skipped", [0, 1])
+def test_a_destination_beyond_the_cache_gets_its_numbers_at_any_alignment(tmp_path, skipped):
+    data, kind = blocks(Type.Q4_K, (1100,), 16)
+    expected = numbers(data, kind)
+    memory = np.from_dlpack(tn.to(np.zeros(expected.size + 2, "float32"), "cpu"))
+    dst = memory[skipped : skipped + expected.size].reshape(expected.shape)
+    tn.open(write(tmp_path / "a.gguf", {"w": (data, kind)}), dequantize=True).read_into({"w": dst})
+    assert same(tn.to(dst, "cpu"), expected)
+    assert not memory[:skipped].any() and not memory[skipped + expected.size :].any()
 
 
 def test_every_other_type_is_carried_and_named(tmp_path):
