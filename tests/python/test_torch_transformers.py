@@ -109,8 +109,16 @@ def test_gives_transformers_model_and_outputs_from_one_job(saved, reads, device,
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_a_large_model_is_read_before_it_is_built(saved, reads, device, name, monkeypatch):
     monkeypatch.setattr("tonnage.transformers._head_start.LEAST_BYTES", 0)
+    head_start = tn.transformers._head_start.HeadStart
+    under_way, take = [], head_start.take
+
+    def spy(*arguments):
+        under_way.append(len(reads))
+        return take(*arguments)
+
+    monkeypatch.setattr(head_start, "take", spy)
     compare(AUTO_CLASSES[name], saved(name), device, dtype=torch.bfloat16)
-    assert reads == [list(tn.open(saved(name))), []]
+    assert set(under_way) == {1} and reads == [list(tn.open(saved(name)))]
 
 
 def test_a_float32_module_never_passes_through_float16(saved, device, either_size):
