@@ -14,7 +14,7 @@ JOBS = {
         "Tonnage, given the optimizer",
     ),
     "Sleep and wake": ("Sleep and wake", FROM_PYTHON),
-    "A pass of an offloaded model": ("Offloaded pass of 1,024 tokens", FROM_PYTHON),
+    "An offloaded pass": ("Offloaded pass of 1,024 tokens", FROM_PYTHON),
 }
 """For each title, the work, and which of our figures stands for Tonnage."""
 NO_RIVALS = "Tonnage", "Link", "Resident"

@@ -401,9 +401,7 @@ __device__ __forceinline__ unsigned decode_share(const DecodeJob& job, unsigned 
 
 /// More blocks on a multiprocessor hide more latency, and leave each thread fewer registers.
 template <Codec C, bool Turns>
-constexpr unsigned resident_blocks = C == Codec::e2m1            ? 6
-                                     : C == Codec::uint4&& Turns ? 4
-                                                                 : 5;
+constexpr unsigned resident_blocks = C == Codec::e2m1 ? 6 : (C != Codec::uint4 || !Turns ? 5 : 4);
 
 template <Codec C, bool Turns>
 __global__ void __launch_bounds__(decode_threads, resident_blocks<C, Turns>)
