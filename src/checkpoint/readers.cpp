@@ -16,9 +16,8 @@ detail::Elements elements_in_file(const Contents& contents, std::size_t tensor,
     throw TypeError(fmt::format("{}: tensor {} is {}, which Tonnage carries, but can't decode",
                                 contents.name, detail::quote(info.name), info.encoding().name));
   }
-  detail::Side side = place.quantised
-                          ? side_of(*place.quantised, info.dtype, Device::cpu())
-                          : transfer::in_file(place.file, place.offset, info.dtype);
+  detail::Side side = place.quantised ? side_of(*place.quantised, info.dtype, Device::cpu())
+                                      : transfer::in_file(place.file, place.offset, info.dtype);
   side.is_big_endian = place.big_endian;
   Layout layout = place.layout ? *place.layout : Layout::row_major(info.shape);
   if (slice) {
@@ -43,8 +42,7 @@ void Demands::add(const detail::Elements& elements, std::optional<std::size_t> c
   }
   for (const auto member : detail::Quantised::planes) {
     if (const detail::Plane& plane = weight->*member; plane.cell_bytes != 0 && bytes != 0) {
-      const std::size_t all =
-          plane.bytes_for(weight->rows, weight->columns);
+      const std::size_t all = plane.bytes_for(weight->rows, weight->columns);
       const std::size_t parts = weight->rows * weight->columns / count.value_or(elements.size);
       by_file_[plane.file - 1].add({transfer::in_file(plane.file - 1, plane.start, DType::uint8),
                                     Encoding::of(DType::uint8),

@@ -19,16 +19,18 @@ bool lies_by_columns(const Plane& plane) {
   return plane.row_stride != 0 && plane.row_stride < plane.column_stride;
 }
 
-void append_parts(const Decoding& decoding, std::size_t capacity, PlaneOrder order, std::vector<Decoding>& parts) {
+void append_parts(const Decoding& decoding, std::size_t capacity, PlaneOrder order,
+                  std::vector<Decoding>& parts) {
   const std::size_t bytes = staged_bytes(decoding);
   if (bytes <= capacity) {
     parts.push_back(decoding);
     return;
   }
   // Rows make the runs long in a file that holds columns together, and in a transposed destination.
-  const std::size_t least_rows = lies_by_columns(decoding.weight.codes) ? (order == PlaneOrder::as_stored ? 32768 : 2048)
-                                 : decoding.turns()                     ? 256
-                                                                        : 1;
+  std::size_t least_rows = decoding.turns() ? 256 : 1;
+  if (lies_by_columns(decoding.weight.codes)) {
+    least_rows = order == PlaneOrder::as_stored ? 32768 : 2048;
+  }
   const double share = 0.97 * static_cast<double>(capacity) / static_cast<double>(bytes);
   decoding.for_each_part(static_cast<std::size_t>(share * static_cast<double>(decoding.size())),
                          least_rows,
