@@ -147,7 +147,7 @@ int run(int argc, char** argv) {
       ->check(CLI::IsMember({"fp8-block", "fp8-channel"}));
   converting->add_flag("--force", saving.force,
                        "Go on though a tensor overflows or becomes all zeros, a --keep matches "
-                       "nothing, IN loses data, or OUT holds another checkpoint");
+                       "nothing, IN loses data, or the folder OUT holds another checkpoint");
   add_size_option(*converting, "--shard-size", saving.shard_bytes,
                   "Write shards of at most this much data, such as 5GB or 512MiB, and their index");
 

@@ -152,6 +152,8 @@ def _refuse_torch(torch: Any, x: Any) -> None:
 
 def _describe_torch(torch: Any, x: Any, is_written: bool, is_shared: bool) -> Described:
     if type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        if hasattr(x, "_refuse_copy"):  # An offloaded weight knows the way out.
+            x._refuse_copy()
         raise TypeError(f"a {type(x).__name__} only stands for its values; give a plain tensor")
     if x.is_conj() or x.is_neg():  # Its memory doesn't hold its values.
         if is_written or is_shared:

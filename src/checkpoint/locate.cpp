@@ -70,6 +70,15 @@ Name other_variant(const Entries& entries, const std::string& variant) {
   return name->with_variant(variant);
 }
 
+/// For a folder in which no index was found.
+template <class IsShard>
+void refuse_shards(const Entries& entries, IsShard matches) {
+  if (const auto shard = std::ranges::find_if(entries, matches); shard != entries.end()) {
+    refuse_folder(
+        fmt::format("the shard {}, but no index; is the download complete?", quote(*shard)));
+  }
+}
+
 /// Nothing if the folder has no safetensors.
 std::optional<Name> other_checkpoint(const Entries& entries) {
   for (const bool of_variant : {false, true}) {
@@ -79,11 +88,7 @@ std::optional<Name> other_checkpoint(const Entries& entries) {
       return entries.contains(name->base) ? Name{name->base} : *name;
     }
   }
-  if (const auto shard = std::find_if(entries.begin(), entries.end(), is_shard);
-      shard != entries.end()) {
-    refuse_folder(
-        fmt::format("the shard {}, but no index; is the download complete?", quote(*shard)));
-  }
+  refuse_shards(entries, is_shard);
   return sole_checkpoint(
       entries, [](const std::string& entry) { return entry.ends_with(safetensors_suffix); });
 }
@@ -113,11 +118,7 @@ Location file_of_other_format(const Entries& entries) {
   const auto is_shard_of_pickles = [](const std::string& entry) {
     return entry.find("-of-") != std::string::npos && entry.ends_with(".bin");
   };
-  if (const auto shard = std::ranges::find_if(entries, is_shard_of_pickles);
-      shard != entries.end()) {
-    refuse_folder(
-        fmt::format("the shard {}, but no index; is the download complete?", quote(*shard)));
-  }
+  refuse_shards(entries, is_shard_of_pickles);
   for (const std::string& entry : entries) {
     if (entry.find("pytorch_model.") != std::string::npos &&
         entry.find(".bin") != std::string::npos) {
@@ -133,6 +134,11 @@ Location file_of_other_format(const Entries& entries) {
   if (const auto split = std::ranges::find_if(entries, formats::is_later_split);
       name || split != entries.end()) {
     return {name ? name->base : *split, Name{std::string(transformers_base)}, true};
+  }
+  if (std::ranges::any_of(entries, [](const auto& entry) { return entry.ends_with(".distcp"); })) {
+    refuse_folder(
+        "the files of torch.distributed.checkpoint, which dcp.load reads with "
+        "tonnage.torch.dcp.Reader");
   }
   refuse_folder(
       "no checkpoint: no file of safetensors, PyTorch, GGUF or .npz, and no index of shards");

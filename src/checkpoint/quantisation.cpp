@@ -122,8 +122,8 @@ Quantisation::Quantisation(std::span<const TensorInfo> tensors, const SaveOption
   }
   if (std::count(is_chosen.begin(), is_chosen.end(), true) == 0) {
     throw ValueError(fmt::format(
-        "there is nothing to quantise: no tensor is the weight of a linear layer, such as "
-        "\"layers.0.mlp.up_proj.weight\"{}",
+        "the source has nothing to quantise: apart from any that are stored transposed, as GPT-2's "
+        "are, no tensor is the weight of a linear layer, such as \"layers.0.mlp.up_proj.weight\"{}",
         block == 0 ? "" : ", with sides that are multiples of 128; fp8-channel takes any shape"));
   }
   config = formats::fp8_config(block != 0, ignored_modules(tensors, is_chosen, block == 0));

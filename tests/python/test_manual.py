@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tonnage as tn
-from support import manual_blocks, run
+from support import environment, manual_blocks, run
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -61,6 +61,7 @@ def make_downloads():
 
 @pytest.fixture
 def in_folder(page, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
     monkeypatch.chdir(tmp_path)
     matrix = tn.Array(tn.Storage(64 * 64).fill_(0.5), [64, 64])
     tn.save("model.safetensors", dict.fromkeys(["q", "k", "v", "out"], matrix))

@@ -3,6 +3,7 @@
 import os
 
 import pytest
+import tonnage as tn
 import torch_support
 from support import run
 from torch_support import assert_same, torch
@@ -36,6 +37,8 @@ def test_each_reader_takes_each_writers_files(tmp_path, device, writer, reader):
     dcp.load(loaded := state_on(device, 2), storage_reader=reader(tmp_path))
     assert_same(loaded, state)
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 2.1 * 600_000 * 4
+    with pytest.raises(ValueError, match=r"dcp\.Reader"):
+        tn.open(tmp_path)
 
 
 def test_the_stager_keeps_the_values_of_the_call(tmp_path, device):

@@ -361,6 +361,13 @@ def test_undoing_gives_a_model_that_trains_and_can_be_offloaded_again(device):
     assert_ordinary(model.layers[0].weight.detach())
 
 
+def test_saving_an_offloaded_model_names_the_way_out(tmp_path, device):
+    offload(model := Layers(2), device, 2 * LAYER_BYTES)
+    with pytest.raises(RuntimeError, match="undo"):
+        tn.torch.save_model(model, tmp_path / "model.safetensors")
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_dropped_model_is_freed(device):
     offload(model := Layers(), device, 4 * LAYER_BYTES)
     model(rows(device))
@@ -470,8 +477,9 @@ def test_a_small_budget_is_refused_with_the_module_and_the_least_that_works(devi
         lambda model: model.half(),
         lambda model: model.layers[0].weight.data_ptr(),
         lambda model: copy.deepcopy(model),
+        lambda model: tn.to(model.layers[0].weight, "cpu"),
     ],
-    ids=["write", "write_to_view", "load", "convert", "address", "copy"],
+    ids=["write", "write_to_view", "load", "convert", "address", "copy", "our_copy"],
 )
 def test_what_would_be_lost_or_stale_is_refused(change, device):
     model, twin = with_twin(Layers(2), device)

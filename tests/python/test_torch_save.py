@@ -200,6 +200,10 @@ def test_another_write_to_a_lent_tensor_fails_the_save(tmp_path, monkeypatch, le
     assert torch.load(path) == "old"
     with pytest.raises(TypeError, match="optimizer"):
         ours.save_async(state, path, 1 << 30)
+    with pytest.raises(TypeError, match="the object comes first"):
+        ours.save_async(path, state)
+    with pytest.raises(TypeError, match="budget is an integer, not '1GB'"):
+        ours.save_async(state, path, budget="1GB")
 
 
 def test_an_unknown_wrapper_lends_nothing(lending_on_the_host):

@@ -298,6 +298,15 @@ def test_without_dequantize_transformers_loads_a_quantised_model(quantised, read
     assert not reads
 
 
+def test_a_missing_quantisation_library_points_to_dequantize(quantised, monkeypatch):
+    def refuse(*_, **__):
+        raise ImportError("install compressed-tensors")
+
+    monkeypatch.setattr("transformers.quantizers.auto.AutoHfQuantizer.from_config", refuse)
+    with pytest.raises(ImportError, match=r"(?s)install compressed-tensors.*dequantize=True"):
+        from_pretrained(CausalLM, quantised[0], "cpu")
+
+
 @pytest.mark.parametrize("dequantize", [False, True])
 def test_a_device_map_may_offload(saved, quantised, tmp_path, device, dequantize):
     folder = quantised[0] if dequantize else saved("llama")
@@ -367,8 +376,13 @@ def test_an_unknown_release_of_transformers_loads_by_itself(saved, reads, monkey
 
 
 def test_bad_input_is_named(saved, tmp_path):
-    with pytest.raises(TypeError, match="first argument is a class"):
-        from_pretrained("gpt2", "cpu")
+    for cls in "gpt2", transformers.AutoConfig:
+        with pytest.raises(TypeError, match="first argument is a model's class"):
+            from_pretrained(cls, saved("llama"), "cpu")
+    with pytest.raises(ValueError, match="device_map='auto'"):
+        from_pretrained(CausalLM, saved("llama"), "auto")
+    with pytest.raises(FileNotFoundError, match="absent"):
+        from_pretrained(CausalLM, tmp_path / "absent", "cpu")
     with pytest.raises(TypeError, match="name_or_path"):
         from_pretrained(CausalLM, None, "cpu")
     with pytest.raises(RuntimeError, match="gpu7"):

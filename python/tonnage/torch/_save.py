@@ -130,6 +130,8 @@ def save_async(
     normal exit waits for all. The job's `result` raises its error, and if nobody has asked, the
     next save does. A file object is written before the call returns.
     """
+    if isinstance(f, dict):  # As `tonnage.save_async` would take it.
+        raise TypeError("as with torch.save, the object comes first, and the path second")
     loan = Loan(optimizer)
     if not (path := _file_to_replace(f)) or _skips_data():
         torch.save(obj, f, pickle_module, pickle_protocol)

@@ -1,6 +1,10 @@
 """Tonnage for transformers: a `from_pretrained` that reads the weights at the link's speed."""
 
-import transformers
+try:
+    import transformers
+except ModuleNotFoundError as error:
+    error.msg += "; install Tonnage with its extra [transformers]"
+    raise
 
 if int(transformers.__version__.partition(".")[0]) < 5:
     raise ImportError(f"tonnage.transformers needs transformers 5, not {transformers.__version__}")

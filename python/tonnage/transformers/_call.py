@@ -70,7 +70,14 @@ class Call:
     def choose_quantizer(self, original: Original, arguments: dict[str, Any]) -> Any:
         if self.dequantize and arguments["gguf_file"] is None:
             self._was_quantised = _drop_quantization(arguments["config"])
-        quantizer, config, _ = result = original(**arguments)
+        try:
+            quantizer, config, _ = result = original(**arguments)
+        except ImportError as error:
+            if not hasattr(arguments["config"], "quantization_config"):
+                raise
+            raise ImportError(
+                f"{error}\nWith dequantize=True, Tonnage decodes it itself."
+            ) from None
         is_first = not self._file_counts and quantizer is None
         self._config = config if is_first and _takes_all_weights(self.cls, config) else None
         return result

@@ -1,6 +1,7 @@
 """The call that stands for transformers' from_pretrained."""
 
 import contextlib
+import errno
 import os
 import pathlib
 from typing import Any
@@ -60,8 +61,11 @@ def from_pretrained(
     `dequantize` decodes a quantised checkpoint, and gives an ordinary model. Without it,
     transformers reads such a checkpoint itself, as it does for a model on several devices.
     """
+    wrong_class = f"the first argument is a model's class, such as AutoModel, not {cls!r}"
     if not callable(getattr(cls, "from_pretrained", None)):
-        raise TypeError(f"the first argument is a class, such as AutoModelForCausalLM, not {cls!r}")
+        raise TypeError(wrong_class)
+    if device in ("auto", "balanced", "balanced_low_0", "sequential"):
+        raise ValueError(f"device is one device; to spread the model, give device_map={device!r}")
     if not isinstance(name_or_path, str | os.PathLike):
         raise TypeError(f"name_or_path is a name on the hub or a path, not {name_or_path!r}")
     call = Call(cls, os.fspath(name_or_path), dequantize)
@@ -72,6 +76,8 @@ def from_pretrained(
         elif kwargs.get("config") is None:
             ways = "give config=, or for GGUF its folder and gguf_file="
             raise FileNotFoundError(f"{path} has no config.json beside it; {ways}")
+    elif call.name.startswith(("/", "./", "../")) and not path.exists():
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), call.name)
     if dtype is not None:
         kwargs["dtype"] = _checked_dtype(dtype)
     call.dtype = kwargs.get("dtype", kwargs.get("torch_dtype"))
@@ -84,7 +90,9 @@ def from_pretrained(
         else:  # transformers would refuse a device map.
             call.device = chosen
     result = _run(cls, call, kwargs)
+    if not isinstance(model := result[0] if isinstance(result, tuple) else result, torch.nn.Module):
+        raise TypeError(wrong_class)
     if call.device is not None:
         # Buffers, missing weights and all that transformers has read itself are on the host.
-        (result[0] if isinstance(result, tuple) else result).to(call.device)
+        model.to(call.device)
     return result

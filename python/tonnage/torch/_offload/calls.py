@@ -158,10 +158,10 @@ class StandIn(torch.Tensor):
     def __repr__(self, **_: object) -> str:
         return f"<offloaded {self._name!r}: {tuple(self.shape)}, {self.dtype}, {self.device}>"
 
-    def __reduce_ex__(self, protocol: object) -> NoReturn:
+    def _refuse_copy(self, *_: object) -> NoReturn:
         _refuse(f"{self._name!r} can't be saved or copied")
 
-    __deepcopy__ = __reduce_ex__
+    __reduce_ex__ = __deepcopy__ = _refuse_copy
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

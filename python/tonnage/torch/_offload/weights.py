@@ -101,7 +101,8 @@ def _find_stored(weight: Weight, checkpoint: Checkpoint | None) -> tuple[Checkpo
         raise ValueError(f"{fault}; give checkpoint=, the path of the model's files")
     name = next((each.name for each in weight.holders if each.name in checkpoint), None)
     if name is None:
-        raise ValueError(f"{fault}, and {checkpoint._path} lacks it; give it values before offload")
+        way_out = "for a buffer, build the model under accelerate.init_empty_weights()"
+        raise ValueError(f"{fault}, and {checkpoint._path} lacks it; give it values, or {way_out}")
     info, shape = checkpoint.tensors[name], tuple(weight.tensor.shape)
     if info.opaque:
         way_out = "give checkpoint=tonnage.open(path, dequantize=True)"
