@@ -64,8 +64,7 @@ Device to_gpu(nb::handle device) {
 
 std::size_t to_size(nb::handle size, const char* what) {
   if (PyIndex_Check(size.ptr()) == 0) {
-    throw nb::type_error(
-        (std::string(what) + " is an integer, not " + nb::repr(size).c_str()).c_str());
+    throw TypeError(std::string(what) + " is an integer, not " + nb::repr(size).c_str());
   }
   int overflow = 0;
   const long long value = PyLong_AsLongLongAndOverflow(size.ptr(), &overflow);

@@ -79,6 +79,9 @@ struct Plane {
   /// If not 0, each row has this many cells, and the weight's `groups` picks one for each column.
   std::uint32_t group_count = 0;
 
+  /// Whether a column's cells lie together, and not a row's.
+  bool lies_by_columns() const { return row_stride != 0 && row_stride < column_stride; }
+
   /// The cells that serve a weight of that size.
   std::size_t rows_for(std::size_t rows) const;
   std::size_t columns_for(std::size_t columns) const;

@@ -171,8 +171,8 @@ void decode_by_numbers(const Quantised& weight, float* HWY_RESTRICT dst) {
   }
 }
 
-/// Writes the rows one after another, each filled up to whole units. Only GGUF's blocks, which are
-/// the quickest to decode, gain by streaming stores.
+/// Writes the rows one after another, each filled up to whole units. Only GGUF's blocks heed
+/// `stores`; the others' stores are always cached.
 template <Codec C>
 void decode_rows(const Quantised& weight, float* dst, [[maybe_unused]] Stores stores) {
   if constexpr (has_blocks<C>) {
@@ -228,7 +228,9 @@ void decode(const detail::Decoding& decoding, Stores stores) {
       auto* const dst = reinterpret_cast<float*>(detail::pointer_to(part.dst.start));
       HWY_DYNAMIC_DISPATCH(decode_to_floats)(part.weight, dst, stores);
     });
-    hwy::FlushStream();
+    if (stores == Stores::streaming) {
+      hwy::FlushStream();
+    }
     return;
   }
   // A part that is turned needs many rows, so that the destination's runs are long.

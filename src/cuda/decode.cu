@@ -323,7 +323,7 @@ __device__ __forceinline__ unsigned decode_columns(const DecodeJob& job, unsigne
 /// Whether eight rows have their codes together, their scales together and their zeros in one word,
 /// as GPTQ's do.
 bool has_rows_together(const Quantised& weight) {
-  return weight.codec == Codec::uint4 && weight.codes.row_stride < weight.codes.column_stride &&
+  return weight.codec == Codec::uint4 && weight.codes.lies_by_columns() &&
          weight.rows % unit_size == 0 && weight.groups.cell_bytes == 0 &&
          weight.scale_type == detail::ScaleType::float16 && weight.scales.cell_rows == 1 &&
          weight.second_scales.cell_bytes == 0 && weight.zeros.cell_bytes != 0 &&
@@ -363,7 +363,10 @@ __device__ __forceinline__ unsigned decode_rows_together(const DecodeJob& job, u
   });
 }
 
-template <Codec C, bool Turns>
+/// How a thread goes through its eight rows.
+enum class Way { row_by_row, rows_together, column_by_column };
+
+template <Codec C, Way W>
 __device__ __forceinline__ unsigned decode_share(const DecodeJob& job, unsigned share,
                                                  const Tables& tables) {
   const unsigned place = share >> job.band_shift;
@@ -378,9 +381,9 @@ __device__ __forceinline__ unsigned decode_share(const DecodeJob& job, unsigned 
   const unsigned begin = max(job.first_column, column) - column;
   const unsigned end = min(job.end_column - column, unit_size);
   std::uintptr_t dst = job.dst + top * job.row_stride + column * job.column_stride;
-  if constexpr (Turns && C == Codec::uint4) {
+  if constexpr (W == Way::rows_together) {
     return decode_rows_together(job, top, unit, begin, end, dst, tables);
-  } else if constexpr (Turns) {
+  } else if constexpr (W == Way::column_by_column) {
     return decode_columns<C>(job, top, unit, begin, end, dst, tables);
   } else {
     UnitReader<C> reader(job.weight, unit, tables);
@@ -400,11 +403,11 @@ __device__ __forceinline__ unsigned decode_share(const DecodeJob& job, unsigned 
 }
 
 /// More blocks on a multiprocessor hide more latency, and leave each thread fewer registers.
-template <Codec C, bool Turns>
-constexpr unsigned resident_blocks = C == Codec::e2m1 ? 6 : (C != Codec::uint4 || !Turns ? 5 : 4);
+template <Codec C, Way W>
+constexpr unsigned resident_blocks = C == Codec::e2m1 ? 6 : (W == Way::rows_together ? 4 : 5);
 
-template <Codec C, bool Turns>
-__global__ void __launch_bounds__(decode_threads, resident_blocks<C, Turns>)
+template <Codec C, Way W>
+__global__ void __launch_bounds__(decode_threads, resident_blocks<C, W>)
     decode_kernel(const __grid_constant__ DecodeJob job) {
   __shared__ Tables tables;
   if (threadIdx.x < 16) {
@@ -417,7 +420,7 @@ __global__ void __launch_bounds__(decode_threads, resident_blocks<C, Turns>)
   __syncthreads();
   unsigned seen = 0;
   if (const unsigned share = blockIdx.x * decode_threads + threadIdx.x; share < job.count) {
-    seen = decode_share<C, Turns>(job, share, tables);
+    seen = decode_share<C, W>(job, share, tables);
   }
   if (job.findings != nullptr) {
     note(seen, job.findings);
@@ -426,20 +429,27 @@ __global__ void __launch_bounds__(decode_threads, resident_blocks<C, Turns>)
 
 template <Codec C>
 struct StraightKernel {
-  static constexpr void (*value)(DecodeJob) = &decode_kernel<C, false>;
+  static constexpr void (*value)(DecodeJob) = &decode_kernel<C, Way::row_by_row>;
 };
 
 constexpr auto straight_kernels = codecs::codec_table<StraightKernel>();
-/// For the schemes that store a weight transposed.
-constexpr std::array turning_kernels{&decode_kernel<Codec::e2m1, true>,
-                                     &decode_kernel<Codec::awq, true>,
-                                     &decode_kernel<Codec::uint4, true>};
+// For the schemes that store a weight transposed.
+constexpr auto mxfp4_kernel = &decode_kernel<Codec::e2m1, Way::column_by_column>;
+constexpr auto awq_kernel = &decode_kernel<Codec::awq, Way::column_by_column>;
+constexpr auto gptq_kernel = &decode_kernel<Codec::uint4, Way::rows_together>;
+
+auto kernel_for(const Quantised& weight, bool turns) {
+  if (turns) {
+    return weight.codec == Codec::awq ? awq_kernel : mxfp4_kernel;
+  }
+  return has_rows_together(weight) ? gptq_kernel
+                                   : straight_kernels[static_cast<std::size_t>(weight.codec)];
+}
 
 cudaError_t launch_part(const detail::Decoding& part, cudaStream_t stream) {
   const Quantised& weight = part.weight;
   const bool turns = part.turns() && (weight.codec == Codec::e2m1 || weight.codec == Codec::awq);
-  const bool has_codes_by_column = weight.codes.row_stride < weight.codes.column_stride;
-  const unsigned band_shift = turns || (has_codes_by_column && weight.rows > 1) ? 2 : 0;
+  const unsigned band_shift = turns || (weight.codes.lies_by_columns() && weight.rows > 1) ? 2 : 0;
   const std::size_t bands = detail::divide_up(weight.rows, unit_size << band_shift);
   const std::size_t row_units = detail::divide_up(weight.columns, unit_size);
   DecodeJob job{weight,
@@ -453,10 +463,7 @@ cudaError_t launch_part(const detail::Decoding& part, cudaStream_t stream) {
                 band_shift,
                 static_cast<unsigned>(bands * row_units << band_shift),
                 part.findings};
-  const auto kernel = turns ? turning_kernels[weight.codec == Codec::awq ? 1 : 0]
-                      : has_rows_together(weight)
-                          ? turning_kernels[2]
-                          : straight_kernels[static_cast<std::size_t>(weight.codec)];
+  const auto kernel = kernel_for(weight, turns);
   const std::size_t blocks = detail::divide_up(job.count, decode_threads);
   void* arguments[] = {&job};
   return cudaLaunchKernel(kernel, static_cast<unsigned>(blocks), decode_threads, arguments, 0,
@@ -467,7 +474,8 @@ cudaError_t launch_part(const detail::Decoding& part, cudaStream_t stream) {
 
 cudaError_t load_decode_kernels() {
   const cudaError_t status = load_each(straight_kernels);
-  return status != cudaSuccess ? status : load_each(turning_kernels);
+  return status != cudaSuccess ? status
+                               : load_each(std::array{mxfp4_kernel, awq_kernel, gptq_kernel});
 }
 
 cudaError_t launch_decode(const detail::Decoding& decoding, cudaStream_t stream) {

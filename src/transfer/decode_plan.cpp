@@ -15,10 +15,6 @@ std::size_t plane_bytes(const Quantised& weight, const Plane& plane) {
   return bytes == 0 ? 0 : detail::round_up(bytes + detail::codecs::overread_bytes, 256);
 }
 
-bool lies_by_columns(const Plane& plane) {
-  return plane.row_stride != 0 && plane.row_stride < plane.column_stride;
-}
-
 void append_parts(const Decoding& decoding, std::size_t capacity, PlaneOrder order,
                   std::vector<Decoding>& parts) {
   const std::size_t bytes = staged_bytes(decoding);
@@ -28,7 +24,7 @@ void append_parts(const Decoding& decoding, std::size_t capacity, PlaneOrder ord
   }
   // Rows make the runs long in a file that holds columns together, and in a transposed destination.
   std::size_t least_rows = decoding.turns() ? 256 : 1;
-  if (lies_by_columns(decoding.weight.codes)) {
+  if (decoding.weight.codes.lies_by_columns()) {
     least_rows = order == PlaneOrder::as_stored ? 32768 : 2048;
   }
   const double share = 0.97 * static_cast<double>(capacity) / static_cast<double>(bytes);
@@ -64,7 +60,7 @@ std::vector<detail::Move> stage_planes(Decoding& decoding, std::byte* buffer,
     }
     const std::size_t rows = plane.rows_for(decoding.weight.rows);
     const std::size_t columns = plane.columns_for(decoding.weight.columns);
-    const bool by_columns = order == PlaneOrder::as_stored && lies_by_columns(plane);
+    const bool by_columns = order == PlaneOrder::as_stored && plane.lies_by_columns();
     const Plane stored = plane;
     plane.start = address + used;
     plane.file = 0;
@@ -85,7 +81,7 @@ std::vector<detail::Move> stage_planes(Decoding& decoding, std::byte* buffer,
                                         {.start = stored.start,
                                          .file = stored.file,
                                          .dtype = dtype,
-                                         .shares_gaps = lies_by_columns(stored)},
+                                         .shares_gaps = stored.lies_by_columns()},
                                         {axis(rows, plane.row_stride, stored.row_stride),
                                          axis(columns, plane.column_stride, stored.column_stride),
                                          axis(plane.cell_bytes / element, element, element)}});
