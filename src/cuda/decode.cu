@@ -40,15 +40,13 @@ struct DecodeJob {
   unsigned row_units;
   /// 2^band_shift neighbouring threads take the same unit of different rows.
   unsigned band_shift;
-  /// The threads, some of which lie below the last row.
-  unsigned count;
   detail::Findings* findings;
 };
 
 /// What a block's threads work out together, and keep in shared memory.
 struct Tables {
   float codes[16];
-  /// For E2M1, whose scales are bytes: each one's value, with the second scale.
+  /// For a patch of E2M1: each byte's value as a scale, with the second scale.
   float scales[decode_threads];
 };
 
@@ -91,31 +89,11 @@ __device__ __forceinline__ float2 factors_in(const codecs::RowFactors& of_row, u
   return {of_row.scale(group), codecs::code_of<C> == Code::integer ? of_row.zero<C>(group) : 0};
 }
 
-__device__ __forceinline__ bool has_byte_scales(const Quantised& weight) {
-  return weight.scale_type == detail::ScaleType::e4m3 ||
-         weight.scale_type == detail::ScaleType::e8m0;
-}
-
 /// Where each column has its own. Inlined, it would be most of the library's GPU code.
 template <Codec C>
 __device__ __noinline__ float2 factors_of_number(const Quantised& weight, unsigned row,
                                                  unsigned column) {
   return factors_in<C>({weight, row}, C == Codec::awq ? column : codecs::group_of(weight, column));
-}
-
-/// The factors of a unit whose numbers share them.
-template <Codec C>
-__device__ __forceinline__ float2 factors_of_unit(const Quantised& weight, unsigned row,
-                                                  unsigned unit, unsigned group,
-                                                  const Tables& tables) {
-  if constexpr (C != Codec::e2m1) {
-    return factors_in<C>({weight, row}, group);
-  } else if (has_byte_scales(weight)) {
-    const codecs::Byte* const at = codecs::row_of(weight.scales, row);
-    return {tables.scales[__ldg(at + group * weight.scales.column_stride)], 0};
-  } else {
-    return factors_of_number<C>(weight, row, unit * unit_size);
-  }
 }
 
 /// One number of a unit whose codec has planes of scales.
@@ -153,7 +131,7 @@ class UnitReader {
         return result;
       }
       if (const auto* const scales = codecs::row_of(weight_.scales, row); scales != loaded_from_) {
-        factors_ = factors_of_unit<C>(weight_, row, unit_, group_, tables_);
+        factors_ = factors_in<C>({weight_, row}, group_);
         loaded_from_ = scales;
       }
 #pragma unroll
@@ -276,152 +254,209 @@ __device__ __forceinline__ unsigned with_type(DType dtype, const Work& work) {
                                    : work(float{});
 }
 
-/// Stores the columns from `begin` up to `end` of a unit in eight rows. E2M1 has a scale for each
-/// of the rows, and AWQ for each of the columns.
+/// What one thread decodes: the columns from `begin` up to `end` of a unit, in up to eight rows.
+struct Share {
+  __device__ __forceinline__ Share(const DecodeJob& job, unsigned thread) {
+    const unsigned number = blockIdx.x * decode_threads + thread;
+    const unsigned place = number >> job.band_shift;
+    const unsigned in_band = number & ((1U << job.band_shift) - 1);
+    unit = place % job.row_units;
+    top = ((place / job.row_units << job.band_shift) + in_band) * unit_size;
+    const auto rows = static_cast<unsigned>(job.weight.rows);
+    const unsigned column = unit * unit_size;
+    is_wanted = top < rows && column + unit_size > job.first_column && column < job.end_column;
+    height = min(rows - top, unit_size);
+    begin = max(job.first_column, column) - column;
+    end = min(job.end_column - column, unit_size);
+    dst = job.dst + top * job.row_stride + column * job.column_stride;
+  }
+
+  /// The last row stands in for those below it.
+  __device__ __forceinline__ unsigned within(unsigned down) const { return min(down, height - 1); }
+
+  bool is_wanted;
+  unsigned unit;
+  unsigned top;
+  unsigned height;
+  unsigned begin;
+  unsigned end;
+  std::uintptr_t dst;
+};
+
 template <Codec C>
-__device__ __forceinline__ unsigned decode_columns(const DecodeJob& job, unsigned top,
-                                                   unsigned unit, unsigned begin, unsigned end,
-                                                   std::uintptr_t dst, const Tables& tables) {
-  const Quantised& weight = job.weight;
-  const unsigned height = min(static_cast<unsigned>(weight.rows) - top, unit_size);
-  const auto row = [&](unsigned down) { return top + min(down, height - 1); };
-  std::uint32_t codes[unit_size];
-  float2 factors[unit_size];
-#pragma unroll
-  for (unsigned down = 0; down < unit_size; ++down) {
-    codes[down] = codecs::codes_of<C>(weight, row(down), unit);
+__device__ __forceinline__ unsigned decode_row_by_row(const DecodeJob& job, const Share& share,
+                                                      const Tables& tables) {
+  UnitReader<C> reader(job.weight, share.unit, tables);
+  if (job.band_shift == 0) {  // Otherwise the eight rows' codes lie together.
+    reader.prefetch(share.top);
   }
-  if constexpr (C == Codec::e2m1) {
-    const unsigned group = codecs::cell_of(weight.scales, unit * unit_size);
-#pragma unroll
-    for (unsigned down = 0; down < unit_size; ++down) {
-      factors[down] = factors_of_unit<C>(weight, row(down), unit, group, tables);
-    }
-  }
-  const bool is_one_group =
-      codecs::row_of(weight.scales, top) == codecs::row_of(weight.scales, row(unit_size));
   return with_type(job.dtype, [&]<class To>(To /*type*/) {
-    UnitStores<To> stores(dst, job.column_stride, job.row_stride, 0, height);
+    UnitStores<To> stores(share.dst, job.row_stride, job.column_stride, share.begin, share.end);
+    std::uintptr_t dst = share.dst;
 #pragma unroll 1
-    for (unsigned at = begin; at < end; ++at) {
-      Unit column;
-#pragma unroll
-      for (unsigned down = 0; down < unit_size; ++down) {
-        if constexpr (C == Codec::awq) {
-          factors[down] = down != 0 && is_one_group
-                              ? factors[0]
-                              : factors_of_number<C>(weight, row(down), unit * unit_size + at);
-        }
-        column.numbers[down] = number_in<C>(codes[down], at, factors[down], tables);
-      }
-      stores.store(column, dst + at * job.column_stride);
+    for (unsigned row = share.top; row < share.top + share.height; ++row, dst += job.row_stride) {
+      stores.store(reader.read(row), dst);
     }
     return stores.seen();
   });
 }
 
-/// Whether eight rows have their codes together, their scales together and their zeros in one word,
-/// as GPTQ's do.
-bool has_rows_together(const Quantised& weight) {
+/// A share's codes and its rows' factors, which are all loaded before the first store, so that no
+/// load waits for another. AWQ's factors belong to columns, and aren't here.
+struct Patch {
+  std::uint32_t codes[unit_size];
+  float2 factors[unit_size];
+};
+
+/// Whether `load_patch` can take the weight. Of integers, eight rows must have their codes
+/// together, their scales together and their zeros in one word, as GPTQ's do.
+bool has_patches(const Quantised& weight) {
+  using detail::ScaleType;
+  if (weight.codec == Codec::e2m1) {
+    return weight.scales.cell_rows == 1 &&
+           (weight.scale_type == ScaleType::e4m3 || weight.scale_type == ScaleType::e8m0);
+  }
   return weight.codec == Codec::uint4 && weight.codes.lies_by_columns() &&
          weight.rows % unit_size == 0 && weight.groups.cell_bytes == 0 &&
-         weight.scale_type == detail::ScaleType::float16 && weight.scales.cell_rows == 1 &&
+         weight.scale_type == ScaleType::float16 && weight.scales.cell_rows == 1 &&
          weight.second_scales.cell_bytes == 0 && weight.zeros.cell_bytes != 0 &&
          weight.zeros.first_row % unit_size == 0;
 }
 
-/// For such a weight. All the loads come before the first store, so none waits for another.
-__device__ __forceinline__ unsigned decode_rows_together(const DecodeJob& job, unsigned top,
-                                                         unsigned unit, unsigned begin,
-                                                         unsigned end, std::uintptr_t dst,
-                                                         const Tables& tables) {
-  const Quantised& weight = job.weight;
-  const codecs::RowFactors of_top(weight, top);
-  const unsigned group = codecs::cell_of(weight.scales, unit * unit_size);
-  const std::uint32_t zeros = codecs::load32(of_top.zeros + group * weight.zeros.column_stride);
-  const codecs::Byte* const first_scale = of_top.scales + group * weight.scales.column_stride;
-  std::uint32_t codes[unit_size];
-  float scales[unit_size];
+template <Codec C>
+__device__ __forceinline__ Patch load_patch(const Quantised& weight, const Share& share,
+                                            const Tables& tables) {
+  const codecs::RowFactors of_top(weight, share.top);
+  const unsigned group = codecs::cell_of(weight.scales, share.unit * unit_size);
+  const codecs::Byte* const scales = of_top.scales + group * weight.scales.column_stride;
+  const std::uint32_t zeros =
+      C == Codec::uint4 ? codecs::load32(of_top.zeros + group * weight.zeros.column_stride) : 0;
+  Patch patch{};
 #pragma unroll
   for (unsigned down = 0; down < unit_size; ++down) {
-    codes[down] = codecs::codes_of<Codec::uint4>(weight, top + down, unit);
-    scales[down] = codecs::half_at(first_scale + down * weight.scales.row_stride);
+    const unsigned row = C == Codec::uint4 ? down : share.within(down);
+    patch.codes[down] = codecs::codes_of<C>(weight, share.top + row, share.unit);
+    const codecs::Byte* const scale = scales + row * weight.scales.row_stride;
+    if constexpr (C == Codec::e2m1) {
+      patch.factors[down].x = tables.scales[__ldg(scale)];
+    } else if constexpr (C == Codec::uint4) {
+      patch.factors[down] = {codecs::half_at(scale),
+                             weight.zero + static_cast<float>(zeros >> 4 * down & 15)};
+    }
   }
-  return with_type(job.dtype, [&]<class To>(To /*type*/) {
-    UnitStores<To> stores(dst, job.row_stride, job.column_stride, begin, end);
+  return patch;
+}
+
+/// Where the destination is transposed, a warp's stores go down the rows. Its loads must go along
+/// them, so each thread loads for another, and they swap through shared memory.
+template <Codec C>
+__device__ __forceinline__ Patch load_turned_patch(const DecodeJob& job, const Tables& tables) {
+  constexpr unsigned between_gaps = 16;  // The gaps spread a warp's writes over the banks.
+  __shared__ uint2 swapped[unit_size][decode_threads + decode_threads / between_gaps];
+  const unsigned units = decode_threads >> job.band_shift;
+  const unsigned other = ((threadIdx.x & (units - 1)) << job.band_shift) +
+                         (threadIdx.x << job.band_shift) / decode_threads;
+  if (const Share share(job, other); share.is_wanted) {
+    const Patch patch = load_patch<C>(job.weight, share, tables);
 #pragma unroll
     for (unsigned down = 0; down < unit_size; ++down) {
-      const float2 factors{scales[down], weight.zero + static_cast<float>(zeros >> 4 * down & 15)};
-      Unit row;
+      swapped[down][other + other / between_gaps] = {patch.codes[down],
+                                                     __float_as_uint(patch.factors[down].x)};
+    }
+  }
+  __syncthreads();
+  Patch patch{};
 #pragma unroll
-      for (unsigned at = 0; at < unit_size; ++at) {
-        row.numbers[at] = number_in<Codec::uint4>(codes[down], at, factors, tables);
+  for (unsigned down = 0; down < unit_size; ++down) {
+    const uint2 own = swapped[down][threadIdx.x + threadIdx.x / between_gaps];
+    patch.codes[down] = own.x;
+    patch.factors[down].x = __uint_as_float(own.y);
+  }
+  return patch;
+}
+
+template <Codec C>
+__device__ __forceinline__ unsigned store_rows(const DecodeJob& job, const Share& share,
+                                               const Patch& patch, const Tables& tables) {
+  return with_type(job.dtype, [&]<class To>(To /*type*/) {
+    UnitStores<To> stores(share.dst, job.row_stride, job.column_stride, share.begin, share.end);
+#pragma unroll
+    for (unsigned down = 0; down < unit_size; ++down) {
+      if (C == Codec::uint4 || down < share.height) {
+        Unit row;
+#pragma unroll
+        for (unsigned at = 0; at < unit_size; ++at) {
+          row.numbers[at] = number_in<C>(patch.codes[down], at, patch.factors[down], tables);
+        }
+        stores.store(row, share.dst + down * job.row_stride);
       }
-      stores.store(row, dst + down * job.row_stride);
     }
     return stores.seen();
   });
 }
 
-/// How a thread goes through its eight rows.
-enum class Way { row_by_row, rows_together, column_by_column };
+template <Codec C>
+__device__ __forceinline__ unsigned store_columns(const DecodeJob& job, const Share& share,
+                                                  Patch patch, const Tables& tables) {
+  const Quantised& weight = job.weight;
+  const bool is_one_group = codecs::row_of(weight.scales, share.top) ==
+                            codecs::row_of(weight.scales, share.top + share.height - 1);
+  return with_type(job.dtype, [&]<class To>(To /*type*/) {
+    UnitStores<To> stores(share.dst, job.column_stride, job.row_stride, 0, share.height);
+#pragma unroll 1
+    for (unsigned at = share.begin; at < share.end; ++at) {
+      Unit column;
+#pragma unroll
+      for (unsigned down = 0; down < unit_size; ++down) {
+        if constexpr (C == Codec::awq) {
+          patch.factors[down] = down != 0 && is_one_group
+                                    ? patch.factors[0]
+                                    : factors_of_number<C>(weight, share.top + share.within(down),
+                                                           share.unit * unit_size + at);
+        }
+        column.numbers[down] = number_in<C>(patch.codes[down], at, patch.factors[down], tables);
+      }
+      stores.store(column, share.dst + at * job.column_stride);
+    }
+    return stores.seen();
+  });
+}
+
+/// How a thread goes through its share.
+enum class Way { row_by_row, patch, turned_patch };
 
 template <Codec C, Way W>
-__device__ __forceinline__ unsigned decode_share(const DecodeJob& job, unsigned share,
-                                                 const Tables& tables) {
-  const unsigned place = share >> job.band_shift;
-  const unsigned unit = place % job.row_units;
-  const unsigned in_band = share & ((1U << job.band_shift) - 1);
-  const unsigned top = ((place / job.row_units << job.band_shift) + in_band) * unit_size;
-  const auto rows = static_cast<unsigned>(job.weight.rows);
-  const unsigned column = unit * unit_size;
-  if (top >= rows || column + unit_size <= job.first_column || column >= job.end_column) {
-    return 0;
-  }
-  const unsigned begin = max(job.first_column, column) - column;
-  const unsigned end = min(job.end_column - column, unit_size);
-  std::uintptr_t dst = job.dst + top * job.row_stride + column * job.column_stride;
-  if constexpr (W == Way::rows_together) {
-    return decode_rows_together(job, top, unit, begin, end, dst, tables);
-  } else if constexpr (W == Way::column_by_column) {
-    return decode_columns<C>(job, top, unit, begin, end, dst, tables);
+__device__ __forceinline__ unsigned decode_share(const DecodeJob& job, const Tables& tables) {
+  const Share share(job, threadIdx.x);
+  if constexpr (W == Way::turned_patch) {
+    const Patch patch = load_turned_patch<C>(job, tables);
+    return share.is_wanted ? store_columns<C>(job, share, patch, tables) : 0;
+  } else if constexpr (W == Way::patch) {
+    return share.is_wanted
+               ? store_rows<C>(job, share, load_patch<C>(job.weight, share, tables), tables)
+               : 0;
   } else {
-    UnitReader<C> reader(job.weight, unit, tables);
-    if (job.band_shift == 0) {  // Otherwise the eight rows' codes lie together.
-      reader.prefetch(top);
-    }
-    const unsigned bottom = min(rows, top + unit_size);
-    return with_type(job.dtype, [&]<class To>(To /*type*/) {
-      UnitStores<To> stores(dst, job.row_stride, job.column_stride, begin, end);
-#pragma unroll 1
-      for (unsigned row = top; row < bottom; ++row, dst += job.row_stride) {
-        stores.store(reader.read(row), dst);
-      }
-      return stores.seen();
-    });
+    return share.is_wanted ? decode_row_by_row<C>(job, share, tables) : 0;
   }
 }
 
 /// More blocks on a multiprocessor hide more latency, and leave each thread fewer registers.
-template <Codec C, Way W>
-constexpr unsigned resident_blocks = C == Codec::e2m1 ? 6 : (W == Way::rows_together ? 4 : 5);
+template <Way W>
+constexpr unsigned resident_blocks = W == Way::row_by_row ? 5 : 4;
 
 template <Codec C, Way W>
-__global__ void __launch_bounds__(decode_threads, resident_blocks<C, W>)
+__global__ void __launch_bounds__(decode_threads, resident_blocks<W>)
     decode_kernel(const __grid_constant__ DecodeJob job) {
   __shared__ Tables tables;
   if (threadIdx.x < 16) {
     tables.codes[threadIdx.x] = codecs::table_entry<C>(job.weight, threadIdx.x);
   }
-  if (C == Codec::e2m1 && has_byte_scales(job.weight)) {
+  if constexpr (C == Codec::e2m1 && W != Way::row_by_row) {
     tables.scales[threadIdx.x] = codecs::with_second_scale(
         job.weight, codecs::byte_scale(job.weight, static_cast<codecs::Byte>(threadIdx.x)));
   }
   __syncthreads();
-  unsigned seen = 0;
-  if (const unsigned share = blockIdx.x * decode_threads + threadIdx.x; share < job.count) {
-    seen = decode_share<C, W>(job, share, tables);
-  }
+  const unsigned seen = decode_share<C, W>(job, tables);
   if (job.findings != nullptr) {
     note(seen, job.findings);
   }
@@ -433,23 +468,36 @@ struct StraightKernel {
 };
 
 constexpr auto straight_kernels = codecs::codec_table<StraightKernel>();
+constexpr auto nvfp4_kernel = &decode_kernel<Codec::e2m1, Way::patch>;
+constexpr auto gptq_kernel = &decode_kernel<Codec::uint4, Way::patch>;
 // For the schemes that store a weight transposed.
-constexpr auto mxfp4_kernel = &decode_kernel<Codec::e2m1, Way::column_by_column>;
-constexpr auto awq_kernel = &decode_kernel<Codec::awq, Way::column_by_column>;
-constexpr auto gptq_kernel = &decode_kernel<Codec::uint4, Way::rows_together>;
+constexpr auto mxfp4_kernel = &decode_kernel<Codec::e2m1, Way::turned_patch>;
+constexpr auto awq_kernel = &decode_kernel<Codec::awq, Way::turned_patch>;
 
-auto kernel_for(const Quantised& weight, bool turns) {
-  if (turns) {
-    return weight.codec == Codec::awq ? awq_kernel : mxfp4_kernel;
+struct Launch {
+  void (*kernel)(DecodeJob);
+  unsigned band_shift;
+};
+
+Launch launch_for(const detail::Decoding& part) {
+  const Quantised& weight = part.weight;
+  const unsigned straight_band = weight.codes.lies_by_columns() && weight.rows > 1 ? 2 : 0;
+  constexpr unsigned turned_band = 4;
+  if (weight.codec == Codec::awq && part.turns()) {
+    return {awq_kernel, turned_band};
   }
-  return has_rows_together(weight) ? gptq_kernel
-                                   : straight_kernels[static_cast<std::size_t>(weight.codec)];
+  if (!has_patches(weight)) {
+    return {straight_kernels[static_cast<std::size_t>(weight.codec)], straight_band};
+  }
+  if (weight.codec == Codec::uint4) {
+    return {gptq_kernel, straight_band};
+  }
+  return part.turns() ? Launch{mxfp4_kernel, turned_band} : Launch{nvfp4_kernel, straight_band};
 }
 
 cudaError_t launch_part(const detail::Decoding& part, cudaStream_t stream) {
   const Quantised& weight = part.weight;
-  const bool turns = part.turns() && (weight.codec == Codec::e2m1 || weight.codec == Codec::awq);
-  const unsigned band_shift = turns || (weight.codes.lies_by_columns() && weight.rows > 1) ? 2 : 0;
+  const auto [kernel, band_shift] = launch_for(part);
   const std::size_t bands = detail::divide_up(weight.rows, unit_size << band_shift);
   const std::size_t row_units = detail::divide_up(weight.columns, unit_size);
   DecodeJob job{weight,
@@ -461,10 +509,8 @@ cudaError_t launch_part(const detail::Decoding& part, cudaStream_t stream) {
                 static_cast<unsigned>(part.first_column + part.columns),
                 static_cast<unsigned>(row_units),
                 band_shift,
-                static_cast<unsigned>(bands * row_units << band_shift),
                 part.findings};
-  const auto kernel = kernel_for(weight, turns);
-  const std::size_t blocks = detail::divide_up(job.count, decode_threads);
+  const std::size_t blocks = detail::divide_up(bands * row_units << band_shift, decode_threads);
   void* arguments[] = {&job};
   return cudaLaunchKernel(kernel, static_cast<unsigned>(blocks), decode_threads, arguments, 0,
                           stream);
@@ -474,8 +520,9 @@ cudaError_t launch_part(const detail::Decoding& part, cudaStream_t stream) {
 
 cudaError_t load_decode_kernels() {
   const cudaError_t status = load_each(straight_kernels);
-  return status != cudaSuccess ? status
-                               : load_each(std::array{mxfp4_kernel, awq_kernel, gptq_kernel});
+  return status != cudaSuccess
+             ? status
+             : load_each(std::array{nvfp4_kernel, gptq_kernel, mxfp4_kernel, awq_kernel});
 }
 
 cudaError_t launch_decode(const detail::Decoding& decoding, cudaStream_t stream) {

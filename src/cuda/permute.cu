@@ -21,8 +21,6 @@ namespace {
 
 using detail::Move;
 
-constexpr auto dtype_rows = std::make_index_sequence<detail::dtype_count>();
-
 /// The two dtypes of a move, and their sizes.
 struct Kinds {
   Kinds() = default;
@@ -51,69 +49,40 @@ __device__ __forceinline__ unsigned take_remainder(unsigned& number, const Divis
   return remainder;
 }
 
-/// A number for each of a tile's slots, and 1 for no slot. An array would go to local memory.
-struct BySlot {
-  __device__ unsigned operator[](unsigned slot) const {
-    return slot == 0 ? first : slot == 1 ? second : slot == 2 ? third : 1;
-  }
-  __device__ void set(unsigned slot, unsigned value) {
-    first = slot == 0 ? value : first;
-    second = slot == 1 ? value : second;
-    third = slot == 2 ? value : third;
-  }
-
-  unsigned first = 1;
-  unsigned second = 1;
-  unsigned third = 1;
-};
-
 /// Calls `visit` with a null pointer to the element type in a row of the table.
-template <class Visit, std::size_t... Row>
-__device__ __forceinline__ void with_type(unsigned row, std::index_sequence<Row...> /*rows*/,
-                                          const Visit& visit) {
-  static_cast<void>(
-      ((row == Row && (visit(static_cast<OnGpu<detail::ElementAt<Row>>*>(nullptr)), true)) || ...));
+template <unsigned First = 0, unsigned End = detail::dtype_count, class Visit>
+__device__ __forceinline__ void with_type(unsigned row, const Visit& visit) {
+  if constexpr (constexpr unsigned middle = (First + End) / 2; middle == First) {
+    visit(static_cast<OnGpu<detail::ElementAt<First>>*>(nullptr));
+  } else {
+    row < middle ? with_type<First, middle>(row, visit) : with_type<middle, End>(row, visit);
+  }
 }
 
-/// The elements that one thread converts: `count` of them in each of some rows. Places are bytes
-/// of the block's dynamic shared memory.
+/// The elements that one thread converts, in shared memory.
 struct Walk {
-  unsigned in;
-  unsigned out;
+  const std::byte* in;
+  const std::byte* in_end;
   unsigned in_step;
+  std::byte* out;
   unsigned out_step;
-  unsigned count;
-  /// Row r has the indices r % `second_length` and r / `second_length`.
-  unsigned first_row = 0;
-  unsigned row_step = 1;
-  unsigned rows = 1;
-  Divisor second_length{};
-  unsigned second_end = 1;
-  unsigned in_strides[2]{};
-  unsigned out_strides[2]{};
 };
 
-/// Returns the bits of `detail::Seen` if it `watches`.
-__device__ __forceinline__ unsigned convert_shared(Kinds kinds, const Walk& walk, bool watches) {
+/// The walk isn't empty. Returns the bits of `detail::Seen` if it `watches`.
+__device__ __forceinline__ unsigned convert_shared(Kinds kinds, Walk walk, bool watches) {
   unsigned seen = 0;
-  with_type(kinds.to, decltype(dtype_rows)(), [&]<class To>(To*) {
-    with_type(kinds.from, decltype(dtype_rows)(), [&]<class From>(From*) {
+  with_type(kinds.to, [&]<class To>(To*) {
+    with_type(kinds.from, [&]<class From>(From*) {
 #pragma unroll 1
-      for (unsigned row = walk.first_row; row < walk.rows; row += walk.row_step) {
-        unsigned third = row;
-        const unsigned second = take_remainder(third, walk.second_length);
-        unsigned in = walk.in + second * walk.in_strides[0] + third * walk.in_strides[1];
-        unsigned out = walk.out + second * walk.out_strides[0] + third * walk.out_strides[1];
-        const unsigned end = in + (second < walk.second_end ? walk.count * walk.in_step : 0);
-#pragma unroll 1
-        for (; in != end; in += walk.in_step, out += walk.out_step) {
-          const From value = *reinterpret_cast<const From*>(shared_bytes + in);
-          *reinterpret_cast<To*>(shared_bytes + out) = convert<To>(value);
-          if constexpr (Bounds<To, From>::can_lose) {
-            seen |= watches ? watch<To>(value) : 0;
-          }
+      do {
+        const From value = *reinterpret_cast<const From*>(walk.in);
+        *reinterpret_cast<To*>(walk.out) = convert<To>(value);
+        if constexpr (Bounds<To, From>::can_lose) {
+          seen |= watches ? watch<To>(value) : 0;
         }
-      }
+        walk.in += walk.in_step;
+        walk.out += walk.out_step;
+      } while (walk.in < walk.in_end);
     });
   });
   return seen;
@@ -124,7 +93,8 @@ struct TilePlace {
   std::byte* dst;
   std::byte* src;
   std::size_t first_row;  // On the move's first axis.
-  BySlot lengths;
+  /// The `edge_bit` of each axis on which it is the last.
+  unsigned edges;
 };
 
 __device__ __forceinline__ TilePlace place_of(const PermutePlan& plan, unsigned tile) {
@@ -136,57 +106,67 @@ __device__ __forceinline__ TilePlace place_of(const PermutePlan& plan, unsigned 
     place.dst += index * axis.dst_step;
     place.src += index * axis.src_step;
     place.first_row = std::size_t{index} * axis.tile_length;
-    place.lengths.set(axis.slot,
-                      index + 1 == axis.tiles.value ? axis.last_length : axis.tile_length);
+    place.edges |= index + 1 == axis.tiles.value ? axis.edge_bit : 0;
   }
   return place;
 }
 
-/// All of a thread's reads precede its writes, so that they are in flight together.
-template <Way way, class Word>
-__device__ __forceinline__ void move_side_in(const TileSide& side, std::byte* global,
-                                             const TilePlace& place, unsigned buffer) {
-  constexpr unsigned in_flight = way == Way::load ? 4 : 1;
-  constexpr unsigned idle = ~0U;
-  const unsigned run_bytes = side.run_unit * place.lengths[side.run_slot];
-  unsigned ends[tile_slots];
-#pragma unroll
-  for (unsigned level = 0; level < tile_slots; ++level) {
-    ends[level] = place.lengths[side.levels[level].slot];
-  }
+/// Where a strand starts.
+struct Strand {
+  std::ptrdiff_t far = 0;
+  unsigned near = 0;
+  /// On the last level.
+  unsigned last_index = 0;
+  /// The indices from there to the tile's edge, on the level that it goes along.
+  unsigned span = 0;
+};
+
+/// Calls `visit` for each of this thread's strands that starts within the tile.
+template <unsigned Count, class Visit>
+__device__ __forceinline__ void for_each_strand(const Strands<Count>& strands, unsigned edges,
+                                                const Visit& visit) {
 #pragma unroll 1
-  for (unsigned first = threadIdx.x; first < side.words; first += in_flight * tile_threads) {
-    Word words[in_flight];
-    unsigned in_shared[in_flight];
+  for (unsigned number = threadIdx.x; number < strands.count; number += tile_threads) {
+    Strand strand;
+    unsigned rest = number;
+    bool is_inside = true;
 #pragma unroll
-    for (unsigned word = 0; word < in_flight; ++word) {
-      unsigned rest = first + word * tile_threads;
-      unsigned at = take_remainder(rest, side.run_words) * sizeof(Word);
-      std::byte* address = global + at;
-      bool is_inside = at < run_bytes;
+    for (unsigned at = 0; at < Count; ++at) {
+      const Level& level = strands.levels[at];
+      const unsigned index = at + 1 < Count ? take_remainder(rest, level.starts) : rest;
+      const unsigned length = (edges & level.edge_bit) != 0 ? level.edge_length : level.length;
+      is_inside &= index < length;
+      strand.far += index * level.far_stride;
+      strand.near += index * level.near_stride;
+      strand.last_index = index;
+      strand.span = at == strands.along ? length - index : strand.span;
+    }
+    if (is_inside) {
+      visit(strand);
+    }
+  }
+}
+
+/// Several of a thread's reads precede its writes, so that they are in flight together.
+template <Way way, class Word>
+__device__ __forceinline__ void move_strand(const Strands<tile_slots + 1>& strands,
+                                            std::byte* global, std::byte* shared, unsigned span) {
+  constexpr unsigned in_flight = way == Way::load ? 4 : 1;
+#pragma unroll 1
+  for (unsigned done = 0; done < span; done += in_flight * strands.step) {
+    Word words[in_flight]{};
 #pragma unroll
-      for (unsigned level = 0; level < tile_slots; ++level) {
-        const TileSide::Level& along = side.levels[level];
-        const unsigned index = level + 1 < tile_slots ? take_remainder(rest, along.length) : rest;
-        is_inside &= index < ends[level];
-        at += index * along.shared_stride;
-        address +=
-            side.rows != nullptr && along.slot == 0
-                ? (index < ends[level] ? side.rows[place.first_row + index] : 0) * along.stride
-                : index * along.stride;
-      }
-      in_shared[word] = is_inside ? buffer + at : idle;
-      if (is_inside && way == Way::load) {
-        words[word] = *reinterpret_cast<const Word*>(address);
-      } else if (is_inside) {
-        *reinterpret_cast<Word*>(address) =
-            *reinterpret_cast<const Word*>(shared_bytes + buffer + at);
+    for (unsigned word = 0; word < in_flight; ++word, global += strands.far_step) {
+      if (way == Way::store) {
+        *reinterpret_cast<Word*>(global) = *reinterpret_cast<const Word*>(shared);
+      } else if (done + word * strands.step < span) {
+        words[word] = *reinterpret_cast<const Word*>(global);
       }
     }
 #pragma unroll
-    for (unsigned word = 0; word < in_flight; ++word) {
-      if (way == Way::load && in_shared[word] != idle) {
-        *reinterpret_cast<Word*>(shared_bytes + in_shared[word]) = words[word];
+    for (unsigned word = 0; word < in_flight; ++word, shared += strands.near_step) {
+      if (way == Way::load && done + word * strands.step < span) {
+        *reinterpret_cast<Word*>(shared) = words[word];
       }
     }
   }
@@ -194,61 +174,49 @@ __device__ __forceinline__ void move_side_in(const TileSide& side, std::byte* gl
 
 template <Way way>
 __device__ __forceinline__ void move_side(const TileSide& side, std::byte* global,
-                                          const TilePlace& place, unsigned buffer) {
-  if (side.word_bytes == 16) {
-    move_side_in<way, uint4>(side, global, place, buffer);
-  } else if (side.word_bytes == 8) {
-    move_side_in<way, std::uint64_t>(side, global, place, buffer);
-  } else if (side.word_bytes == 4) {
-    move_side_in<way, std::uint32_t>(side, global, place, buffer);
-  } else if (side.word_bytes == 2) {
-    move_side_in<way, std::uint16_t>(side, global, place, buffer);
-  } else {
-    move_side_in<way, std::uint8_t>(side, global, place, buffer);
-  }
+                                          const TilePlace& place, std::byte* buffer) {
+  for_each_strand(side.words, place.edges, [&](Strand strand) {
+    if (side.rows != nullptr) {
+      strand.far += side.rows[place.first_row + strand.last_index] * side.row_stride;
+    }
+    const auto move_in = [&]<class Word>(Word /*type*/) {
+      move_strand<way, Word>(side.words, global + strand.far, buffer + strand.near, strand.span);
+    };
+    side.word_bytes == 16  ? move_in(uint4{})
+    : side.word_bytes == 8 ? move_in(std::uint64_t{})
+    : side.word_bytes == 4 ? move_in(std::uint32_t{})
+    : side.word_bytes == 2 ? move_in(std::uint16_t{})
+                           : move_in(std::uint8_t{});
+  });
 }
 
-__device__ __forceinline__ Walk walk_of(const TileTurn& turn, const BySlot& lengths, unsigned out) {
-  const unsigned lanes = 1U << turn.lane_bits;
-  const unsigned lane = threadIdx.x & (lanes - 1);
-  if (turn.goes_down) {
-    const unsigned row = threadIdx.x >> turn.lane_bits;
-    const unsigned rows_apart = tile_threads >> turn.lane_bits;
-    return {.in = lane * turn.in_strides[0] + row * turn.in_strides[1],
-            .out = out + lane * turn.out_strides[0] + row * turn.out_strides[1],
-            .in_step = rows_apart * turn.in_strides[1],
-            .out_step = rows_apart * turn.out_strides[1],
-            .count = (lengths[turn.slots[1]] + rows_apart - 1 - row) >> (__ffs(rows_apart) - 1),
-            .rows = (lengths[turn.slots[0]] + lanes - 1 - lane) >> turn.lane_bits,
-            .in_strides = {0, lanes * turn.in_strides[0]},
-            .out_strides = {0, lanes * turn.out_strides[0]}};
-  }
-  return {lane * turn.in_strides[0],
-          out + lane * turn.out_strides[0],
-          lanes * turn.in_strides[0],
-          lanes * turn.out_strides[0],
-          (lengths[turn.slots[0]] + lanes - 1 - lane) >> turn.lane_bits,
-          threadIdx.x >> turn.lane_bits,
-          tile_threads >> turn.lane_bits,
-          turn.second_length.value * lengths[turn.slots[2]],
-          turn.second_length,
-          lengths[turn.slots[1]],
-          {turn.in_strides[1], turn.in_strides[2]},
-          {turn.out_strides[1], turn.out_strides[2]}};
+/// From the first buffer to `out`.
+__device__ __forceinline__ unsigned turn_tile(const Strands<tile_slots>& turn, Kinds kinds,
+                                              unsigned edges, std::byte* out, bool watches) {
+  unsigned seen = 0;
+  const auto in_stride = static_cast<unsigned>(turn.levels[turn.along].far_stride);
+  for_each_strand(turn, edges, [&](const Strand& strand) {
+    const std::byte* const in = shared_bytes + strand.far;
+    seen |= convert_shared(kinds,
+                           {in, in + strand.span * in_stride, static_cast<unsigned>(turn.far_step),
+                            out + strand.near, turn.near_step},
+                           watches);
+  });
+  return seen;
 }
 
-__global__ void __launch_bounds__(tile_threads, 4)
+__global__ void __launch_bounds__(tile_threads, 6)
     permute_kernel(const __grid_constant__ PermutePlan plan, const Kinds kinds,
                    detail::Findings* const findings) {
-  const unsigned out = plan.turns ? plan.src.shared_bytes : 0;
+  std::byte* const out = shared_bytes + (plan.turns ? plan.src.shared_bytes : 0);
   unsigned seen = 0;
 #pragma unroll 1
   for (unsigned tile = blockIdx.x; tile < plan.tiles; tile += gridDim.x) {
     const TilePlace place = place_of(plan, tile);
-    move_side<Way::load>(plan.src, place.src, place, 0);
+    move_side<Way::load>(plan.src, place.src, place, shared_bytes);
     __syncthreads();
     if (plan.turns) {
-      seen |= convert_shared(kinds, walk_of(plan.turn, place.lengths, out), findings != nullptr);
+      seen |= turn_tile(plan.turn, kinds, place.edges, out, findings != nullptr);
       __syncthreads();
     }
     move_side<Way::store>(plan.dst, place.dst, place, out);
@@ -266,20 +234,19 @@ __device__ __noinline__ void copy_run(Kinds kinds, std::byte* dst, std::byte* sr
                                       detail::Findings* findings) {
   const Tile to{dst, size * kinds.to_size, size * kinds.to_size};
   const Tile from{src, size * kinds.from_size, size * kinds.from_size};
-  unsigned out = from.shift();
-  move_tile<Way::load>(from, shared_bytes + out);
+  std::byte* const in = shared_bytes + from.shift();
+  std::byte* out = in;
+  move_tile<Way::load>(from, in);
   __syncthreads();
   if (kinds.to != kinds.from || to.shift() != from.shift()) {
-    out = sizeof(TileBuffer) + to.shift();
-    const unsigned seen = convert_shared(
-        kinds,
-        {from.shift() + threadIdx.x * kinds.from_size, out + threadIdx.x * kinds.to_size,
-         tile_threads * kinds.from_size, tile_threads * kinds.to_size,
-         (size + tile_threads - 1 - threadIdx.x) / tile_threads},
-        findings != nullptr);
+    out = shared_bytes + sizeof(TileBuffer) + to.shift();
+    const Walk walk{in + threadIdx.x * kinds.from_size, in + size * kinds.from_size,
+                    tile_threads * kinds.from_size, out + threadIdx.x * kinds.to_size,
+                    tile_threads * kinds.to_size};
+    const unsigned seen = threadIdx.x < size ? convert_shared(kinds, walk, findings != nullptr) : 0;
     findings != nullptr ? note(seen, findings) : __syncthreads();
   }
-  move_tile<Way::store>(to, shared_bytes + out);
+  move_tile<Way::store>(to, out);
   __syncthreads();
 }
 

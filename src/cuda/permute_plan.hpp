@@ -4,6 +4,9 @@
 // A block reads a tile in the source's order, in the widest words that its alignment allows. It
 // turns and converts the tile from one shared buffer into another, and writes that in the
 // destination's order. So both sides are coalesced, whatever the permutation.
+//
+// Finding an item of a tile takes ten times the instructions that moving it does. So in each of the
+// three steps a thread finds one, and goes on from there at a fixed stride, which makes a strand.
 #pragma once
 
 #include <cstddef>
@@ -37,52 +40,50 @@ struct Divisor {
 struct GridAxis {
   Divisor tiles;
   unsigned tile_length;
-  /// The last tile's length.
-  unsigned last_length;
-  /// Its slot, or `tile_slots` if it has none.
-  unsigned slot;
+  /// Its last tile may be short, which this bit says in a mask.
+  unsigned edge_bit;
   /// In bytes, from one tile to the next. 0 on an indexed side.
   std::ptrdiff_t dst_step;
   std::ptrdiff_t src_step;
 };
 
-/// How one side of a tile lies in global memory and in its shared buffer: as runs of contiguous
-/// words, repeated along up to three levels.
-struct TileSide {
-  struct Level {
-    Divisor length;
-    unsigned slot;
-    unsigned shared_stride;
-    std::ptrdiff_t stride;
-  };
-
-  std::byte* data;
-  /// The indices of the axis in slot 0, or null.
-  const std::int64_t* rows;
-  unsigned word_bytes;
-  Divisor run_words;
-  /// A run has `run_unit` bytes for each index of this slot.
-  unsigned run_slot;
-  unsigned run_unit;
-  Level levels[tile_slots];
-  /// In a whole tile, with the idle ones of a short tile.
-  unsigned words;
-  unsigned shared_bytes;
+/// An axis of a tile's items, as they lie in two places: a near one in shared memory, and a far
+/// one.
+struct Level {
+  unsigned length = 1;
+  /// Its length where the mask has `edge_bit`.
+  unsigned edge_length = 1;
+  unsigned edge_bit = 0;
+  /// How many strands start on it: one at each index, unless they go along it.
+  Divisor starts{};
+  // In bytes.
+  unsigned near_stride = 0;
+  std::ptrdiff_t far_stride = 0;
 };
 
-/// How threads walk a tile to turn it: `2 ^ lane_bits` of them along the first slot, and the others
-/// over the other two.
-struct TileTurn {
-  unsigned slots[tile_slots];
-  unsigned lane_bits;
-  Divisor second_length;
-  unsigned rows;
-  /// Set where a thread has more elements along the second slot, and there is no third. Its inner
-  /// loop then goes that way.
-  bool goes_down;
-  // In bytes of the shared buffers.
-  unsigned in_strides[tile_slots];
-  unsigned out_strides[tile_slots];
+/// How a block's threads share a tile's items. Neighbours start on the first level.
+template <unsigned Count>
+struct Strands {
+  Level levels[Count];
+  unsigned count;
+  /// The level that they go along.
+  unsigned along;
+  // From one item of a strand to the next: in that level's indices, and in bytes.
+  unsigned step;
+  unsigned near_step;
+  std::ptrdiff_t far_step;
+};
+
+/// One side of a tile. Its items are words, and their far place is in global memory. The first
+/// level is a run of contiguous ones.
+struct TileSide {
+  std::byte* data;
+  /// The indices of the last level, or null. No strand goes along that, and its `far_stride` is 0.
+  const std::int64_t* rows;
+  std::ptrdiff_t row_stride;
+  Strands<tile_slots + 1> words;
+  unsigned word_bytes;
+  unsigned shared_bytes;
 };
 
 struct PermutePlan {
@@ -93,7 +94,8 @@ struct PermutePlan {
   TileSide src;
   /// False where the tile can leave as it came.
   bool turns;
-  TileTurn turn;
+  /// The far place of the elements is the source's buffer, and the near one the destination's.
+  Strands<tile_slots> turn;
 };
 
 /// The move has at most `launch_axes` axes, and fewer than 2^31 tiles.
