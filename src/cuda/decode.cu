@@ -2,8 +2,7 @@
 //
 // A thread makes a unit of eight numbers in each of eight rows, so it works out once what depends
 // only on the column. It stores each unit as one or two words, or where the destination is
-// transposed, each column. A warp's threads are laid out so that their loads and their stores both
-// cover whole sectors.
+// transposed, each column. E2M1, GPTQ and AWQ load all eight rows first, as a patch.
 #include <algorithm>
 
 #include "core/codecs.hpp"
@@ -482,7 +481,7 @@ struct Launch {
 Launch launch_for(const detail::Decoding& part) {
   const Quantised& weight = part.weight;
   const unsigned straight_band = weight.codes.lies_by_columns() && weight.rows > 1 ? 2 : 0;
-  constexpr unsigned turned_band = 4;
+  constexpr unsigned turned_band = 4;  // A block then takes 128 x 128 numbers.
   if (weight.codec == Codec::awq && part.turns()) {
     return {awq_kernel, turned_band};
   }

@@ -18,8 +18,8 @@ namespace {
 
 using detail::backend;
 
-/// Smaller windows cost more for each byte, and larger ones outlast the other threads' slots.
-constexpr std::size_t window_bytes = 32 * detail::mib;
+/// Smaller windows cost more for each byte, and larger ones leave the other threads idle.
+constexpr std::size_t window_bytes = 64 * detail::mib;
 constexpr std::size_t least_window_bytes = 4 * detail::mib;
 /// Fewer chunks than this are staged before pinning would have paid for its start.
 constexpr std::size_t least_pinned_chunks = 48;

@@ -13,7 +13,7 @@ using FileSources = GpuTest;
 
 TEST_F(FileSources, GiveTheSameBytesAtAnyAlignmentOnDiskAndInMemory) {
   for (const auto& [parent, misalignment] : {std::pair{".", 0}, {".", 3}, {"/dev/shm", 1}}) {
-    const LargeFile file(parent, misalignment);
+    const LargeFile file(parent, misalignment, 2);
     for (const auto& [cached, direct_io] :
          {std::pair{true, false}, {false, false}, {false, true}}) {
       SCOPED_TRACE(testing::Message() << parent << misalignment << cached << direct_io);

@@ -23,7 +23,7 @@ class PinnedFiles : public GpuTest {
   }
   void load_and_check() const { EXPECT_TRUE(file.equals(load(file.path, {.device = gpu}))); }
 
-  LargeFile file;
+  LargeFile file{".", 0, 2};  // Of more than one window.
 };
 
 TEST_F(PinnedFiles, ALoadOnFewCoresPins) {
@@ -31,11 +31,10 @@ TEST_F(PinnedFiles, ALoadOnFewCoresPins) {
 }
 
 TEST_F(PinnedFiles, OnlyTheBytesThatAreAskedForMustBeCached) {
-  const LargeFile larger(".", 0, 2);
-  larger.evict();
+  file.evict();
   const LoadOptions options{.device = gpu, .only = {{"large", "small99"}}};
-  load(larger.path, options);
-  EXPECT_GE(pinned_by([&] { load(larger.path, options); }), 32 * mib);
+  load(file.path, options);
+  EXPECT_GE(pinned_by([&] { load(file.path, options); }), 32 * mib);
 }
 
 TEST_F(PinnedFiles, StagingServesWhereTheDriverRefuses) {
