@@ -39,6 +39,7 @@ add_library(
   cpu/decode.cpp
   cpu/kernels.cpp
   cpu/permute.cpp
+  cuda/permute_plan.cpp
   memory/block.cpp
   memory/cuda_allocators.cpp
   memory/defaults.cpp
@@ -172,7 +173,7 @@ target_link_libraries(tonnage_backend PUBLIC tonnage_common)
 if(TONNAGE_HAS_CUDA)
   target_sources(tonnage_backend PRIVATE cuda/backend.cpp cuda/capture.cpp cuda/convert.cu cuda/decode.cu
                                          cuda/driver.cpp cuda/fill.cu cuda/nvtx.cpp cuda/pages.cpp
-                                         cuda/permute.cu cuda/permute_plan.cpp cuda/probe.cu cuda/upload.cu)
+                                         cuda/permute.cu cuda/probe.cu cuda/upload.cu)
   target_link_libraries(tonnage_backend PUBLIC CUDA::cudart_static)
 else()
   target_sources(tonnage_backend PRIVATE cuda/absent.cpp)

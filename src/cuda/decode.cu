@@ -2,7 +2,7 @@
 //
 // A thread makes a unit of eight numbers in each of eight rows, so it works out once what depends
 // only on the column. It stores each unit as one or two words, or where the destination is
-// transposed, each column. E2M1, GPTQ and AWQ load all eight rows first, as a patch.
+// transposed, each column. Where the planes allow it, it loads all eight rows first, as a patch.
 #include <algorithm>
 
 #include "core/codecs.hpp"
@@ -19,6 +19,10 @@ using detail::Codec;
 using detail::Quantised;
 
 constexpr unsigned decode_threads = 256;
+/// Where the destination is transposed, a block's threads make a square.
+constexpr unsigned turned_band = 4;
+constexpr unsigned turned_side = 1U << turned_band;
+static_assert(turned_side * turned_side == decode_threads);
 /// A launch counts in 32 bits.
 constexpr std::size_t max_launch_numbers = std::size_t{1} << 29;
 
@@ -307,7 +311,7 @@ struct Patch {
   float2 factors[unit_size];
 };
 
-/// Whether `load_patch` can take the weight. Of integers, eight rows must have their codes
+/// Whether a patch can hold the weight's factors. Of integers, eight rows must have their codes
 /// together, their scales together and their zeros in one word, as GPTQ's do.
 bool has_patches(const Quantised& weight) {
   using detail::ScaleType;
@@ -347,27 +351,26 @@ __device__ __forceinline__ Patch load_patch(const Quantised& weight, const Share
 }
 
 /// Where the destination is transposed, a warp's stores go down the rows. Its loads must go along
-/// them, so each thread loads for another, and they swap through shared memory.
+/// them, so each thread loads for its mirror image in the square, and they swap through shared
+/// memory.
 template <Codec C>
 __device__ __forceinline__ Patch load_turned_patch(const DecodeJob& job, const Tables& tables) {
-  constexpr unsigned between_gaps = 16;  // The gaps spread a warp's writes over the banks.
-  __shared__ uint2 swapped[unit_size][decode_threads + decode_threads / between_gaps];
-  const unsigned units = decode_threads >> job.band_shift;
-  const unsigned other = ((threadIdx.x & (units - 1)) << job.band_shift) +
-                         (threadIdx.x << job.band_shift) / decode_threads;
+  // A gap after each side spreads a warp's writes over the banks.
+  __shared__ uint2 swapped[unit_size][decode_threads + turned_side];
+  const unsigned other = threadIdx.x % turned_side * turned_side + threadIdx.x / turned_side;
   if (const Share share(job, other); share.is_wanted) {
     const Patch patch = load_patch<C>(job.weight, share, tables);
 #pragma unroll
     for (unsigned down = 0; down < unit_size; ++down) {
-      swapped[down][other + other / between_gaps] = {patch.codes[down],
-                                                     __float_as_uint(patch.factors[down].x)};
+      swapped[down][other + other / turned_side] = {patch.codes[down],
+                                                    __float_as_uint(patch.factors[down].x)};
     }
   }
   __syncthreads();
   Patch patch{};
 #pragma unroll
   for (unsigned down = 0; down < unit_size; ++down) {
-    const uint2 own = swapped[down][threadIdx.x + threadIdx.x / between_gaps];
+    const uint2 own = swapped[down][threadIdx.x + threadIdx.x / turned_side];
     patch.codes[down] = own.x;
     patch.factors[down].x = __uint_as_float(own.y);
   }
@@ -467,11 +470,11 @@ struct StraightKernel {
 };
 
 constexpr auto straight_kernels = codecs::codec_table<StraightKernel>();
-constexpr auto nvfp4_kernel = &decode_kernel<Codec::e2m1, Way::patch>;
+constexpr auto e2m1_kernel = &decode_kernel<Codec::e2m1, Way::patch>;
 constexpr auto gptq_kernel = &decode_kernel<Codec::uint4, Way::patch>;
 // For the schemes that store a weight transposed.
-constexpr auto mxfp4_kernel = &decode_kernel<Codec::e2m1, Way::turned_patch>;
-constexpr auto awq_kernel = &decode_kernel<Codec::awq, Way::turned_patch>;
+constexpr auto turned_e2m1_kernel = &decode_kernel<Codec::e2m1, Way::turned_patch>;
+constexpr auto turned_awq_kernel = &decode_kernel<Codec::awq, Way::turned_patch>;
 
 struct Launch {
   void (*kernel)(DecodeJob);
@@ -481,9 +484,8 @@ struct Launch {
 Launch launch_for(const detail::Decoding& part) {
   const Quantised& weight = part.weight;
   const unsigned straight_band = weight.codes.lies_by_columns() && weight.rows > 1 ? 2 : 0;
-  constexpr unsigned turned_band = 4;  // A block then takes 128 x 128 numbers.
   if (weight.codec == Codec::awq && part.turns()) {
-    return {awq_kernel, turned_band};
+    return {turned_awq_kernel, turned_band};
   }
   if (!has_patches(weight)) {
     return {straight_kernels[static_cast<std::size_t>(weight.codec)], straight_band};
@@ -491,7 +493,8 @@ Launch launch_for(const detail::Decoding& part) {
   if (weight.codec == Codec::uint4) {
     return {gptq_kernel, straight_band};
   }
-  return part.turns() ? Launch{mxfp4_kernel, turned_band} : Launch{nvfp4_kernel, straight_band};
+  return part.turns() ? Launch{turned_e2m1_kernel, turned_band}
+                      : Launch{e2m1_kernel, straight_band};
 }
 
 cudaError_t launch_part(const detail::Decoding& part, cudaStream_t stream) {
@@ -519,9 +522,9 @@ cudaError_t launch_part(const detail::Decoding& part, cudaStream_t stream) {
 
 cudaError_t load_decode_kernels() {
   const cudaError_t status = load_each(straight_kernels);
-  return status != cudaSuccess
-             ? status
-             : load_each(std::array{nvfp4_kernel, gptq_kernel, mxfp4_kernel, awq_kernel});
+  return status != cudaSuccess ? status
+                               : load_each(std::array{e2m1_kernel, gptq_kernel, turned_e2m1_kernel,
+                                                      turned_awq_kernel});
 }
 
 cudaError_t launch_decode(const detail::Decoding& decoding, cudaStream_t stream) {

@@ -149,7 +149,7 @@ __device__ __forceinline__ void for_each_strand(const Strands<Count>& strands, u
 
 /// Several of a thread's reads precede its writes, so that they are in flight together.
 template <Way way, class Word>
-__device__ __forceinline__ void move_strand(const Strands<tile_slots + 1>& strands,
+__device__ __forceinline__ void move_strand(const Strands<tile_axes + 1>& strands,
                                             std::byte* global, std::byte* shared, unsigned span) {
   constexpr unsigned in_flight = way == Way::load ? 4 : 1;
 #pragma unroll 1
@@ -191,7 +191,7 @@ __device__ __forceinline__ void move_side(const TileSide& side, std::byte* globa
 }
 
 /// From the first buffer to `out`.
-__device__ __forceinline__ unsigned turn_tile(const Strands<tile_slots>& turn, Kinds kinds,
+__device__ __forceinline__ unsigned turn_tile(const Strands<tile_axes>& turn, Kinds kinds,
                                               unsigned edges, std::byte* out, bool watches) {
   unsigned seen = 0;
   const auto in_stride = static_cast<unsigned>(turn.levels[turn.along].far_stride);

@@ -27,8 +27,8 @@ Level level_of(const Move& move, const PermutePlan& plan, std::size_t axis) {
           grid.edge_bit};
 }
 
-/// Lets the strands go along the one of the first `choices` levels that makes the fewest, as long
-/// as most threads get one. On the first level they start in multiples of `together`.
+/// Chooses the strands' level among the first `choices`: the last with which no thread gets two
+/// strands, or else the one that makes the fewest. At least `together` start on neighbouring items.
 template <unsigned Count>
 void plan_strands(Strands<Count>& strands, unsigned choices, unsigned together) {
   unsigned items = 1;
@@ -37,7 +37,7 @@ void plan_strands(Strands<Count>& strands, unsigned choices, unsigned together) 
     items *= level.length;
   }
   strands.count = items;
-  for (unsigned at = 0; at < choices; ++at, together = 1) {
+  for (unsigned at = 0; at < choices; ++at) {
     const unsigned length = strands.levels[at].length;
     const unsigned others = items / length;
     const unsigned own =
@@ -47,6 +47,7 @@ void plan_strands(Strands<Count>& strands, unsigned choices, unsigned together) 
       strands.along = at;
       strands.step = own;
     }
+    together = static_cast<unsigned>(detail::divide_up(together, length));
   }
   Level& along = strands.levels[strands.along];
   along.starts = Divisor(strands.step);
@@ -54,14 +55,15 @@ void plan_strands(Strands<Count>& strands, unsigned choices, unsigned together) 
   strands.far_step = strands.step * along.far_stride;
 }
 
+/// Also fills `in_shared`, for the axes on which a tile is longer than 1.
 TileSide plan_side(const Move& move, Role role, const PermutePlan& plan, SharedStrides& in_shared) {
   const detail::Side& place = role == Role::dst ? move.dst : move.src;
   TileSide side{};
   side.data = detail::pointer_to(place.start);
   side.rows = place.rows;
   const auto element = static_cast<unsigned>(place.element_bytes());
-  Level run{element, element};                       // In bytes, until the word is known.
-  std::uintptr_t edges = place.start | widest_word;  // A word divides all that is put in here.
+  Level run{element, element};                         // In bytes, until the word is known.
+  std::uintptr_t aligned = place.start | widest_word;  // A word divides all that is put in here.
   bool run_can_grow = true;
   unsigned levels = 1;
   for (const std::size_t at : detail::fastest_first(move, role)) {
@@ -79,28 +81,29 @@ TileSide plan_side(const Move& move, Role role, const PermutePlan& plan, SharedS
       continue;
     }
     run_can_grow = false;
-    edges |= move.axes[at].length > 1 || is_indexed ? static_cast<std::uintptr_t>(stride) : 0;
+    aligned |= move.axes[at].length > 1 || is_indexed ? static_cast<std::uintptr_t>(stride) : 0;
     if (level.length > 1 || is_indexed) {
       // With this padding, threads that go down a column meet different banks of shared memory.
       const unsigned padding = move.permutes() && run.length % 64 == 0 ? widest_word : 0;
-      in_shared.at(at) = level.near_stride = levels == 1 ? run.length + padding : side.shared_bytes;
+      level.near_stride = levels == 1 ? run.length + padding : side.shared_bytes;
+      in_shared.at(at) = level.length > 1 ? level.near_stride : 0;
       side.shared_bytes = level.near_stride * level.length;
       (is_indexed ? side.row_stride : level.far_stride) = stride;
-      side.words.levels[is_indexed ? tile_slots : levels++] = level;
+      side.words.levels[is_indexed ? tile_axes : levels++] = level;
     }
   }
   side.shared_bytes =
       static_cast<unsigned>(detail::round_up(std::max(side.shared_bytes, run.length), widest_word));
-  const unsigned word = 1U << std::countr_zero(edges | run.length | run.edge_length);
+  const unsigned word = 1U << std::countr_zero(aligned | run.length | run.edge_length);
   side.word_bytes = word;
   side.words.levels[0] = {run.length / word, run.edge_length / word, run.edge_bit, {}, word, word};
   plan_strands(side.words, levels, std::min(warp, line_bytes / word));
   return side;
 }
 
-Strands<tile_slots> plan_turn(const Move& move, const PermutePlan& plan, const SharedStrides& in,
-                              const SharedStrides& out) {
-  Strands<tile_slots> turn{};
+Strands<tile_axes> plan_turn(const Move& move, const PermutePlan& plan, const SharedStrides& in,
+                             const SharedStrides& out) {
+  Strands<tile_axes> turn{};
   for (unsigned at = 0, levels = 0; at < plan.axis_count; ++at) {
     if (plan.axes[at].tile_length > 1) {
       Level& level = turn.levels[levels++] = level_of(move, plan, at);
@@ -112,7 +115,7 @@ Strands<tile_slots> plan_turn(const Move& move, const PermutePlan& plan, const S
   std::ranges::sort(turn.levels, {}, [](const Level& level) {
     return std::pair(warp - std::min(warp, level.length), level.near_stride);
   });
-  plan_strands(turn, tile_slots, warp);
+  plan_strands(turn, tile_axes, warp);
   return turn;
 }
 
@@ -125,7 +128,7 @@ Divisor::Divisor(unsigned by) : value(by), shift(static_cast<unsigned>(std::bit_
 PermutePlan plan_permute(const Move& move) {
   const std::size_t element = std::max(element_size(move.dst.dtype), element_size(move.src.dtype));
   const detail::Grid grid(
-      move, {.elements = tile_bytes / element, .axes = tile_slots - (move.is_indexed() ? 1 : 0)});
+      move, {.elements = tile_bytes / element, .axes = tile_axes - (move.is_indexed() ? 1 : 0)});
   PermutePlan plan{};
   plan.axis_count = static_cast<unsigned>(move.axes.size());
   plan.tiles = static_cast<unsigned>(grid.count());

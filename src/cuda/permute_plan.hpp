@@ -21,8 +21,8 @@ namespace tonnage::cuda {
 inline constexpr unsigned tile_threads = 256;
 /// Of a tile's elements in the wider dtype.
 inline constexpr unsigned tile_bytes = 16 * 1024;
-/// A tile is longer than 1 on at most this many axes, which are its slots.
-inline constexpr unsigned tile_slots = 3;
+/// A tile is longer than 1 on at most this many axes.
+inline constexpr unsigned tile_axes = 3;
 /// A move with more takes several launches.
 inline constexpr unsigned launch_axes = 8;
 
@@ -40,18 +40,18 @@ struct Divisor {
 struct GridAxis {
   Divisor tiles;
   unsigned tile_length;
-  /// Its last tile may be short, which this bit says in a mask.
+  /// Stands for this axis among those on which a tile is the last, and so may be short.
   unsigned edge_bit;
   /// In bytes, from one tile to the next. 0 on an indexed side.
   std::ptrdiff_t dst_step;
   std::ptrdiff_t src_step;
 };
 
-/// An axis of a tile's items, as they lie in two places: a near one in shared memory, and a far
-/// one.
+/// An axis of a tile's items. A step moves them between a near place, in shared memory, and a far
+/// one: global memory, or for the turn the source's buffer.
 struct Level {
   unsigned length = 1;
-  /// Its length where the mask has `edge_bit`.
+  /// In the last tile on the axis that has this bit.
   unsigned edge_length = 1;
   unsigned edge_bit = 0;
   /// How many strands start on it: one at each index, unless they go along it.
@@ -65,6 +65,7 @@ struct Level {
 template <unsigned Count>
 struct Strands {
   Level levels[Count];
+  /// Of strands, in a whole tile.
   unsigned count;
   /// The level that they go along.
   unsigned along;
@@ -74,14 +75,13 @@ struct Strands {
   std::ptrdiff_t far_step;
 };
 
-/// One side of a tile. Its items are words, and their far place is in global memory. The first
-/// level is a run of contiguous ones.
+/// One side of a tile. Its items are words, and the first level is a run of contiguous ones.
 struct TileSide {
   std::byte* data;
-  /// The indices of the last level, or null. No strand goes along that, and its `far_stride` is 0.
+  /// Null, or the last level's indices. That level then has no `far_stride`, and isn't `along`.
   const std::int64_t* rows;
   std::ptrdiff_t row_stride;
-  Strands<tile_slots + 1> words;
+  Strands<tile_axes + 1> words;
   unsigned word_bytes;
   unsigned shared_bytes;
 };
@@ -94,8 +94,7 @@ struct PermutePlan {
   TileSide src;
   /// False where the tile can leave as it came.
   bool turns;
-  /// The far place of the elements is the source's buffer, and the near one the destination's.
-  Strands<tile_slots> turn;
+  Strands<tile_axes> turn;
 };
 
 /// The move has at most `launch_axes` axes, and fewer than 2^31 tiles.

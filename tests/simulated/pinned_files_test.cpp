@@ -27,7 +27,7 @@ class PinnedFiles : public GpuTest {
 };
 
 TEST_F(PinnedFiles, ALoadOnFewCoresPins) {
-  EXPECT_GE(pinned_by([&] { load_and_check(); }), 32 * mib);
+  EXPECT_GE(pinned_by([&] { load_and_check(); }), 70 * mib);
 }
 
 TEST_F(PinnedFiles, OnlyTheBytesThatAreAskedForMustBeCached) {
