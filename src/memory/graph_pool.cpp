@@ -29,25 +29,29 @@ detail::Fences GraphMemory::remaining_users() const {
   return fences;
 }
 
-GraphPool::GraphPool(const std::shared_ptr<PagePool>& pool) : PoolFacade(pool) {
+GraphPool::GraphPool(const std::shared_ptr<PagePool>& pool, std::shared_ptr<const Sleeper> sleeper)
+    : PoolFacade(pool, std::move(sleeper)) {
   memory_->sharing = alive_;
   pool->reclaim_when_unused(memory_);
 }
 
 void* GraphPool::allocate(std::size_t bytes, const Stream& stream) {
-  return inner().allocate_for(memory_, bytes, stream);
+  return awake().allocate_for(memory_, bytes, stream);
 }
 
 void GraphPool::allocate_at(std::byte* data, std::size_t bytes) {
-  inner().allocate_at(memory_, data, bytes);
+  awake().allocate_at(memory_, data, bytes);
 }
 
-std::shared_ptr<Pool> PagePool::for_graphs() {
-  if (!device_.is_cuda()) {
+std::shared_ptr<Pool> new_graph_pool(const std::shared_ptr<PagePool>& pool,
+                                     std::shared_ptr<const Sleeper> sleeper) {
+  if (!pool->device().is_cuda()) {
     throw ValueError("only a GPU's pool has memory that graphs can share");
   }
-  return std::make_shared<GraphPool>(shared_from_this());
+  return std::make_shared<GraphPool>(pool, std::move(sleeper));
 }
+
+std::shared_ptr<Pool> PagePool::for_graphs() { return new_graph_pool(shared_from_this(), nullptr); }
 
 std::shared_ptr<GraphMemory> PagePool::memory_of_capture(const Stream& stream) {
   const GraphToken graph = graph_of(stream);

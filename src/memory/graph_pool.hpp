@@ -34,7 +34,7 @@ struct GraphMemory {
 /// What `Pool::for_graphs` gives.
 class GraphPool final : public PoolFacade<Pool> {
  public:
-  explicit GraphPool(const std::shared_ptr<PagePool>& pool);
+  GraphPool(const std::shared_ptr<PagePool>& pool, std::shared_ptr<const Sleeper> sleeper);
 
   void* allocate(std::size_t bytes, const Stream& stream) override;
   /// Takes again a block that it has given before. Throws StateError if that isn't free.

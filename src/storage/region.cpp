@@ -184,18 +184,9 @@ class PagedRegion final : public memory::PoolFacade<Region> {
       : PoolFacade(memory::PagePool::create(device, {},
                                             [pages](memory::Ledger& ledger) {
                                               return memory::mapped_pages(ledger, pages->space());
-                                            })),
+                                            }),
+                   pages->sleeper().shared_from_this()),
         pages_(pages) {}
-
-  void* allocate(std::size_t bytes, const Stream& stream) override {
-    pages_->sleeper().refuse_if_asleep();
-    return inner().allocate(bytes, stream);
-  }
-
-  bool grow(void* data, std::size_t bytes, std::size_t new_bytes, const Stream& stream) override {
-    pages_->sleeper().refuse_if_asleep();
-    return inner().grow(data, bytes, new_bytes, stream);
-  }
 
   std::optional<std::size_t> reserved_bytes() const override {
     return is_asleep() ? 0 : inner().reserved_bytes();

@@ -66,11 +66,14 @@ TEST_F(Regions, CallsRefuseMemoryThatSleeps) {
   const Storage host(storage.size(), DType::uint8);
   const Span raw = storage.span();
   save(path, {{"a", Array(host, {host.size()})}});
+  const auto graphs = region->for_graphs();
+  const Storage small = filled(1, 0);  // Its page has room for more.
   region->sleep();
   for (const auto& call : std::vector<std::function<void()>>{
            [&] { storage.get(0); }, [&] { storage.fill(2); }, [&] { copy(host, raw); },
            [&] { copy(storage.view(1, 9), storage.view(0, 9)); }, [&] { storage.clone(); },
            [&] { storage.resize(9 * mib); }, [&] { filled(1, 0); },
+           [&] { graphs->allocate(1, {}); },
            [&] {
              copy_async({{host, storage}}).result();
            },
