@@ -11,8 +11,8 @@ namespace tonnage::memory {
 std::shared_ptr<Pool> new_graph_pool(const std::shared_ptr<PagePool>& pool,
                                      std::shared_ptr<const Sleeper> sleeper);
 
-/// A pool that passes every call on to another, but gives out no memory while its sleeper, if it
-/// has one, sleeps. `Interface` is Pool or derives from it.
+/// A pool that passes every call on to another. While its sleeper, if it has one, sleeps, it
+/// reports no pages and gives out no memory. `Interface` is Pool or derives from it.
 template <class Interface>
 class PoolFacade : public Interface {
  public:
@@ -32,10 +32,16 @@ class PoolFacade : public Interface {
   bool grow(void* data, std::size_t bytes, std::size_t new_bytes, const Stream& stream) override {
     return awake().grow(data, bytes, new_bytes, stream);
   }
-  std::optional<std::size_t> reserved_bytes() const override { return pool_->reserved_bytes(); }
+  std::optional<std::size_t> reserved_bytes() const override {
+    return sleeps() ? 0 : pool_->reserved_bytes();
+  }
   void trim() override { pool_->trim(); }
 
-  PoolUsage usage() const override { return pool_->usage(); }
+  PoolUsage usage() const override {
+    PoolUsage now = pool_->usage();
+    now.reserved_bytes = sleeps() ? 0 : now.reserved_bytes;
+    return now;
+  }
   void set_limit(std::optional<std::size_t> bytes) override { pool_->set_limit(bytes); }
   std::optional<std::size_t> limit() const override { return pool_->limit(); }
   void set_out_of_memory_callback(std::function<bool(std::size_t)> callback) override {
@@ -55,6 +61,8 @@ class PoolFacade : public Interface {
   }
 
  private:
+  bool sleeps() const { return sleeper_ && sleeper_->is_asleep(); }
+
   std::shared_ptr<PagePool> pool_;
   std::shared_ptr<const Sleeper> sleeper_;
 };

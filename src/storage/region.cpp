@@ -188,16 +188,6 @@ class PagedRegion final : public memory::PoolFacade<Region> {
                    pages->sleeper().shared_from_this()),
         pages_(pages) {}
 
-  std::optional<std::size_t> reserved_bytes() const override {
-    return is_asleep() ? 0 : inner().reserved_bytes();
-  }
-
-  PoolUsage usage() const override {
-    PoolUsage now = inner().usage();
-    now.reserved_bytes = is_asleep() ? 0 : now.reserved_bytes;
-    return now;
-  }
-
   bool is_asleep() const override { return pages_->sleeper().is_asleep(); }
 
   void sleep(bool keep) override {

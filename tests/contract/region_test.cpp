@@ -36,6 +36,7 @@ TEST_F(Regions, KeepContentsAndAddressesThroughASleep) {
     region->sleep();
     region->sleep();
     EXPECT_EQ(region->usage().reserved_bytes, 0);
+    EXPECT_EQ(region->for_graphs()->reserved_bytes(), 0);
     Storage(72 * mib, DType::uint8, gpu).fill(9);
     region->wake();
     region->wake();
