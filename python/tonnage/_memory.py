@@ -29,7 +29,8 @@ class Region:
     """GPU memory that can be given back for a while, and returns at the same addresses.
 
     Within `with region:`, the thread's new arrays on that GPU lie in it. While it sleeps, Tonnage's
-    calls refuse them with a RuntimeError, and other code must not touch them.
+    calls refuse them with a RuntimeError, or a resize or a share with a BufferError. Other code
+    must not touch them.
     """
 
     def __init__(self, device: object = "cuda") -> None:

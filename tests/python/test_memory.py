@@ -39,6 +39,9 @@ def test_a_region_sleeps_and_wakes():
     for call in inside.tolist, lambda: tn.copy(outside, inside), inside.__dlpack__:
         with pytest.raises(RuntimeError, match="asleep"):
             call()
+    for call in lambda: inside.resize_(1 << 20), inside.share_memory_:
+        with pytest.raises(BufferError, match="asleep"):
+            call()
     assert outside.tolist() == [1, 2]
     region.wake()
     assert inside.tolist() == [1, 2]
