@@ -4,7 +4,7 @@ project(tonnage VERSION 0.1.0 DESCRIPTION "Typed storage for host and GPU memory
 set(TONNAGE_CUDA AUTO CACHE STRING "Build the CUDA backend: ON, OFF, or AUTO for where nvcc is found")
 option(TONNAGE_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(TONNAGE_BUILD_PYTHON "Build the Python package" OFF)
-option(TONNAGE_WERROR "Treat warnings as errors" OFF)
+option(TONNAGE_WERROR "Treat warnings as errors" $ENV{TONNAGE_WERROR})
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)

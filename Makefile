@@ -13,7 +13,7 @@ PYTHON_ENV := build/python-env
 PYTHON := $(CURDIR)/$(PYTHON_ENV)/bin/python
 PYTHON_FLAGS := -DTONNAGE_BUILD_PYTHON=$(if $(PYTHON),ON -DPython_EXECUTABLE=$(PYTHON),OFF)
 
-.PHONY: all deps library-deps configure configure-python demo install wheel test bench lint format stub
+.PHONY: all deps library-deps configure configure-python demo install wheel test test-all bench lint format stub
 
 all: configure
 	cmake --build $(BUILD)
@@ -40,7 +40,7 @@ install: configure
 wheel: deps
 	scripts/build_wheel.sh $(if $(findstring $(PYTHON_ENV),$(PYTHON)),python3,$(PYTHON)) dist $(PIP_FLAGS)
 
-$(PYTHON_ENV)/requirements.txt: tests/python/requirements.txt
+$(PYTHON_ENV)/requirements.txt: tests/python/requirements.txt scripts/python_env.sh
 	@scripts/python_env.sh $(PYTHON_ENV)
 
 configure-python: library-deps $(if $(findstring $(PYTHON_ENV),$(PYTHON)),$(PYTHON_ENV)/requirements.txt)
@@ -50,6 +50,10 @@ test: configure-python
 	cmake --build $(BUILD)
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel $(shell nproc) $(CTEST_FLAGS)
 	$(if $(PYTHON),PYTHONPATH=$(BUILD)/python TONNAGE_NUM_THREADS=4 $(PYTHON) -m pytest -q -p no:cacheprovider)
+
+# `make test` runs a sample of each long sweep, and this runs them whole.
+test-all: export TONNAGE_TEST_ALL = 1
+test-all: test
 
 bench: configure-python
 	cmake --build $(BUILD) --target benchmarks tonnage_python

@@ -15,10 +15,10 @@ else
   scripts/install_packages.sh python3-venv python3-dev
   python3 -m venv "$env"
 fi
-# transformers needs these to run a quantised model. They would bring a PyTorch of their own.
+# These libraries judge what Tonnage writes and decodes. They would bring a PyTorch of their own.
 with_torch=()
 if "$env/bin/python" -m pip show --quiet torch 2>/dev/null; then
-  with_torch=(accelerate compressed-tensors)
+  with_torch=(accelerate bitsandbytes compressed-tensors diffusers peft)
 fi
 PIP_ROOT_USER_ACTION=ignore "$env/bin/python" -m pip install --quiet --disable-pip-version-check \
   -r tests/python/requirements.txt "${with_torch[@]}"

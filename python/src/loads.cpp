@@ -1,5 +1,6 @@
 // Loads checkpoints: into Arrays, and into memory that another library allocates.
 #include <tonnage/interop/checkpoint_access.hpp>
+#include <tonnage/interop/process.hpp>
 
 #include "bindings.hpp"
 #include "file_options.hpp"

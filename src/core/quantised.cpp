@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <tonnage/interop/sizes.hpp>
+#include <utility>
 
 namespace tonnage::detail {
 namespace {

@@ -169,7 +169,7 @@ TEST_F(Faults, ASaveIsKilledAtEachSystemCall) {
       return static_cast<bool>(ended);
     };
     while (!HasFailure() && !check_save(old_options, options, cpu, until_killed)) {
-      ++calls;
+      calls = next_trial(calls);
     }
     EXPECT_GT(calls, 20);
   }

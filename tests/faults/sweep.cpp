@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <csignal>
+#include <cstdlib>
 #include <tuple>
 
 #include "simulated/device.hpp"
@@ -85,7 +86,8 @@ void for_each_trial(const std::function<bool(const Trial&)>& run) {
                                               {"a backend call", gpu, false},
                                               {"all backend calls", gpu, true},
                                               {"the GPU", lost_gpu, true}}) {
-    for (std::size_t successes = 0; !testing::Test::HasFailure(); ++successes, ++failed) {
+    for (std::size_t successes = 0; !testing::Test::HasFailure();
+         successes = next_trial(successes), ++failed) {
       SCOPED_TRACE(fmt::format("{} failed after {} calls", name, successes));
       if (!run(Trial(source, successes, lasting))) {
         break;
@@ -126,6 +128,11 @@ bool Trial::run(void (*call)(const void*), const void* step) const {
     EXPECT_TRUE(has_failed() && names_the_cause(error)) << error.what();
     return false;
   }
+}
+
+std::size_t next_trial(std::size_t successes) {
+  const char* const asked = std::getenv("TONNAGE_TEST_ALL");  // NOLINT(*-mt-unsafe)
+  return successes + 1 + (asked != nullptr && *asked != '\0' ? 0 : successes / 12);
 }
 
 void sweep(const Operation& operation) {

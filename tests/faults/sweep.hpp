@@ -28,6 +28,10 @@ class Trial {
   bool run(void (*call)(const void*), const void* step) const;
 };
 
+/// The number of calls that succeed in the trial after one with `successes`. `make test-all` tries
+/// every number. `make test` tries the first ones, and then ever fewer.
+std::size_t next_trial(std::size_t successes);
+
 using Operation = std::function<void(const Trial&)>;
 
 /// Runs `operation` once for each call in its steps that can fail, and once more with no failure.

@@ -1,8 +1,11 @@
 import hypothesis
 import pytest
 import tonnage as tn
+from support import examples
 
-hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=examples(100)
+)
 hypothesis.settings.load_profile("seeded")
 
 DEVICES = ["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("pinned", "cuda:0"))]

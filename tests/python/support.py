@@ -10,6 +10,9 @@ import ml_dtypes  # noqa: F401  (it teaches NumPy the names of bfloat16 and fp8)
 import numpy as np
 import tonnage as tn
 
+# `make test-all` sets this. `make test` runs a sample of each long sweep.
+RUNS_ALL = bool(os.environ.get("TONNAGE_TEST_ALL"))
+
 NUMPY_DTYPES = [
     *("bool", "uint8", "int8", "int16", "uint16", "int32", "uint32", "int64", "uint64"),
     *("float16", "float32", "float64", "complex64", "complex128"),
@@ -29,6 +32,11 @@ TYPED = {
     "ComplexDouble": "complex128",
     "ComplexFloat": "complex64",
 }
+
+
+def examples(count):
+    """How many of a property's `count` examples this run tries."""
+    return count if RUNS_ALL else count // 4
 
 
 def random_array(shape, dtype="float32", seed=0):

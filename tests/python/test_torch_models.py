@@ -7,6 +7,7 @@ import tonnage as tn
 import torch_support
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import examples
 from torch_support import (
     FLOATS,
     Tied,
@@ -68,7 +69,7 @@ def files_for(draw, model):
     return stored | {name: torch.ones(1) for name in unknown}
 
 
-@settings(max_examples=200)
+@settings(max_examples=examples(200))
 @given(data=st.data(), weights=WEIGHTS, names=NAMES, strict=st.booleans(), has_hook=st.booleans())
 def test_load_model_does_what_safetensors_does(
     paths, device, data, weights, names, strict, has_hook

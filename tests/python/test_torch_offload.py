@@ -11,7 +11,7 @@ import tonnage as tn
 import torch_support
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import slow_work
+from support import examples, slow_work
 from tiny_models import ARCHITECTURES, TOKENS, seeded, tokens, transformers
 from torch_support import Tied, assert_ordinary, assert_same, describe_all, torch
 
@@ -152,7 +152,7 @@ def test_a_decoder_that_fits_stays_while_it_loops():
     assert ledger.fetches == []
 
 
-@settings(max_examples=60)
+@settings(max_examples=examples(60))
 @given(st.data())
 def test_any_order_gets_its_weights_within_the_budget(data):
     sizes = data.draw(st.lists(st.integers(1, 1000), min_size=1, max_size=12))

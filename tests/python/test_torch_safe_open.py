@@ -11,6 +11,7 @@ import tonnage as tn
 import torch_support
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import examples
 from torch_support import ALL_DTYPES, assert_ordinary, bytes_of, outcome, tensors, torch
 
 safetensors = pytest.importorskip("safetensors")
@@ -74,7 +75,7 @@ def test_it_lists_and_reads_what_safetensors_does(path, device, state, metadata,
 
 @pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")
 @pytest.mark.parametrize("framework", ["pt", "np"])
-@settings(max_examples=600)
+@settings(max_examples=examples(600))
 @given(
     shape=st.sampled_from([(3, 4, 5), (3, 3), (3,), (), (0, 3)]), index=INDICES, backend=BACKENDS
 )

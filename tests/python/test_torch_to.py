@@ -7,6 +7,7 @@ import pytest
 import torch_support
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import examples
 from torch_support import (
     ALL_DTYPES,
     FLOATS,
@@ -55,7 +56,7 @@ def calls(draw, device, dtypes):
     )
 
 
-@settings(max_examples=400)
+@settings(max_examples=examples(400))
 @given(data=st.data(), x=tensors(), requires_grad=st.booleans())
 def test_a_tensor_becomes_what_its_own_to_gives(device, data, x, requires_grad):
     args, kwargs = data.draw(calls(device, ALL_DTYPES))
@@ -169,7 +170,7 @@ def held_by(model):
     return parameters | grads | dict(model.named_buffers(remove_duplicate=False))
 
 
-@settings(max_examples=100)
+@settings(max_examples=examples(100))
 @given(data=st.data(), mode=st.sampled_from([None, None, "swap", "overwrite"]))
 def test_a_module_becomes_what_its_own_to_makes_it(device, data, mode):
     args, kwargs = data.draw(calls(device, [*FLOATS, torch.complex64, torch.int8]))
