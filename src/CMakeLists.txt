@@ -103,6 +103,7 @@ add_library(
   storage/view.cpp
   formats/common.cpp
   formats/cursor.cpp
+  formats/fp8_config.cpp
   formats/gguf.cpp
   formats/json.cpp
   formats/model_config.cpp

@@ -11,7 +11,7 @@
 #include "checkpoint/conversion.hpp"
 #include "checkpoint/patterns.hpp"
 #include "formats/common.hpp"
-#include "formats/quantization_config.hpp"
+#include "formats/fp8_config.hpp"
 
 namespace tonnage::checkpoint {
 namespace {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <array>
-#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -40,11 +39,5 @@ struct Scheme {
 /// `json` is a quantization_config, or one of `quantization_entries`. Throws a FormatError, which
 /// doesn't name the file, for a scheme that Tonnage can't decode.
 Scheme parse_scheme(std::string_view json);
-
-/// The side of the blocks of fp8-block.
-inline constexpr std::size_t fp8_block_size = 128;
-
-/// What transformers and vLLM read for fp8 by blocks or by channels, with those modules left alone.
-std::string fp8_config(bool by_blocks, std::span<const std::string> ignored);
 
 }  // namespace tonnage::formats

@@ -1,0 +1,36 @@
+#include "formats/fp8_config.hpp"
+
+#include <nlohmann/json.hpp>
+#include <vector>
+
+namespace tonnage::formats {
+
+std::string fp8_config(bool by_blocks, std::span<const std::string> ignored) {
+  using Json = nlohmann::json;
+  const Json names = std::vector(ignored.begin(), ignored.end());
+  const auto in_fp8 = [](const char* strategy, bool is_dynamic) {
+    return Json{{"type", "float"},
+                {"num_bits", 8},
+                {"symmetric", true},
+                {"strategy", strategy},
+                {"dynamic", is_dynamic}};
+  };
+  const Json group{{"targets", Json::array({"Linear"})},
+                   {"format", "float-quantized"},
+                   {"weights", in_fp8("channel", false)},
+                   {"input_activations", in_fp8("token", true)}};
+  const Json config = by_blocks ? Json{{"quant_method", "fp8"},
+                                       {"fmt", "e4m3"},
+                                       {"activation_scheme", "dynamic"},
+                                       {"weight_block_size", {fp8_block_size, fp8_block_size}},
+                                       {"modules_to_not_convert", names},
+                                       {"ignored_layers", names}}
+                                : Json{{"quant_method", "compressed-tensors"},
+                                       {"format", "float-quantized"},
+                                       {"quantization_status", "compressed"},
+                                       {"config_groups", {{"group_0", group}}},
+                                       {"ignore", names}};
+  return config.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+}  // namespace tonnage::formats
