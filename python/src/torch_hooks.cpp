@@ -71,6 +71,12 @@ extern "C" TONNAGE_API void tonnage_torch_free(void* data, std::size_t bytes, in
 
 extern "C" TONNAGE_API void tonnage_torch_empty_cache() { Hook<tenant::empty_cache>::call(); }
 
+extern "C" TONNAGE_API bool tonnage_torch_is_asleep(const void* data) noexcept {
+  bool is_asleep = false;
+  detail::attempt([&] { is_asleep = tenant::is_asleep(data); });
+  return is_asleep;
+}
+
 extern "C" TONNAGE_API const TorchHooks* tonnage_torch_hooks() {
   static constexpr TorchHooks hooks{
       Hook<allocate_or_explain>::call,

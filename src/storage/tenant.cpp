@@ -2,6 +2,8 @@
 #include <map>
 #include <mutex>
 #include <set>
+#include <tonnage/error.hpp>
+#include <tonnage/interop/sizes.hpp>
 #include <tonnage/interop/tenant.hpp>
 #include <tonnage/interop/tools.hpp>
 #include <tonnage/storage.hpp>
@@ -10,6 +12,7 @@
 #include "core/stream_state.hpp"
 #include "memory/defaults.hpp"
 #include "memory/graph_pool.hpp"
+#include "memory/sleep.hpp"
 
 namespace tonnage::detail {
 namespace {
@@ -98,6 +101,15 @@ void open_to_tenants_gpus(Device device) {
 
 void tenant::choose_stream_for_regions(int device, std::optional<void*> stream) {
   streams_for_regions()[device] = stream;
+}
+
+bool tenant::is_asleep(const void* data) {
+  try {
+    memory::Awake().keep(address(data));
+    return false;
+  } catch (const StateError&) {
+    return true;
+  }
 }
 
 void* tenant::allocate(std::size_t bytes, int device, void* stream, Pool* graphs) {

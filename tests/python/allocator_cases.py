@@ -4,6 +4,7 @@ It takes "own" or "ours", a folder, and optionally the names of the cases to run
 """
 
 import gc
+import importlib
 import json
 import os
 import sys
@@ -301,6 +302,86 @@ def regions_nest():
     captured(lambda: torch.rand(9, device="cuda"))[0].replay()
     inner.wake()
     return value, y[0, 0].item()
+
+
+def train_with_libraries():
+    """Uses cuBLAS, cuBLASLt, cuDNN, cuFFT and cuSOLVER, forwards and backwards."""
+    x = torch.ones(4, 16, 256, device="cuda")
+    layers = [
+        torch.nn.Linear(256, 256, device="cuda"),
+        torch.nn.Conv1d(16, 16, 3, padding=1, device="cuda"),
+        torch.nn.TransformerEncoderLayer(256, 4, device="cuda"),
+        torch.nn.LSTM(256, 256, 2, dropout=0.1, device="cuda"),
+    ]
+    y = torch.nn.Sequential(*layers)(x)[0]
+    solved = torch.linalg.solve(torch.eye(16, device="cuda") * 2, y[0])
+    (torch.fft.rfft(y).abs().sum() + solved.sum()).backward()
+    tall = torch.ones(1 << 16, 64, device="cuda", dtype=torch.float16)  # Its sum is split.
+    torch.addmm(tall[0], tall.T, tall / 4096) + tall.T @ (tall / 4096)
+    return y.sum().item()
+
+
+@case
+def first_passes_within_a_region():
+    """Another model trains while they sleep, and draws the numbers that it would anyway."""
+
+    def reseeded():
+        torch.manual_seed(1)
+        return train_with_libraries()
+
+    def after_a_compiled_graph():
+        torch._inductor.cudagraph_trees.clear_cublass_cache()
+        return train_with_libraries()
+
+    def without_autograds_thread():
+        with torch.autograd.set_multithreading_enabled(False):
+            return train_with_libraries()
+
+    def inferring():
+        with torch.inference_mode():
+            rnn = torch.nn.GRU(8, 8, 2, dropout=0.5, device="cuda")
+            return rnn(torch.ones(3, 8, device="cuda"))[0].sum().item()
+
+    importlib.import_module("torch._inductor.cudagraph_trees")
+    left = []
+    for stream in torch.cuda.current_stream(), torch.cuda.Stream():
+        for first in reseeded, after_a_compiled_graph, without_autograds_thread, inferring:
+            with torch.cuda.stream(stream):
+                torch.manual_seed(0)
+                expected = first(), train_with_libraries()
+                torch.manual_seed(0)
+                torch._C._cuda_clearCublasWorkspaces()
+                with tn.torch.region("first passes") as region:
+                    value = first()
+                reserved_mib()
+                left.append(region.memory_usage().live_bytes)
+                region.sleep(keep=False)
+                torch.testing.assert_close(
+                    (value, train_with_libraries()), expected, atol=1e-2, rtol=1e-4
+                )
+                region.wake()
+    assert not any(left), left
+    return True
+
+
+@case
+def operations_on_sleeping_tensors_raise():
+    x = torch.ones(8, 64, device="cuda", requires_grad=True)
+    with tn.torch.region("guarded") as region:
+        layer = torch.nn.Linear(64, 64, device="cuda")
+    with tn.torch.region("beside") as beside:
+        other = torch.ones(9, device="cuda")
+    expected, row = layer(x), layer.weight.detach()[3]
+    loss = layer(x).sum()
+    beside.sleep()
+    region.sleep()
+    for call in lambda: layer(x), row.cpu, lambda: row * 2, lambda: repr(row), loss.backward:
+        assert raised(call, RuntimeError)
+    assert x.sum().item() == x.numel()
+    region.wake()
+    assert raised(other.sum, RuntimeError)
+    beside.wake()
+    return torch.equal(layer(x), expected) and other.sum().item() == 9
 
 
 @case

@@ -68,6 +68,12 @@ TEST_F(Tenant, TakesFromTheRegionThatItsThreadHasEntered) {
   void* const segment = tenant::allocate_segment(bytes, 0, nullptr);
   region->leave();
   EXPECT_EQ(region->usage().live_bytes, 2 * bytes);
+  region->sleep();
+  EXPECT_TRUE(tenant::is_asleep(block));
+  EXPECT_TRUE(tenant::is_asleep(segment));
+  EXPECT_FALSE(tenant::is_asleep(outside));
+  region->wake();
+  EXPECT_FALSE(tenant::is_asleep(block));
   tenant::free(outside, bytes, 0, other.handle());
   tenant::free(segment, bytes, 0, nullptr);
   EXPECT_EQ(region->usage().reserved_bytes, bytes);

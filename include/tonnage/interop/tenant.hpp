@@ -21,6 +21,9 @@ namespace tenant {
 /// stream's blocks go to the region that the thread has entered. Without one, none do.
 TONNAGE_API void choose_stream_for_regions(int device, std::optional<void*> stream);
 
+/// Whether the address lies in a region that is asleep, so that no kernel may touch it.
+TONNAGE_API bool is_asleep(const void* data);
+
 /// From `graphs`, which a default pool's `for_graphs` gave. If that is null, from the thread's
 /// region or the default pool.
 TONNAGE_API void* allocate(std::size_t bytes, int device, void* stream, Pool* graphs = nullptr);

@@ -11,6 +11,7 @@ from .._warnings import warn
 from ._compile import CompileError, compiled
 
 _hooks = ctypes.CDLL(_core.__file__)
+_hooks.tonnage_torch_is_asleep.restype = ctypes.c_bool
 
 
 def pluggable(allocate: str) -> Any:
@@ -42,7 +43,7 @@ def use_allocator() -> None:
             "first use of a GPU"
         )
     try:
-        adapter = compiled("_allocator.cpp")
+        adapter = compiled("_allocator.cpp", "-lc10_cuda", "-ltorch_cuda")
     except CompileError as error:
         warn(
             f"the adapter for PyTorch's allocator can't be built: {error}. Tonnage's pool works "
@@ -54,6 +55,11 @@ def use_allocator() -> None:
     else:
         _hooks.tonnage_torch_hooks.restype = ctypes.c_void_p
         adapter.tonnage_install(ctypes.c_void_p(_hooks.tonnage_torch_hooks()))
+
+
+def is_asleep(address: int) -> bool:
+    """Whether the address lies in a region that is asleep."""
+    return bool(_hooks.tonnage_torch_is_asleep(ctypes.c_void_p(address)))
 
 
 def is_in_use() -> bool:

@@ -6,6 +6,7 @@ import hashlib
 import os
 import shlex
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -30,13 +31,14 @@ def _cuda_includes() -> list[Path]:
     ]
 
 
-def _command(source: Path) -> list[str]:
+def _command(source: Path, flags: tuple[str, ...]) -> list[str]:
     return [
         *shlex.split(os.environ.get("CXX", "c++")),
         *("-std=c++20", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-w", str(source)),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch._C._GLIBCXX_USE_CXX11_ABI)}",
         *(f"-I{path}" for path in (_TORCH / "include", *_cuda_includes())),
-        *(f"-L{_TORCH / 'lib'}", "-lc10", "-lc10_cuda", "-ltorch_cuda"),
+        *("-idirafter", f"{sys.prefix}/include"),  # Where conda puts PyTorch's headers.
+        *(f"-L{_TORCH / 'lib'}", "-lc10", *flags),
     ]
 
 
@@ -50,9 +52,9 @@ def _build(command: list[str], library: Path) -> None:
         raise CompileError(faults[0] if faults else f"{command[0]} exited with {done.returncode}")
 
 
-def compiled(name: str) -> ctypes.CDLL:
+def compiled(name: str, *flags: str) -> ctypes.CDLL:
     """A source file of this folder as a library, from the user's cache if it is there."""
-    command = _command(_HERE / name)
+    command = _command(_HERE / name, flags)
     sources = [path.read_text() for path in sorted(_HERE.glob("*.[ch]pp"))]
     key = repr((sources, torch.__version__, torch.version.git_version, str(_TORCH)))
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tonnage")  # noqa: PTH111

@@ -13,8 +13,9 @@ import torch
 from .. import _core, _memory
 from .._core import OutOfMemoryError
 from .._errors import raising_also
-from . import _allocator
+from . import _allocator, _workspaces
 from ._framework import checked_device
+from ._sleepers import Sleepers
 
 _SERIAL_LOADS = "HF_DEACTIVATE_ASYNC_LOAD"
 
@@ -58,7 +59,7 @@ class _Routing(threading.local):
     """The GPU and the stream of each region that a thread is in, and its routes to them."""
 
     def __init__(self) -> None:
-        self.entries: list[tuple[int, int]] = []
+        self.entries: list[tuple[int, torch.cuda.Stream]] = []
         self._routes = contextlib.ExitStack()
 
     @contextlib.contextmanager
@@ -69,7 +70,7 @@ class _Routing(threading.local):
             yield
         finally:
             for device, stream in dict(self.entries).items():
-                _core._choose_stream_for_regions(device, stream)
+                _core._choose_stream_for_regions(device, stream.cuda_stream)
                 self._routes.callback(_core._choose_stream_for_regions, device, None)
                 self._routes.enter_context(_loading_in_this_thread())
                 if not _allocator.is_in_use():
@@ -79,26 +80,16 @@ class _Routing(threading.local):
 _routing = _Routing()
 
 
+@contextlib.contextmanager
+def _outside_regions() -> Iterator[list[torch.cuda.Stream]]:
+    """Gives the streams whose tensors would otherwise lie in this thread's regions."""
+    with _routing.renewed():
+        yield [stream for _, stream in _routing.entries]
+
+
 def _refuse_capture(what: str) -> None:
     if torch.cuda.is_current_stream_capturing():
         raise RuntimeError(f"a region can't {what} while a CUDA graph is being captured")
-
-
-@functools.cache
-def _keep_random_state(device: int) -> object:
-    """A generator makes tensors for its first graph, which later graphs use. This is that graph."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.device(device), torch.inference_mode(False):
-        graph.register_generator_state(torch.cuda.default_generators[device])
-    return graph
-
-
-def _make_shared_tensors(device: int) -> None:
-    """PyTorch keeps these for the whole process, so they must not go to sleep with a region."""
-    _keep_random_state(device)
-    for dtype in torch.float32, torch.float16:  # For cuBLAS's workspaces.
-        x = torch.ones(16, 16, dtype=dtype, device=device)
-        torch.addmm(x[0], x @ x, x)
 
 
 class Region(_memory.Region):
@@ -107,16 +98,21 @@ class Region(_memory.Region):
     `tonnage.Region` describes the rest.
     """
 
+    def __init__(self, device: object = "cuda") -> None:
+        super().__init__(device)
+        self._sleepers = Sleepers(torch.device(self.device), _allocator.is_asleep)
+        _workspaces.keep_outside(_outside_regions)
+
     def __enter__(self) -> "Region":
         _refuse_capture("be entered")
         index = torch.device(self.device).index
-        entry = index, torch.cuda.current_stream(index).cuda_stream
+        stream = torch.cuda.current_stream(index)
         with _routing.renewed():
-            _make_shared_tensors(index)
+            _workspaces.make(stream)
             if not _allocator.is_in_use():
                 torch.cuda.empty_cache()  # PyTorch can't do that within, when memory runs out.
             super().__enter__()
-            _routing.entries.append(entry)
+            _routing.entries.append((index, stream))
         return self
 
     def __exit__(self, *details: object) -> None:
@@ -128,7 +124,8 @@ class Region(_memory.Region):
         _refuse_capture("sleep")
         with _routing.renewed(), raising_also(torch.OutOfMemoryError, OutOfMemoryError):
             torch.cuda.empty_cache()
-            super().sleep(keep)
+            with self._sleepers.locking():
+                super().sleep(keep)
 
     def wake(self) -> None:
         _refuse_capture("wake")
@@ -138,6 +135,7 @@ class Region(_memory.Region):
             except OutOfMemoryError:
                 torch.cuda.empty_cache()
                 super().wake()
+            self._sleepers.unlock()
 
 
 _named: dict[tuple[str, torch.device], Region] = {}
@@ -148,7 +146,8 @@ def region(name: str = "default", device: Any = "cuda") -> Region:
 
     Tensors that are made within `with region(name):` lie in it, under either allocator. Its `sleep`
     gives their memory back, and `wake` returns it at the same addresses, so tensors and captured
-    graphs stay valid. PyTorch's operations must not touch them in between.
+    graphs stay valid. In between, PyTorch's operations on those tensors raise RuntimeError, and a
+    graph that uses them must not be replayed.
     """
     key = name, checked_device(device)
     return _named.get(key) or _named.setdefault(key, Region(key[1]))
