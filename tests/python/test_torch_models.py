@@ -5,7 +5,7 @@ import copy
 import pytest
 import tonnage as tn
 import torch_support
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from support import examples
 from torch_support import (
@@ -76,6 +76,8 @@ def test_load_model_does_what_safetensors_does(
 ):
     model, twin = (model_of(weights, names, device, has_hook) for _ in range(2))
     theirs.save_file(data.draw(files_for(model)), paths[0])
+    # Only we take a tied weight that is stored twice with the same values.
+    assume(not ours._ties.repeats(tn.open(paths[0]), model.state_dict()))
     held = model.state_dict(keep_vars=True)
     before, old_versions = describe_all(held), versions(model)
     actual = outcome(ours.load_model, model, paths[0], strict)
@@ -146,6 +148,27 @@ def with_views(has_hook=False):
     if has_hook:
         model.register_load_state_dict_post_hook(lambda *_: None)
     return model
+
+
+@pytest.mark.parametrize("home", ["cpu", "meta"])
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_tied_names_may_all_be_stored_if_their_values_agree(tmp_path, monkeypatch, has_hook, home):
+    monkeypatch.setattr(ours._ties, "_COMPARED_BYTES", 32)
+    state = with_views().state_dict()
+    state["embed.weight"][0, 0] = torch.nan
+    torch.save(state, path := tmp_path / "tied.pt")
+    tn.open(path).save(converted := tmp_path / "tied.safetensors")
+    for each in path, converted:
+        with torch.device(home):
+            model = with_views(has_hook)
+        assert ours.load_model(model, each) == (set(), [])
+        torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0, equal_nan=True)
+        assert model.head.weight is model.embed.weight
+    for name in "head.weight", "row":
+        (other := state[name].clone()).view(-1)[-1] += 1
+        torch.save(state | {name: other}, path)
+        with pytest.raises(RuntimeError, match=f'Unexpected key.*: "{name}"$'):
+            ours.load_model(with_views(has_hook), path)
 
 
 @pytest.mark.parametrize("has_hook", [False, True])

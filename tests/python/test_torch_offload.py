@@ -413,6 +413,54 @@ def test_weights_on_meta_are_read_from_their_checkpoint(device, tmp_path):
     assert snapshot(model) == before
 
 
+def with_statistics():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH))
+    model.register_buffer("unsaved", torch.ones(2), persistent=False)
+    return model
+
+
+def without_parameters(model):
+    """As accelerate's init_empty_weights builds it."""
+    for module in model.modules():
+        for name, x in list(module.named_parameters(recurse=False)):
+            setattr(module, name, nn.Parameter(x.to("meta")))
+    return model
+
+
+def test_saved_buffers_come_from_the_checkpoint_though_they_have_values(device, tmp_path):
+    (twin := with_statistics())(rows("cpu") * 3 + 2)
+    torch.save(twin.state_dict() | {"unsaved": torch.zeros(2)}, path := tmp_path / "model.pt")
+    model = without_parameters(with_statistics()).eval()
+    with offload(model, device, 2 * LAYER_BYTES, checkpoint=path):
+        assert_same(model(x := rows(device)), twin.eval().to(device)(x))
+        assert_same(dict(model.named_buffers()), dict(twin.named_buffers()))
+
+
+def test_a_saved_buffer_that_the_checkpoint_lacks_gets_a_warning(device, tmp_path):
+    torch.save(dict(with_statistics().named_parameters()), path := tmp_path / "model.pt")
+    with pytest.warns(match=r"lacks the buffers \['1\.running_mean'"):
+        offload(without_parameters(with_statistics()), device, checkpoint=path)
+
+
+def test_a_checkpoint_whose_values_the_model_would_not_get_is_refused(device, tmp_path):
+    path, state = tmp_path / "model.pt", Tied().state_dict()
+    codes = state["conv.weight"].to(torch.float8_e4m3fn)
+    for home, changes, message in [
+        ("cpu", {}, "no weight is on meta"),
+        ("meta", {"head.weight": torch.ones(5, 4)}, "differ, but are tied"),
+        ("meta", {"conv.weight": codes, "conv.scale": torch.ones(1)}, "dequantize=True"),
+    ]:
+        torch.save(state | changes, path)
+        with torch.device(home):
+            model = Tied()
+        with pytest.raises(ValueError, match=message):
+            offload(model, device, checkpoint=path)
+    torch.save(state, path)
+    with offload(model, device, checkpoint=path):
+        assert_same(model.head.weight.cpu() + 0, state["head.weight"])
+
+
 def test_mapped_weights_can_stay_in_their_file(device, tmp_path):
     model, twin = with_twin(Layers(), device)
     save_model(model, path := tmp_path / "model.safetensors")
@@ -487,6 +535,48 @@ def test_what_would_be_lost_or_stale_is_refused(change, device):
     with torch.no_grad(), pytest.raises(RuntimeError, match="while the model is offloaded"):
         change(model)
     assert_same(model(x := rows(device)), twin(x))
+
+
+class Writer(nn.Linear):
+    def __init__(self):
+        super().__init__(WIDTH, 3)  # The bias ends within a word.
+        self.write = None
+
+    def forward(self, x):
+        if self.write:
+            self.write(self)
+        return nn.functional.linear(x, self.weight.data, self.bias)
+
+
+WRITES = {
+    "data": lambda module: module.weight.data.div_(3),
+    "view_of_data": lambda module: module.weight.data[1].zero_(),
+    "new_data": lambda module: setattr(module.weight, "data", module.weight * 2),
+    "uncounted": lambda module: module.weight[1].data.zero_(),
+    "uncounted_at_the_end": lambda module: module.bias[2:].data.zero_(),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("name", WRITES)
+def test_a_modules_write_to_its_own_weight_is_refused(name, mode, device):
+    model, twin = with_twin(Writer(), device)
+    offload(model, device)
+    x = rows(device)
+    for _ in range(1 if name.startswith("uncounted") else 2):  # In the first call, and later.
+        model.write = WRITES[name]
+        with mode(), pytest.raises(RuntimeError, match="while the model is offloaded"):
+            model(x)
+        model.write = lambda module: setattr(module.weight, "data", module.weight.data.float())
+        assert_same(model(x), twin(x))
+
+
+def test_a_parameter_that_a_module_replaces_stays_replaced(device):
+    model, twin = with_twin(Writer(), device)
+    offload(model, device)
+    model.write = twin.write = lambda x: setattr(x, "weight", nn.Parameter(x.weight * 2))
+    for x in [rows(device)] * 3:
+        assert_same(model(x), twin(x))
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from ._framework import checked_device
 from ._meta import Placeholders, on_meta
 from ._sharded import is_sharded, read_shards, ties_of
 from ._tensors import aliases, converts_alike, is_dense, is_plain, is_strided, overlapping
+from ._ties import repeats
 
 Mismatches = tuple[set[str], list[str]]
 
@@ -106,11 +107,12 @@ def _load_state(
     state: Mapping[str, Any],
     tensors: Mapping[str, torch.Tensor],
     strict: bool,
+    repeated: Container[str] = (),
 ) -> Mismatches:
-    """A name that is tied to a loaded one isn't missing, and is unexpected if it is there too."""
+    """A name that is tied to a loaded one isn't missing. With other values, it is unexpected."""
     tied = aliases(state, tensors)
     missing, unexpected = model.load_state_dict(tensors, strict=False)
-    unexpected += [name for name in tied if name not in missing]
+    unexpected += [name for name in tied if name not in missing and name not in repeated]
     missing = set(missing) - tied.keys()
     if strict and (missing or unexpected):
         # Callers search the message, so it has the form of load_state_dict's.
@@ -135,6 +137,7 @@ def _rehearse(
     stored: Mapping[str, TensorInfo],
     strict: bool,
     ties: Mapping[str, Any] | None = None,
+    repeated: Container[str] = (),
 ) -> Mismatches:
     """Lets PyTorch judge the names and shapes, by loading the model's own tensors into it.
 
@@ -150,7 +153,7 @@ def _rehearse(
     counted = tuple(each for each in state.values() if not each.is_inference())
     with torch.autograd._unsafe_preserve_version_counter(counted), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* to a meta parameter")
-        return _load_state(model, ties or state, stand_ins, strict)
+        return _load_state(model, ties or state, stand_ins, strict, repeated)
 
 
 def _report_meta(model: torch.nn.Module, stored: Mapping[str, object], missing: set[str]) -> None:
@@ -181,9 +184,11 @@ def _load_sharded(
     if empty := list(on_meta(model)):
         raise RuntimeError(f"can't load {empty} on meta; call model.to_empty(device=...) first")
     ties = ties_of(model)
+    repeated = repeats(checkpoint, ties)
     if not all(map(_only_copies, model.modules())):
-        return _load_state(model, ties, read_shards(checkpoint, state, in_place=False), strict)
-    mismatches = _rehearse(model, state, checkpoint.tensors, strict, ties)
+        tensors = read_shards(checkpoint, state, in_place=False)
+        return _load_state(model, ties, tensors, strict, repeated)
+    mismatches = _rehearse(model, state, checkpoint.tensors, strict, ties, repeated)
     model.load_state_dict(read_shards(checkpoint, state, in_place=True), strict=False)
     return mismatches
 
@@ -205,8 +210,9 @@ def load_model(
     They go straight into its tensors, wherever those are, after all names and shapes have been
     checked. Those on `meta` are made on `device`. A module with load hooks of its own gets the
     weights through `load_state_dict`, by way of `device`. `variant`, `key`, `dequantize` and
-    `group` are those of `load_file`. Of a DTensor, each rank reads only its own slice. Returns the
-    set of missing names and the list of unexpected ones.
+    `group` are those of `load_file`. Of a DTensor, each rank reads only its own slice. The file may
+    hold a tied weight under several names, if their values agree. Returns the set of missing names
+    and the list of unexpected ones.
     """
     check_backend(backend)
     device = checked_device(device)
@@ -225,7 +231,8 @@ def load_model(
     with Placeholders(model, device) as placeholders:
         with _ranks.together(group, home) as facts:
             checkpoint = open_checkpoint(filename, variant=variant, key=key, dequantize=dequantize)
-            stored, in_place = checkpoint.tensors, False
+            repeated, in_place = repeats(checkpoint, state), False
+            stored = {name: x for name, x in checkpoint.tensors.items() if name not in repeated}
             if _can_rehearse(model, state):
                 missing, unexpected = _rehearse(model, state, stored, strict)
                 # A module may supply what a file lacks, as BatchNorm does its count of batches.
@@ -253,7 +260,7 @@ def load_model(
                 backend=backend,
             )
             with placeholders.allocating_on_load():
-                missing, unexpected = _load_state(model, state, tensors, strict)
+                missing, unexpected = _load_state(model, state, tensors, strict, repeated)
         if placeholders.tensors:
             _report_meta(model, stored, missing)
     return missing, unexpected

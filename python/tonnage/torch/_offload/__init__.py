@@ -11,7 +11,6 @@ import torch
 from ... import _core
 from ..._files import AnyPath, Checkpoint
 from .._framework import checked_device
-from .._models import _warn_of_codes
 from .._move import Target, move
 from .._tensors import is_plain
 from .calls import Forward, StandIn, Supply, as_parameter
@@ -179,6 +178,7 @@ def offload(
     The model changes in place, for inference only. Its weights stay on the host, and those on
     `meta` are read from `checkpoint`, a path or an open checkpoint, whenever they are needed. Each
     is fetched ahead of its use, in the order of the last pass, and what fits stays on the device.
+    The buffers that a state dict holds are loaded from `checkpoint` too, on `meta` or not.
 
     For a GPU, weights on the host move to pinned memory, up to `pin_share` of what is free.
     The result has `undo`.
@@ -195,9 +195,6 @@ def offload(
     fixed_bytes = sum(weight.size for weight in fixed)
     calls = _calls(model, streamed)
     _check_budget(int(budget), streamed, calls, fixed_bytes)
-    if checkpoint is not None:
-        names = {each.name: each.original for weight in weights for each in weight.holders}
-        _warn_of_codes(checkpoint._path, names, checkpoint.tensors)
 
     changes = contextlib.ExitStack()
     with torch.inference_mode(False), torch.no_grad():

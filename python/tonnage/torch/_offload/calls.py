@@ -65,6 +65,13 @@ def _wants_gradients(inputs: Any) -> bool:
     )
 
 
+def _checksum(dense: torch.Tensor) -> list[int]:
+    """Sums the memory as words, which needs no temporary, and then the bytes that are left."""
+    raw = dense.as_strided([dense.numel()], [1]).view(torch.uint8)
+    end = len(raw) - len(raw) % 8
+    return [int(raw[:end].view(torch.int64).sum()), *(raw[end:].tolist() if end < len(raw) else ())]
+
+
 class Supply:
     """Lends out the weights of one model. Any thread may use it."""
 
@@ -82,11 +89,16 @@ class Supply:
         sizes = [weight.size for weight in weights]
         self.schedule = Schedule(sizes, self._steps, len(calls), budget, self._memory)
         self._lock = threading.RLock()
+        self._unproven = set(range(len(calls)))
         self.is_closed = False
 
     @contextlib.contextmanager
     def lending(self, step: int) -> Iterator[dict[int, torch.Tensor]]:
-        """Gives the step's weights, by number. Take only aliases of them out of the block."""
+        """Gives the step's weights, by number. Take only aliases of them out of the block.
+
+        PyTorch counts no write by a kernel of the module's own, or by NumPy. So a module's first
+        call must also leave the weights' checksums as they were. Only that call waits for the GPU.
+        """
         if self.is_closed:
             raise RuntimeError("this weight was part of an offload that has been undone")
         if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
@@ -101,14 +113,17 @@ class Supply:
                 self._refuse_writes(numbers)
                 self.schedule.prefetch()
                 lent.update((number, self._take(number)) for number in numbers)
+            sums = {n: _checksum(x) for n, x in lent.items()} if step in self._unproven else {}
             yield lent
+            changed = [number for number in sums if _checksum(lent[number]) != sums[number]]
         finally:
             torch.set_autocast_cache_enabled(was_caching)
             lent.clear()
             with self._lock:
                 self.schedule.leave(step)
         with self._lock:
-            self._refuse_writes(numbers)
+            self._refuse_writes(numbers, changed)
+            self._unproven.discard(step)
             self.schedule.prefetch()
 
     def _take(self, number: int) -> torch.Tensor:
@@ -118,8 +133,8 @@ class Supply:
             self.schedule.forget(number)  # The next call tries again.
             raise
 
-    def _refuse_writes(self, numbers: Sequence[int]) -> None:
-        if written := [number for number in numbers if self._memory.was_written(number)]:
+    def _refuse_writes(self, numbers: Sequence[int], changed: Sequence[int] = ()) -> None:
+        if written := [n for n in numbers if n in changed or self._memory.was_written(n)]:
             for number in written:
                 self.schedule.forget(number)
             _refuse(f"{self.weights[written[0]].name!r} can't be written to")
@@ -214,6 +229,19 @@ def _run(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return rebuilt(result, _without_backward) if wants_gradients else result
 
 
+class _Lent(torch.nn.Parameter):
+    """A weight within its module's call. A write through its `data` counts like any other."""
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, other: torch.Tensor) -> None:
+        if (other.dtype, other.device) != (self.dtype, self.device) or not self.is_set_to(other):
+            _refuse("a weight's data can't be replaced")
+
+
 class Forward:
     """Takes the place of a module's `forward`."""
 
@@ -241,21 +269,24 @@ class Forward:
 
     def _call(self, args: Any, kwargs: Any) -> Any:
         with self._supply.lending(self._step) as lent:
-            # A parameter that has been replaced since is left alone.
+            # A parameter that has been replaced, before the call or within it, is left alone.
             places = [(at, x) for at, x in self._places if at.table.get(at.key) is x]
             try:
                 for at, x in places:
-                    at.table[at.key] = as_parameter(lent[x._number], at.original)
+                    at.table[at.key] = as_parameter(lent[x._number], at.original, _Lent)
                 return self._forward(*args, **kwargs)
             finally:
                 for at, x in places:
-                    at.table[at.key] = x
+                    if type(at.table.get(at.key)) is _Lent:
+                        at.table[at.key] = x
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         _refuse("a module can't be saved or copied")
 
 
-def as_parameter(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    parameter = torch.nn.Parameter(values, like.requires_grad)
+def as_parameter(
+    values: torch.Tensor, like: torch.Tensor, cls: Any = torch.nn.Parameter
+) -> torch.Tensor:
+    parameter: torch.Tensor = cls(values, like.requires_grad)
     vars(parameter).update(vars(like))
     return parameter

@@ -8,8 +8,10 @@ import torch
 
 from ... import _core
 from ..._files import Checkpoint
+from ..._warnings import warn
 from .._pages import give_back_when_dropped, use_huge_pages
 from .._tensors import extent, is_plain, is_strided, overlapping
+from .._ties import are_equal
 
 _BLOCK_BYTES = 512  # PyTorch's allocator rounds sizes up to this.
 _TRIM_BYTES = 1 << 30
@@ -25,6 +27,11 @@ class Holder(NamedTuple):
     key: str
     original: torch.Tensor
 
+    @property
+    def is_saved_buffer(self) -> bool:
+        module = self.module
+        return self.table is module._buffers and self.key not in module._non_persistent_buffers_set
+
 
 @dataclasses.dataclass
 class Weight:
@@ -32,7 +39,7 @@ class Weight:
 
     holders: list[Holder]
     stored: tuple[Checkpoint, str] | None = None
-    """Where its values are, if it is on `meta`."""
+    """Where its values are, if they come from a checkpoint."""
     is_pinned: bool = False
     was_pinned_here: bool = False
 
@@ -83,11 +90,11 @@ def _identity(x: torch.Tensor) -> object:
     return (extent(x), x.dtype, x.shape, x.stride()) if is_strided(x) and x.numel() else id(x)
 
 
-def _check_kind(weight: Weight) -> None:
+def _check_kind(weight: Weight, is_read: bool) -> None:
     x = weight.tensor
-    if not (weight.can_stream or x.is_meta):
+    if not (weight.can_stream or is_read):
         return
-    if not (x.is_cpu or x.is_meta):
+    if weight.can_stream and not (x.is_cpu or x.is_meta):
         raise ValueError(f"{weight.name!r} is on {x.device}; offload takes a model on cpu or meta")
     is_ordinary = type(x) in (torch.Tensor, torch.nn.Parameter)
     if not (is_ordinary and is_plain(x.new_empty(0, device="cpu") if x.is_meta else x)):
@@ -99,17 +106,52 @@ def _find_stored(weight: Weight, checkpoint: Checkpoint | None) -> tuple[Checkpo
     fault = f"{weight.name!r} is on meta"
     if checkpoint is None:
         raise ValueError(f"{fault}; give checkpoint=, the path of the model's files")
-    name = next((each.name for each in weight.holders if each.name in checkpoint), None)
-    if name is None:
+    names = [each.name for each in weight.holders if each.name in checkpoint]
+    if not names:
         way_out = "for a buffer, build the model under accelerate.init_empty_weights()"
         raise ValueError(f"{fault}, and {checkpoint._path} lacks it; give it values, or {way_out}")
+    name = names[0]
     info, shape = checkpoint.tensors[name], tuple(weight.tensor.shape)
     if info.opaque:
         way_out = "give checkpoint=tonnage.open(path, dequantize=True)"
         raise ValueError(f"{checkpoint._path}: {name!r} holds {info.encoding}; {way_out}")
     if info.shape != shape:
         raise ValueError(f"{checkpoint._path}: {name!r} is {info.shape}, but {shape} in the model")
+    for other in names[1:]:
+        if not are_equal(checkpoint, name, other):
+            raise ValueError(
+                f"{checkpoint._path}: {name!r} and {other!r} differ, but are tied in the model"
+            )
     return checkpoint, name
+
+
+def _check_use(checkpoint: Checkpoint, weights: Sequence[Weight]) -> None:
+    """The model must not run with other values than the checkpoint's, unnoticed."""
+    path, tensors = checkpoint._path, checkpoint.tensors
+    if not any(weight.tensor.is_meta for weight in weights):
+        raise ValueError(
+            f"no weight is on meta, so none would be read from {path}; build the model on meta, "
+            "or leave checkpoint= out"
+        )
+    unused = tensors.keys() - {each.name for weight in weights for each in weight.holders}
+    beside = {name.rpartition(".")[0]: name for name in sorted(unused)}
+    for weight in weights:
+        if weight.stored is not None and weight.tensor.is_floating_point():
+            name = weight.stored[1]
+            other = beside.get(name.rpartition(".")[0]) or beside.get(name)
+            if other and getattr(torch, tensors[name].dtype).itemsize == 1:
+                raise ValueError(
+                    f"{path}: {name!r} holds {tensors[name].dtype}, and the model has no place for "
+                    f"{other!r}; give checkpoint=tonnage.open(path, dequantize=True)"
+                )
+    if extra := sorted(name for name in unused if "_extra_state" in name.split(".")):
+        warn(f"{path}: offload loads no extra state, such as {extra[0]!r}; call set_extra_state")
+    if lacking := [
+        weight.name
+        for weight in weights
+        if weight.stored is None and any(each.is_saved_buffer for each in weight.holders)
+    ]:
+        warn(f"{path} lacks the buffers {lacking}, which keep the values that they have")
 
 
 def find_weights(model: torch.nn.Module, checkpoint: Checkpoint | None) -> list[Weight]:
@@ -121,9 +163,15 @@ def find_weights(model: torch.nn.Module, checkpoint: Checkpoint | None) -> list[
         tied.setdefault(_identity(holder.original), []).append(holder)
     weights = [Weight(holders) for holders in tied.values()]
     for weight in weights:
-        _check_kind(weight)
-        if weight.tensor.is_meta:
+        is_read = weight.tensor.is_meta or any(
+            checkpoint is not None and each.is_saved_buffer and each.name in checkpoint
+            for each in weight.holders
+        )
+        _check_kind(weight, is_read)
+        if is_read:
             weight.stored = _find_stored(weight, checkpoint)
+    if checkpoint is not None:
+        _check_use(checkpoint, weights)
     return weights
 
 
