@@ -2,6 +2,7 @@
 
 import functools
 import json
+import pathlib
 import threading
 
 import pytest
@@ -241,6 +242,41 @@ def test_opens_what_only_tonnage_does(tmp_path, device, filename, by_file):
     else:
         ours.save_file(state, path)
     assert_same_model(from_pretrained(CausalLM, path if by_file else tmp_path, device), expected)
+
+
+@pytest.mark.parametrize("name", AUTO_CLASSES)
+def test_another_file_in_a_folder_must_hold_the_whole_model(saved, tmp_path, name):
+    cls, state = AUTO_CLASSES[name], ours.load_file(saved(name))  # Tied weights are there once.
+    (expected := cls.from_pretrained(saved(name))).config.save_pretrained(tmp_path)
+    ours.save_file(state, path := tmp_path / "other.safetensors")
+    assert_same(from_pretrained(cls, tmp_path, "cpu").state_dict(), expected.state_dict())
+    del state[max(state)]
+    ours.save_file(state, path)
+    with pytest.raises(OSError, match=r"no file named model\.safetensors.* lacks \d+ of"):
+        from_pretrained(cls, tmp_path, "cpu")
+    assert from_pretrained(cls, path, "cpu", output_loading_info=True)[1]["missing_keys"]
+
+
+def test_another_file_in_a_folder_may_lack_a_new_head(saved, tmp_path):
+    transformers.AutoConfig.from_pretrained(saved("llama")).save_pretrained(tmp_path)
+    torch.save(ours.load_file(saved("llama")), tmp_path / "last.pt")
+    cls = transformers.AutoModelForSequenceClassification
+    _, report = from_pretrained(cls, tmp_path, "cpu", output_loading_info=True)
+    assert report["missing_keys"] == {"score.weight"}
+
+
+def test_the_allowed_releases_are_the_tested_ones():
+    releases = pytest.importorskip("tonnage.transformers._releases")
+    (major, oldest), (_, newest) = releases.OLDEST, releases.NEWEST
+    root = pathlib.Path(__file__).parents[2]
+    allowed = f'"transformers>={major}.{oldest},<{major}.{newest + 1}"'
+    assert allowed in (root / "pyproject.toml").read_text()
+    assert f"{major}.{oldest} to {major}.{newest}" in (root / "docs/transformers.md").read_text()
+    for version in "4.57.1", f"{major}.{oldest - 1}.0":
+        with pytest.raises(ImportError, match=f"not {version}; upgrade it"):
+            releases.check_release(version)
+    with pytest.warns(match="is tested with"):
+        releases.check_release(f"{major}.{newest + 1}.0.dev0")
 
 
 @pytest.fixture(scope="module")

@@ -1,14 +1,15 @@
 """Tonnage for transformers: a `from_pretrained` that reads the weights at the link's speed."""
 
+from ._releases import check_release
+
 try:
     import transformers
 except ModuleNotFoundError as error:
     error.msg += "; install Tonnage with its extra [transformers]"
     raise
 
-if int(transformers.__version__.partition(".")[0]) < 5:
-    raise ImportError(f"tonnage.transformers needs transformers 5, not {transformers.__version__}")
+check_release(transformers.__version__)
 
-from ._pretrained import from_pretrained
+from ._pretrained import from_pretrained  # noqa: E402
 
 __all__ = ["from_pretrained"]

@@ -1,6 +1,7 @@
 """Decides, at each step of one from_pretrained, whether Tonnage or transformers does the work."""
 
 import contextlib
+import copy
 import dataclasses
 import pathlib
 from collections.abc import Callable, Mapping
@@ -42,6 +43,24 @@ def _takes_all_weights(cls: Any, config: Any) -> bool:
     with contextlib.suppress(AttributeError, KeyError):
         cls = cls._model_mapping[type(config)]
     return getattr(cls, "__name__", None) in (config.architectures or ())
+
+
+def _left_random(model: Any, report: Any) -> list[str]:
+    """The weights that a whole checkpoint would have supplied. A new head is not among them."""
+    report = copy.copy(report)
+    model._adjust_missing_and_unexpected_keys(report)  # Some may be absent from any checkpoint.
+    state = model.state_dict(keep_vars=True)
+    missing = set(report.missing_keys) & state.keys()
+    # Tied weights are one object already, or will be made one.
+    sources = getattr(model, "all_tied_weights_keys", {})
+    tie = {name: id(state.get(sources.get(name), x)) for name, x in state.items()}
+    loaded = {tie[name] for name in state.keys() - missing}
+    saved_by = model.config.architectures
+    has_new_head = (
+        saved_by and type(model).__name__ not in saved_by and model.base_model is not model
+    )
+    prefix = f"{model.base_model_prefix}." if has_new_head else ""
+    return sorted(name for name in missing if tie[name] not in loaded and name.startswith(prefix))
 
 
 @dataclasses.dataclass
@@ -116,9 +135,10 @@ class Call:
             if arguments["use_safetensors"] is not None or not folder.is_dir():
                 raise
             try:
-                return _sources.open_other(str(folder), arguments["variant"], self.dequantize)
+                other = _sources.open_other(str(folder), arguments["variant"], self.dequantize)
             except (OSError, ValueError) as ours:
                 raise OSError(f"{theirs} Nor can Tonnage open it: {ours}") from None
+            return other._replace(not_found=str(theirs))
         if self.dequantize:
             if not pathlib.Path(name).exists():
                 _sources.download_scheme(name, downloads, self._was_quantised)
@@ -168,6 +188,11 @@ class Call:
                 result = _weights.load_as_one_job(
                     load, checkpoint, model, rules, device, self.head_start
                 )
+        if source is not None and source.not_found and (left := _left_random(model, result[0])):
+            raise OSError(
+                f"{source.not_found} The other file of tensors there lacks {len(left)} of the"
+                f" model's weights, such as {left[0]!r}; to load it anyway, give its own path"
+            )
         if source is not None and result[0].missing_keys >= model.state_dict().keys():
             raise ValueError(
                 f"{source.path} has no weight of {type(model).__name__}, but such as"

@@ -20,6 +20,8 @@ class Source(NamedTuple):
 
     checkpoint: Checkpoint
     path: str
+    not_found: str | None = None
+    """transformers' error, if it found no weights in the folder and Tonnage chose this file."""
 
     def as_found(self) -> tuple[list[str], dict[str, Any]]:
         """The files and an index's metadata, whose dtype saves transformers a look at the files."""
