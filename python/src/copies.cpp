@@ -1,6 +1,7 @@
 #include "copies.hpp"
 
 #include <algorithm>
+#include <string_view>
 #include <tonnage/interop/cleanup.hpp>
 #include <tonnage/interop/exchange.hpp>
 #include <tonnage/interop/process.hpp>
@@ -14,28 +15,34 @@ namespace {
 template <bool Holds>
 void copy_many(const nb::iterable& dsts, const nb::iterable& srcs, nb::handle stream) {
   const StreamArgument order(stream);
-  auto pairs = pairs_of("copy_many", dsts, srcs);
-  const Unlocked scope;
-  Participants call(order.get());
-  std::vector<std::pair<detail::OperandRef, detail::OperandRef>> views;
-  views.reserve(pairs.size());
-  for (auto& [dst, src] : pairs) {
-    dst.outlives_the_work = src.outlives_the_work = !Holds;
-    views.emplace_back(&call.add(dst), &call.add(src));
-  }
-  detail::copy_many(views, order.get());
+  Destinations written;
+  auto pairs = pairs_of("copy_many", dsts, srcs, written);
+  written.write([&] {
+    const Unlocked scope;
+    Participants call(order.get());
+    std::vector<std::pair<detail::OperandRef, detail::OperandRef>> views;
+    views.reserve(pairs.size());
+    for (auto& [dst, src] : pairs) {
+      dst.outlives_the_work = src.outlives_the_work = !Holds;
+      views.emplace_back(&call.add(dst), &call.add(src));
+    }
+    detail::copy_many(views, order.get());
+  });
 }
 
 template <bool Gathers>
 void move_rows(nb::handle dst, nb::handle src, nb::handle rows, nb::handle stream) {
   const StreamArgument order(stream);
-  Elements to = elements_of(dst, Access::write);
+  Destinations written;
+  Elements to = written.add(dst);
   Elements from = elements_of(src);
   Elements indices = indices_of(rows);
-  const Unlocked scope;
-  Participants call(order.get());
-  Gathers ? gather(call.add(to), call.add(from), call.add(indices), order.get())
-          : scatter(call.add(to), call.add(indices), call.add(from), order.get());
+  written.write([&] {
+    const Unlocked scope;
+    Participants call(order.get());
+    Gathers ? gather(call.add(to), call.add(from), call.add(indices), order.get())
+            : scatter(call.add(to), call.add(indices), call.add(from), order.get());
+  });
 }
 
 Instance<ArrayObject> from_dlpack(nb::handle source) {
@@ -90,8 +97,33 @@ void Participants::follow(void* handle, Device device) {
   followed_.emplace_back(handle, device);
 }
 
+Elements Destinations::add(nb::handle array) {
+  Elements elements = elements_of(array, Access::write);
+  if (!elements.storage() && std::string_view(Py_TYPE(array.ptr())->tp_name) != "numpy.ndarray") {
+    foreign_.push_back(nb::borrow(array));
+  }
+  return elements;
+}
+
+bool Destinations::is_refusal(const std::exception& error) {
+  if (dynamic_cast<const FormatError*>(&error) != nullptr) {  // A read finds damage as it goes.
+    return false;
+  }
+  return dynamic_cast<const ValueError*>(&error) != nullptr ||
+         dynamic_cast<const TypeError*>(&error) != nullptr ||
+         dynamic_cast<const IndexError*>(&error) != nullptr ||
+         dynamic_cast<const StateError*>(&error) != nullptr;
+}
+
+void Destinations::count_writes() const {
+  for (const nb::object& array : foreign_) {
+    peers().count_write(array);
+  }
+}
+
 std::vector<std::pair<Elements, Elements>> pairs_of(const char* call, const nb::iterable& dsts,
-                                                    const nb::iterable& srcs) {
+                                                    const nb::iterable& srcs,
+                                                    Destinations& written) {
   const nb::tuple to(dsts);
   const nb::tuple from(srcs);
   if (to.size() != from.size()) {
@@ -101,7 +133,7 @@ std::vector<std::pair<Elements, Elements>> pairs_of(const char* call, const nb::
   std::vector<std::pair<Elements, Elements>> pairs;
   pairs.reserve(to.size());
   for (std::size_t index = 0; index < to.size(); ++index) {
-    pairs.emplace_back(elements_of(to[index], Access::write), elements_of(from[index]));
+    pairs.emplace_back(written.add(to[index]), elements_of(from[index]));
   }
   return pairs;
 }
@@ -151,7 +183,10 @@ void bind_copies(nb::module_& module) {
       "copy",
       [](nb::handle dst, nb::handle src, nb::handle stream) {
         const StreamArgument order(stream);
-        copy_elements(elements_of(dst, Access::write), elements_of(src), order.get());
+        Destinations written;
+        Elements to = written.add(dst);
+        Elements from = elements_of(src);
+        written.write([&] { copy_elements(std::move(to), std::move(from), order.get()); });
       },
       "dst"_a, "src"_a, "stream"_a = nb::none(),
       R"(Copies between any two arrays, on any devices, and converts the values.

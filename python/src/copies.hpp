@@ -1,6 +1,7 @@
 // Copies among `Elements`, in step with the streams of the libraries that own them.
 #pragma once
 
+#include <exception>
 #include <utility>
 #include <vector>
 
@@ -27,9 +28,39 @@ class Participants {
   std::shared_ptr<std::vector<Owner>> owners_;
 };
 
-/// Each destination, which may be written, with its source. `call` names the caller in an error.
+/// The arrays that one call writes. PyTorch counts the writes to a tensor, so that autograd can
+/// refuse a backward pass that needs the old values. A call that is refused counts as none.
+class Destinations {
+ public:
+  Elements add(nb::handle array);
+
+  /// Runs `work`, which makes all its checks before it writes, and returns with the GIL held.
+  template <class Work>
+  void write(const Work& work) const {
+    try {
+      work();
+    } catch (const std::exception& error) {
+      if (!is_refusal(error)) {
+        count_writes();
+      }
+      throw;
+    }
+    count_writes();
+  }
+
+ private:
+  static bool is_refusal(const std::exception& error);
+  void count_writes() const;
+
+  /// Those that may be tensors.
+  std::vector<nb::object> foreign_;
+};
+
+/// Adds each destination to `written`, and gives it with its source. `call` names the caller in an
+/// error.
 std::vector<std::pair<Elements, Elements>> pairs_of(const char* call, const nb::iterable& dsts,
-                                                    const nb::iterable& srcs);
+                                                    const nb::iterable& srcs,
+                                                    Destinations& written);
 
 // These release the GIL.
 

@@ -76,7 +76,7 @@ Instance<ArrayObject> read_tensor(const Checkpoint& checkpoint, nb::handle name,
 /// Reads whose requests are each a name, a destination, a third part, and None or indices.
 struct Requests {
   ReadRequest add(nb::handle request) {
-    arrays.emplace_back(elements_of(request[1], Access::write), optional_indices(request[3]));
+    arrays.emplace_back(written.add(request[1]), optional_indices(request[3]));
     return {from_text(request[0], "a tensor's name"), arrays.back().first.view};
   }
 
@@ -90,6 +90,7 @@ struct Requests {
   }
 
   std::vector<std::pair<Elements, std::optional<Elements>>> arrays;
+  Destinations written;
 };
 
 /// The third part is None or a slice's three numbers.
@@ -102,12 +103,14 @@ void read_into(const Checkpoint& checkpoint, const nb::iterable& given_requests,
     requests.emplace_back(parsed.add(request)).slice = slice_of(request[2]);
   }
   const auto options = options_of<ReadOptions>(given, order.get());
-  const Unlocked scope;
-  Participants call(order.get());
-  for (std::size_t index = 0; index < requests.size(); ++index) {
-    parsed.ready(index, requests[index], call);
-  }
-  checkpoint.read(requests, options);
+  parsed.written.write([&] {
+    const Unlocked scope;
+    Participants call(order.get());
+    for (std::size_t index = 0; index < requests.size(); ++index) {
+      parsed.ready(index, requests[index], call);
+    }
+    checkpoint.read(requests, options);
+  });
 }
 
 /// The third part has a begin, a count and a step for each of the first axes.
@@ -121,13 +124,15 @@ void read_boxes(const Checkpoint& checkpoint, const nb::iterable& given_requests
           {to_size(axis[0], "a begin"), to_size(axis[1], "a count"), to_size(axis[2], "a step")});
     }
   }
-  const Unlocked scope;
-  const Stream none;
-  Participants call(none);
-  for (std::size_t index = 0; index < requests.size(); ++index) {
-    parsed.ready(index, requests[index].request, call);
-  }
-  CheckpointAccess::read_boxes(checkpoint, requests);
+  parsed.written.write([&] {
+    const Unlocked scope;
+    const Stream none;
+    Participants call(none);
+    for (std::size_t index = 0; index < requests.size(); ++index) {
+      parsed.ready(index, requests[index].request, call);
+    }
+    CheckpointAccess::read_boxes(checkpoint, requests);
+  });
 }
 
 nb::str safetensors_dtype(const Checkpoint& checkpoint, std::size_t tensor) {

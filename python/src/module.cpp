@@ -11,9 +11,9 @@ NB_MODULE(_core, module) {
   module.attr("__version__") = tn_version();
 
   const auto peer = [](const char* name) { return helper("tonnage._peers", name).release(); };
-  peers() = {peer("DType"),           peer("dtype_name"),   peer("device_name"),
-             peer("describe_stream"), peer("stream_owner"), peer("is_array"),
-             peer("describe_array"),  peer("says_writable")};
+  peers() = {peer("DType"),           peer("dtype_name"),    peer("device_name"),
+             peer("describe_stream"), peer("stream_owner"),  peer("is_array"),
+             peer("describe_array"),  peer("says_writable"), peer("count_write")};
 
   from_dtype({});  // It runs Python code to fill its table, which no two threads may race to do.
 

@@ -171,10 +171,8 @@ def _describe_torch(torch: Any, x: Any, is_written: bool, is_shared: bool) -> De
         raise
     if x.storage_offset():
         _refuse_torch(torch, x)
-    if is_written:
-        if x.grad_fn is not None and torch.is_grad_enabled():
-            raise ValueError("autograd can't follow a write to this tensor; use torch.no_grad()")
-        torch.autograd.graph.increment_version(x)
+    if is_written and x.grad_fn is not None and torch.is_grad_enabled():
+        raise ValueError("autograd can't follow a write to this tensor; use torch.no_grad()")
     if x.is_cuda:
         return capsule, dtype, torch._C._cuda_getCurrentRawStream(x.get_device()), True
     if torch.cuda.is_initialized() and x.is_pinned():
@@ -226,6 +224,12 @@ def says_writable(x: Any) -> bool:
     with contextlib.suppress(*refusals):
         return not x.__cuda_array_interface__["data"][1]
     return False
+
+
+def count_write(x: object) -> None:
+    """Tells autograd that a call has written to this array, if it is a tensor."""
+    if (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor):
+        torch.autograd.graph.increment_version(x)
 
 
 def is_array(x: object) -> bool:

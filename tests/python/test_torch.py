@@ -64,6 +64,42 @@ def test_autograd_learns_of_a_write():
     assert fresh.item() == 2
 
 
+def read_into(path, dst, src):
+    tn.save(path, {"x": src})
+    tn.open(path).read_into({"x": dst})
+
+
+WRITES = {
+    "copy": lambda _, dst, src: tn.copy(dst, src),
+    "copy_many": lambda _, dst, src: tn.copy_many([dst, torch.ones(2)], [torch.ones(2), src]),
+    "copy_async": lambda _, dst, src: tn.copy_async(iter([dst]), [src]).result(),
+    "gather": lambda _, dst, src: tn.gather(dst, src, [0, 1]),
+    "scatter": lambda _, dst, src: tn.scatter(dst, [0, 1], src),
+    "read_into": read_into,
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_a_call_that_is_refused_counts_as_no_write(name, tmp_path):
+    x, factor = torch.ones(2, requires_grad=True), torch.ones(2)
+    y, path = (x * factor).sum(), tmp_path / "x.safetensors"
+    for wrong in torch.ones(1), torch.ones(2, 3), None:
+        with pytest.raises((ValueError, IndexError, TypeError)):
+            WRITES[name](path, factor, wrong)
+    y.backward(retain_graph=True)
+    WRITES[name](path, factor, torch.ones(2))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.backward()
+
+
+def test_a_read_that_fails_on_the_way_counts_as_a_write(tmp_path):
+    tn.save(path := tmp_path / "x.safetensors", {"x": (dst := torch.ones(9))})
+    with tn.open(path) as checkpoint, pytest.raises(ValueError, match="shrank|ends"):
+        path.write_bytes(path.read_bytes()[:-4])
+        checkpoint.read_into({"x": dst})
+    assert dst._version == 1
+
+
 def test_dtypes_equal_pytorchs():
     dtype = tn.HalfStorage().dtype
     assert (dtype == torch.float16, dtype != torch.float16, dtype == torch.int8) == (
