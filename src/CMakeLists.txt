@@ -22,6 +22,7 @@ add_library(
   core/tiles.cpp
   os/affinity.cpp
   os/cgroup.cpp
+  os/access.cpp
   os/file.cpp
   os/folder.cpp
   os/folder_lock.cpp
@@ -121,6 +122,7 @@ add_library(
   formats/table.cpp
   formats/zip.cpp
   formats/zip_layout.cpp
+  checkpoint/architectures.cpp
   checkpoint/archive_file.cpp
   checkpoint/checkpoint.cpp
   checkpoint/contents.cpp
@@ -134,6 +136,8 @@ add_library(
   checkpoint/locate.cpp
   checkpoint/losses.cpp
   checkpoint/mapped.cpp
+  checkpoint/model_folder.cpp
+  checkpoint/module_patterns.cpp
   checkpoint/names.cpp
   checkpoint/open.cpp
   checkpoint/parts.cpp

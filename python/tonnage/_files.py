@@ -446,6 +446,7 @@ def save(
     quantize: str | None = None,
     shard_bytes: int | None = None,
     variant: str | None = None,
+    force: bool = False,
     stream: object = None,
     progress: Progress | None = None,
     on_overflow: OverflowHandler | None = None,
@@ -454,7 +455,8 @@ def save(
 
     A file's path replaces that file alone, and a folder the whole checkpoint in it. With
     `shard_bytes` it writes shards and their index. `quantize`, "fp8-block" or "fp8-channel", writes
-    the linear layers' weights as fp8 with scales. The other options are those of `load`.
+    the linear layers' weights as fp8 with scales. The other options are those of `load`, but if the
+    arrays are mostly in 16 bits or fewer, only `force` lets `dtype` round wider ones to 16 bits.
 
     Whatever goes wrong, `path` opens the old checkpoint until the new one is whole. Returns the
     files that it wrote; the last is the one to open.
@@ -468,7 +470,7 @@ def save(
         quantize=quantize,
         shard_bytes=shard_bytes,
         variant=variant,
-        force=False,
+        force=force,
         drop_in=False,
         on_warning=warn,
         stream=stream,
@@ -487,6 +489,7 @@ def save_async(
     quantize: str | None = None,
     shard_bytes: int | None = None,
     variant: str | None = None,
+    force: bool = False,
     budget: int | None = None,
     stream: object = None,
     progress: Progress | None = None,
@@ -509,7 +512,7 @@ def save_async(
         shard_bytes=shard_bytes,
         variant=variant,
         budget=budget,
-        force=False,
+        force=force,
         drop_in=False,
         stream=stream,
         progress=progress,

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <tonnage/error.hpp>
 #include <tonnage/interop/dtype_traits.hpp>
+#include <tonnage/interop/text.hpp>
 #include <unordered_map>
 
 #include "checkpoint/patterns.hpp"
@@ -102,6 +103,23 @@ class Siblings {
   std::unordered_map<std::string_view, Module> modules_;
 };
 
+/// Whether more than half of the stored bytes are numbers of 16 bits or fewer. `places` may be empty.
+bool is_mostly_narrow(std::span<const TensorInfo> tensors, std::span<const formats::Place> places) {
+  std::uint64_t narrow = 0;
+  std::uint64_t wide = 0;
+  for (std::size_t at = 0; at < tensors.size(); ++at) {
+    const TensorInfo& tensor = tensors[at];
+    if (!places.empty() && places[at].quantised) {
+      narrow += places[at].quantised->stored_bytes();
+    } else if (tensor.dtype != DType::bool_) {  // Masks say nothing of a model's precision.
+      const bool is_narrow =
+          element_size(tensor.dtype) <= 2 || is_packed(tensor, split_name(tensor.name).leaf);
+      (is_narrow ? narrow : wide) += tensor.nbytes;
+    }
+  }
+  return narrow > wide;
+}
+
 }  // namespace
 
 std::vector<DType> choose_dtypes(std::span<const TensorInfo> tensors, std::optional<DType> dtype,
@@ -124,6 +142,34 @@ std::vector<DType> choose_dtypes(std::span<const TensorInfo> tensors, std::optio
     dtypes.push_back(converts ? *dtype : tensor.dtype);
   }
   return dtypes;
+}
+
+SavedDtypes choose_saved_dtypes(std::span<const TensorInfo> tensors, const Contents* source,
+                                const SaveOptions& options) {
+  const Contents* const model = source != nullptr && source->whole ? source->whole.get() : source;
+  const std::span<const TensorInfo> all = model != nullptr ? model->tensors : tensors;
+  SavedDtypes saved{choose_dtypes(tensors, options.dtype, options.keep, all)};
+  if (!options.dtype || element_size(*options.dtype) != 2 || options.force ||
+      !is_mostly_narrow(all, model != nullptr ? model->places : std::span<const formats::Place>())) {
+    return saved;
+  }
+  std::vector<const TensorInfo*> staying;
+  for (std::size_t at = 0; at < tensors.size(); ++at) {
+    const TensorInfo& tensor = tensors[at];
+    const bool is_decoded = source != nullptr && source->places[at].quantised;
+    if (element_size(tensor.dtype) > element_size(saved.dtypes[at]) && !is_decoded) {
+      saved.dtypes[at] = tensor.dtype;
+      staying.push_back(&tensor);
+    }
+  }
+  if (!staying.empty()) {
+    saved.warning = fmt::format(
+        "tensor {} stays {}{}: the model is mostly in 16 bits or fewer, so that was on purpose; "
+        "force (--force in the command) rounds such tensors too",
+        detail::quote(staying.front()->name), name(staying.front()->dtype),
+        staying.size() > 1 ? fmt::format(", like {} more", staying.size() - 1) : "");
+  }
+  return saved;
 }
 
 const TensorInfo* find_quantised(std::span<const TensorInfo> tensors) {

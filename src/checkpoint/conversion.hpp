@@ -8,6 +8,8 @@
 #include <span>
 #include <tonnage/checkpoint.hpp>
 
+#include "checkpoint/contents.hpp"
+
 namespace tonnage::checkpoint {
 
 /// The dtype that each tensor gets. Throws TypeError unless `dtype` is absent or a float. `all`
@@ -15,6 +17,19 @@ namespace tonnage::checkpoint {
 std::vector<DType> choose_dtypes(std::span<const TensorInfo> tensors, std::optional<DType> dtype,
                                  const std::vector<std::string>& keep,
                                  std::span<const TensorInfo> all);
+
+struct SavedDtypes {
+  /// For each tensor.
+  std::vector<DType> dtypes;
+  /// Tells of the tensors that stay wide on purpose. Empty if there are none.
+  std::string warning{};
+};
+
+/// What `choose_dtypes` gives, with one more exception, as a save's rounding can't be undone. If
+/// most of a model's stored bytes are in 16 bits or fewer, its wider tensors were kept so on purpose,
+/// as a router's bias is, and only `force` rounds them to 16 bits. `source` may be null.
+SavedDtypes choose_saved_dtypes(std::span<const TensorInfo> tensors, const Contents* source,
+                                const SaveOptions& options);
 
 /// One of the tensors that make up a quantised weight, or null if there is no such weight.
 const TensorInfo* find_quantised(std::span<const TensorInfo> tensors);

@@ -18,6 +18,9 @@ inline constexpr std::string_view safetensors_suffix = ".safetensors";
 inline constexpr std::string_view transformers_base = "model.safetensors";
 inline constexpr std::string_view diffusers_base = "diffusion_pytorch_model.safetensors";
 inline constexpr std::string_view adapter_base = "adapter_model.safetensors";
+// Those of diffusers' own adapters, and of Mistral's tools.
+inline constexpr std::string_view lora_base = "pytorch_lora_weights.safetensors";
+inline constexpr std::string_view mistral_base = "consolidated.safetensors";
 
 /// Identifies a checkpoint within its folder.
 struct Name {
@@ -41,6 +44,7 @@ struct Name {
   bool names_shard(std::string_view entry) const;
   /// Whether readers of a folder that has both open the index, and not the single file.
   bool index_wins() const { return base == diffusers_base; }
+  bool is_adapter() const { return base == adapter_base || base == lora_base; }
 
   friend auto operator<=>(const Name&, const Name&) = default;
 };

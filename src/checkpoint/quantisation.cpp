@@ -4,11 +4,13 @@
 #include <fnmatch.h>
 
 #include <algorithm>
+#include <iterator>
 #include <set>
 #include <tonnage/interop/dtype_traits.hpp>
 #include <tonnage/interop/text.hpp>
 
 #include "checkpoint/conversion.hpp"
+#include "checkpoint/module_patterns.hpp"
 #include "checkpoint/patterns.hpp"
 #include "formats/common.hpp"
 #include "formats/fp8_config.hpp"
@@ -30,67 +32,89 @@ bool is_named_as_linear(const std::string& name) {
          !fits_pattern(name, "*.@(c_attn|q_attn|c_proj|c_fc).weight");
 }
 
-/// vLLM runs some layers as one, and then needs all of them quantised or none. They get one name.
+/// "layers.0.mlp.experts" for a weight of one of its numbered experts, and otherwise empty.
+std::string experts_of(const std::string& name) {
+  constexpr std::string_view word = ".experts";
+  return fits_pattern(name, "*.experts.+([0-9]).*")
+             ? name.substr(0, name.rfind(".experts.") + word.size())
+             : "";
+}
+
+/// Readers run some layers as one, and then need all of them quantised or none. They get one name.
 std::string fused_name(const std::string& name) {
   const std::string parent = module_of(module_of(name));
-  return fits_pattern(name, "*.[qkv]_proj.weight")        ? parent + ".qkv_proj"
+  const std::string experts = name.ends_with(".weight") ? experts_of(name) : "";
+  return !experts.empty()                                 ? experts
+         : fits_pattern(name, "*.[qkv]_proj.weight")      ? parent + ".qkv_proj"
          : fits_pattern(name, "*.@(gate|up)_proj.weight") ? parent + ".gate_up_proj"
                                                           : name;
 }
 
-/// "model.layers.0.mlp" has the tail "0.mlp". Readers rename the start of a module, but seldom
-/// this.
-std::string tail_of(const std::string& module) {
-  std::string tail = module;
-  while (!tail.empty() && !fits_pattern(tail, "+([0-9]).*")) {
-    tail.erase(0, std::min(tail.find('.'), tail.size() - 1) + 1);
-  }
-  return tail;
+bool is_ruled_out(std::span<const TensorInfo> tensors, const Architecture& architecture) {
+  return std::ranges::any_of(
+      tensors, [&](const TensorInfo& tensor) { return architecture.rules_out(tensor.name); });
 }
 
-std::string pattern_of_tail(const std::string& tail) {
-  std::string pattern = R"(re:(.*\.)?)";
-  for (const char next : tail) {
-    pattern.append(
-        std::string_view(R"(\.^$*+?()[]{}|)").find(next) != std::string_view::npos ? 1 : 0, '\\');
-    pattern += next;
-  }
-  return pattern + '$';
-}
-
-/// compressed-tensors takes every linear layer that isn't listed for a quantised one. So its list
-/// has patterns too, for the modules that a reader renames, and for those that are in no file, as a
-/// tied or a new head is.
-std::vector<std::string> ignored_modules(std::span<const TensorInfo> tensors,
-                                         const std::vector<bool>& is_chosen, bool with_patterns) {
-  std::set<std::string> modules{"lm_head"};
-  std::set<std::string> chosen_tails;
+/// Whether each tensor is quantised. `block` is 0 for channels.
+std::vector<bool> choose_weights(std::span<const TensorInfo> tensors,
+                                 const Architecture& architecture, std::size_t block,
+                                 const std::vector<std::string>& keep) {
+  const std::vector<bool> is_kept = match(tensors, keep).tensors;
+  std::set<std::string> left_alone;
   for (std::size_t at = 0; at < tensors.size(); ++at) {
-    const std::string module = module_of(tensors[at].name);
-    if (is_chosen[at]) {
-      chosen_tails.insert(tail_of(module));
-    } else if (tensors[at].shape.size() >= 2 &&
-               (tensors[at].name.ends_with(".weight") || module.ends_with(".experts"))) {
-      modules.insert(module);
+    const TensorInfo& tensor = tensors[at];
+    // transformers takes the blocks' size from the shapes, and so needs whole blocks.
+    const bool fits =
+        detail::is_real_float(tensor.dtype) && tensor.shape.size() == 2 && tensor.nbytes != 0 &&
+        (block == 0 || (tensor.shape[0] % block == 0 && tensor.shape[1] % block == 0));
+    if (is_kept[at] || !fits || !is_named_as_linear(tensor.name) ||
+        architecture.leaves(tensor.name)) {
+      left_alone.insert(tensor.shape.size() >= 2 ? fused_name(tensor.name) : tensor.name);
+    }
+    // PyTorch's MultiheadAttention reads the weight of its `out_proj` itself.
+    if (tensor.name.ends_with(".in_proj_weight")) {
+      left_alone.insert(module_of(tensor.name) + ".out_proj.weight");
     }
   }
-  std::set<std::string> patterns{R"(re:(?!(.*\.)?\d+\.).*)"};  // All outside the numbered layers.
-  for (const std::string& module : modules) {
-    if (const std::string tail = tail_of(module); !tail.empty() && !chosen_tails.contains(tail)) {
-      patterns.insert(pattern_of_tail(tail));
+  std::vector<bool> is_chosen;
+  for (const TensorInfo& tensor : tensors) {
+    is_chosen.push_back(!left_alone.contains(tensor.name) &&
+                        !left_alone.contains(fused_name(tensor.name)));
+  }
+  return is_chosen;
+}
+
+/// The matrices that are not quantised. Readers take every linear layer that the config doesn't name
+/// for a quantised one.
+std::vector<const TensorInfo*> matrices_left(std::span<const TensorInfo> tensors,
+                                             const std::vector<bool>& is_chosen) {
+  std::vector<const TensorInfo*> left;
+  for (std::size_t at = 0; at < tensors.size(); ++at) {
+    const std::string& name = tensors[at].name;
+    if (!is_chosen[at] && tensors[at].shape.size() >= 2 &&
+        (name.ends_with(".weight") || module_of(name).ends_with(".experts"))) {
+      left.push_back(&tensors[at]);
     }
   }
-  std::vector<std::string> ignored(modules.begin(), modules.end());
-  ignored.insert(ignored.end(), patterns.begin(),
-                 with_patterns ? patterns.end() : patterns.begin());
-  return ignored;
+  return left;
+}
+
+std::vector<std::string> names_of_modules(const std::vector<const TensorInfo*>& left) {
+  std::set<std::string> modules{"lm_head"};
+  for (const TensorInfo* const tensor : left) {
+    modules.insert(module_of(tensor->name));
+    modules.insert(experts_of(tensor->name));
+  }
+  modules.erase("");
+  return {modules.begin(), modules.end()};
 }
 
 }  // namespace
 
-Quantisation::Quantisation(std::span<const TensorInfo> tensors, const SaveOptions& options)
-    : block(options.quantize == "fp8-block" ? formats::fp8_block_size : 0),
-      is_chosen(match(tensors, options.keep).tensors) {
+Quantisation::Quantisation(std::span<const TensorInfo> tensors,
+                           std::span<const std::string_view> model_types,
+                           const SaveOptions& options)
+    : block(options.quantize == "fp8-block" ? formats::fp8_block_size : 0) {
   if (block == 0 && options.quantize != "fp8-channel") {
     throw ValueError(fmt::format(R"(quantize is "fp8-block" or "fp8-channel", not {})",
                                  detail::quote(options.quantize)));
@@ -103,30 +127,67 @@ Quantisation::Quantisation(std::span<const TensorInfo> tensors, const SaveOption
         "tensor {} is quantised already; give dequantize too (--dequantize in the command)",
         detail::quote(part->name)));
   }
-  std::set<std::string> left_alone;
-  for (std::size_t at = 0; at < tensors.size(); ++at) {
-    const TensorInfo& tensor = tensors[at];
-    // transformers takes the blocks' size from the shapes, and so needs whole blocks.
-    const bool is_kept = is_chosen[at];
-    is_chosen[at] =
-        !is_kept && detail::is_real_float(tensor.dtype) && tensor.shape.size() == 2 &&
-        tensor.nbytes != 0 &&
-        (block == 0 || (tensor.shape[0] % block == 0 && tensor.shape[1] % block == 0)) &&
-        is_named_as_linear(tensor.name);
-    if (!is_chosen[at]) {
-      left_alone.insert(fused_name(tensor.name));
-    }
+  const Architecture architecture(model_types, block != 0);
+  if (is_ruled_out(tensors, architecture)) {
+    const bool other_loads = !is_ruled_out(tensors, Architecture(model_types, block == 0));
+    refuse_unless_forced(
+        fmt::format("transformers can't load the architecture {} in {}{}",
+                    detail::quote(model_types.front()), options.quantize,
+                    !other_loads ? "" : block == 0 ? ", but can in fp8-block" : ", but can in fp8-channel"),
+        options);
   }
-  for (std::size_t at = 0; at < tensors.size(); ++at) {
-    is_chosen[at] = is_chosen[at] && !left_alone.contains(fused_name(tensors[at].name));
-  }
+  is_chosen = choose_weights(tensors, architecture, block, options.keep);
   if (std::count(is_chosen.begin(), is_chosen.end(), true) == 0) {
     throw ValueError(fmt::format(
         "the source has nothing to quantise: apart from any that are stored transposed, as GPT-2's "
         "are, no tensor is the weight of a linear layer, such as \"layers.0.mlp.up_proj.weight\"{}",
         block == 0 ? "" : ", with sides that are multiples of 128; fp8-channel takes any shape"));
   }
-  config = formats::fp8_config(block != 0, ignored_modules(tensors, is_chosen, block == 0));
+  const std::vector<const TensorInfo*> left = matrices_left(tensors, is_chosen);
+  std::vector<std::string> patterns = architecture.unlisted_modules();
+  // A tied head is in no file, and a new one neither.
+  if (block == 0 || std::ranges::count(tensors, "lm_head.weight", &TensorInfo::name) == 0) {
+    patterns.emplace_back(ModulePatterns::outside_layers);
+  }
+  // By blocks, transformers renames the config's modules itself.
+  if (block == 0) {
+    std::ranges::move(patterns_of_renamed(tensors, left, architecture, options),
+                      std::back_inserter(patterns));
+  }
+  config = formats::fp8_config(block != 0, names_of_modules(left), patterns);
+}
+
+std::vector<std::string> Quantisation::patterns_of_renamed(std::span<const TensorInfo> tensors,
+                                                   std::span<const TensorInfo* const> left,
+                                                   const Architecture& architecture,
+                                                   const SaveOptions& options) {
+  std::vector<std::string> chosen;
+  for (std::size_t at = 0; at < tensors.size(); ++at) {
+    if (is_chosen[at]) {
+      chosen.push_back(module_of(tensors[at].name));
+    }
+  }
+  ModulePatterns patterns(chosen);
+  for (const TensorInfo* const tensor : left) {
+    const std::string module = module_of(tensor->name);
+    patterns.add(module);
+    if (tensor->shape.size() == 2 && is_named_as_linear(tensor->name) &&
+        architecture.renames(tensor->name) && !patterns.add_layer_of(module)) {
+      refuse_unless_forced(
+          fmt::format("transformers renames the module {}, and would take it for a quantised one; "
+                      "keep its whole layer, or quantise to fp8-block",
+                      detail::quote(module)),
+          options);
+    }
+  }
+  return patterns.patterns();
+}
+
+void Quantisation::refuse_unless_forced(const std::string& cause, const SaveOptions& options) {
+  if (!options.force) {
+    throw ValueError(cause + "; for another reader, give force (--force in the command)");
+  }
+  warning = cause;
 }
 
 // transformers casts a channel's scale to the model's dtype, so the codes are made for that scale.

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "checkpoint/conversion.hpp"
+#include "checkpoint/model_folder.hpp"
 #include "core/profiled.hpp"
 #include "formats/common.hpp"
 #include "formats/model_config.hpp"
@@ -80,11 +81,11 @@ Saving::Saving(const fs::path& path, std::vector<TensorInfo> tensors, const Cont
       target_([&] {
         Target target = choose_target(path, options_, source);
         target.is_raw = archives_ != nullptr;
+        naming<ValueError>(name_, [&] { check_loadable(source, target, options_); });
         return target;
       }()),
       identity_(os::real_path(target_.folder / "") / target_.name.file()),
-      dtypes_(choose_dtypes(tensors_, options_.dtype, options_.keep,
-                            source != nullptr ? source->all_tensors() : tensors_)),
+      dtypes_(choose_dtypes()),
       quantisation_(choose_quantisation()),
       results_(describe_results()),
       files_(naming<TypeError>(name_,
@@ -103,7 +104,7 @@ Saving::Saving(const fs::path& path, std::vector<TensorInfo> tensors, const Cont
       losses_(tensors_) {
   const Replacement plan = decide();
   const std::string quantization = quantisation_ ? quantisation_->config : "";
-  side_files_.emplace(source, target_, plan, options_, SideFiles::Weights{tensors_, quantization});
+  side_files_.emplace(source, target_, plan, options_, SideFiles::Weights{tensors_, dtypes_, quantization});
   warn(plan);
   destination_.emplace(target_, plan);
   create_files();
@@ -179,11 +180,25 @@ std::vector<fs::path> Saving::commit(const transfer::Meter& meter) {
   return written;
 }
 
+std::vector<DType> Saving::choose_dtypes() {
+  SavedDtypes saved = choose_saved_dtypes(tensors_, source_, options_);
+  if (!saved.warning.empty()) {
+    warnings_.push_back(std::move(saved.warning));
+  }
+  return std::move(saved.dtypes);
+}
+
 std::optional<Quantisation> Saving::choose_quantisation() {
   if (options_.quantize.empty()) {
     return std::nullopt;
   }
-  Quantisation chosen = naming<ValueError>(name_, [&] { return Quantisation(tensors_, options_); });
+  const std::string config = config_of_result(source_, target_).value_or("");
+  Quantisation chosen = naming<ValueError>(name_, [&] {
+    return Quantisation(tensors_, formats::model_types_in_config(config), options_);
+  });
+  if (!chosen.warning.empty()) {
+    warnings_.push_back(chosen.warning);
+  }
   options_.metadata[std::string(formats::quantization_key)] = chosen.config;
   return chosen;
 }
@@ -211,8 +226,10 @@ void Saving::warn(const Replacement& plan) const {
   if (!options_.on_warning) {
     return;
   }
-  for (const std::string& warning : plan.warnings) {
-    options_.on_warning(fmt::format("{}: {}", name_, warning));
+  for (const std::vector<std::string>* const warnings : {&warnings_, &plan.warnings}) {
+    for (const std::string& warning : *warnings) {
+      options_.on_warning(fmt::format("{}: {}", name_, warning));
+    }
   }
   std::for_each(side_files_->warnings().begin(), side_files_->warnings().end(),
                 options_.on_warning);

@@ -41,6 +41,7 @@ class Saving {
   std::vector<std::filesystem::path> commit(const transfer::Meter& meter);
 
  private:
+  std::vector<DType> choose_dtypes();
   /// Its config goes into the metadata.
   std::optional<Quantisation> choose_quantisation();
   bool quantises(std::size_t tensor) const {
@@ -58,6 +59,8 @@ class Saving {
   std::shared_ptr<ArchiveFile> archives_;
   Target target_;
   std::string identity_;
+  /// Those from the choices below, to be given once nothing can refuse the save.
+  std::vector<std::string> warnings_;
   std::vector<DType> dtypes_;
   std::optional<Quantisation> quantisation_;
   std::vector<Result> results_;

@@ -8,11 +8,13 @@
 
 #include "checkpoint/conversion.hpp"
 #include "checkpoint/destination.hpp"
+#include "checkpoint/model_folder.hpp"
 #include "checkpoint/read.hpp"
 #include "formats/common.hpp"
 #include "formats/model_config.hpp"
 #include "formats/quantization_config.hpp"
 #include "formats/table.hpp"
+#include "os/access.hpp"
 #include "os/paths.hpp"
 
 namespace tonnage::checkpoint {
@@ -37,12 +39,6 @@ bool have_same_bytes(const os::File& a, const os::File& b) {
   return same;
 }
 
-/// Whether it is a folder's own checkpoint, named by its file or its index, and saved to the
-/// folder.
-bool replaces_itself(const Contents& source, const Target& target) {
-  return lies_in(source, target) && source.location.name.file() == target.name.file();
-}
-
 }  // namespace
 
 bool is_copy_of_weights(const std::string& entry, const Name& name) {
@@ -60,8 +56,9 @@ bool is_copy_of_weights(const std::string& entry, const Name& name) {
 SideFiles::SideFiles(const Contents* source, const Target& target, const Replacement& plan,
                      const SaveOptions& options, const Weights& weights)
     : to_(target.folder) {
-  list_copies(source, target, plan, options, weights.quantization);
-  if (target.name.base == transformers_base && !options.drop_in &&
+  list_copies(source, target, plan, options, weights);
+  if ((target.name.base == transformers_base || target.name.base == diffusers_base) &&
+ !options.drop_in &&
       is_regular_file(os::status_of(to_ / config_entry))) {
     check_config(source, target, options, weights);
   }
@@ -99,24 +96,26 @@ void SideFiles::check_config(const Contents* source, const Target& target,
 }
 
 void SideFiles::list_copies(const Contents* source, const Target& target, const Replacement& plan,
-                            const SaveOptions& options, std::string_view quantization) {
-  // A config beside a GGUF file is for other names of tensors.
-  const bool from_folder = source != nullptr && source->metadata_types.empty() &&
-                           (source->location.by_folder || replaces_itself(*source, target));
-  if (target.form != Target::Form::folder || (!from_folder && quantization.empty())) {
+                            const SaveOptions& options, const Weights& weights) {
+  const std::optional<fs::path> taken = folder_taken_along(source, target);
+  const bool from_folder = taken.has_value();
+  if (target.form != Target::Form::folder || (!from_folder && weights.quantization.empty())) {
     return;
   }
   // Weights that come without a config are quantised for the one that the folder has.
-  from_ = from_folder ? source->location.found.parent_path() : to_;
+  from_ = taken.value_or(to_);
   const bool is_in_place = !from_folder || lies_in(*source, target);
   const bool has_config = is_regular_file(os::status_of(from_ / config_entry));
   if (!is_in_place && (has_config || os::has_entry(from_ / "adapter_config.json") ||
-                       os::has_entry(from_ / "params.json"))) {
+                       os::has_entry(from_ / formats::params_entry))) {
     list_folder(*source);
     note_leftovers(target.name, plan);
   }
   if (has_config) {
-    add_config(from_folder ? source : nullptr, options, quantization);
+    add_config(from_folder ? source : nullptr, options, weights);
+  }
+  if (from_folder && source->is_decoded && target.name.base == mistral_base) {
+    add_decoded_params();
   }
   for (const std::string_view entry : formats::quantization_entries) {
     if (from_folder && source->is_decoded) {
@@ -144,37 +143,65 @@ void SideFiles::list_copies(const Contents* source, const Target& target, const 
   }
 }
 
+SideFiles::Copy* SideFiles::add_copy(const fs::path& entry) {
+  if (links_outside(from_, entry)) {
+    leave_out(entry, "is a link that leads out of the model's files");
+    return nullptr;
+  }
+  return &copies_.emplace_back(Copy{entry});
+}
+
+std::string* SideFiles::add_text(std::string_view entry) {
+  std::erase_if(copies_, [&](const Copy& copy) { return copy.entry == entry; });
+  Copy* const copy = add_copy(entry);
+  if (copy == nullptr) {
+    return nullptr;
+  }
+  const os::File file(from_ / entry);
+  return file.size() > formats::max_header_bytes
+             ? nullptr
+             : &copy->text.emplace(file.read_text(0, file.size()));
+}
+
+void SideFiles::leave_out(const fs::path& entry, std::string_view why) {
+  warnings_.push_back(fmt::format("{}: left out, as it {}", os::checked_name(from_ / entry), why));
+}
+
 void SideFiles::add_config(const Contents* source, const SaveOptions& options,
-                           std::string_view quantization) {
-  Copy& config = copies_.emplace_back(Copy{config_entry});
-  const os::File file(from_ / config_entry);
-  if (file.size() > formats::max_header_bytes) {
+                           const Weights& weights) {
+  std::string* const text = add_text(config_entry);
+  if (text == nullptr) {
     return;
   }
-  config.text = file.read_text(0, file.size());
   // A model can't be built in fp8, so its config goes on naming the dtype to compute in.
   if (source != nullptr && options.dtype && element_size(*options.dtype) > 1 &&
-      kept_tensors_fit(*source, options)) {
-    config.text = formats::config_with_dtype(*config.text, *options.dtype);
+      kept_tensors_fit(*source, *options.dtype, weights.dtypes)) {
+    *text = formats::config_with_dtype(*text, *options.dtype);
   }
-  if (!quantization.empty() || source->is_decoded) {
-    config.text = formats::config_with_quantization(*config.text, quantization);
+  if (!weights.quantization.empty() || (source != nullptr && source->is_decoded)) {
+    *text = formats::config_with_quantization(*text, weights.quantization);
+  }
+}
+
+void SideFiles::add_decoded_params() {
+  if (is_regular_file(os::status_of(from_ / formats::params_entry))) {
+    if (std::string* const text = add_text(formats::params_entry)) {
+      *text = formats::params_without_quantization(*text);
+    }
   }
 }
 
 // `from_pretrained` casts every weight to the config's dtype, so that must hold those that were
 // kept.
-bool SideFiles::kept_tensors_fit(const Contents& source, const SaveOptions& options) {
-  const std::vector<DType> with_keep =
-      choose_dtypes(source.tensors, options.dtype, options.keep, source.all_tensors());
-  const std::vector<DType> without =
-      choose_dtypes(source.tensors, options.dtype, {}, source.all_tensors());
-  for (std::size_t at = 0; at < with_keep.size(); ++at) {
-    if (with_keep[at] != without[at] && would_overflow(source, at, without[at])) {
+bool SideFiles::kept_tensors_fit(const Contents& source, DType dtype,
+                                 std::span<const DType> saved) {
+  const std::vector<DType> loaded = choose_dtypes(source.tensors, dtype, {}, source.all_tensors());
+  for (std::size_t at = 0; at < saved.size(); ++at) {
+    if (saved[at] != loaded[at] && would_overflow(source, at, loaded[at])) {
       warnings_.push_back(
           fmt::format("{}: its dtype stays, as the kept tensor {} would overflow {}",
                       os::checked_name(to_ / config_entry), detail::quote(source.tensors[at].name),
-                      name(without[at])));
+                      name(loaded[at])));
       return false;
     }
   }
@@ -210,10 +237,6 @@ void SideFiles::list_folder(const Contents& source) {
     left_out.insert(file.id());
   }
   left_out.erase(std::nullopt);
-  const auto warn = [&](const std::string& entry, std::string_view why) {
-    warnings_.push_back(
-        fmt::format("{}: left out, as it {}", os::checked_name(from_ / entry), why));
-  };
   for (const std::string& entry : os::entries_in(from_, os::is_visible)) {
     const fs::file_status status = os::status_of(from_ / entry);
     if (entry == config_entry || left_out.contains(os::id_of(from_ / entry)) ||
@@ -225,15 +248,15 @@ void SideFiles::list_folder(const Contents& source) {
       if (has_form(entry, "@(+([0-9])_*|additional_chat_templates)")) {
         list_subfolder(entry);
       } else if (!has_form(entry, "@(onnx|openvino|coreml|original|__pycache__)")) {
-        warn(entry, "is a folder");
+        leave_out(entry, "is a folder");
       }
     } else if (!is_regular_file(status)) {
-      warn(entry, "is no file, or a broken link");
+      leave_out(entry, "is no file, or a broken link");
     } else if (may_hold_weights(entry) && !entry.starts_with("adapter_model.") &&
                os::File(from_ / entry).size() > std::max(weight_bytes / 5, detail::mib)) {
-      warn(entry, "is large enough to be another copy of the weights");
+      leave_out(entry, "is large enough to be another copy of the weights");
     } else {
-      copies_.push_back({entry});
+      add_copy(entry);
     }
   }
 }
@@ -244,7 +267,7 @@ void SideFiles::list_subfolder(const std::string& subfolder) {
   for (const std::string& entry : entries) {
     if (is_regular_file(os::status_of(from_ / subfolder / entry)) &&
         !(has_safetensors && entry == "pytorch_model.bin")) {
-      copies_.push_back({fs::path(subfolder) / entry});
+      add_copy(fs::path(subfolder) / entry);
     }
   }
 }
@@ -270,6 +293,7 @@ void SideFiles::write() const {
     text ? file.write(0, *text) : file.copy(original);
     file.sync();
     file.publish(entry);
+    os::limit_access(os::File(to_ / path).descriptor(), original, to_ / path);
     folder.sync();
   }
 }

@@ -1,7 +1,8 @@
 // The files that make a checkpoint a model: its config, its tokenizer and the like.
 //
 // A save from a model's folder to a folder takes them along, so that `from_pretrained` opens the
-// result as it is. It leaves out other copies of the weights, which would be stale.
+// result as it is. It leaves out other copies of the weights, which would be stale, and
+// links that lead out of the folder, as the result is often published.
 #pragma once
 
 #include <filesystem>
@@ -21,6 +22,8 @@ class SideFiles {
   struct Weights {
     /// Before any is quantised.
     std::span<const TensorInfo> tensors;
+    /// What the option `dtype` makes of each.
+    std::span<const DType> dtypes;
     /// The JSON for the config, if the save quantises.
     std::string_view quantization;
   };
@@ -32,7 +35,8 @@ class SideFiles {
             const SaveOptions& options, const Weights& weights);
 
   const std::vector<std::string>& warnings() const { return warnings_; }
-  /// Each file appears whole or not at all, and the config comes last.
+  /// Each file appears whole or not at all, and the config comes last. A copy is no more readable
+  /// than its source.
   void write() const;
 
  private:
@@ -43,12 +47,17 @@ class SideFiles {
   };
 
   void list_copies(const Contents* source, const Target& target, const Replacement& plan,
-                   const SaveOptions& options, std::string_view quantization);
+                   const SaveOptions& options, const Weights& weights);
   void check_config(const Contents* source, const Target& target, const SaveOptions& options,
                     const Weights& weights);
-  void add_config(const Contents* source, const SaveOptions& options,
-                  std::string_view quantization);
-  bool kept_tensors_fit(const Contents& source, const SaveOptions& options);
+  /// Null if the file is left out.
+  Copy* add_copy(const std::filesystem::path& entry);
+  /// The text of a copy, to be edited. Null if the file is left out, or is too large to edit.
+  std::string* add_text(std::string_view entry);
+  void leave_out(const std::filesystem::path& entry, std::string_view why);
+  void add_config(const Contents* source, const SaveOptions& options, const Weights& weights);
+  void add_decoded_params();
+  bool kept_tensors_fit(const Contents& source, DType dtype, std::span<const DType> saved);
   void note_leftovers(const Name& name, const Replacement& plan);
   void list_folder(const Contents& source);
   void list_subfolder(const std::string& subfolder);

@@ -6,6 +6,7 @@
 
 #include "checkpoint/open.hpp"
 #include "formats/common.hpp"
+#include "formats/model_config.hpp"
 #include "formats/table.hpp"
 #include "os/paths.hpp"
 
@@ -54,8 +55,12 @@ Name name_in_folder(const Target& target, const std::string& variant, const Cont
   }
   const Location& from = source->location;
   const bool in_place = from.by_folder && lies_in(*source, target);
-  if (in_place ||
-      (from.by_folder && (from.name.base == diffusers_base || from.name.base == adapter_base))) {
+  const bool is_sought_by_name =
+      from.name.is_adapter() || from.name.base == diffusers_base ||
+      from.name.base == mistral_base ||
+      (from.name.base == transformers_base &&
+       os::has_entry(from.found.parent_path() / formats::config_entry));
+  if (in_place || (from.by_folder && is_sought_by_name)) {
     name.base = from.name.base;
   }
   const bool keeps_variant = variant.empty() && (in_place || from.variant_was_asked);
@@ -123,9 +128,9 @@ Target choose_target(const fs::path& path, const SaveOptions& options, const Con
     target.form = names_index || options.shard_bytes ? Form::shards : Form::file;
     target.name = Name::of(path.filename().native()).with_variant(options.variant);
   }
-  target.keeps_shards = !options.shard_bytes && source != nullptr && source->is_sharded &&
-                        (names_index || (from_folder && target.form == Form::folder)) &&
-                        lies_in(*source, target);
+  target.keeps_shards =
+      !options.shard_bytes && source != nullptr && source->is_sharded &&
+      (names_index ? lies_in(*source, target) : from_folder && target.form == Form::folder);
   if (names_index && !target.has_shards()) {
     target.shard_bytes = default_shard_bytes;
   }

@@ -17,7 +17,7 @@ struct Target {
   Name name{};
   Form form = Form::file;
   std::optional<std::size_t> shard_bytes{};
-  /// Set where shards are saved onto their own folder: each new one has an old one's tensors.
+  /// Set where each new shard has the tensors of one of the source's.
   bool keeps_shards = false;
   bool is_npy = false;
   /// Set where the file is the tensors' bytes in their order, and nothing else.

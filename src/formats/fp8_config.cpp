@@ -5,9 +5,13 @@
 
 namespace tonnage::formats {
 
-std::string fp8_config(bool by_blocks, std::span<const std::string> ignored) {
+std::string fp8_config(bool by_blocks, std::span<const std::string> ignored, std::span<const std::string> patterns) {
   using Json = nlohmann::json;
   const Json names = std::vector(ignored.begin(), ignored.end());
+  Json with_patterns = names;
+  for (const std::string& pattern : patterns) {
+    with_patterns.push_back(by_blocks ? pattern : "re:" + pattern);
+  }
   const auto in_fp8 = [](const char* strategy, bool is_dynamic) {
     return Json{{"type", "float"},
                 {"num_bits", 8},
@@ -23,13 +27,13 @@ std::string fp8_config(bool by_blocks, std::span<const std::string> ignored) {
                                        {"fmt", "e4m3"},
                                        {"activation_scheme", "dynamic"},
                                        {"weight_block_size", {fp8_block_size, fp8_block_size}},
-                                       {"modules_to_not_convert", names},
+                                       {"modules_to_not_convert", with_patterns},
                                        {"ignored_layers", names}}
                                 : Json{{"quant_method", "compressed-tensors"},
                                        {"format", "float-quantized"},
                                        {"quantization_status", "compressed"},
                                        {"config_groups", {{"group_0", group}}},
-                                       {"ignore", names}};
+                                       {"ignore", with_patterns}};
   return config.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 #include <utility>
 #include <vector>
 
@@ -99,7 +100,47 @@ void add_member(std::string& text, std::string_view key, std::string_view value)
   }
 }
 
+void remove_members(std::string& text, std::initializer_list<std::string_view> keys) {
+  for (const Member& member : last_first(find_members(text, keys))) {
+    // It goes with the comma before it, or else with the one after it.
+    const std::size_t before = text.find_last_not_of(blanks, member.key_begin - 1);
+    const std::size_t after = text.find_first_not_of(blanks, member.end);
+    const bool is_first = text[before] != ',';
+    const std::size_t begin = is_first ? before + 1 : before;
+    const std::size_t end =
+        is_first && after < text.size() && text[after] == ',' ? after + 1 : member.end;
+    text.erase(begin, end - begin);
+  }
+}
+
 }  // namespace
+
+bool is_config(std::string_view text) {
+  std::string strict(text);
+  for (const std::string_view word : {"Infinity", "NaN"}) {
+    for (std::size_t at = 0; (at = strict.find(word, at)) != std::string::npos;) {
+      strict.replace(at, word.size(), word.size(), '1');
+    }
+  }
+  const std::size_t start = text.find_first_not_of(blanks);
+  return start != std::string::npos && text[start] == '{' && nlohmann::json::accept(strict);
+}
+
+bool config_has(std::string_view text, std::string_view key) {
+  return has_top_member(find_members(text, {key}));
+}
+
+std::vector<std::string_view> model_types_in_config(std::string_view text) {
+  std::vector<Member> members = find_members(text, {"model_type"});
+  std::ranges::stable_sort(members, {}, &Member::depth);
+  std::vector<std::string_view> types;
+  for (const Member& member : members) {
+    if (const std::string_view value = member.value(text); value.size() > 2 && value[0] == '"') {
+      types.push_back(value.substr(1, value.size() - 2));
+    }
+  }
+  return types;
+}
 
 std::optional<DType> dtype_in_config(std::string_view text) {
   std::vector<Member> members = stated_dtypes(text);
@@ -126,27 +167,23 @@ std::string config_with_dtype(std::string text, DType dtype) {
       text.replace(member.begin, member.end - member.begin, value);
     }
   }
-  if (!has_top_member(members) && has_top_member(find_members(text, {"model_type"}))) {
+  if (!has_top_member(members) && config_has(text, "model_type")) {
     add_member(text, "dtype", value);
   }
   return text;
 }
 
 std::string config_with_quantization(std::string text, std::string_view json) {
-  const std::vector<Member> members = find_members(text, {quantization_key});
-  for (const Member& member : last_first(members)) {
-    // It goes with the comma before it, or else with the one after it.
-    const std::size_t before = text.find_last_not_of(blanks, member.key_begin - 1);
-    const std::size_t after = text.find_first_not_of(blanks, member.end);
-    const bool is_first = text[before] != ',';
-    const std::size_t begin = is_first ? before + 1 : before;
-    const std::size_t end =
-        is_first && after < text.size() && text[after] == ',' ? after + 1 : member.end;
-    text.erase(begin, end - begin);
-  }
+  // The second name is that of early compressed-tensors.
+  remove_members(text, {quantization_key, "compression_config"});
   if (!json.empty()) {
     add_member(text, quantization_key, json);
   }
+  return text;
+}
+
+std::string params_without_quantization(std::string text) {
+  remove_members(text, {quantization_key, "quantization"});
   return text;
 }
 

@@ -6,13 +6,22 @@
 #include <string>
 #include <string_view>
 #include <tonnage/dtype.hpp>
+#include <vector>
 
 namespace tonnage::formats {
 
 inline constexpr std::string_view config_entry = "config.json";
+/// The config of Mistral's and Meta's own tools.
+inline constexpr std::string_view params_entry = "params.json";
 /// The member that declares how a model is quantised. A file's metadata may have it too.
 inline constexpr std::string_view quantization_key = "quantization_config";
 
+/// Whether the text is one JSON object, as Python reads it.
+bool is_config(std::string_view text);
+/// Whether the config itself, and not only one of its parts, has that member.
+bool config_has(std::string_view text, std::string_view key);
+/// The `model_type` of the model, and then those of its parts.
+std::vector<std::string_view> model_types_in_config(std::string_view text);
 /// The float dtype that it states for the model.
 std::optional<DType> dtype_in_config(std::string_view text);
 /// The JSON of the model's quantization_config, or else of one of its parts'. Empty for none.
@@ -20,7 +29,9 @@ std::string_view quantization_in_config(std::string_view text);
 
 /// States `dtype` for the model and for each of its parts.
 std::string config_with_dtype(std::string text, DType dtype);
-/// Puts `json` in the place of every quantization_config. An empty one only removes them.
+/// Puts `json` in the place of every declared quantisation. An empty one only removes them.
 std::string config_with_quantization(std::string text, std::string_view json);
+/// Removes what a params.json declares of quantisation.
+std::string params_without_quantization(std::string text);
 
 }  // namespace tonnage::formats

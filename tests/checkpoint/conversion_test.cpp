@@ -73,5 +73,34 @@ TEST(DtypeOption, ConvertsFloatsThatOnlySoundLikeScales) {
       ElementsAre("scales", "a.layer_scale", "b.weight", "b.weight_scale", "c.logit_scale"));
 }
 
+/// The dtype that a save gives a float32 vector beside 1,024 bytes of another tensor.
+DType saved_bias(const std::string& name, DType dtype, const SaveOptions& options,
+                 std::size_t bias_bytes = 64) {
+  const std::vector<TensorInfo> tensors{{"gate.bias", DType::float32, {bias_bytes / 4}, bias_bytes},
+                                        {name, dtype, {1024 / element_size(dtype)}, 1024}};
+  const checkpoint::SavedDtypes saved = checkpoint::choose_saved_dtypes(tensors, nullptr, options);
+  EXPECT_EQ(saved.warning.empty(), saved.dtypes[0] != DType::float32 || !options.keep.empty());
+  return saved.dtypes[0];
+}
+
+TEST(DtypeOption, ASaveLeavesTheFloat32OfAModelThatIsMostlyNarrow) {
+  using enum DType;
+  for (const DType dtype : {bfloat16, float16, float8_e4m3fn, uint8}) {
+    EXPECT_EQ(saved_bias("m.weight", dtype, {.dtype = bfloat16}), float32);
+    EXPECT_EQ(saved_bias("m.weight", dtype, {.dtype = float16, .force = true}), float16);
+  }
+  EXPECT_EQ(saved_bias("m.qweight", int32, {.dtype = float16}), float32);
+  EXPECT_EQ(saved_bias("m.weight", float16, {.dtype = float16, .keep = {"*.bias"}}), float32);
+}
+
+TEST(DtypeOption, ASaveConvertsTheFloat32OfOtherModels) {
+  using enum DType;
+  EXPECT_EQ(saved_bias("m.weight", float32, {.dtype = bfloat16}), bfloat16);
+  EXPECT_EQ(saved_bias("m.weight", bfloat16, {.dtype = bfloat16}, 1024), bfloat16);
+  EXPECT_EQ(saved_bias("m.weight", bfloat16, {.dtype = float64}), float64);
+  EXPECT_EQ(saved_bias("m.mask", bool_, {.dtype = bfloat16}), bfloat16);
+  EXPECT_EQ(saved_bias("m.position_ids", int64, {.dtype = bfloat16}), bfloat16);
+}
+
 }  // namespace
 }  // namespace tonnage::test

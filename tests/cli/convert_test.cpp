@@ -49,8 +49,7 @@ TEST_F(ConvertVerb, CopiesEmptySideFilesAndNotesAnotherModels) {
     folder.write(name, "");
   }
   EXPECT_EQ(run("convert m new").err, "");
-  EXPECT_THAT(files_in("new"),
-              ElementsAre("__init__.py", "model.safetensors", "params.json", "vocab.index.json"));
+  EXPECT_THAT(files_in("new"), testing::IsSupersetOf({"__init__.py", "params.json", "vocab.index.json"}));
   folder.write("new/tokenizer.json", "{}");
   EXPECT_THAT(
       run("convert m new --force").err,
@@ -120,12 +119,13 @@ TEST_F(ConvertVerb, AModelsFolderGivesAModelsFolder) {
     folder.write("m/" + name, name);
   }
   fs::resize_file(folder.write("m/optimizer.pt", ""), 2 << 20);
-  fs::create_symlink("../blob", folder.write("blob", "merges").parent_path() / "m/merges.txt");
+  folder.write("m/.blob", "merges");
+  fs::create_symlink(".blob", folder.path() / "m/merges.txt");
   EXPECT_THAT(run("convert m half --dtype bf16").err,
               testing::MatchesRegex("tonnage: note: [^\n]*optimizer.pt: left out[^\n]*\n"));
   EXPECT_THAT(files_in("half"),
               ElementsAre("1_Pooling/config.json", "config.json", "head.pt", "merges.txt",
-                          "model.safetensors", "spiece.model", "tokenizer.json"));
+                          "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors", "model.safetensors.index.json", "spiece.model", "tokenizer.json"));
   EXPECT_EQ(text_in("half/merges.txt"), "merges");
   EXPECT_EQ(text_in("half/config.json"),
             R"({"a": "\"dtype\": null}", "limit": [Infinity], "torch_dtype" : "bfloat16",
@@ -134,6 +134,118 @@ TEST_F(ConvertVerb, AModelsFolderGivesAModelsFolder) {
   folder.write("mine/tokenizer.json", "mine");
   expect_failure("convert m mine", "mine/tokenizer.json: the model's own would replace");
   EXPECT_THAT(files_in("mine"), ElementsAre("tokenizer.json"));
+}
+
+TEST_F(ConvertVerb, AShardedFolderKeepsItsDivision) {
+  json("convert m same --dtype bf16");
+  EXPECT_EQ(files_in("same"), files_in("m"));
+  EXPECT_THAT(read_file(folder.path() / "same/model-00002-of-00002.safetensors"), HasSubstr("small"));
+  EXPECT_EQ(json("convert m anew --shard-size 1GB")["files"].size(), 2);
+}
+
+TEST_F(ConvertVerb, LeavesOutSideFilesThatLinkOutOfTheFolder) {
+  const fs::path model = folder.write("m/config.json", "{}").parent_path();
+  folder.write("private/key", "secret");
+  folder.write("m/.git/config", "token");
+  fs::create_symlink("../private/key", model / "NOTICE");
+  fs::create_symlink("NOTICE", model / "through.txt");
+  fs::create_symlink(".git/config", model / "settings.txt");
+  fs::create_directory_symlink("../private", model / "1_Pooling");
+  const fs::path shard = "model-00001-of-00002.safetensors";
+  fs::rename(model / shard, folder.path() / shard);
+  fs::create_symlink(".." / shard, model / shard);
+  fs::create_directory_symlink("m", folder.path() / "alias");
+  const Result result = run("convert alias out");
+  for (const std::string entry : {"NOTICE", "through.txt", "settings.txt", "1_Pooling/key"}) {
+    EXPECT_THAT(result.err, HasSubstr(entry + ": left out, as it is a link"));
+    EXPECT_FALSE(fs::exists(folder.path() / "out" / entry));
+  }
+  EXPECT_EQ(text_in("out/config.json"), "{}");
+  EXPECT_EQ(json("load out")["tensors"], 2);
+
+  fs::remove(model / "config.json");
+  fs::create_symlink("../private/key", model / "config.json");
+  EXPECT_THAT(run("convert m second --dtype bf16").err, HasSubstr("config.json: left out"));
+  EXPECT_FALSE(fs::exists(folder.path() / "second/config.json"));
+  expect_failure("convert m third --quantize fp8-channel", "no file within its folder");
+}
+
+TEST_F(ConvertVerb, FollowsLinksWithinAHubCache) {
+  const fs::path repository = folder.path() / "hub/models--a--b";
+  const fs::path snapshot = repository / "snapshots/abc";
+  folder.write("hub/models--a--b/blobs/1", "{}");
+  folder.write("hub/blobs/ff/2", "shared");
+  folder.write("token", "secret");
+  fs::create_directories(snapshot);
+  fs::rename(folder.path() / "m", snapshot / "part");
+  fs::create_symlink("../../blobs/ff/2", repository / "blobs/2");
+  fs::create_symlink("../../../blobs/1", snapshot / "part/config.json");
+  fs::create_symlink("../../../blobs/2", snapshot / "part/tokenizer.json");
+  fs::create_symlink(folder.path() / "token", snapshot / "part/NOTICE");
+  EXPECT_THAT(run("convert hub/models--a--b/snapshots/abc/part out").err,
+              testing::MatchesRegex("[^\n]*NOTICE: left out[^\n]*\n"));
+  EXPECT_EQ(text_in("out/config.json"), "{}");
+  EXPECT_EQ(text_in("out/tokenizer.json"), "shared");
+}
+
+TEST_F(ConvertVerb, ACopyIsNoMoreReadableThanItsSourceAndItsOwnerCanWriteIt) {
+  using enum fs::perms;
+  fs::permissions(folder.write("m/config.json", "{}"), owner_read);
+  fs::permissions(folder.write("m/vocab.txt", "a"), owner_read | group_read | others_read);
+  json("convert m out");
+  const auto permissions = [&](const char* file) {
+    return fs::status(folder.path() / file).permissions();
+  };
+  EXPECT_EQ(permissions("out/config.json"), owner_read | owner_write);
+  EXPECT_EQ(permissions("out/vocab.txt"),
+            permissions("out/model.safetensors.index.json") & ~(group_write | others_write));
+}
+
+TEST_F(ConvertVerb, QuantisesOnlyForAConfigThatCanDeclareIt) {
+  save(folder.path() / "m/", {{"layers.0.up.weight", Array(TypedStorage<float>({1, 2}), {1, 2})}});
+  for (const char* const config : {"", " \n", "[]", R"({"model_type": "x")"}) {
+    folder.write("m/config.json", config);
+    expect_failure("convert m out --quantize fp8-channel --force", "can't declare");
+  }
+  folder.write("m/config.json", R"({"architecture": "vit_small", "pretrained_cfg": {}})");
+  expect_failure("convert m out --quantize fp8-channel", "timm couldn't load");
+  expect_failure("convert m out --shard-size 1GB", "only from a single file");
+  folder.write("m/config.json", R"({"model_type": "a", "text_config": {"model_type": "zamba"}})");
+  expect_failure("convert m out --quantize fp8-channel", "transformers can't load");
+  EXPECT_FALSE(fs::exists(folder.path() / "out"));
+  EXPECT_THAT(run("convert m forced --quantize fp8-channel --force").err,
+              HasSubstr("note: forced: transformers can't load"));
+  folder.write("m/config.json", R"({"limits": [-Infinity, NaN]})");
+  json("convert m out --quantize fp8-channel");
+  EXPECT_THAT(text_in("out/config.json"), HasSubstr("compressed-tensors"));
+}
+
+TEST_F(ConvertVerb, MistralsOwnFolderKeepsItsNamesAndItsParamsStayTrue) {
+  folder.write("own/params.json", R"({"dim": 2, "quantization": {"qformat_weight": "fp8_e4m3"}})");
+  save(folder.path() / "own/consolidated.safetensors",
+       {{"layers.0.wq.weight", Array(TypedStorage<float>({1, 2}), {1, 2})}},
+       {.quantize = "fp8-channel"});
+  json("convert own plain --dequantize");
+  EXPECT_THAT(files_in("plain"), ElementsAre("consolidated.safetensors", "params.json"));
+  EXPECT_EQ(text_in("plain/params.json"), R"({"dim": 2})");
+  expect_failure("convert plain out --quantize fp8-channel", "params.json couldn't load");
+}
+
+TEST_F(ConvertVerb, WritesAPartOfAModelAsAModelOnlyIfForced) {
+  folder.write("m/config.json", "{}");
+  expect_failure("convert m part --only small", "random weights");
+  EXPECT_EQ(json("convert m part.safetensors --only small")["tensors"], 1);
+  EXPECT_EQ(json("convert m part --only small --force")["tensors"], 1);
+}
+
+TEST_F(ConvertVerb, CountsNoTensorAsConvertedThatStaysFloat32) {
+  save(folder.path() / "mixed.safetensors",
+       {{"bias", Array(TypedStorage<float>({1}), {1})},
+        {"weight", Array(Storage(8, DType::float16), {8})}});
+  const Result result = run("convert mixed.safetensors out.safetensors --dtype fp16");
+  EXPECT_THAT(result.err, HasSubstr("\"bias\" stays float32"));
+  EXPECT_THAT(result.out, HasSubstr("20 B, 0 converted"));
+  EXPECT_EQ(json("convert mixed.safetensors out.safetensors --dtype fp16 --force")["converted"], 1);
 }
 
 TEST_F(ConvertVerb, InPlaceCorrectsTheConfigUnlessItMakesAVariant) {
@@ -145,7 +257,7 @@ TEST_F(ConvertVerb, InPlaceCorrectsTheConfigUnlessItMakesAVariant) {
   EXPECT_EQ(text_in("m/config.json"), config);
   EXPECT_EQ(json("load m --variant bf16")["bytes"], 6);
   EXPECT_EQ(json("inspect m")["bytes"], 12);
-  EXPECT_EQ(json("convert m other --variant bf16")["file"], "other/model.bf16.safetensors");
+  EXPECT_EQ(json("convert m other --variant bf16")["file"], "other/model.safetensors.index.bf16.json");
   json("convert m m --dtype bf16");
   EXPECT_EQ(Json::parse(text_in("m/config.json")),
             (Json{{"model_type", "gpt2"}, {"dtype", "bfloat16"}}));

@@ -1,15 +1,17 @@
-"""What Tonnage writes to a model's folder, as transformers then loads it."""
+"""What Tonnage writes to a model's folder, as transformers, diffusers and PEFT then load it."""
 
 import json
 import subprocess
 import sys
+from functools import partial
 
+import architectures
 import pytest
 import tonnage as tn
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
-from tonnage.torch import load_model  # noqa: E402
+from tonnage.torch import load_file, load_model  # noqa: E402
 
 
 def tiny(seed):
@@ -22,6 +24,10 @@ def tiny(seed):
 
 def logits(model):
     return model(torch.tensor([[1, 2, 3]])).logits
+
+
+def is_near(found, expected, share):
+    return (found.float() - expected.float()).norm() <= share * expected.float().norm()
 
 
 def reloaded(folder, **options):
@@ -107,3 +113,95 @@ def test_pytorch_weights_keep_their_config_and_codes_are_not_loaded_silently(tmp
     with pytest.warns(UserWarning, match="without its scales"):
         load_model(model, tmp_path / "q", strict=False)
     assert load_model(model, tmp_path / "q", dequantize=True) == (set(), [])
+
+
+def test_a_kept_vision_tower_runs_though_transformers_renames_it(tmp_path):
+    images = {"image_token_id": 200, "video_token_id": 201, "vision_start_token_id": 202}
+    rotary = {"rope_parameters": {"mrope_section": [8, 12, 12]}}
+    original = architectures.tiny("qwen2_5_vl", text_config=rotary, **images)
+    original.save_pretrained(tmp_path / "m")
+    tn.open(tmp_path / "m").save(tmp_path / "q", quantize="fp8-channel", keep="visual*")
+    model, report = type(original).from_pretrained(tmp_path / "q", output_loading_info=True)
+    assert not any(report.values())
+    inputs = {
+        "input_ids": torch.tensor([[30, 202, 200, 31]]),
+        "pixel_values": torch.linspace(-1, 1, 4 * 1176).reshape(4, -1).bfloat16(),
+        "image_grid_thw": torch.tensor([[1, 2, 2]]),
+    }
+    assert is_near(model(**inputs).logits, original(**inputs).logits, 0.15)
+
+
+def test_a_routers_float32_bias_stays_in_every_save_to_16_bits(tmp_path):
+    bias, name = 4 + torch.arange(256) / 4096, "layers.0.mlp.gate.e_score_correction_bias"
+    state = {name: bias, "layers.0.mlp.up_proj.weight": torch.ones(128, 128).bfloat16()}
+    tn.save(f"{tmp_path}/m/", state)
+    tn.save(f"{tmp_path}/q/", state, quantize="fp8-block")
+    out = tmp_path / "out.safetensors"
+    for save in (
+        lambda **options: tn.save(out, state, **options),
+        lambda **options: tn.save_async(out, state, **options).result(),
+        partial(tn.open(tmp_path / "m").save, out),
+        partial(tn.open(tmp_path / "m", only=name).save, out),
+        partial(tn.open(tmp_path / "q", dequantize=True).save, out),
+    ):
+        with pytest.warns(UserWarning, match="e_score_correction_bias. stays float32:"):
+            save(dtype="fp16")
+        saved = load_file(out)
+        assert torch.equal(saved.pop(name), bias)
+        assert all(x.dtype == torch.float16 for x in saved.values())
+        save(dtype="fp16", force=True)
+        assert load_file(out)[name].dtype == torch.float16
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_diffusers_model_loads_or_is_refused(tmp_path):
+    cls = pytest.importorskip("diffusers").DiTTransformer2DModel
+    torch.manual_seed(0)
+    original = cls(2, 64, num_layers=1, sample_size=4, num_embeds_ada_norm=4).eval()
+    original.save_pretrained(tmp_path / "m", max_shard_size="500KB")
+    checkpoint = tn.open(tmp_path / "m")
+    choices = {}, {"dtype": "bf16", "shard_bytes": 100_000}, {"dtype": "fp16", "variant": "fp16"}
+    for at, options in enumerate(choices):
+        checkpoint.save(tmp_path / str(at), **options)
+        variant = options.get("variant")
+        model, report = cls.from_pretrained(
+            tmp_path / str(at), variant=variant, output_loading_info=True
+        )
+        assert not any(report.values())
+        assert all(is_near(model.state_dict()[k], x, 0.01) for k, x in original.state_dict().items())
+    for scheme in "fp8-block", "fp8-channel":
+        with pytest.raises(ValueError, match="diffusers couldn't load"):
+            checkpoint.save(tmp_path / "q", quantize=scheme)
+    assert not (tmp_path / "q").exists()
+    checkpoint.save(tmp_path / "q.safetensors", quantize="fp8-channel")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("as_safetensors", [True, False])
+def test_an_adapter_loads_or_is_refused(tmp_path, as_safetensors):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(
+        r=4, target_modules=["q_proj"], modules_to_save=["o_proj"], init_lora_weights=False
+    )
+    original = peft.get_peft_model(tiny_llama(), config)
+    original.save_pretrained(tmp_path / "m", safe_serialization=as_safetensors)
+    checkpoint = tn.open(tmp_path / "m")
+    checkpoint.save(tmp_path / "half", dtype="fp16", force=True)
+    model = peft.PeftModel.from_pretrained(tiny_llama(), tmp_path / "half")
+    assert is_near(logits(model), logits(original), 0.02)
+    assert not is_near(logits(model), logits(tiny_llama()), 0.02)
+    for options in {"shard_bytes": 2000}, {"variant": "fp16"}, {"quantize": "fp8-channel"}:
+        with pytest.raises(ValueError, match=r"PEFT (loads|couldn't)"):
+            checkpoint.save(tmp_path / "out", **options)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("states_dtype", [True, False])
+def test_a_folder_in_plain_fp8_loads(tmp_path, states_dtype):
+    tiny_llama().save_pretrained(tmp_path / "m")
+    config = json.loads((tmp_path / "m/config.json").read_text())
+    if not states_dtype:
+        del config["dtype"]
+    (tmp_path / "m/config.json").write_text(json.dumps(config))
+    tn.open(tmp_path / "m").save(tmp_path / "q", dtype="float8_e4m3fn")
+    assert is_near(logits(reloaded(tmp_path / "q")), logits(tiny_llama()), 0.15)

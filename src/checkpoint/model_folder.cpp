@@ -1,0 +1,137 @@
+#include "checkpoint/model_folder.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "formats/common.hpp"
+#include "formats/model_config.hpp"
+#include "os/paths.hpp"
+
+namespace tonnage::checkpoint {
+namespace {
+
+namespace fs = std::filesystem;
+using formats::config_entry;
+
+bool lies_beneath(const fs::path& path, const fs::path& folder) {
+  const fs::path within = path.lexically_relative(folder);
+  return !within.empty() && *within.begin() != "..";
+}
+
+/// The library of a model that isn't transformers'. Empty for one that is, and for an unknown one.
+std::string_view other_library(const Contents* source, const Target& target) {
+  const std::optional<std::string> config = config_of_result(source, target);
+  const auto has = [&](std::string_view key) {
+    return config && formats::config_has(*config, key);
+  };
+  const std::string& base = target.name.base;
+  if (base == adapter_base) {
+    return "PEFT";
+  }
+  if (base == diffusers_base || base == lora_base || has("_diffusers_version")) {
+    return "diffusers";
+  }
+  if (has("pretrained_cfg") && !has("model_type")) {
+    return "timm";
+  }
+  const fs::path folder = folder_taken_along(source, target).value_or(target.folder);
+  return base == mistral_base || (!config && os::has_entry(folder / formats::params_entry))
+             ? "a reader of params.json"
+             : "";
+}
+
+void check_quantised(const Contents* source, const Target& target) {
+  if (const std::string_view library = other_library(source, target); !library.empty()) {
+    throw ValueError(
+        fmt::format("{} couldn't load this model, as quantize writes transformers' schemes; for "
+                    "another reader, save to a file",
+                    library));
+  }
+  const fs::path folder = folder_taken_along(source, target).value_or(target.folder);
+  const std::optional<std::string> config = config_of_result(source, target);
+  if (config ? !formats::is_config(*config) : os::has_entry(folder / config_entry)) {
+    throw ValueError(fmt::format("{} can't declare the quantised weights, as it is {}",
+                                 os::checked_name(folder / config_entry),
+                                 !config           ? "no file within its folder"
+                                 : config->empty() ? "empty"
+                                                   : "no JSON object"));
+  }
+}
+
+}  // namespace
+
+std::optional<fs::path> folder_taken_along(const Contents* source, const Target& target) {
+  // A config beside a GGUF file is for other names of tensors.
+  if (target.form != Target::Form::folder || source == nullptr || !source->metadata_types.empty()) {
+    return std::nullopt;
+  }
+  const Location& from = source->location;
+  const bool replaces_itself = lies_in(*source, target) && from.name.file() == target.name.file();
+  return from.by_folder || replaces_itself ? std::optional(from.found.parent_path()) : std::nullopt;
+}
+
+bool links_outside(const fs::path& folder, const fs::path& entry) {
+  const fs::path home = os::real_path(folder / "");
+  const fs::path file = os::real_path(folder / entry);
+  if (lies_beneath(file, home)) {
+    // A clone's own settings may hold a token.
+    return lies_beneath(file, home / ".git") && !lies_beneath(file, home / ".git/annex");
+  }
+  // A snapshot's files are links to its repository's blobs, which may be links to shared ones.
+  for (fs::path above = home; above.has_relative_path(); above = above.parent_path()) {
+    if (above.filename() == "snapshots" && is_hub_cache(above.parent_path())) {
+      const fs::path repository = above.parent_path();
+      return !lies_beneath(file, repository) &&
+             !lies_beneath(file, repository.parent_path() / "blobs");
+    }
+  }
+  return true;
+}
+
+std::optional<std::string> config_of_result(const Contents* source, const Target& target) {
+  const fs::path folder = folder_taken_along(source, target).value_or(target.folder);
+  if (target.form != Target::Form::folder ||
+      !is_regular_file(os::status_of(folder / config_entry)) ||
+      links_outside(folder, config_entry)) {
+    return std::nullopt;
+  }
+  const os::File file(folder / config_entry);
+  return file.read_text(0, std::min<std::uint64_t>(file.size(), formats::max_header_bytes));
+}
+
+void check_loadable(const Contents* source, const Target& target, const SaveOptions& options) {
+  if (target.form != Target::Form::folder) {
+    return;
+  }
+  if (!options.quantize.empty()) {
+    check_quantised(source, target);
+  }
+  const std::optional<fs::path> from = folder_taken_along(source, target);
+  if (!from) {
+    return;
+  }
+  const Name& name = target.name;
+  if (options.shard_bytes) {
+    const std::string_view library = other_library(source, target);
+    if (name.is_adapter() || library == "timm") {
+      throw ValueError(fmt::format(
+          "{} loads this model only from a single file; leave out shard_bytes (--shard-size in the "
+          "command)",
+          library));
+    }
+  }
+  if (name.is_adapter() && !name.variant.empty() && !os::has_entry(target.folder / name.base)) {
+    throw ValueError(fmt::format("{} loads no variant of an adapter; leave out the variant",
+                                 other_library(source, target)));
+  }
+  // In place, the loss of the other tensors is the reason to give.
+  if (source->whole && !options.force && !lies_in(*source, target) &&
+      (os::has_entry(*from / config_entry) || name.is_adapter())) {
+    throw ValueError(
+        "readers would load this model with random weights for the tensors that are not selected; "
+        "save to a file, or give force (--force in the command)");
+  }
+}
+
+}  // namespace tonnage::checkpoint
