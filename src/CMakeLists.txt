@@ -107,6 +107,7 @@ add_library(
   formats/fp8_config.cpp
   formats/gguf.cpp
   formats/json.cpp
+  formats/leftovers.cpp
   formats/model_config.cpp
   formats/npy.cpp
   formats/npy_header.cpp
@@ -118,8 +119,11 @@ add_library(
   formats/quantised_weights.cpp
   formats/safetensors.cpp
   formats/safetensors_header.cpp
+  formats/scaled_weights.cpp
+  formats/scheme.cpp
   formats/shard_index.cpp
   formats/table.cpp
+  formats/weight_parts.cpp
   formats/zip.cpp
   formats/zip_layout.cpp
   checkpoint/architectures.cpp

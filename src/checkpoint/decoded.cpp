@@ -2,14 +2,20 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "checkpoint/readers.hpp"
 #include "formats/common.hpp"
+#include "formats/gguf.hpp"
 #include "formats/model_config.hpp"
 #include "formats/quantised_weights.hpp"
+#include "formats/quantization_config.hpp"
 #include "os/paths.hpp"
 
 namespace tonnage::checkpoint {
 namespace {
+
+using formats::Scheme;
 
 /// Empty if there is no such file.
 std::string text_at(const std::filesystem::path& path) {
@@ -23,25 +29,91 @@ std::string text_at(const std::filesystem::path& path) {
   return file.read_text(0, file.size());
 }
 
-/// What the files' own metadata declares comes first, as a config may be another variant's.
-formats::Scheme declared_scheme(const Contents& contents, std::string_view config) {
-  const auto parse = [](const std::string& file, std::string_view json) {
-    return formats::naming(file, [&] { return formats::parse_scheme(json); });
-  };
-  if (const auto own = contents.metadata.find(std::string(formats::quantization_key));
-      own != contents.metadata.end()) {
-    return parse(contents.name, own->second);
+/// Null if there is no such key.
+const std::string* metadata_at(const Contents& contents, std::string_view key) {
+  const auto found = contents.metadata.find(std::string(key));
+  return found != contents.metadata.end() ? &found->second : nullptr;
+}
+
+/// What the files say of themselves. Nothing if that is nothing.
+std::optional<Scheme> scheme_in_files(const Contents& contents) {
+  const std::string* const config = metadata_at(contents, formats::quantization_key);
+  if (const std::string* const layers = metadata_at(contents, formats::comfy_layers_key)) {
+    // ModelOpt writes ComfyUI's list too, whichever layout it was asked for.
+    if (config != nullptr && config->find("modelopt") != std::string::npos &&
+        layers->find("nvfp4") != std::string::npos) {
+      throw FormatError(
+          fmt::format("the metadata declares NVFP4 both in {} and in {}, so its layout isn't clear",
+                      formats::quantization_key, formats::comfy_layers_key));
+    }
+    return formats::parse_comfy_layers(*layers);
   }
+  if (std::ranges::any_of(contents.tensors, [](const TensorInfo& tensor) {
+        return tensor.name.ends_with("comfy_quant") || tensor.name.ends_with("scaled_fp8");
+      })) {
+    return Scheme(Scheme::Method::comfy);
+  }
+  if (config == nullptr) {
+    return std::nullopt;
+  }
+  Scheme scheme = formats::parse_scheme(*config);
+  scheme.is_own =
+      scheme.method == Scheme::Method::fp8 || scheme.method == Scheme::Method::compressed_tensors;
+  return scheme;
+}
+
+/// What the configs beside the files declare.
+Scheme scheme_in_folder(const Contents& contents, std::string_view config) {
   const std::filesystem::path folder = contents.location.found.parent_path();
-  if (const std::string_view json = formats::quantization_in_config(config); !json.empty()) {
-    return parse(os::checked_name(folder / formats::config_entry), json);
-  }
+  const std::string params = text_at(folder / formats::params_entry);
+  const std::string_view in_params = formats::quantization_in_config(params);
+  std::vector<std::pair<std::string_view, std::string>> declared{
+      {formats::config_entry, std::string(formats::quantization_in_config(config))}};
   for (const std::string_view entry : formats::quantization_entries) {
-    if (const std::string json = text_at(folder / entry); !json.empty()) {
-      return parse(os::checked_name(folder / entry), json);
+    declared.emplace_back(entry, text_at(folder / entry));
+  }
+  // A folder of Mistral's may hold the model twice, and each copy has its own config.
+  const bool is_mistrals = contents.location.found.filename().native().starts_with("consolidated");
+  declared.emplace(
+      is_mistrals ? declared.begin() : declared.end(), formats::params_entry,
+      in_params.empty() && formats::config_has(params, "quantization") ? params : in_params);
+  for (const auto& [entry, json] : declared) {
+    if (!json.empty()) {
+      return formats::naming(os::checked_name(folder / entry), [&, &json = json] {
+        return formats::parse_scheme(json, text_at(folder / formats::gptq_entry));
+      });
     }
   }
-  return {};
+  return Scheme();
+}
+
+/// The files' own word comes first, as a config may be another variant's.
+Scheme declared_scheme(const Contents& contents, std::string_view config) {
+  const std::optional<Scheme> own =
+      formats::naming(contents.name, [&] { return scheme_in_files(contents); });
+  Scheme scheme = own ? *own : scheme_in_folder(contents, config);
+  for (const std::string_view type : formats::model_types_in_config(config)) {
+    if (scheme.conv1d != Scheme::Conv1d::present) {
+      scheme.conv1d =
+          formats::has_form(type, "@(gpt2|gpt-sw3|openai-gpt|imagegpt|decision_transformer|clvp*)")
+              ? Scheme::Conv1d::present
+              : Scheme::Conv1d::absent;
+    }
+  }
+  return scheme;
+}
+
+/// Removes the metadata that describes the weights as they were stored.
+void remove_markers(Contents& contents, bool has_decoded) {
+  for (Metadata* const metadata : {&contents.metadata, &contents.metadata_types}) {
+    std::erase_if(*metadata, [&](const auto& entry) {
+      const std::string& key = entry.first;
+      return key == formats::quantization_key || key == formats::comfy_layers_key ||
+             key.starts_with(formats::original_shape_prefix) ||
+             (has_decoded && (key == "general.file_type" || key == "general.quantization_version" ||
+                              key == "quantization_format"));
+    });
+  }
 }
 
 std::string read_small_tensor(const Contents& contents, std::size_t tensor) {
@@ -66,7 +138,7 @@ std::shared_ptr<const Contents> decoded(const std::shared_ptr<const Contents>& c
   const bool has_config = all.metadata_types.empty();
   const std::string config =
       has_config ? text_at(all.location.found.parent_path() / formats::config_entry) : "";
-  const formats::Scheme scheme = has_config ? declared_scheme(all, config) : formats::Scheme();
+  const Scheme scheme = has_config ? declared_scheme(all, config) : Scheme();
   const formats::FoundWeights found = formats::naming(all.name, [&] {
     return find_weights(all, scheme,
                         [&](std::size_t tensor) { return read_small_tensor(all, tensor); });
@@ -75,7 +147,7 @@ std::shared_ptr<const Contents> decoded(const std::shared_ptr<const Contents>& c
 
   const std::shared_ptr<Contents> result = without_tensors(all);
   result->is_decoded = true;
-  result->metadata.erase(std::string(formats::quantization_key));
+  remove_markers(*result, !found.weights.empty());
   result->unread = found.weights.empty() ? all.unread : "its quantised weights";
   std::vector<bool> is_selected;
   auto weight = found.weights.begin();

@@ -312,7 +312,8 @@ inline constexpr Code code_of = C == Codec::e4m3                         ? Code:
 template <Codec C>
 TONNAGE_SHARED float table_entry(const Quantised& weight, unsigned code) {
   if constexpr (C == Codec::table4) {
-    return as_float(load32(bytes_at(weight.table.start) + 4 * code));
+    return weight.table.cell_bytes != 0 ? as_float(load32(bytes_at(weight.table.start) + 4 * code))
+                                        : table_entry<Codec::e2m1>(weight, code);
   } else if constexpr (C == Codec::iq4_nl || C == Codec::iq4_xs) {
     // From -127 to 113, a byte each.
     const std::uint64_t bytes = code < 8 ? 0xF6EADDCFBFAD9881 : 0x7159453526190D01;
@@ -379,10 +380,35 @@ TONNAGE_SHARED auto codes_of(const Quantised& weight, unsigned row, unsigned uni
   }
 }
 
-/// The cell of the scales and of the zeros that a column has.
+/// The number of neighbouring columns that share a scale.
+TONNAGE_SHARED unsigned group_columns(const Quantised& weight) {
+  return weight.has_tiled_scales ? weight.scales.cell_columns / scale_tile_groups
+                                 : weight.scales.cell_columns;
+}
+
+/// Which of its row's scales and zeros a column has, if the groups aren't reordered.
+TONNAGE_SHARED unsigned group_in_order(const Quantised& weight, unsigned column) {
+  return quotient(weight.scales.first_column + column, group_columns(weight));
+}
+
+/// A row's first scale. A tile is 32 lines, and each line holds four rows that are 32 apart.
+TONNAGE_SHARED const Byte* scales_of_row(const Quantised& weight, unsigned row) {
+  const unsigned in_tile = (weight.scales.first_row + row) % scale_tile_rows;
+  return row_of(weight.scales, row) +
+         (weight.has_tiled_scales ? (in_tile % 32 * 4 + in_tile / 32) * scale_tile_groups : 0);
+}
+
+/// The bytes from a row's first scale to a group's.
+TONNAGE_SHARED std::size_t scale_offset(const Quantised& weight, unsigned group) {
+  return weight.has_tiled_scales
+             ? group / scale_tile_groups * weight.scales.column_stride + group % scale_tile_groups
+             : group * weight.scales.column_stride;
+}
+
+/// Which of its row's scales and zeros a column has.
 TONNAGE_SHARED unsigned group_of(const Quantised& weight, unsigned column) {
   if (weight.groups.cell_bytes == 0) {
-    return cell_of(weight.scales, column);
+    return group_in_order(weight, column);
   }
   // They were checked, but the file may have been rewritten since.
   const unsigned group = load32(row_of(weight.groups, 0) + column * weight.groups.column_stride);
@@ -407,16 +433,31 @@ TONNAGE_SHARED float with_second_scale(const Quantised& weight, float first) {
   return weight.divides ? first / of_tensor : times(first, of_tensor);
 }
 
+/// What every number is multiplied by in the end.
+TONNAGE_SHARED float last_factor(const Quantised& weight) {
+  return weight.codec < Codec::e4m3 ? with_second_scale(weight, 1) : weight.last_factor;
+}
+
+/// The eight zero points that a word stands for.
+TONNAGE_SHARED std::uint32_t zeros_at(const Quantised& weight, const Byte* at) {
+  constexpr std::uint32_t ones = 0x11111111;
+  const std::uint32_t word = load32(at);
+  // With its highest bit set aside, a nibble can't carry into the next.
+  const std::uint32_t aside =
+      weight.stored_zeros == StoredZeros::each_less_one ? word & 8 * ones : 0;
+  return weight.stored_zeros == StoredZeros::unchanged ? word : ((word ^ aside) + ones) ^ aside;
+}
+
 /// The scales and the zero points of one row.
 struct RowFactors {
   TONNAGE_SHARED RowFactors(const Quantised& of, unsigned row)
       : weight(of),
-        scales(row_of(of.scales, row)),
+        scales(scales_of_row(of, row)),
         zeros(of.zeros.cell_bytes != 0 ? row_of(of.zeros, row) : nullptr),
         zero_shift((of.zeros.first_row + row) % unit_size * 4) {}
 
   TONNAGE_SHARED float scale(unsigned group) const {
-    const Byte* const at = scales + group * weight.scales.column_stride;
+    const Byte* const at = scales + scale_offset(weight, group);
     const Plane& second = weight.second_scales;
     if (weight.scale_type == ScaleType::nested) {  // The weight is one row.
       const unsigned cell = cell_of(second, group * weight.scales.cell_columns);
@@ -436,7 +477,9 @@ struct RowFactors {
         zeros + (C == Codec::awq ? group / unit_size : group) * weight.zeros.column_stride;
     if constexpr (has_nibbles<C>) {
       const unsigned shift = C == Codec::awq ? shift_of<C>(group % unit_size) : zero_shift;
-      return weight.zero + static_cast<float>(load32(at) >> shift & 15);
+      return static_cast<float>(zeros_at(weight, at) >> shift & 15);
+    } else if constexpr (C == Codec::uint8) {
+      return at[zero_shift / 4 % 4];
     } else {
       return weight.zero + static_cast<float>(static_cast<std::int8_t>(at[0]));
     }

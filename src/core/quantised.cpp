@@ -69,11 +69,26 @@ Quantised weight_of_blocks(const Encoding& encoding, const Shape& numbers, const
                     .cell_columns = static_cast<std::uint32_t>(encoding.block_numbers)}};
 }
 
+void separate_matrices(Quantised& weight, std::size_t matrices, bool each_has_second_scale) {
+  weight.matrix_rows = weight.rows / matrices;
+  for (Plane* const plane : {&weight.codes, &weight.scales, &weight.zeros}) {
+    plane->matrix_stride = plane->cell_rows == Plane::all
+                               ? 0
+                               : plane->rows_for(weight.matrix_rows) * plane->row_stride;
+  }
+  weight.second_scales.matrix_stride = each_has_second_scale ? sizeof(float) : 0;
+}
+
 Layout layout_in(const Quantised& weight, const Shape& shape) {
   Shape padded = shape;
   padded.back() = weight.pitch();
+  if (weight.matrix_rows != 0) {
+    ++padded[shape.size() - 2];
+  }
   Layout layout = Layout::row_major(padded);
-  layout[shape.size() - 1].length = shape.back();
+  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+    layout[axis].length = shape[axis];
+  }
   return layout;
 }
 
@@ -122,7 +137,14 @@ Decoding::Decoding(const Move& move)
     }
   }
   const std::size_t first = start / element_size(move.src.dtype);
-  *this = part(first / weight.pitch(), down.length, first % weight.pitch(), across.length);
+  std::size_t row = first / weight.pitch();
+  if (const std::size_t rows = std::exchange(weight.matrix_rows, 0); rows != 0) {
+    for (const auto member : Quantised::planes) {
+      (weight.*member).start += row / (rows + 1) * (weight.*member).matrix_stride;
+    }
+    row %= rows + 1;
+  }
+  *this = part(row, down.length, first % weight.pitch(), across.length);
   row_stride = down.dst_stride;
   column_stride = across.dst_stride;
 }

@@ -7,7 +7,8 @@
 // own.
 //
 // To the planner, a weight is a side like any other, whose addresses count its numbers. A gap
-// follows each row, so that no move merges rows, and each move is a box.
+// follows each row, so that no move merges rows, and each move is a box. A stack of experts is one
+// tall matrix, unless its cells start anew with each expert. A gap then follows each expert too.
 #pragma once
 
 #include <array>
@@ -47,7 +48,7 @@ enum class Codec : std::uint8_t {
   e2m1,
   uint4,
   awq,     // As uint4, in another order, and with a scale for each column.
-  table4,  // The high four bits come first, and pick an entry of `table`.
+  table4,  // The high four bits come first, and pick an entry of `table`, or else of E2M1.
 };
 
 inline constexpr std::size_t codec_count = static_cast<std::size_t>(Codec::table4) + 1;
@@ -56,6 +57,17 @@ inline constexpr std::size_t codec_count = static_cast<std::size_t>(Codec::table
 std::optional<Codec> codec_of(const Encoding& encoding);
 
 enum class ScaleType : std::uint8_t { float32, float16, bfloat16, e4m3, e8m0, nested };
+
+/// What GPTQ's writers did to a word of eight zero points before they stored it.
+enum class StoredZeros : std::uint8_t {
+  unchanged,
+  each_less_one,   // 0 became 15.
+  word_less_ones,  // 0x11111111 was taken from the word, so 0 borrowed from its neighbour.
+};
+
+// cuBLAS keeps scales of one byte in tiles, each for this many rows and groups of columns.
+inline constexpr std::uint32_t scale_tile_rows = 128;
+inline constexpr std::uint32_t scale_tile_groups = 4;
 
 struct Plane {
   /// A cell that serves this many serves all.
@@ -66,6 +78,8 @@ struct Plane {
   // From cell to cell, in bytes.
   std::size_t row_stride = 0;
   std::size_t column_stride = 0;
+  /// The bytes from one matrix's first cell to the next one's, if the weight has `matrix_rows`.
+  std::size_t matrix_stride = 0;
   /// As in Side.
   std::uint32_t file = 0;
   /// 0 if the weight has no such plane.
@@ -90,25 +104,33 @@ struct Plane {
   }
 };
 
-/// A number is `(code - zero) * scale`, in float32, unless its codec is one of GGUF's.
+/// A number is `(code - zero) * scale * last_factor`, in float32. One of GGUF's codecs gives its
+/// own number, which `second_scales` multiplies.
 struct Quantised {
   std::size_t rows = 0;
   std::size_t columns = 0;
+  /// If not 0, the weight is a stack of matrices of this many rows, each with cells of its own.
+  std::size_t matrix_rows = 0;
   Codec codec{};
   ScaleType scale_type{};
+  StoredZeros stored_zeros{};
+  /// Whether each cell of `scales` is one of cuBLAS's tiles.
+  bool has_tiled_scales = false;
   /// Whether the scale is divided by `second_scales`, and not multiplied.
   bool divides = false;
   /// Whether E2M1's negative zero keeps its sign. It does for all decoders but ModelOpt's.
   bool has_negative_zero = true;
-  /// It adds to the entry of `zeros`, if there is one.
+  /// The zero point, if there are no `zeros`. For int8 it adds to theirs.
   float zero = 0;
   /// A nested scale is `scale_table[scale] * second_scale + nested_offset`.
   float nested_offset = 0;
+  /// Only int8 has one.
+  float last_factor = 1;
 
   Plane codes{};
   Plane scales{};
   Plane second_scales{};
-  /// Signed bytes beside codes of a byte. Otherwise eight in a word, packed as a plane's cell lies.
+  /// Signed bytes beside int8. Otherwise words, packed as the plane's cell lies.
   Plane zeros{};
   /// An int32 for each column.
   Plane groups{};
@@ -130,6 +152,10 @@ struct Quantised {
 
 /// Rows of GGUF's blocks, which lie without gaps from `start` on. The encoding has a codec.
 Quantised weight_of_blocks(const Encoding& encoding, const Shape& numbers, const Side& start);
+
+/// Gives each of `matrices` its own cells in every plane. `second_scales` has one cell for each, if
+/// `each_has_second_scale`.
+void separate_matrices(Quantised& weight, std::size_t matrices, bool each_has_second_scale);
 
 /// The layout of a tensor in its weight: its last axis is the columns, and the others the rows.
 Layout layout_in(const Quantised& weight, const Shape& shape);

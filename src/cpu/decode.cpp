@@ -118,11 +118,12 @@ void decode_by_units(const Quantised& given, float* HWY_RESTRICT dst) {
   const Floats d;
   const CodeReader<C, code_of<C>> read(weight);
   const auto units = static_cast<unsigned>(detail::divide_up(weight.columns, unit_size));
-  const unsigned group_units = weight.scales.cell_columns / unit_size;
+  const unsigned group_units = group_columns(weight) / unit_size;
+  const unsigned first_group = group_in_order(weight, 0);
   for (unsigned row = 0; row < weight.rows; ++row) {
     const RowFactors factors(weight, row);
-    unsigned end = group_units - weight.scales.first_column / unit_size;
-    for (unsigned unit = 0, group = 0; unit < units; ++group, end += group_units) {
+    unsigned end = (first_group + 1) * group_units - weight.scales.first_column / unit_size;
+    for (unsigned unit = 0, group = first_group; unit < units; ++group, end += group_units) {
       const FloatVector scale = hn::Set(d, factors.scale(group));
       const FloatVector zero = hn::Set(d, factors.zero<C>(group));
       for (const unsigned last = std::min(end, units); unit < last; ++unit) {
@@ -193,7 +194,16 @@ struct DecodeRows {
 
 void decode_to_floats(const Quantised& weight, float* dst, Stores stores) {
   static constexpr auto table = codec_table<DecodeRows>();
-  table.at(static_cast<std::size_t>(weight.codec))(weight, dst, stores);
+  const float last = last_factor(weight);
+  table.at(static_cast<std::size_t>(weight.codec))(weight, dst,
+                                                   last == 1 ? stores : Stores::cached);
+  if (last != 1) {
+    const Floats d;
+    const std::size_t count = weight.rows * detail::round_up(weight.columns, unit_size);
+    for (std::size_t at = 0; at < count; at += lanes) {
+      hn::StoreU(hn::Mul(hn::LoadU(d, dst + at), hn::Set(d, last)), d, dst + at);
+    }
+  }
 }
 
 }  // namespace

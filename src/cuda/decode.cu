@@ -49,6 +49,7 @@ struct DecodeJob {
 /// What a block's threads work out together, and keep in shared memory.
 struct Tables {
   float codes[16];
+  float last_factor;
   /// For a patch of E2M1: each byte's value as a scale, with the second scale.
   float scales[decode_threads];
 };
@@ -116,7 +117,7 @@ class UnitReader {
                                         const Tables& tables)
       : weight_(weight),
         unit_(unit),
-        group_(codecs::cell_of(weight.scales, unit * unit_size)),
+        group_(codecs::group_in_order(weight, unit * unit_size)),
         tables_(tables) {}
 
   __device__ __forceinline__ Unit read(unsigned row) {
@@ -133,7 +134,7 @@ class UnitReader {
         }
         return result;
       }
-      if (const auto* const scales = codecs::row_of(weight_.scales, row); scales != loaded_from_) {
+      if (const auto* const scales = codecs::scales_of_row(weight_, row); scales != loaded_from_) {
         factors_ = factors_in<C>({weight_, row}, group_);
         loaded_from_ = scales;
       }
@@ -287,6 +288,12 @@ struct Share {
 };
 
 template <Codec C>
+__device__ __forceinline__ bool has_last_factor(const Quantised& weight) {
+  return codecs::has_blocks<C> ? weight.second_scales.cell_bytes != 0
+                               : C == Codec::int8 && weight.last_factor != 1;
+}
+
+template <Codec C>
 __device__ __forceinline__ unsigned decode_row_by_row(const DecodeJob& job, const Share& share,
                                                       const Tables& tables) {
   UnitReader<C> reader(job.weight, share.unit, tables);
@@ -298,7 +305,14 @@ __device__ __forceinline__ unsigned decode_row_by_row(const DecodeJob& job, cons
     std::uintptr_t dst = share.dst;
 #pragma unroll 1
     for (unsigned row = share.top; row < share.top + share.height; ++row, dst += job.row_stride) {
-      stores.store(reader.read(row), dst);
+      Unit unit = reader.read(row);
+      if (has_last_factor<C>(job.weight)) {
+#pragma unroll
+        for (float& number : unit.numbers) {
+          number = codecs::times(number, tables.last_factor);
+        }
+      }
+      stores.store(unit, dst);
     }
     return stores.seen();
   });
@@ -333,7 +347,9 @@ __device__ __forceinline__ Patch load_patch(const Quantised& weight, const Share
   const unsigned group = codecs::cell_of(weight.scales, share.unit * unit_size);
   const codecs::Byte* const scales = of_top.scales + group * weight.scales.column_stride;
   const std::uint32_t zeros =
-      C == Codec::uint4 ? codecs::load32(of_top.zeros + group * weight.zeros.column_stride) : 0;
+      C == Codec::uint4
+          ? codecs::zeros_at(weight, of_top.zeros + group * weight.zeros.column_stride)
+          : 0;
   Patch patch{};
 #pragma unroll
   for (unsigned down = 0; down < unit_size; ++down) {
@@ -343,8 +359,7 @@ __device__ __forceinline__ Patch load_patch(const Quantised& weight, const Share
     if constexpr (C == Codec::e2m1) {
       patch.factors[down].x = tables.scales[__ldg(scale)];
     } else if constexpr (C == Codec::uint4) {
-      patch.factors[down] = {codecs::half_at(scale),
-                             weight.zero + static_cast<float>(zeros >> 4 * down & 15)};
+      patch.factors[down] = {codecs::half_at(scale), static_cast<float>(zeros >> 4 * down & 15)};
     }
   }
   return patch;
@@ -452,6 +467,9 @@ __global__ void __launch_bounds__(decode_threads, resident_blocks<W>)
   __shared__ Tables tables;
   if (threadIdx.x < 16) {
     tables.codes[threadIdx.x] = codecs::table_entry<C>(job.weight, threadIdx.x);
+  }
+  if (threadIdx.x == 0 && has_last_factor<C>(job.weight)) {
+    tables.last_factor = codecs::last_factor(job.weight);
   }
   if constexpr (C == Codec::e2m1 && W != Way::row_by_row) {
     tables.scales[threadIdx.x] = codecs::with_second_scale(

@@ -1,6 +1,7 @@
 #include "formats/gguf.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>
@@ -207,6 +208,9 @@ class GgufReader {
                                     quote(name), row, encoding->name, encoding->block_numbers));
     }
     listing_.tensors.push_back(describe_tensor(name, *encoding, shape));
+    if (encoding->is_plain) {  // Blocks get their model's shape when they are decoded.
+      listing_.tensors.back().shape = original_shape(listing_, listing_.tensors.back());
+    }
     listing_.places.push_back({.offset = cursor_.number<std::uint64_t>()});
   }
 
@@ -242,6 +246,24 @@ class GgufReader {
 }  // namespace
 
 Listing read_gguf(const os::File& file) { return GgufReader(file).read(); }
+
+Shape original_shape(const Listing& listing, const TensorInfo& tensor) {
+  const auto stated = listing.metadata.find(std::string(original_shape_prefix) + tensor.name);
+  if (stated == listing.metadata.end() || !listing.metadata_types.contains(stated->first)) {
+    return tensor.shape_of_numbers();
+  }
+  const auto json = nlohmann::json::parse(stated->second.substr(0, 1000), nullptr, false);
+  const bool is_shape = json.is_array() && !json.empty() && json.size() <= max_axes &&
+                        std::ranges::all_of(json, &nlohmann::json::is_number_unsigned);
+  const Shape shape = is_shape ? json.get<Shape>() : Shape();
+  if (!is_shape || detail::element_count(shape, DType::float64) !=
+                       detail::element_count(tensor.shape_of_numbers(), DType::float64)) {
+    throw FormatError(fmt::format(
+        "tensor {} has the shape {}, which can't be reshaped to the {} in {}", quote(tensor.name),
+        tensor.shape_of_numbers(), quote(stated->second), quote(stated->first)));
+  }
+  return shape;
+}
 
 Split::Split(const Listing& listing)
     : number(whole_number(listing, "split.no").value_or(0)),

@@ -15,6 +15,13 @@ inline constexpr std::string_view gguf_magic = "GGUF";
 /// Metadata that isn't a string is given as JSON. Throws FormatError.
 Listing read_gguf(const os::File& file);
 
+/// ComfyUI's converter reshapes a tensor into whole blocks, and keeps its shape under this and its
+/// name.
+inline constexpr std::string_view original_shape_prefix = "comfy.gguf.orig_shape.";
+
+/// The shape that a tensor has in its model. Throws FormatError.
+Shape original_shape(const Listing& listing, const TensorInfo& tensor);
+
 /// What the metadata of one file says of the model that it is a part of.
 struct Split {
   /// 0 and 1 for any file that isn't a split. Throws FormatError.

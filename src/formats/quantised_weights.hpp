@@ -1,13 +1,16 @@
 // Finds the quantised weights among a checkpoint's tensors, by the names that each scheme gives a
-// weight's parts, and checks that the parts fit together. It never guesses a block's size.
+// weight's parts, and checks that the parts fit together.
+//
+// A weight is decoded only when all that could change its values is understood: each tensor beside
+// it, each marker, and each field of the config. Anything else is refused by its name.
 #pragma once
 
-#include <functional>
 #include <string>
+#include <utility>
 #include <vector>
 
-#include "formats/listing.hpp"
-#include "formats/quantization_config.hpp"
+#include "formats/scheme.hpp"
+#include "formats/weight_parts.hpp"
 
 namespace tonnage::formats {
 
@@ -19,6 +22,8 @@ struct FoundWeight {
   /// In the numbers of `quantised`.
   Layout layout;
   detail::Quantised quantised;
+
+  void transpose() { std::swap(layout[layout.rank() - 2], layout[layout.rank() - 1]); }
 };
 
 struct FoundWeights {
@@ -27,9 +32,6 @@ struct FoundWeights {
   /// For each tensor, whether it only serves the quantisation, as codes and scales do.
   std::vector<bool> is_part;
 };
-
-/// Gives the bytes of a small tensor.
-using ReadTensor = std::function<std::string(std::size_t tensor)>;
 
 /// Throws a FormatError, which doesn't name the file, if any weight can't be decoded. Tensors in an
 /// encoding of GGUF's that has no codec are passed over.

@@ -1,43 +1,31 @@
-// What a model's config declares of its quantisation, in each tool's own words.
+// Reads what a model declares of its quantisation, in each tool's own words.
+//
+// A field that could change the weights' values is understood, or refused by its name. Each
+// function throws a FormatError for that, which doesn't name the file.
 #pragma once
 
 #include <array>
-#include <string>
 #include <string_view>
-#include <vector>
+
+#include "formats/scheme.hpp"
 
 namespace tonnage::formats {
 
+inline constexpr std::string_view gptq_entry = "quantize_config.json";
 /// Files that declare it where config.json doesn't: ModelOpt's, AutoGPTQ's and AutoAWQ's.
 inline constexpr std::array<std::string_view, 3> quantization_entries{
-    "hf_quant_config.json", "quantize_config.json", "quant_config.json"};
+    "hf_quant_config.json", gptq_entry, "quant_config.json"};
+/// The key of the metadata in which ComfyUI lists a file's quantised layers.
+inline constexpr std::string_view comfy_layers_key = "_quantization_metadata";
 
-/// One way in which some of a model's weights have their scales.
-struct Scaling {
-  bool is_float;
-  std::size_t bits;
-  // The numbers that share a scale. 0 stands for all.
-  std::size_t rows;
-  std::size_t columns;
-  bool is_symmetric = true;
-};
+/// `json` is a quantization_config, one of `quantization_entries`, or Mistral's "quantization".
+/// `gptq_json` is the `gptq_entry` beside it, if any, which may say more than a config.json does.
+Scheme parse_scheme(std::string_view json, std::string_view gptq_json = {});
 
-struct Scheme {
-  enum class Method {
-    none,
-    by_tensors,  // The tensors' names and dtypes say all that `scalings` doesn't.
-    gptq,        // Its zero points are stored less 1.
-    gptq_v2,
-    awq,
-  };
+/// `json` is the metadata under `comfy_layers_key`.
+Scheme parse_comfy_layers(std::string_view json);
 
-  Method method = Method::none;
-  /// Those that are declared. Without any, only a scale that can't be mistaken is taken.
-  std::vector<Scaling> scalings{};
-};
-
-/// `json` is a quantization_config, or one of `quantization_entries`. Throws a FormatError, which
-/// doesn't name the file, for a scheme that Tonnage can't decode.
-Scheme parse_scheme(std::string_view json);
+/// `json` is the content of a tensor NAME.comfy_quant.
+Form parse_comfy_marker(std::string_view json);
 
 }  // namespace tonnage::formats
