@@ -2,6 +2,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <tonnage/interop/checkpoint_access.hpp>
 #include <tonnage/interop/text.hpp>
 
 #include "verbs.hpp"
@@ -14,20 +15,22 @@ Report inspect(const std::string& path, OpenOptions opening) {
   opening.skip_objects = true;
   const Checkpoint checkpoint(path, opening);
   constexpr std::size_t widest_column = 72;
+  const std::vector<TensorInfo>& tensors = checkpoint.tensors();
+  const auto ties = detail::CheckpointAccess::ties(
+      checkpoint, detail::CheckpointAccess::plan_dtypes(checkpoint, std::nullopt, {}));
   std::size_t column = 0;
   std::size_t bytes = 0;
-  for (const TensorInfo& tensor : checkpoint.tensors()) {
-    column = std::clamp(tensor.name.size(), column, widest_column);
-    bytes += tensor.nbytes;
+  for (std::size_t at = 0; at < tensors.size(); ++at) {
+    column = std::clamp(tensors[at].name.size(), column, widest_column);
+    bytes += ties.contains(at) ? 0 : tensors[at].nbytes;
   }
 
-  Report report{
-      {{"file", path},
-       {"bytes", bytes},
-       {"metadata", checkpoint.metadata()},
-       {"tensors", Json::array()}},
-      fmt::format("{}: {}, {}\n", printable(path),
-                  detail::count_of(checkpoint.tensors().size(), "tensor"), format_bytes(bytes))};
+  Report report{{{"file", path},
+                 {"bytes", bytes},
+                 {"metadata", checkpoint.metadata()},
+                 {"tensors", Json::array()}},
+                fmt::format("{}: {}, {}\n", printable(path),
+                            detail::count_of(tensors.size(), "tensor"), format_bytes(bytes))};
   const Metadata types = checkpoint.metadata_types();
   for (const auto& [key, value] : checkpoint.metadata()) {
     const bool is_text = !types.contains(key) || types.at(key) == "string";
@@ -48,13 +51,19 @@ Report inspect(const std::string& path, OpenOptions opening) {
   for (const auto& [name, what] : checkpoint.left_out()) {
     report.json["left_out"].push_back({{"name", name}, {"what", what}});
   }
-  for (const TensorInfo& tensor : checkpoint.tensors()) {
+  for (std::size_t at = 0; at < tensors.size(); ++at) {
+    const TensorInfo& tensor = tensors[at];
     const std::string_view dtype = tensor.encoding().name;
     const Shape& shape = tensor.shape_of_numbers();
     report.json["tensors"].push_back(
         {{"name", tensor.name}, {"dtype", dtype}, {"shape", shape}, {"bytes", tensor.nbytes}});
-    report.text += fmt::format("{:{}}  {:13}  {:>10}  {}\n", printable(tensor.name), column, dtype,
+    report.text += fmt::format("{:{}}  {:13}  {:>10}  {}", printable(tensor.name), column, dtype,
                                format_bytes(tensor.nbytes), shape);
+    if (const auto tie = ties.find(at); tie != ties.end()) {
+      report.json["tensors"].back()["tied_to"] = tensors[tie->second].name;
+      report.text += "  tied to " + printable(tensors[tie->second].name);
+    }
+    report.text += '\n';
   }
   return report;
 }

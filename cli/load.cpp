@@ -40,8 +40,9 @@ Report load(const std::string& path, const OpenOptions& opening,
     const auto arrays = checkpoint.load(options);
     seconds += loading.seconds();
   }
-  Report report = tally({checkpoint, options.dtype, options.keep, overflowed, seconds}, path,
-                        " on " + device.name());
+  Job job{checkpoint, options.dtype, options.keep, overflowed, seconds};
+  job.shares_ties = true;
+  Report report = tally(job, path, " on " + device.name());
   report.json.update({{"device", device.name()}, {"cuda_start_seconds", start_seconds}});
   report.text += device == Device::cpu()
                      ? "\n"

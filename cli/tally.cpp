@@ -18,6 +18,9 @@ Report tally(const Job& job, const std::string& file, std::string_view where) {
   const std::vector<TensorInfo>& tensors = job.checkpoint.tensors();
   const std::vector<DType> dtypes =
       detail::CheckpointAccess::plan_dtypes(job.checkpoint, job.dtype, job.keep);
+  const auto ties = job.shares_ties ? detail::CheckpointAccess::ties(job.checkpoint, dtypes)
+                                    : std::map<std::size_t, std::size_t>();
+  std::size_t bytes_read = detail::CheckpointAccess::stored_bytes(job.checkpoint);
   std::size_t converted = 0;
   std::size_t quantised = 0;
   std::size_t bytes = 0;
@@ -25,10 +28,13 @@ Report tally(const Job& job, const std::string& file, std::string_view where) {
     const TensorInfo& tensor = tensors[at];
     const DType to = job.quantised ? job.quantised->tensor(tensor.name).dtype : dtypes[at];
     (to != dtypes[at] ? quantised : converted) += to != tensor.dtype ? 1 : 0;
-    bytes += tensor.nbytes / element_size(tensor.dtype) * element_size(to);
+    if (ties.contains(at)) {
+      bytes_read -= tensor.nbytes;
+    } else {
+      bytes += tensor.nbytes / element_size(tensor.dtype) * element_size(to);
+    }
   }
   bytes = job.quantised ? detail::CheckpointAccess::stored_bytes(*job.quantised) : bytes;
-  const std::size_t bytes_read = detail::CheckpointAccess::stored_bytes(job.checkpoint);
   const std::size_t count = tensors.size();
   const double speed = static_cast<double>(bytes_read) / job.seconds / 1e9;
   return {

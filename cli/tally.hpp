@@ -18,6 +18,8 @@ struct Job {
   double seconds;
   /// What a save that quantises has written.
   std::optional<Checkpoint> quantised{};
+  /// A load reads and holds tied tensors once, and a save writes each.
+  bool shares_ties = false;
 };
 
 /// Counts what the job did, and prints notes on what may have gone wrong. The text starts with

@@ -69,6 +69,7 @@ add_library(
   transfer/batch.cpp
   transfer/bounce.cpp
   transfer/byte_source.cpp
+  transfer/checksum.cpp
   transfer/chunks.cpp
   transfer/congestion.cpp
   transfer/decode.cpp

@@ -184,6 +184,14 @@ nb::bytes read_share(const Checkpoint& checkpoint, const nb::list& parts, const 
   return nb::bytes(findings.data(), findings.size() * sizeof(detail::Findings));
 }
 
+void check_tensors(const Checkpoint& checkpoint, const nb::list& numbers) {
+  std::vector<std::size_t> tensors;
+  for (const nb::handle number : numbers) {
+    tensors.push_back(to_size(number, "a tensor's number"));
+  }
+  unlocked([&] { LoadSteps::check(checkpoint, tensors); });
+}
+
 /// `reads` holds what `read_share` returned, in this process or in others.
 void judge(const Checkpoint& checkpoint, const nb::list& dtypes, const nb::list& reads,
            nb::handle on_overflow) {
@@ -224,6 +232,7 @@ void bind_loads(nb::module_& module, nb::class_<Checkpoint>& type) {
       .def("read_ahead", read_ahead, "tensors"_a, "dtypes"_a, "device"_a, "stream"_a.none(),
            "allocate"_a)
       .def("read_share", read_share, "parts"_a, "dtypes"_a, "device"_a, "stream"_a.none())
+      .def("check", check_tensors, "tensors"_a)
       .def("judge", judge, "dtypes"_a, "reads"_a, "on_overflow"_a.none());
   module.def("_load_async", start_load);
 }

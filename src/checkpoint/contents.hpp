@@ -15,8 +15,9 @@ namespace tonnage::checkpoint {
 
 struct OpenedFiles {
   std::deque<os::File> files;
-  /// For each file.
+  // These two have an item for each file.
   std::vector<std::vector<transfer::Deflated>> deflated;
+  std::vector<transfer::StoredEntries> stored;
 };
 
 /// The tensors and metadata of all a checkpoint's files.

@@ -16,6 +16,7 @@ Checkpoint CheckpointAccess::open_embedded(
   const os::File& file = contents->files().emplace_back(path);
   contents->name = file.name();
   contents->opened->deflated.emplace_back();
+  contents->opened->stored.emplace_back();
   for (const auto& each : offsets_and_sizes) {
     const std::uint64_t offset = each.first;
     formats::naming(fmt::format("{}, at byte {}", file.name(), offset), [&] {

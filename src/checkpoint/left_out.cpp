@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <tonnage/interop/text.hpp>
 
+#include "checkpoint/patterns.hpp"
+
 namespace tonnage::checkpoint {
 namespace {
 
@@ -20,6 +22,17 @@ bool strip_key(std::string& name, const std::string& key) {
 
 std::string described(const LeftOut& each) {
   return each.name.empty() ? each.what : fmt::format("{} ({})", quote(each.name), each.what);
+}
+
+/// Whether the options ask for something that can't be listed.
+bool is_missed(const LeftOut& each, const OpenOptions& options) {
+  if (options.skip_objects) {
+    return false;
+  }
+  const TensorInfo named{each.name, {}, {}};
+  return each.kind == LeftOut::Kind::object ||
+         (each.kind == LeftOut::Kind::tensor &&
+          (!options.only || match({&named, 1}, *options.only).tensors[0]));
 }
 
 }  // namespace
@@ -55,14 +68,20 @@ void judge_left_out(Contents& contents, const OpenOptions& options) {
   if (told.empty()) {
     return;
   }
-  if (told[0].kind == LeftOut::Kind::object &&
-      (!options.skip_objects || contents.tensors.empty())) {
-    throw FormatError(
-        fmt::format("{}: the pickle holds {}, which only running its code could rebuild{}",
-                    contents.name, described(told[0]),
-                    contents.tensors.empty() ? ", and no tensor"
-                                             : "; to take the tensors alone, open it with key or "
-                                               "skip_objects, or use `tonnage convert`"));
+  const auto missed = std::ranges::find_if(told, [&](const LeftOut& each) {
+    return is_missed(each, options) ||
+           (contents.tensors.empty() && each.kind >= LeftOut::Kind::tensor);
+  });
+  if (missed != told.end()) {
+    const bool is_object = missed->kind == LeftOut::Kind::object;
+    throw FormatError(fmt::format(
+        "{}: the pickle holds {}, which {}{}", contents.name, described(*missed),
+        is_object ? "only running its code could rebuild" : "can't be read as an array",
+        contents.tensors.empty()
+            ? fmt::format(", and no {}tensor", is_object ? "" : "other ")
+            : fmt::format(
+                  "; to take the {}, open it with key{} or skip_objects, or use `tonnage convert`",
+                  is_object ? "tensors alone" : "other tensors", is_object ? "" : ", only")));
   }
   if (contents.unread.empty()) {
     contents.unread = "what it holds besides tensors";

@@ -9,8 +9,9 @@ namespace tonnage::checkpoint {
 /// Throws ValueError if no tensor does.
 void keep_subtree(Contents& contents, const std::string& key);
 
-/// Throws FormatError for an object that the options don't skip. Adds a warning that says what is
-/// left out, unless that is only plain values, which nobody but a converter misses.
+/// Throws FormatError for an object or an odd tensor that the options don't avoid. Adds a warning
+/// that says what is left out, unless that is only plain values, which nobody but a converter
+/// misses.
 void judge_left_out(Contents& contents, const OpenOptions& options);
 
 }  // namespace tonnage::checkpoint

@@ -31,29 +31,6 @@ Checkpoint as_loaded(Checkpoint checkpoint, const LoadOptions& options) {
              : checkpoint;
 }
 
-/// For each tensor that is the same view of the same storage as an earlier one, that one.
-std::map<std::size_t, std::size_t> find_ties(const Contents& contents,
-                                             std::span<const DType> dtypes) {
-  std::map<std::size_t, std::size_t> ties;
-  std::map<std::tuple<std::size_t, std::uint64_t, std::size_t>, std::size_t> first_at;
-  for (std::size_t at = 0; at < dtypes.size(); ++at) {
-    const formats::Place& place = contents.places[at];
-    const TensorInfo& tensor = contents.tensors[at];
-    if (!place.storage) {
-      continue;
-    }
-    const std::size_t first =
-        first_at.emplace(std::tuple(place.file, place.offset, tensor.nbytes), at).first->second;
-    const TensorInfo& other = contents.tensors[first];
-    if (first != at && place.layout == contents.places[first].layout &&
-        tensor.shape == other.shape && &tensor.encoding() == &other.encoding() &&
-        dtypes[at] == dtypes[first]) {
-      ties.emplace(at, first);
-    }
-  }
-  return ties;
-}
-
 }  // namespace
 
 /// The plan of one load, and the arrays that it has made so far.
@@ -77,7 +54,7 @@ struct Loading {
     arrays = options.mmap ? CheckpointAccess::map(source, plan.dtypes)
                           : std::vector<std::optional<Array>>(plan.dtypes.size());
     if (tied == Ties::shared) {
-      ties = find_ties(contents(), plan.dtypes);
+      ties = CheckpointAccess::ties(source, plan.dtypes);
     }
     for (std::size_t tensor = 0; tensor < arrays.size(); ++tensor) {
       if (!arrays[tensor] && !ties.contains(tensor)) {
@@ -294,6 +271,34 @@ std::vector<DType> CheckpointAccess::plan_dtypes(const Checkpoint& checkpoint,
                                                  const std::vector<std::string>& keep) {
   return checkpoint::choose_dtypes(checkpoint.tensors(), dtype, keep,
                                    checkpoint.contents_->all_tensors());
+}
+
+// Tied tensors are the same view of the same storage.
+std::map<std::size_t, std::size_t> CheckpointAccess::ties(const Checkpoint& checkpoint,
+                                                          std::span<const DType> dtypes) {
+  const checkpoint::Contents& contents = *checkpoint.contents_;
+  std::map<std::size_t, std::size_t> ties;
+  std::map<std::tuple<std::size_t, std::uint64_t, std::size_t>, std::size_t> first_at;
+  for (std::size_t at = 0; at < dtypes.size(); ++at) {
+    const formats::Place& place = contents.places[at];
+    const TensorInfo& tensor = contents.tensors[at];
+    if (!place.storage) {
+      continue;
+    }
+    const std::size_t first =
+        first_at.emplace(std::tuple(place.file, place.offset, tensor.nbytes), at).first->second;
+    const TensorInfo& other = contents.tensors[first];
+    if (first != at && place.layout == contents.places[first].layout &&
+        tensor.shape == other.shape && &tensor.encoding() == &other.encoding() &&
+        dtypes[at] == dtypes[first]) {
+      ties.emplace(at, first);
+    }
+  }
+  return ties;
+}
+
+void CheckpointAccess::check(const Checkpoint& checkpoint, std::span<const std::size_t> tensors) {
+  check_tensors(*checkpoint.contents_, tensors);
 }
 
 // The host gives pages only as they are written, and answers a lack of them with a kill.

@@ -1,7 +1,7 @@
 // Arrays that are a checkpoint's own pages in the page cache.
 #include <tonnage/interop/checkpoint_access.hpp>
 
-#include "checkpoint/contents.hpp"
+#include "checkpoint/readers.hpp"
 #include "os/mapping.hpp"
 
 namespace tonnage::detail {
@@ -12,6 +12,7 @@ std::vector<std::optional<Array>> CheckpointAccess::map(const Checkpoint& checkp
   const checkpoint::Contents& contents = *checkpoint.contents_;
   std::vector<std::shared_ptr<os::Mapping>> mappings(contents.files().size());
   std::vector<std::optional<Array>> arrays(contents.tensors.size());
+  std::vector<std::size_t> mapped;
   for (std::size_t at = 0; at < arrays.size(); ++at) {
     const TensorInfo& tensor = contents.tensors[at];
     const formats::Place& place = contents.places[at];
@@ -30,7 +31,9 @@ std::vector<std::optional<Array>> CheckpointAccess::map(const Checkpoint& checkp
     const Storage storage = Storage::adopt(memory, [mapping](void*) {});
     arrays[at] =
         tensor.opaque ? Array::from_bytes(storage, *tensor.opaque) : Array(storage, tensor.shape);
+    mapped.push_back(at);
   }
+  check_tensors(contents, mapped);
   return arrays;
 }
 

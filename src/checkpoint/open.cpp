@@ -27,6 +27,7 @@ void add_description(Contents& contents, formats::Listing& listing) {
   contents.left_out.insert(contents.left_out.end(), listing.left_out.begin(),
                            listing.left_out.end());
   contents.opened->deflated.push_back(std::move(listing.deflated));
+  contents.opened->stored.push_back(std::move(listing.stored));
 }
 
 void add_file(Contents& contents, os::File file, formats::Listing listing) {

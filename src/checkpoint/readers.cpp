@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <map>
 #include <tonnage/interop/text.hpp>
 
 namespace tonnage::checkpoint {
@@ -32,6 +33,22 @@ detail::Elements elements_in_file(const Contents& contents, std::size_t tensor,
   return {side, info.encoding(), std::move(layout), false};
 }
 
+void check_tensors(const Contents& contents, std::span<const std::size_t> tensors) {
+  std::map<std::size_t, std::vector<transfer::StoredEntry*>> by_file;
+  for (const std::size_t tensor : tensors) {
+    const formats::Place& place = contents.places.at(tensor);
+    transfer::StoredEntries& stored = contents.opened->stored[place.file];
+    if (const auto entries = stored.from(place.offset);
+        stored.are_checked_by_loads && !entries.empty() &&
+        entries.front().range.begin <= place.offset) {
+      by_file[place.file].push_back(&entries.front());
+    }
+  }
+  for (const auto& [file, entries] : by_file) {
+    check_entries(contents.files()[file], entries);
+  }
+}
+
 void Demands::add(const detail::Elements& elements, std::optional<std::size_t> count) {
   const std::size_t bytes = count.value_or(elements.size) * element_size(elements.side.dtype);
   bytes_ += bytes;
@@ -53,18 +70,20 @@ void Demands::add(const detail::Elements& elements, std::optional<std::size_t> c
   }
 }
 
-Readers::Readers(const Demands& demands, bool direct_if_cold) {
+Readers::Readers(const Demands& demands, bool direct_if_cold, transfer::Checks checks) {
   for (const transfer::Demand& demand : demands.by_file_) {
-    const os::File& file = demands.contents_.files()[sources_.size()];
-    const std::vector<transfer::Deflated>& deflated =
-        demands.contents_.opened->deflated[sources_.size()];
-    sources_.push_back(
+    OpenedFiles& opened = *demands.contents_.opened;
+    const std::size_t number = sources_.size();
+    const os::File& file = opened.files[number];
+    auto source =
         demand.range.end > transfer::first_inflated_offset
-            ? transfer::inflating_source(file, deflated)
-            : transfer::ByteSource::choose(file, demand, direct_if_cold ? &buffers_ : nullptr));
+            ? transfer::inflating_source(file, opened.deflated[number])
+            : transfer::ByteSource::choose(file, demand, direct_if_cold ? &buffers_ : nullptr);
     if (demand.bytes != 0) {
+      source = checking_source(std::move(source), file, opened.stored[number], checks);
       used_.push_back(&file);
     }
+    sources_.push_back(std::move(source));
   }
   check_unchanged();
 }

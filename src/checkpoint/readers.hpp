@@ -14,6 +14,10 @@ namespace tonnage::checkpoint {
 detail::Elements elements_in_file(const Contents& contents, std::size_t tensor,
                                   const std::optional<Slice>& slice = {});
 
+/// Checks the CRCs that a load of these whole tensors would, for a caller that gets their bytes in
+/// another way. Throws FormatError.
+void check_tensors(const Contents& contents, std::span<const std::size_t> tensors);
+
 /// What one job will read of each of a checkpoint's files.
 class Demands {
  public:
@@ -36,7 +40,8 @@ class Demands {
 class Readers {
  public:
   /// Throws FormatError if a file that the job reads has been written since it was opened.
-  Readers(const Demands& demands, bool direct_if_cold);
+  Readers(const Demands& demands, bool direct_if_cold,
+          transfer::Checks checks = transfer::Checks::all);
 
   /// For the job's context.
   std::vector<const transfer::ByteSource*> all() const;

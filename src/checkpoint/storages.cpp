@@ -21,7 +21,7 @@ formats::TorchFile read_either_form(const os::File& file) {
 void plan_conversion(const formats::TorchFile& file, DType dtype,
                      const std::vector<std::string>& keep, std::vector<DType>& dtypes,
                      std::vector<std::string>& names) {
-  const formats::Listing listing = list_tensors(file);
+  const formats::Listing listing = list_tensors(file, formats::TensorsOf::the_object);
   const std::vector<DType> of_tensors =
       checkpoint::choose_dtypes(listing.tensors, dtype, keep, listing.tensors);
   std::vector<bool> is_seen(dtypes.size());
@@ -68,6 +68,7 @@ PickledStorages CheckpointAccess::open_storages(const std::filesystem::path& pat
           {.offset = storage.range.begin, .big_endian = file.is_big_endian});
     }
     contents->opened->deflated.push_back(std::move(file.deflated));
+    contents->opened->stored.push_back(std::move(file.stored));
     return result;
   });
 }

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/quantised.hpp"
+#include "transfer/checksum.hpp"
 #include "transfer/inflate.hpp"
 
 namespace tonnage::formats {
@@ -31,6 +32,7 @@ struct LeftOut {
   enum class Kind {
     value,   // A plain value, such as a step's number. Nobody expects it among the tensors.
     entry,   // An archive's entry that holds no numbers. It is an error only if it is selected.
+    tensor,  // One that no array can stand for. As an object, but `only` can avoid it too.
     object,  // What only running code could rebuild. The file opens only with `skip_objects`.
   };
 
@@ -53,6 +55,7 @@ struct Listing {
   std::string unread{};
   std::vector<LeftOut> left_out{};
   std::vector<transfer::Deflated> deflated{};
+  transfer::StoredEntries stored{};
 };
 
 }  // namespace tonnage::formats

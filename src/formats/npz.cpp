@@ -10,6 +10,26 @@
 #include "formats/npy_header.hpp"
 
 namespace tonnage::formats {
+namespace {
+
+/// Any read checks an entry of up to this size, as that costs next to nothing.
+constexpr std::uint64_t small_entry_bytes = 64 * detail::kib;
+/// Damage to its header can make an array look like one without numbers, which no read would then
+/// check. So opening does, up to this size.
+constexpr std::uint64_t max_left_out_check_bytes = 16 * detail::mib;
+
+/// Has the entry's CRC checked when its array is read, or now if there is nothing to read.
+void plan_check(const Zip& zip, const ZipEntry& entry, std::size_t array_bytes,
+                transfer::StoredEntries& stored) {
+  if (array_bytes == 0) {
+    zip.check(entry);
+  } else if (entry.is_stored()) {
+    stored.with_tensors.push_back({entry.name, entry.range, entry.crc,
+                                   entry.range.size() <= small_entry_bytes ? 1 : array_bytes});
+  }
+}
+
+}  // namespace
 
 Listing read_npz(const Zip& zip) {
   constexpr std::string_view ending = ".npy";
@@ -21,7 +41,7 @@ Listing read_npz(const Zip& zip) {
         "this zip archive is neither PyTorch's nor an .npz; unpack it to get at files such as {}",
         detail::quote(zip.entries().front().name)));
   }
-  Listing listing{.deflated = zip.deflated()};
+  Listing listing{.deflated = zip.deflated(), .stored = {.are_checked_by_loads = true}};
   UniqueNames names;
   for (const ZipEntry& entry : zip.entries()) {
     const std::string name =
@@ -36,10 +56,14 @@ Listing read_npz(const Zip& zip) {
           entry.range.size(), 1'000'000,
           [&](std::uint64_t offset, std::size_t count) { return zip.read(entry, offset, count); }};
       Listing array = read_npy_bytes(bytes, name);
+      plan_check(zip, entry, array.tensors[0].nbytes, listing.stored);
       array.places[0].offset += entry.range.begin;
       listing.tensors.push_back(std::move(array.tensors[0]));
       listing.places.push_back(std::move(array.places[0]));
     } catch (const NoNumbers& error) {
+      if (entry.range.size() <= max_left_out_check_bytes) {
+        zip.check(entry);
+      }
       listing.left_out.push_back({name, error.holds, LeftOut::Kind::entry});
     } catch (const FormatError& error) {
       if (std::string_view(error.what()).starts_with(zip.file().name() + ": ")) {
@@ -48,6 +72,7 @@ Listing read_npz(const Zip& zip) {
       throw FormatError(fmt::format("the entry {}: {}", detail::quote(entry.name), error.what()));
     }
   }
+  listing.stored.sort();
   return listing;
 }
 

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <array>
+#include <bit>
 #include <cstring>
 #include <optional>
 #include <unordered_map>
@@ -65,6 +67,33 @@ enum class Opcode : std::uint8_t {
   bytearray8 = 0x96,
 };
 
+/// Whether Python could have encoded the text: as UTF-8, in which it allows surrogates.
+bool is_pickled_text(std::string_view text) {
+  constexpr std::array<std::uint32_t, 5> least_of_length{0, 0, 0x80, 0x800, 0x10000};
+  for (std::size_t at = 0; at < text.size();) {
+    const auto first = static_cast<std::uint8_t>(text[at++]);
+    const auto length = static_cast<std::size_t>(std::countl_one(first));
+    if (length == 0) {
+      continue;
+    }
+    if (length == 1 || length > 4 || text.size() - at < length - 1) {
+      return false;
+    }
+    std::uint32_t code = first & (0x7FU >> length);
+    for (const std::size_t end = at + length - 1; at < end; ++at) {
+      const auto next = static_cast<std::uint8_t>(text[at]);
+      if (std::countl_one(next) != 1) {
+        return false;
+      }
+      code = code << 6 | (next & 0x3FU);
+    }
+    if (code < least_of_length.at(length) || code > 0x10FFFF) {
+      return false;
+    }
+  }
+  return true;
+}
+
 }  // namespace
 
 /// The stack machine that a pickle is a program for.
@@ -84,6 +113,7 @@ class Pickle::Machine {
  private:
   using Values = std::vector<PickleValue>;
 
+  static constexpr std::uint64_t latest_protocol = 5;
   static constexpr std::size_t max_global_length = 1000;
   static constexpr std::size_t max_globals = 10'000;
 
@@ -99,11 +129,11 @@ class Pickle::Machine {
       case Opcode::long1: return push_signed(number(1));
       case Opcode::long4: return push_signed(number(4));
       case Opcode::binfloat: return push_bytes(Kind::other_number, 8);
-      case Opcode::short_binunicode:
+      case Opcode::short_binunicode: return push_unicode(number(1));
+      case Opcode::binunicode: return push_unicode(number(4));
+      case Opcode::binunicode8: return push_unicode(number(8));
       case Opcode::short_binstring: return push_bytes(Kind::text, number(1));
-      case Opcode::binunicode:
       case Opcode::binstring: return push_bytes(Kind::text, number(4));
-      case Opcode::binunicode8: return push_bytes(Kind::text, number(8));
       case Opcode::short_binbytes: return push_bytes(Kind::bytes, number(1));
       case Opcode::binbytes: return push_bytes(Kind::bytes, number(4));
       case Opcode::binbytes8:
@@ -114,6 +144,9 @@ class Pickle::Machine {
       }
       case Opcode::stack_global: {
         const Values names = pop(2);
+        if (names[0].kind != Kind::text || names[1].kind != Kind::text) {
+          refuse("is damaged: it has a global with no name");
+        }
         return push_global(pickle_.text(names[0]), pickle_.text(names[1]));
       }
       default: return false;
@@ -137,11 +170,8 @@ class Pickle::Machine {
       case Opcode::setitem: return extend(Kind::dict, pop(2));
       case Opcode::setitems: return extend(Kind::dict, pop_to_mark());
       case Opcode::reduce:
-      case Opcode::newobj:
-      case Opcode::newobj_ex: {
-        const Values call = pop(opcode == Opcode::newobj_ex ? 3 : 2);
-        return push_new(Kind::call, {.callable = call[0], .arguments = call[1]});
-      }
+      case Opcode::newobj: return push_call(pop(2));
+      case Opcode::newobj_ex: return push_call(pop(3));
       case Opcode::build: {
         const PickleValue state = pop();
         top_container(Kind::call).state = state;
@@ -155,7 +185,7 @@ class Pickle::Machine {
 
   void keep_books(Opcode opcode) {
     switch (opcode) {
-      case Opcode::proto: number(1); break;
+      case Opcode::proto: check_protocol(number(1)); break;
       case Opcode::frame: number(8); break;
       case Opcode::mark: count_value(); marks_.push_back(stack_.size()); break;
       case Opcode::pop: pop(); break;
@@ -174,6 +204,12 @@ class Pickle::Machine {
 
   [[noreturn]] void refuse(std::string_view cause) const {
     throw FormatError(fmt::format("the pickle {}, at its byte {}", cause, pickle_.next_));
+  }
+
+  void check_protocol(std::uint64_t protocol) const {
+    if (protocol > latest_protocol) {
+      refuse(fmt::format("has the unknown protocol {}", protocol));
+    }
   }
 
   std::string_view take(std::uint64_t bytes) {
@@ -228,6 +264,24 @@ class Pickle::Machine {
   bool push_bytes(Kind kind, std::uint64_t bytes) {
     const auto start = static_cast<std::int64_t>(pickle_.next_);
     return push({kind, static_cast<std::uint32_t>(take(bytes).size()), start});
+  }
+
+  bool push_unicode(std::uint64_t bytes) {
+    push_bytes(Kind::text, bytes);
+    if (!is_pickled_text(pickle_.text(stack_.back()))) {
+      refuse("is damaged: it has a text that is not UTF-8");
+    }
+    return true;
+  }
+
+  /// An old file of PyTorch's gives a module's class as a persistent id.
+  bool push_call(const Values& call) {
+    const Kind callable = call[0].kind;
+    if ((callable != Kind::global && callable != Kind::call && callable != Kind::persistent) ||
+        call[1].kind != Kind::sequence) {
+      refuse("is damaged: it has a call with no function, or no arguments");
+    }
+    return push_new(Kind::call, {.callable = call[0], .arguments = call[1]});
   }
 
   bool push_global(std::string_view module, std::string_view name) {

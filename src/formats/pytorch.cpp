@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 #include <tonnage/interop/text.hpp>
 #include <unordered_map>
 
@@ -17,6 +18,8 @@ using detail::quote;
 using namespace std::string_view_literals;
 
 constexpr std::string_view old_pytorch_magic = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
+constexpr std::int64_t old_pytorch_version = 1001;
+constexpr unsigned latest_archive_version = 10;
 constexpr std::string_view pickle_entry = "data.pkl";
 
 /// The entry `ROOT/data.pkl`, whatever the root's name.
@@ -28,17 +31,18 @@ const ZipEntry* find_pickle(const Zip& zip) {
 }
 
 /// Fills `storages`, each with its size and no place yet. An id is the word "storage", a class, a
-/// key, a location and a count of elements.
-void declare_storages(TorchFile& file) {
+/// key, a location, a count of elements, and in the older form a view.
+void declare_storages(TorchFile& file, std::size_t least_fields) {
   const Pickle& pickle = file.pickle;
   for (const PickleValue id : pickle.persistent_ids()) {
     const std::vector<PickleValue>& fields = pickle.items(id);
     if (!fields.empty() && pickle.text(fields[0]) == "module") {  // An old file's source code.
       continue;
     }
-    if (fields.size() < 5 || pickle.text(fields[0]) != "storage" ||
-        fields[2].kind != Pickle::Kind::text || fields[4].kind != Pickle::Kind::integer ||
-        fields[2].length > 255 || fields[3].length > 255) {
+    if (fields.size() < least_fields || pickle.text(fields[0]) != "storage" ||
+        fields[2].kind != Pickle::Kind::text || fields[3].kind != Pickle::Kind::text ||
+        fields[4].kind != Pickle::Kind::integer || fields[2].length > 255 ||
+        fields[3].length > 255) {
       throw FormatError("the pickle refers to something outside it that is no storage");
     }
     const std::string key(pickle.text(fields[2]));
@@ -61,6 +65,58 @@ void declare_storages(TorchFile& file) {
     } else if (file.storages[known->second].range.size() != storage.range.size()) {
       throw FormatError(fmt::format("storage {} is declared with two sizes", quote(key)));
     }
+  }
+}
+
+/// The entries of an archive of torch.save's, by their names under its root.
+class Records {
+ public:
+  Records(const Zip& zip, const ZipEntry& pickled)
+      : zip_(zip), root_(pickled.name.substr(0, pickled.name.size() - pickle_entry.size())) {
+    for (const ZipEntry& entry : zip.entries()) {
+      by_name_.emplace(entry.name, &entry);
+    }
+  }
+
+  /// Null if there is no such entry.
+  const ZipEntry* find(const std::string& name) const {
+    const auto found = by_name_.find(root_ + name);
+    return found != by_name_.end() ? found->second : nullptr;
+  }
+
+  /// The start of a short entry's text, or `absent`.
+  std::string text(const std::string& name, const std::string& absent) const {
+    const ZipEntry* const entry = find(name);
+    return entry != nullptr ? zip_.read(*entry, 0, std::min<std::size_t>(entry->range.size(), 64))
+                            : absent;
+  }
+
+  /// Throws if there is such an entry, and it doesn't hold a number from 1 to `most`.
+  void check_number(const std::string& name, unsigned most) const {
+    const std::string digits = text(name, "1");
+    unsigned number = 0;
+    const char* const end =
+        std::from_chars(digits.data(), digits.data() + digits.size(), number).ptr;
+    if (number == 0 || number > most || (*end != '\0' && *end != '\n')) {
+      refuse(name, digits);
+    }
+  }
+
+  [[noreturn]] void refuse(const std::string& name, const std::string& holds) const {
+    throw FormatError(fmt::format("the entry {} holds {}, which no known PyTorch writes there",
+                                  quote(root_ + name), quote(holds)));
+  }
+
+ private:
+  const Zip& zip_;
+  std::string root_;
+  std::unordered_map<std::string_view, const ZipEntry*> by_name_;
+};
+
+/// PyTorch writes a CRC of 0 if it was told to compute none, or to skip the data.
+void note_crc(const ZipEntry* entry, std::vector<transfer::StoredEntry>& entries) {
+  if (entry != nullptr && entry->is_stored() && entry->crc != 0 && entry->range.size() != 0) {
+    entries.push_back({entry->name, entry->range, entry->crc});
   }
 }
 
@@ -114,29 +170,41 @@ TorchFile read_pytorch(const Zip& zip) {
   std::string text = zip.read(pickled, 0, pickled.range.size());
   file.root = file.pickle.load([&] { return std::exchange(text, {}); });
   file.pickled = {0, file.pickle.parsed().size()};
-  declare_storages(file);
+  declare_storages(file, 5);
 
-  std::unordered_map<std::string_view, const ZipEntry*> by_name;
-  for (const ZipEntry& entry : zip.entries()) {
-    by_name.emplace(entry.name, &entry);
+  const Records records(zip, pickled);
+  records.check_number("version", latest_archive_version);
+  records.check_number(".data/version", latest_archive_version);
+  records.check_number(".storage_alignment", UINT_MAX);
+  const std::string order = records.text("byteorder", "little");
+  if (order != "little" && order != "big") {
+    records.refuse("byteorder", order);
   }
-  const std::string root = pickled.name.substr(0, pickled.name.size() - pickle_entry.size());
-  if (const auto order = by_name.find(root + "byteorder"); order != by_name.end()) {
-    file.is_big_endian =
-        order->second->range.size() == 3 && zip.read(*order->second, 0, 3) == "big";
+  file.is_big_endian = order == "big";
+  if (const std::string id = records.text(".data/serialization_id", ""); as_utf8(id) != id) {
+    records.refuse(".data/serialization_id", id);
+  }
+  for (const char* const name : {"data.pkl", "byteorder", "version", ".format_version",
+                                 ".storage_alignment", ".data/version", ".data/serialization_id"}) {
+    note_crc(records.find(name), file.stored.descriptions);
   }
   for (TorchStorage& storage : file.storages) {
-    const auto entry = by_name.find(root + "data/" + storage.key);
-    if (entry == by_name.end()) {
-      throw FormatError(fmt::format("storage {} has no entry in the archive", quote(storage.key)));
+    const ZipEntry* const entry = records.find("data/" + storage.key);
+    if (entry == nullptr) {
+      throw FormatError(
+          fmt::format("storage {} lacks data: it has no entry in the archive", quote(storage.key)));
     }
-    const os::ByteRange range = entry->second->range;
-    if (range.size() < storage.range.size()) {
-      throw FormatError(fmt::format("storage {} needs {} bytes, but its entry has {}",
-                                    quote(storage.key), storage.range.size(), range.size()));
+    const os::ByteRange range = entry->range;
+    if (range.size() != storage.range.size()) {
+      throw FormatError(fmt::format("storage {} {}needs {} bytes, but its entry has {}",
+                                    quote(storage.key),
+                                    range.size() < storage.range.size() ? "lacks data: it " : "",
+                                    storage.range.size(), range.size()));
     }
-    storage.range = {range.begin, range.begin + storage.range.size()};
+    storage.range = range;
+    note_crc(entry, file.stored.with_tensors);
   }
+  file.stored.sort();
   return file;
 }
 
@@ -159,14 +227,18 @@ TorchFile read_old_pytorch(const os::File& source) {
     return std::string(cursor.take(std::min(64 * detail::kib, cursor.bytes_left())));
   };
   TorchFile file{.stem = source.path().stem()};
-  for (int skipped = 0; skipped < 3; ++skipped) {
-    file.pickle.load(more);
+  file.pickle.load(more);
+  if (const PickleValue version = file.pickle.load(more);
+      version.kind != Pickle::Kind::integer || version.number != old_pytorch_version) {
+    throw FormatError(
+        fmt::format("the header is damaged: its version is not {}", old_pytorch_version));
   }
+  file.pickle.load(more);
   file.pickled.begin = file.pickle.parsed().size();
   file.root = file.pickle.load(more);
   file.pickled.end = file.pickle.parsed().size();
   const PickleValue keys = file.pickle.load(more);
-  declare_storages(file);
+  declare_storages(file, 6);
 
   cursor.seek(file.pickle.parsed().size());
   for (const PickleValue key : file.pickle.items(keys)) {
@@ -191,7 +263,8 @@ TorchFile read_old_pytorch(const os::File& source) {
   }
   for (const TorchStorage& storage : file.storages) {
     if (storage.range.begin == 0) {
-      throw FormatError(fmt::format("the file has no data for storage {}", quote(storage.key)));
+      throw FormatError(
+          fmt::format("storage {} lacks data: the file doesn't list it", quote(storage.key)));
     }
   }
   file.end = cursor.offset();

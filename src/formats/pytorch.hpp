@@ -33,6 +33,7 @@ struct TorchFile {
   std::map<std::string, std::size_t, std::less<>> storage_numbers{};
   bool is_big_endian = false;
   std::vector<transfer::Deflated> deflated{};
+  transfer::StoredEntries stored{};
   /// The byte after the last that belongs to it.
   std::uint64_t end = 0;
 };
@@ -40,12 +41,17 @@ struct TorchFile {
 bool is_pytorch(const Zip& zip);
 bool starts_as_old_pytorch(std::string_view start);
 
+enum class TensorsOf {
+  a_checkpoint,  // Those that load as arrays. Of a pickled module, only its state dict.
+  the_object,    // All the plain views that the rebuilt object has.
+};
+
 // These throw FormatError.
 TorchFile read_pytorch(const Zip& zip);
 TorchFile read_old_pytorch(const os::File& source);
 /// Lists each tensor under the keys and positions that lead to it, joined with dots. Two names may
 /// be equal, and needn't be UTF-8.
-Listing list_tensors(const TorchFile& file);
+Listing list_tensors(const TorchFile& file, TensorsOf whose = TensorsOf::a_checkpoint);
 
 /// The dtype of a class such as "torch.FloatStorage", or nothing if that is no storage's class.
 std::optional<DType> dtype_of_storage(std::string_view global);

@@ -90,8 +90,12 @@ std::string_view name_of_kind(Kind kind) {
 
 class TensorFinder {
  public:
-  explicit TensorFinder(const TorchFile& file)
-      : file_(file), pickle_(file.pickle), marks_(pickle_.container_count()) {
+  TensorFinder(const TorchFile& file, TensorsOf whose)
+      : file_(file),
+        pickle_(file.pickle),
+        whose_(whose),
+        marks_(pickle_.container_count()),
+        is_walked_(marks_.size()) {
     for (const TorchStorage& storage : file.storages) {
       bytes_left_ += std::min(storage.range.size(), UINT64_C(1) << 42) * max_repeats;
       bytes_left_ = std::min(bytes_left_, transfer::first_inflated_offset);
@@ -110,7 +114,21 @@ class TensorFinder {
   }
 
  private:
-  enum class Mark : std::uint8_t { none, is_open, has_nothing };
+  enum class Mark : std::uint8_t {
+    none,
+    is_open,
+    has_nothing,
+    only_loops,  // It has nothing but references to the containers that lead to it.
+  };
+
+  /// The attributes that make an object a torch.nn.Module.
+  struct ModuleState {
+    const PickleContainer* attributes;
+    PickleValue parameters{};
+    PickleValue buffers{};
+    PickleValue modules{};
+    PickleValue unsaved_buffers{};
+  };
 
   std::string name() const { return path_.empty() ? "" : path_.substr(1); }
   std::string tensor_name() const { return path_.empty() ? as_utf8(file_.stem) : name(); }
@@ -122,11 +140,24 @@ class TensorFinder {
     }
   }
 
-  void leave_out(std::string what, LeftOut::Kind kind) {
-    count_name(path_.size() + what.size() + sizeof(LeftOut));
-    listing_.left_out.push_back({name(), std::move(what), kind});
-    finds_ += kind == LeftOut::Kind::object ? 1 : 0;
+  void count_visits(std::size_t count) {
+    visits_ += count;
+    if (visits_ > max_visits) {
+      throw FormatError(
+          fmt::format("the pickle repeats itself past the limit of {} values", max_visits));
+    }
   }
+
+  void leave_out(std::string what, LeftOut::Kind kind) {
+    ++finds_;
+    if (!is_outside_state_ || listing_.left_out.size() < max_left_out) {
+      count_name(path_.size() + what.size() + sizeof(LeftOut));
+      listing_.left_out.push_back(
+          {name(), std::move(what), is_outside_state_ ? LeftOut::Kind::value : kind});
+    }
+  }
+
+  void leave_out_tensor(std::string what) { leave_out(std::move(what), LeftOut::Kind::tensor); }
 
   void leave_out_object(std::string_view global) {
     reported_.emplace(global);
@@ -136,10 +167,7 @@ class TensorFinder {
   }
 
   void visit(PickleValue value) {
-    if (++visits_ > max_visits) {
-      throw FormatError(
-          fmt::format("the pickle repeats itself past the limit of {} values", max_visits));
-    }
+    count_visits(1);
     const std::size_t finds = finds_;
     const std::size_t left_out = listing_.left_out.size();
     if (value.is_container()) {
@@ -158,17 +186,28 @@ class TensorFinder {
     }
   }
 
-  // Objects often refer to their owners and to each other, which says nothing new.
+  // A container that leads back to itself says nothing new there. Nor do objects, which often refer
+  // to each other, once they have proved to be empty.
   void enter(PickleValue value) {
-    Mark& mark = marks_[static_cast<std::size_t>(value.number)];
-    if (objects_open_ != 0 && mark != Mark::none) {
+    const auto number = static_cast<std::size_t>(value.number);
+    Mark& mark = marks_[number];
+    if (mark == Mark::is_open || mark == Mark::only_loops) {
+      ++loops_;
       return;
     }
-    if (++depth_ > max_pickle_depth) {
-      throw FormatError(fmt::format("the pickle is nested more than {} deep", max_pickle_depth));
+    if ((objects_open_ != 0 && mark == Mark::has_nothing) ||
+        (is_outside_state_ && is_walked_[number])) {
+      return;
     }
+    if (depth_ == max_pickle_depth) {
+      leave_out_tensor(fmt::format("a value that is nested more than {} deep", max_pickle_depth));
+      return;
+    }
+    ++depth_;
     mark = Mark::is_open;
+    is_walked_[number] = true;
     const std::size_t finds = finds_;
+    const std::size_t loops = loops_;
     const PickleContainer& container = pickle_.container(value);
     if (value.kind == Kind::call) {
       visit_call(container, container.callable, pickle_.items(container.arguments));
@@ -177,25 +216,24 @@ class TensorFinder {
     } else {
       visit_members(container);
     }
-    mark = finds_ == finds ? Mark::has_nothing : Mark::none;
+    mark = finds_ != finds || is_outside_state_    ? Mark::none
+           : loops_ != loops && objects_open_ == 0 ? Mark::only_loops
+                                                   : Mark::has_nothing;
     --depth_;
   }
 
   void visit_member(PickleValue key, std::size_t position, PickleValue value) {
     const std::size_t length = path_.size();
     const std::string_view text = pickle_.text(key);
-    // Without these, a pickled module has the names of its state dict.
-    if (objects_open_ == 0 || (text != "_modules" && text != "_parameters" && text != "_buffers")) {
-      if (length + text.size() > UINT16_MAX) {
-        throw FormatError(
-            fmt::format("a name in the pickle is over the limit of {} bytes", UINT16_MAX));
-      }
-      visits_ += text.size() / 64;
-      path_ += '.';
-      path_ += key.kind == Kind::text      ? std::string(text)
-               : key.kind == Kind::integer ? fmt::to_string(key.number)
-                                           : fmt::to_string(position);
+    if (length + text.size() > UINT16_MAX) {
+      throw FormatError(
+          fmt::format("a name in the pickle is over the limit of {} bytes", UINT16_MAX));
     }
+    count_visits(text.size() / 64);
+    path_ += '.';
+    path_ += key.kind == Kind::text      ? std::string(text)
+             : key.kind == Kind::integer ? fmt::to_string(key.number)
+                                         : fmt::to_string(position);
     visit(value);
     path_.resize(length);
   }
@@ -219,6 +257,9 @@ class TensorFinder {
       case Meaning::value:
         break;
       case Meaning::dict:
+        if (!call.items.empty()) {
+          throw FormatError("the pickle is damaged: it appends to a dict");
+        }
         visit_pairs(argument(0));
         visit_members(call);
         break;
@@ -227,7 +268,7 @@ class TensorFinder {
         break;
       case Meaning::first_argument:  // A tensor, two for autograd, and perhaps attributes.
         visit(argument(0));
-        visit_members(pickle_.container(argument(3)));
+        visit_tensor_attributes(argument(3));
         break;
       case Meaning::subclass:  // A function, the class, the function's arguments, and attributes.
         if (meaning_of(pickle_.global(argument(1))) == Meaning::foreign) {
@@ -236,22 +277,111 @@ class TensorFinder {
         if (const std::string_view rebuild = pickle_.global(argument(0));
             meaning_of(rebuild) != Meaning::subclass) {
           visit_call(call, argument(0), pickle_.items(argument(2)));
-          visit_members(pickle_.container(argument(3)));
+          visit_tensor_attributes(argument(3));
           break;
         }
         [[fallthrough]];
       case Meaning::other_tensor:
-        leave_out(fmt::format("a tensor of the kind that {} makes", quote(global)),
-                  LeftOut::Kind::object);
+        leave_out_tensor(fmt::format("a tensor of the kind that {} makes", quote(global)));
         break;
       case Meaning::foreign:
         leave_out_object(callable.kind == Kind::global ? global : "that another call gives");
         ++objects_open_;
-        visit_members(call);
-        visit(call.state);
-        visit(call.arguments);
+        if (const std::optional<ModuleState> module = module_state(call)) {
+          visit_module(*module);
+        } else {
+          visit_members(call);
+          visit(call.state);
+          visit(call.arguments);
+        }
         --objects_open_;
     }
+  }
+
+  /// A module's attributes are its state, or the first part of that, or as with torch.fx the first
+  /// argument of the call.
+  std::optional<ModuleState> module_state(const PickleContainer& call) {
+    const auto first_of = [&](PickleValue value) {
+      return pickle_.items(value).empty() ? PickleValue() : pickle_.items(value)[0];
+    };
+    for (const PickleValue each : {call.state, first_of(call.state), first_of(call.arguments)}) {
+      ModuleState module{&pickle_.container(each)};
+      const PickleValues& entries = module.attributes->entries;
+      count_visits(entries.size() / 16);
+      for (std::size_t at = 0; at < entries.size(); at += 2) {
+        if (PickleValue* const member = member_of(module, entries[at])) {
+          *member = entries[at + 1];
+        }
+      }
+      if (module.parameters.is_container() && module.buffers.is_container() &&
+          module.modules.is_container()) {
+        return module;
+      }
+    }
+    return std::nullopt;
+  }
+
+  /// Null for a plain attribute.
+  PickleValue* member_of(ModuleState& module, PickleValue key) const {
+    const std::string_view name = pickle_.text(key);
+    return name == "_parameters"                   ? &module.parameters
+           : name == "_buffers"                    ? &module.buffers
+           : name == "_modules"                    ? &module.modules
+           : name == "_non_persistent_buffers_set" ? &module.unsaved_buffers
+                                                   : nullptr;
+  }
+
+  /// Lists what `state_dict` would, in its order.
+  void visit_module(ModuleState module) {
+    ++modules_open_;
+    visit(module.parameters);
+    visit_buffers(module);
+    visit(module.modules);
+    const PickleValues& entries = module.attributes->entries;
+    for (std::size_t at = 0; at < entries.size(); at += 2) {
+      if (member_of(module, entries[at]) == nullptr) {
+        outside_state([&] { visit_member(entries[at], at / 2, entries[at + 1]); });
+      }
+    }
+    --modules_open_;
+  }
+
+  void visit_buffers(const ModuleState& module) {
+    std::set<std::string_view> unsaved;
+    for (const PickleValue name :
+         pickle_.items(unwrapped(module.unsaved_buffers, "builtins.set"))) {
+      count_visits(1 + pickle_.text(name).size() / 64);
+      unsaved.insert(pickle_.text(name));
+    }
+    if (unsaved.empty()) {
+      visit(module.buffers);
+      return;
+    }
+    const PickleValues& entries = pickle_.container(module.buffers).entries;
+    for (std::size_t at = 0; at < entries.size(); at += 2) {
+      const auto visit_buffer = [&] { visit_member(entries[at], at / 2, entries[at + 1]); };
+      unsaved.contains(pickle_.text(entries[at])) ? outside_state(visit_buffer) : visit_buffer();
+    }
+  }
+
+  void visit_tensor_attributes(PickleValue attributes) {
+    const auto visit_all = [&] { visit_members(pickle_.container(attributes)); };
+    modules_open_ != 0 ? outside_state(visit_all) : visit_all();
+  }
+
+  /// Walks a part of a module that its state dict omits, to name the tensors that are left out.
+  template <class Walk>
+  void outside_state(const Walk& walk) {
+    const bool was_outside = std::exchange(is_outside_state_, whose_ == TensorsOf::a_checkpoint);
+    walk();
+    is_outside_state_ = was_outside;
+  }
+
+  /// The one argument of a call of `global`, or else the value itself.
+  PickleValue unwrapped(PickleValue value, std::string_view global) const {
+    const PickleContainer& call = pickle_.container(value);
+    const PickleValues& arguments = pickle_.items(call.arguments);
+    return pickle_.global(call.callable) == global && arguments.size() == 1 ? arguments[0] : value;
   }
 
   /// Python 2 gave an OrderedDict its pairs in a list, and a Counter gets a dict.
@@ -279,11 +409,7 @@ class TensorFinder {
   }
 
   Shape sizes_from(PickleValue value) const {
-    if (const PickleContainer& call = pickle_.container(value);
-        pickle_.global(call.callable) == "torch.Size" &&
-        pickle_.items(call.arguments).size() == 1) {
-      value = pickle_.items(call.arguments)[0];
-    }
+    value = unwrapped(value, "torch.Size");
     if (value.kind != Kind::sequence || pickle_.items(value).size() > max_axes) {
       refuse(fmt::format("has no shape and strides of up to {} axes", max_axes));
     }
@@ -330,6 +456,20 @@ class TensorFinder {
     }
   }
 
+  /// The first version ends after the strides. The others go on with `requires_grad` and hooks.
+  bool has_fitting_arguments(std::string_view function, const PickleValues& arguments,
+                             std::size_t flags) const {
+    if (function.ends_with("tensor")) {
+      return arguments.size() == 4;
+    }
+    if (arguments.size() < flags || arguments.size() > flags + 1) {
+      return false;
+    }
+    const PickleValue hooks = arguments[5];
+    return arguments[4].kind == Kind::boolean &&
+           (hooks.kind != Kind::call || pickle_.container(hooks).callable.kind == Kind::global);
+  }
+
   // The arguments are a storage, an offset, a shape, strides, two for autograd, in version 3 a
   // dtype, and perhaps flags.
   void add_tensor(std::string_view function, const PickleValues& arguments) {
@@ -339,6 +479,9 @@ class TensorFinder {
     if (!stored) {
       refuse("has no storage");
     }
+    if (!has_fitting_arguments(function, arguments, flags)) {
+      refuse(fmt::format("is damaged: its arguments don't fit {}", function));
+    }
     const Encoding* const encoding = flags == 7 ? encoding_of_global(pickle_.global(arguments[6]))
                                                 : &Encoding::of(stored->dtype);
     const auto is_set = [](PickleValue flag) {
@@ -346,58 +489,83 @@ class TensorFinder {
     };
     if (encoding == nullptr) {
       reported_.emplace(pickle_.global(arguments[6]));
-      leave_out("a tensor of the dtype " + quote(pickle_.global(arguments[6])),
-                LeftOut::Kind::object);
+      leave_out_tensor("a tensor of the dtype " + quote(pickle_.global(arguments[6])));
     } else if (arguments.size() > flags &&
                std::ranges::any_of(pickle_.container(arguments[flags]).entries, is_set)) {
-      leave_out("a conjugated or negated view", LeftOut::Kind::object);
+      leave_out_tensor("a conjugated or negated view");
+    } else if (pickle_.items(arguments[2]).size() > max_axes) {
+      leave_out_tensor(fmt::format("a tensor of more than {} axes", max_axes));
     } else {
       add(*stored, *encoding, size_from(arguments[1]), sizes_from(arguments[2]),
           sizes_from(arguments[3]));
     }
   }
 
-  void add(const Stored& stored, const Encoding& encoding, std::size_t offset, const Shape& shape,
-           const Shape& strides) {
+  /// Throws unless the view lies within its storage.
+  Place place_of(const Stored& stored, std::size_t element, std::size_t offset, const Shape& shape,
+                 const Shape& strides) const {
     if (shape.size() != strides.size()) {
       refuse(fmt::format("has the shape {}, but the strides {}", shape, strides));
     }
+    Place place{
+        .offset = stored.range.begin, .big_endian = file_.is_big_endian, .storage = stored.number};
+    if (std::ranges::count(shape, 0) != 0) {
+      return place;
+    }
+    const std::size_t size = stored.range.size() / element;
+    std::size_t last = offset;
+    Layout layout;
+    for (std::size_t axis = 0; axis < shape.size() && last < size; ++axis) {
+      const std::size_t stride = shape[axis] > 1 ? strides[axis] : 0;
+      last += stride == 0 || shape[axis] - 1 <= size / stride ? (shape[axis] - 1) * stride : size;
+      layout.push_back({shape[axis], static_cast<std::ptrdiff_t>(stride)});
+    }
+    if (last >= size) {
+      refuse(fmt::format(
+          "lies outside its storage: it has the shape {}, the strides {} and the offset {}, but "
+          "the storage has {} elements",
+          shape, strides, offset, size));
+    }
+    place.offset += offset * element;
+    place.layout = std::move(layout);
+    return place;
+  }
+
+  void add(const Stored& stored, const Encoding& encoding, std::size_t offset, const Shape& shape,
+           const Shape& strides) {
+    Place place = place_of(stored, element_size(encoding.dtype), offset, shape, strides);
     Shape numbers = shape;  // PyTorch counts the elements that hold them.
     if (!shape.empty()) {
       numbers.back() *= encoding.block_numbers;
     }
-    TensorInfo tensor = describe_tensor(tensor_name(), encoding, numbers);
-    const std::size_t element = element_size(tensor.dtype);
-    Place place{
-        .offset = stored.range.begin, .big_endian = file_.is_big_endian, .storage = stored.number};
-    if (tensor.nbytes != 0) {
-      const std::size_t size = stored.range.size() / element;
-      std::size_t last = offset;
-      Layout layout;
-      for (std::size_t axis = 0; axis < shape.size() && last < size; ++axis) {
-        const std::size_t stride = shape[axis] > 1 ? strides[axis] : 0;
-        last += stride == 0 || shape[axis] - 1 <= size / stride ? (shape[axis] - 1) * stride : size;
-        layout.push_back({shape[axis], static_cast<std::ptrdiff_t>(stride)});
-      }
-      if (last >= size) {
-        refuse(fmt::format(
-            "lies outside its storage: it has the shape {}, the strides {} and the offset {}, but "
-            "the storage has {} elements",
-            shape, strides, offset, size));
-      }
-      place.offset += offset * element;
-      place.layout = layout.is_row_major() ? std::nullopt : std::optional(layout);
+    if (is_outside_state_) {
+      leave_out_tensor("a tensor outside its module's state dict");
+    } else if (shape.empty() && encoding.block_numbers != 1) {
+      leave_out_tensor(fmt::format("a tensor of packed {} with no axes", encoding.name));
+    } else if (!detail::element_count(numbers, encoding.dtype)) {
+      leave_out_tensor("a tensor whose shape overflows the limit of 2^63 - 1 bytes");
+    } else {
+      list(describe_tensor(tensor_name(), encoding, numbers), std::move(place));
     }
-    if (tensor.nbytes > bytes_left_) {
-      throw FormatError(fmt::format(
-          "the tensors repeat their storages past the limit of {} times their size", max_repeats));
+  }
+
+  void list(TensorInfo tensor, Place place) {
+    const std::size_t bytes = whose_ == TensorsOf::a_checkpoint ? tensor.nbytes : 0;
+    if (bytes > bytes_left_) {
+      leave_out_tensor(fmt::format(
+          "a view that makes the tensors repeat their storages past the limit of {} times",
+          max_repeats));
+      return;
+    }
+    if (place.layout && place.layout->is_row_major()) {
+      place.layout.reset();
     }
     if (listing_.tensors.size() == max_listed_tensors) {
       throw FormatError(fmt::format("the pickle repeats itself past the limit of {} tensors",
                                     max_listed_tensors));
     }
-    bytes_left_ -= tensor.nbytes;
-    count_name(tensor.name.size() + shape.size() * sizeof(Axis));
+    bytes_left_ -= bytes;
+    count_name(tensor.name.size() + tensor.shape.size() * sizeof(Axis));
     ++finds_;
     listing_.tensors.push_back(std::move(tensor));
     listing_.places.push_back(std::move(place));
@@ -405,13 +573,20 @@ class TensorFinder {
 
   const TorchFile& file_;
   const Pickle& pickle_;
+  TensorsOf whose_;
   // transformers asks a safetensors file which library wrote it, so a conversion must say.
-  Listing listing_{.metadata = {{"format", "pt"}}, .deflated = file_.deflated};
+  Listing listing_{
+      .metadata = {{"format", "pt"}}, .deflated = file_.deflated, .stored = file_.stored};
+  // These two have an item for each container.
   std::vector<Mark> marks_;
+  std::vector<bool> is_walked_;
   std::string path_;  // Each of its parts starts with a dot.
   std::set<std::string, std::less<>> reported_;
   std::size_t finds_ = 0;  // Tensors, and objects that are left out.
+  std::size_t loops_ = 0;  // References that lead back to an open container.
   std::size_t objects_open_ = 0;
+  std::size_t modules_open_ = 0;
+  bool is_outside_state_ = false;
   std::size_t depth_ = 0;
   std::size_t visits_ = 0;
   std::size_t name_bytes_ = 0;
@@ -420,6 +595,8 @@ class TensorFinder {
 
 }  // namespace
 
-Listing list_tensors(const TorchFile& file) { return TensorFinder(file).find(); }
+Listing list_tensors(const TorchFile& file, TensorsOf whose) {
+  return TensorFinder(file, whose).find();
+}
 
 }  // namespace tonnage::formats

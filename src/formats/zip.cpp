@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <tonnage/interop/text.hpp>
 
 #include "formats/common.hpp"
@@ -18,6 +19,10 @@ constexpr std::size_t max_zip_entries = 1'000'000;
 constexpr std::uint64_t max_inflation = 1032;
 
 constexpr std::uint16_t deflate_method = 8;
+constexpr std::uint8_t latest_zip_version = 63;
+constexpr unsigned encryption_flags = 1U | 1U << 6 | 1U << 13;
+constexpr unsigned patch_flag = 1U << 5;
+constexpr unsigned utf8_flag = 1U << 11;
 
 void expect_record(Cursor& cursor, std::uint64_t offset, std::string_view signature,
                    const std::string& what) {
@@ -27,10 +32,54 @@ void expect_record(Cursor& cursor, std::uint64_t offset, std::string_view signat
   }
 }
 
+[[noreturn]] void refuse_directory(std::string_view cause) {
+  throw FormatError(fmt::format("the zip archive's directory is damaged: {}", cause));
+}
+
+/// What the records at an archive's end say of its directory.
 struct Directory {
+  /// The parameters are the types of the fields, which zip64 widens.
+  template <class Disk, class Count, class Offset>
+  static Directory read(Cursor& cursor) {
+    const auto disk = cursor.number<Disk>();
+    const auto first_disk = cursor.number<Disk>();
+    const auto entries_on_disk = cursor.number<Count>();
+    const auto entries = cursor.number<Count>();
+    const auto bytes = cursor.number<Offset>();
+    const auto offset = cursor.number<Offset>();
+    if (disk != first_disk || disk > 1 || entries_on_disk != entries) {
+      refuse_directory("it claims to be one part of a split archive");
+    }
+    return {entries, {offset, std::uint64_t{offset} + bytes}};
+  }
+
+  /// Throws unless the directory leads up to the record at `end`.
+  Directory ending_at(std::uint64_t end) const {
+    if (range.begin > end || range.end != end) {
+      refuse_directory(fmt::format("it should end at byte {}, not {}", end, range.end));
+    }
+    return *this;
+  }
+
   std::uint64_t entries = 0;
-  std::uint64_t offset = 0;
+  os::ByteRange range;
 };
+
+/// The cursor is past the signature of the locator, which lies at `locator`.
+Directory find_zip64_directory(Cursor& cursor, std::uint64_t locator) {
+  const auto disk = cursor.number<std::uint32_t>();
+  const auto record = cursor.number<std::uint64_t>();
+  if (const auto disks = cursor.number<std::uint32_t>(); disk != 0 || disks > 1) {
+    refuse_directory("it claims to be one part of a split archive");
+  }
+  expect_record(cursor, record, "PK\6\6", "the zip archive's directory");
+  const auto record_bytes = cursor.number<std::uint64_t>();
+  if (cursor.offset() > locator || record_bytes != locator - cursor.offset()) {
+    refuse_directory("its zip64 record has the wrong length");
+  }
+  cursor.take(4);
+  return Directory::read<std::uint32_t, std::uint64_t, std::uint64_t>(cursor).ending_at(record);
+}
 
 /// The last record may be followed by a comment of up to 64 KiB, and may follow those of zip64.
 Directory find_directory(const os::File& file, Cursor& cursor) {
@@ -45,27 +94,24 @@ Directory find_directory(const os::File& file, Cursor& cursor) {
   if (found == std::string::npos) {
     throw FormatError("this zip archive has no directory at its end; is the download complete?");
   }
-  cursor.seek(first + found - std::min(first + found, locator_bytes));
+  const std::uint64_t last = first + found;
+  const std::uint64_t locator = last - std::min(last, locator_bytes);
+  cursor.seek(locator);
   if (cursor.take(4) == "PK\6\7") {
-    cursor.take(4);
-    expect_record(cursor, cursor.number<std::uint64_t>(), "PK\6\6", "the zip archive's directory");
-    cursor.take(28);
-    const auto entries = cursor.number<std::uint64_t>();
-    cursor.take(8);
-    return {entries, cursor.number<std::uint64_t>()};
+    return find_zip64_directory(cursor, locator);
   }
-  cursor.seek(first + found + 10);
-  const auto entries = cursor.number<std::uint16_t>();
-  cursor.take(4);
-  return {entries, cursor.number<std::uint32_t>()};
+  cursor.seek(last + 4);
+  return Directory::read<std::uint16_t, std::uint16_t, std::uint32_t>(cursor).ending_at(last);
 }
 
 /// One record of the directory.
 struct Declared {
   explicit Declared(Cursor& cursor) {
     expect_record(cursor, cursor.offset(), "PK\1\2", "the zip archive's directory");
-    cursor.take(4);
-    is_encrypted = (cursor.number<std::uint16_t>() & 1) != 0;
+    cursor.take(2);
+    version = cursor.number<std::uint8_t>();
+    cursor.take(1);
+    flags = cursor.number<std::uint16_t>();
     method = cursor.number<std::uint16_t>();
     cursor.take(4);
     crc = cursor.number<std::uint32_t>();
@@ -74,10 +120,19 @@ struct Declared {
     const auto name_bytes = cursor.number<std::uint16_t>();
     const auto extra_bytes = cursor.number<std::uint16_t>();
     const auto comment_bytes = cursor.number<std::uint16_t>();
-    cursor.take(8);
+    // Writers call the only disk 0 or 1, or leave its number to zip64.
+    if (const auto disk = cursor.number<std::uint16_t>(); disk > 1 && disk != UINT16_MAX) {
+      refuse_directory("it claims to be one part of a split archive");
+    }
+    cursor.take(6);
     header = cursor.number<std::uint32_t>();
     name = cursor.take(name_bytes);
     const std::uint64_t end = cursor.offset() + extra_bytes;
+    read_extra_fields(cursor, end);
+    cursor.seek(end + comment_bytes);
+  }
+
+  void read_extra_fields(Cursor& cursor, std::uint64_t end) {
     while (cursor.offset() + 4 <= end) {
       const bool is_zip64 = cursor.number<std::uint16_t>() == 1;
       const auto length = cursor.number<std::uint16_t>();
@@ -85,26 +140,43 @@ struct Declared {
       for (std::uint64_t* const field : {&bytes, &stored_bytes, &header}) {
         *field = is_zip64 && *field == UINT32_MAX ? cursor.number<std::uint64_t>() : *field;
       }
+      if (next > end || cursor.offset() > next) {
+        refuse_directory(fmt::format("a field of the entry {} has the wrong length", quote(name)));
+      }
       cursor.seek(next);
     }
-    cursor.seek(end + comment_bytes);
   }
 
-  /// The data follows a header of its own, in which writers put their padding.
-  os::ByteRange find_data(Cursor& cursor, std::uint64_t file_size) const {
-    const std::string entry = "the entry " + quote(name);
-    if (is_encrypted) {
+  void check_features(const std::string& entry) const {
+    if ((flags & encryption_flags) != 0) {
       throw FormatError(entry + " is encrypted; unpack the archive first");
     }
     if (method != 0 && method != deflate_method) {
       throw FormatError(
           fmt::format("{} is compressed by method {}, and only deflate is known", entry, method));
     }
+    if ((flags & patch_flag) != 0 || version > latest_zip_version) {
+      throw FormatError(entry + " is damaged, or needs a feature of zip that is not known");
+    }
+  }
+
+  /// The data follows a header of its own, in which writers put their padding. Writers fill that
+  /// header's sizes and CRC in many ways, so only its name is compared.
+  os::ByteRange find_data(Cursor& cursor, std::uint64_t file_size) const {
+    const std::string entry = "the entry " + quote(name);
+    check_features(entry);
     expect_record(cursor, header, "PK\3\4", "the header of " + entry);
-    cursor.take(22);
+    cursor.take(2);
+    const bool is_coded_alike =
+        ((cursor.number<std::uint16_t>() ^ flags) & utf8_flag) == 0 ||
+        std::ranges::all_of(name, [](unsigned char next) { return next < 0x80; });
+    cursor.take(18);
     const std::size_t name_bytes = cursor.number<std::uint16_t>();
     const std::size_t extra_bytes = cursor.number<std::uint16_t>();
-    const std::uint64_t begin = cursor.offset() + name_bytes + extra_bytes;
+    if (!is_coded_alike || name_bytes != name.size() || cursor.take(name_bytes) != name) {
+      throw FormatError(entry + " is damaged: its header gives it another name");
+    }
+    const std::uint64_t begin = cursor.offset() + extra_bytes;
     const std::uint64_t end = begin + std::min(stored_bytes, detail::max_bytes);
     if (end > file_size) {
       refuse_truncated(entry, end, file_size);
@@ -117,7 +189,9 @@ struct Declared {
   }
 
   std::string name;
-  bool is_encrypted = false;
+  /// The version of the format that a reader needs.
+  std::uint8_t version = 0;
+  std::uint16_t flags = 0;
   std::uint16_t method = 0;
   std::uint32_t crc = 0;
   std::uint64_t bytes = 0;
@@ -125,6 +199,15 @@ struct Declared {
   /// The offset of the entry's own header.
   std::uint64_t header = 0;
 };
+
+/// With overlaps, a small file could stand for any number of bytes.
+void check_apart(std::vector<os::ByteRange> ranges) {
+  std::ranges::sort(ranges, {}, &os::ByteRange::begin);
+  const auto overlap = [](os::ByteRange one, os::ByteRange next) { return one.end > next.begin; };
+  if (std::ranges::adjacent_find(ranges, overlap) != ranges.end()) {
+    throw FormatError("the zip archive is damaged: its entries overlap");
+  }
+}
 
 }  // namespace
 
@@ -143,17 +226,13 @@ Zip::Zip(const os::File& file) : file_(file) {
     throw FormatError(fmt::format("the zip archive claims {} entries, over the limit of {}",
                                   directory.entries, max_zip_entries));
   }
-  records.seek(directory.offset);
-  std::uint64_t stored_bytes = 0;
+  records.seek(directory.range.begin);
+  std::vector<os::ByteRange> taken{{directory.range.begin, file.size()}};
   std::uint64_t next_inflated = transfer::first_inflated_offset;
   for (std::uint64_t number = 0; number < directory.entries; ++number) {
     Declared entry(records);
     os::ByteRange range = entry.find_data(headers, file.size());
-    // Otherwise a small file could stand for any number of bytes.
-    stored_bytes += range.size();
-    if (stored_bytes > file.size()) {
-      throw FormatError("the zip archive's entries overlap");
-    }
+    taken.push_back({entry.header, range.end});
     if (entry.method == deflate_method) {
       deflated_.push_back(
           {entry.name, range, {next_inflated, next_inflated + entry.bytes}, entry.crc});
@@ -161,19 +240,35 @@ Zip::Zip(const os::File& file) : file_(file) {
       next_inflated = detail::round_up(range.end + 1, 64);
     }
     if (!entry.name.ends_with('/')) {
-      entries_.push_back({std::move(entry.name), range});
+      entries_.push_back({std::move(entry.name), range, entry.crc});
     }
   }
+  if (records.offset() != directory.range.end) {
+    refuse_directory(fmt::format("its {} bytes don't hold the {} entries that it claims",
+                                 directory.range.size(), directory.entries));
+  }
+  check_apart(std::move(taken));
+}
+
+transfer::Inflater Zip::inflater_of(const ZipEntry& entry) const {
+  const auto start = [](const transfer::Deflated& each) { return each.range.begin; };
+  return {file_, *std::ranges::lower_bound(deflated_, entry.range.begin, {}, start)};
+}
+
+void Zip::check(const ZipEntry& entry) const {
+  if (!entry.is_stored()) {
+    inflater_of(entry).finish();
+    return;
+  }
+  transfer::StoredEntry stored{entry.name, entry.range, entry.crc};
+  check_entries(file_, std::array{&stored});
 }
 
 std::string Zip::read(const ZipEntry& entry, std::uint64_t offset, std::size_t bytes) const {
-  if (entry.range.begin < transfer::first_inflated_offset) {
+  if (entry.is_stored()) {
     return file_.read_text(entry.range.begin + offset, bytes);
   }
-  transfer::Inflater pass(file_, *std::ranges::lower_bound(deflated_, entry.range.begin, {},
-                                                           [](const transfer::Deflated& each) {
-                                                             return each.range.begin;
-                                                           }));
+  transfer::Inflater pass = inflater_of(entry);
   std::string text(bytes, '\0');
   pass.read(reinterpret_cast<std::byte*>(text.data()), bytes, entry.range.begin + offset);
   if (offset + bytes == entry.range.size()) {

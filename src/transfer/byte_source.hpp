@@ -3,7 +3,8 @@
 // - a cached file is read in small steps, or its pages are pinned where they lie;
 // - a cold one is brought into the page cache in huge pages, by many threads;
 // - or, if the job asks for that, it is read past the cache;
-// - an archive's deflated entries are inflated (inflate.hpp).
+// - an archive's deflated entries are inflated (inflate.hpp), and the CRCs of its stored ones are
+//   checked (checksum.hpp).
 //
 // All give the same bytes, and a file that has been cut is an error and not a signal.
 #pragma once

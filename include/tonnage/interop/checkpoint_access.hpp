@@ -2,6 +2,7 @@
 // among processes.
 #pragma once
 
+#include <map>
 #include <span>
 #include <tonnage/checkpoint.hpp>
 #include <tonnage/interop/findings.hpp>
@@ -74,11 +75,18 @@ struct TONNAGE_API CheckpointAccess {
   /// What a load makes of each tensor.
   static std::vector<DType> plan_dtypes(const Checkpoint& checkpoint, std::optional<DType> dtype,
                                         const std::vector<std::string>& keep);
+  /// For each tensor whose memory a load shares with an earlier one's, the number of that one.
+  static std::map<std::size_t, std::size_t> ties(const Checkpoint& checkpoint,
+                                                 std::span<const DType> dtypes);
   /// Throws OutOfMemoryError for a load to the host that can't fit.
   static void require_room(const Checkpoint& checkpoint, const LoadPlan& plan);
   /// The arrays that the option `mmap` can give without a copy.
   static std::vector<std::optional<Array>> map(const Checkpoint& checkpoint,
                                                std::span<const DType> dtypes);
+
+  /// Checks the CRCs that a load of these tensors would, where no one process reads them whole.
+  /// Throws FormatError.
+  static void check(const Checkpoint& checkpoint, std::span<const std::size_t> tensors);
 
   /// As `Checkpoint::read`.
   static void read_boxes(const Checkpoint& checkpoint, std::span<const BoxRequest> requests);

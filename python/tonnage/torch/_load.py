@@ -18,11 +18,14 @@ import torch
 from torch import _weights_only_unpickler, serialization
 
 from .. import _core
-from .._errors import also
+from .._errors import also, raising_also
 from .._files import AnyPath, OverflowHandler, Patterns, Progress
 from .._frameworks import Results
 from ._files import load_file
 from ._framework import PyTorch
+
+# How the library words a storage that a file doesn't fill, and PyTorch may leave uninitialised.
+_UNFILLED = "lacks data"
 
 
 class _Storages:
@@ -36,6 +39,7 @@ class _Storages:
         self._restore = serialization._get_restore_location(map_location)
         self._asks_function = callable(map_location)
         self._filled: dict[int, Any] = {}
+        self._sizes: dict[int, int] = {}
 
     def fill(
         self, mmap: bool, progress: Progress | None, on_overflow: OverflowHandler | None
@@ -55,7 +59,17 @@ class _Storages:
                 storage = x.untyped_storage()
                 if self._asks_function or storage.device != device:
                     storage = self._restore(storage, self._locations[number])
-                self._filled[number] = storage
+                self._filled[number], self._sizes[number] = storage, storage.nbytes()
+
+    def check_sizes(self, file: object) -> None:
+        """A tensor that lies outside its storage has made PyTorch grow that, with no values."""
+        for number, storage in self._filled.items():
+            if storage.nbytes() != self._sizes[number] and storage.device.type != "meta":
+                fault = (
+                    f"{file}: a tensor lies outside its storage: it needs {storage.nbytes()} "
+                    f"bytes, but storage {self._rows[number][0]!r} has {self._sizes[number]}"
+                )
+                raise also(ValueError(fault), RuntimeError)
 
     def _read(
         self,
@@ -114,6 +128,22 @@ def _as_path(f: Any) -> Iterator[AnyPath]:
 
 def _is_whole_file(f: Any) -> bool:
     return isinstance(getattr(f, "raw", f), io.FileIO) and f.tell() == 0
+
+
+def _is_zip(path: AnyPath) -> bool:
+    with open(path, "rb") as file:
+        return bool(serialization._is_zipfile(file))
+
+
+@contextlib.contextmanager
+def _restoring_to(map_location: Any) -> Iterator[None]:
+    """Tells the tensors that have a device apart from any storage's, as wrapper subclasses do."""
+    state = serialization._serialization_tls
+    before, state.map_location = state.map_location, map_location
+    try:
+        yield
+    finally:
+        state.map_location = before
 
 
 def _is_special_mode(weights_only: bool | None, maps: bool | None) -> bool:
@@ -189,19 +219,25 @@ def load(
                 raise also(error, type(theirs)) from None
             if dtype is not None:
                 raise
+            if _UNFILLED in str(error):
+                raise also(error, RuntimeError) from None
             return result
+        is_zip = _is_zip(path)
     if not _allowed_globals().issuperset(names):
         # PyTorch words the refusal, and knows the old names that some allowed globals have.
         result = by_pytorch()
         if dtype is None:
             return result
     storages = _Storages(files, listed, map_location)
-    storages.fill(bool(mmap), progress, on_overflow)
+    with raising_also(RuntimeError, ValueError):
+        storages.fill(bool(mmap), progress, on_overflow)
     options = {"encoding": "utf-8", **pickle_load_args}
     unpickler: Any = _weights_only_unpickler.Unpickler(io.BytesIO(pickled), **options)
     unpickler.persistent_load = storages.persistent_load
-    result = unpickler.load()
+    with _restoring_to(map_location if is_zip else None):  # torch.load does so only for a zip.
+        result = unpickler.load()
     torch._utils._validate_loaded_sparse_tensors()
+    storages.check_sizes(os.fsdecode(f) if is_path else getattr(f, "name", "the file"))
     if not is_path:
         f.seek(start + end)
     return result

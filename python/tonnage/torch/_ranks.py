@@ -128,6 +128,9 @@ def read(
                 if part.rank == dist.get_rank(group)
             ]
         )
+        # The rank that has a tensor's start checks its CRC, as no rank may have read all of it.
+        begun = {x.name for x in parts if x.rank == dist.get_rank(group) and x.begin == 0}
+        checkpoint._open().check([n for n, name in enumerate(checkpoint) if name in begun])
     sends = [_broadcast(piece, part.rank, group) for part, piece in zip(parts, pieces, strict=True)]
     for send in sends:
         send.wait()
