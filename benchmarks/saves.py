@@ -107,7 +107,8 @@ def main() -> None:
     link = statistics.median(link_speeds(torch.rand(64 << 20, device="cuda")))
     with_optimizer = functools.partial(tonnage.torch.save_async, optimizer=training.optimizer)
     training.step()
-    for room, spare in (FULL, 0), (SPARE, mib << 20):
+    # A snapshot takes half of what is spare.
+    for room, spare in (FULL, 0), (SPARE, (2 * mib + 512) << 20):
         ballast = tn.Storage(torch.cuda.mem_get_info()[0] - spare - (128 << 20), "uint8", "cuda")
         print_figure(f"Stall of a save, {room}", "Link", [training.nbytes / link / 1e9], "s")
         report(training, room, FROM_PYTHON, tonnage.torch.save_async, 3)

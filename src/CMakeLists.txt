@@ -33,6 +33,7 @@ add_library(
   os/page_cache.cpp
   os/pages.cpp
   os/paths.cpp
+  os/permissions.cpp
   os/pinnable_pages.cpp
   os/spill_file.cpp
   os/workers.cpp
@@ -72,6 +73,7 @@ add_library(
   transfer/checksum.cpp
   transfer/chunks.cpp
   transfer/congestion.cpp
+  transfer/crc_tiles.cpp
   transfer/decode.cpp
   transfer/decode_plan.cpp
   transfer/enqueue.cpp
@@ -181,9 +183,9 @@ target_link_libraries(
 add_library(tonnage_backend OBJECT)
 target_link_libraries(tonnage_backend PUBLIC tonnage_common)
 if(TONNAGE_HAS_CUDA)
-  target_sources(tonnage_backend PRIVATE cuda/backend.cpp cuda/capture.cpp cuda/convert.cu cuda/decode.cu
-                                         cuda/driver.cpp cuda/fill.cu cuda/nvtx.cpp cuda/pages.cpp
-                                         cuda/permute.cu cuda/probe.cu cuda/upload.cu)
+  target_sources(tonnage_backend PRIVATE cuda/backend.cpp cuda/capture.cpp cuda/convert.cu cuda/crc.cu
+                                         cuda/decode.cu cuda/driver.cpp cuda/fill.cu cuda/nvtx.cpp
+                                         cuda/pages.cpp cuda/permute.cu cuda/probe.cu cuda/upload.cu)
   target_link_libraries(tonnage_backend PUBLIC CUDA::cudart_static)
 else()
   target_sources(tonnage_backend PRIVATE cuda/absent.cpp)

@@ -44,6 +44,7 @@ tonnage_add_tests(
           core/span_test.cpp
           cpu/convert_test.cpp
           cpu/decode_test.cpp
+          cuda/crc_lanes_test.cpp
           cuda/permute_plan_test.cpp
           formats/model_config_test.cpp
           formats/npy_test.cpp

@@ -11,6 +11,7 @@
 #include <tonnage/interop/findings.hpp>
 #include <tonnage/interop/lent_stream.hpp>
 #include <tonnage/interop/loading.hpp>
+#include <tonnage/interop/lost_saves.hpp>
 #include <tonnage/interop/process.hpp>
 #include <tonnage/interop/sharing.hpp>
 #include <tonnage/interop/sizes.hpp>

@@ -69,12 +69,19 @@ Checkpoint open_embedded(nb::handle path, const nb::list& ranges) {
   return unlocked([&] { return detail::CheckpointAccess::open_embedded(file, parts); });
 }
 
+void run_with_folder_locked(nb::handle path, nb::handle function) {
+  const auto folder = to_path(path);
+  const auto action = Callbacks().action(function);
+  unlocked([&] { detail::with_folder_locked(folder, action); });
+}
+
 }  // namespace
 
 void bind_archives(nb::module_& module) {
   module.def("_save_archives", save_now);
   module.def("_save_archives_async", save_later);
   module.def("_open_embedded", open_embedded, "path"_a, "ranges"_a);
+  module.def("_with_folder_locked", run_with_folder_locked, "path"_a, "action"_a);
 }
 
 }  // namespace tonnage::python

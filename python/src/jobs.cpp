@@ -2,6 +2,7 @@
 #include "jobs.hpp"
 
 #include <chrono>
+#include <tonnage/interop/lost_saves.hpp>
 #include <tonnage/interop/process.hpp>
 
 #include "arguments.hpp"
@@ -63,6 +64,8 @@ void bind_jobs(nb::module_& module) {
   module.def("_copy_async", start_copies, "dsts"_a, "srcs"_a, "stream"_a.none(), "on_warning"_a,
              "raised"_a);
   module.def("_finish_jobs", [] { unlocked(detail::finish_jobs); });
+  module.def("_has_lost_a_save", detail::has_lost_a_save);
+  detail::count_warned_saves_as_lost();
 }
 
 }  // namespace tonnage::python

@@ -6,6 +6,7 @@ import functools
 import math
 import multiprocessing
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -39,7 +40,8 @@ class Job(Generic[T]):
 
     It keeps its arrays alive. Until it is done, its sources must not change and its destinations
     must not be used; `save_async` is the exception. Dropping it doesn't cancel it, and an error
-    that nobody got from `result` becomes a warning.
+    that nobody got from `result` becomes a warning. If it is a save's, the process also exits with
+    status 1 in place of 0.
     """
 
     def __init__(self, job: _core._Job, raised: list[BaseException]) -> None:
@@ -109,6 +111,12 @@ def _watch_exit_of_child(_process: int) -> None:
         ]:
             others[0].join()
         _finish()
+        # Only a spawned child reaches the library's own exit handler, which sets the status.
+        if _core._has_lost_a_save() and multiprocessing.get_start_method(True) != "spawn":
+            for stream in sys.stdout, sys.stderr:
+                with contextlib.suppress(AttributeError, OSError, ValueError):
+                    stream.flush()
+            os._exit(1)
 
     threading.Thread(target=finish_last, name="tonnage exit", daemon=False).start()
 

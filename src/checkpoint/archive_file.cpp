@@ -1,9 +1,13 @@
 #include "checkpoint/archive_file.hpp"
 
+#include <fmt/format.h>
 #include <libdeflate.h>
 #include <zlib.h>
 
 #include <algorithm>
+
+#include "storage/operands.hpp"
+#include "transfer/crc_tiles.hpp"
 
 namespace tonnage::checkpoint {
 
@@ -20,6 +24,9 @@ ArchiveFile::ArchiveFile(std::span<const detail::Archive> archives, std::size_t 
       const std::uint64_t begin = end_;
       add(bytes, is_lent ? Lifetime::lent : Lifetime::of_the_call);
       zip.entries.push_back({header, begin, end_});
+      if (is_lent) {
+        lent_.push_back(zip.entries.back());
+      }
     }
     if (is_zip) {
       add(zip.layout.directory(std::vector<std::uint32_t>(archive.size())));
@@ -27,6 +34,47 @@ ArchiveFile::ArchiveFile(std::span<const detail::Archive> archives, std::size_t 
     }
     sizes_.push_back(end_ - start);
   }
+  take_crcs_of_lent();
+}
+
+void ArchiveFile::take_crcs_of_lent() {
+  detail::Operands operands{Stream()};
+  std::vector<Span> spans;
+  for (const auto& [bytes, lifetime] : pieces_) {
+    if (lifetime == Lifetime::lent) {
+      operands.elements_of(&bytes);  // Orders the legacy stream behind a storage's own.
+      spans.push_back(bytes.extent());
+    }
+  }
+  const std::vector<detail::CrcTile> tiles = transfer::crcs_of_tiles(spans);
+  auto tile = tiles.begin();
+  for (const Placed& entry : lent_) {
+    for (std::uint64_t offset = entry.begin; offset < entry.end; offset += tile++->size) {
+      expected_.push_back({offset, tile->size, tile->crc});
+    }
+  }
+}
+
+void ArchiveFile::check_lent() const {
+  const auto changed = std::ranges::count_if(lent_, [&](const Placed& entry) {
+    return crc_of(checked_, entry.begin, entry.end) != crc_of(expected_, entry.begin, entry.end);
+  });
+  if (changed != 0) {
+    throw StateError(fmt::format(
+        "{} of the optimizer's tensors changed outside its step before the save had copied them, "
+        "so nothing was saved or replaced; leave `optimizer` out of save_async",
+        changed));
+  }
+}
+
+std::uint32_t ArchiveFile::crc_of(const std::vector<Checked>& parts, std::uint64_t begin,
+                                  std::uint64_t end) {
+  uLong crc = 0;
+  for (auto part = std::ranges::lower_bound(parts, begin, {}, &Checked::offset);
+       part != parts.end() && part->offset < end; ++part) {
+    crc = crc32_combine(crc, part->crc, static_cast<z_off_t>(part->size));
+  }
+  return static_cast<std::uint32_t>(crc);
 }
 
 void ArchiveFile::add(const View& bytes, Lifetime lifetime) {
@@ -50,15 +98,11 @@ void ArchiveFile::note_written(std::uint64_t offset, std::span<const std::byte> 
 
 void ArchiveFile::finish(const os::NewFile& file) {
   std::ranges::sort(checked_, {}, &Checked::offset);
+  check_lent();
   for (const Zip& zip : zips_) {
     std::vector<std::uint32_t> crcs;
     for (const auto& [header, begin, end] : zip.entries) {
-      std::uint32_t& crc = crcs.emplace_back(0);
-      for (auto part = std::ranges::lower_bound(checked_, begin, {}, &Checked::offset);
-           part != checked_.end() && part->offset < end; ++part) {
-        crc = static_cast<std::uint32_t>(
-            crc32_combine(crc, part->crc, static_cast<z_off_t>(part->size)));
-      }
+      const std::uint32_t crc = crcs.emplace_back(crc_of(checked_, begin, end));
       file.write(header + formats::ZipLayout::crc_place,
                  {reinterpret_cast<const char*>(&crc), sizeof(crc)});
     }

@@ -181,9 +181,13 @@ Location locate_file(const fs::path& path, const std::string& variant) {
   return location;
 }
 
+bool is_hub_repository(const fs::path& path) {
+  return is_folder(path / "snapshots") && (is_folder(path / "blobs") || is_folder(path / "refs"));
+}
+
 Location locate_in_folder(const fs::path& path, const std::string& variant) {
   const bool is_cache =
-      is_hub_cache(path) && !has_entry(locate_file(path / transformers_base, variant).found);
+      is_hub_repository(path) && !has_entry(locate_file(path / transformers_base, variant).found);
   const fs::path folder = is_cache ? current_snapshot(path) : path;
   const std::string name = os::checked_name(folder);
   const Entries entries = os::entries_in(folder, os::is_visible);
@@ -226,7 +230,12 @@ Location choose_checkpoint(const Entries& entries, const std::string& variant) {
 }
 
 bool is_hub_cache(const fs::path& path) {
-  return is_folder(path / "snapshots") && (is_folder(path / "blobs") || is_folder(path / "refs"));
+  const auto marks_cache = [](std::string_view entry) {
+    return entry.starts_with("models--") || entry.starts_with("datasets--");
+  };
+  return is_hub_repository(path) ||
+         (is_folder(path / "blobs") && (os::has_entry(path / "blobs/.huggingface-shared-blobs") ||
+                                        !os::entries_in(path, marks_cache).empty()));
 }
 
 Location locate(const fs::path& path, const std::string& variant) {

@@ -28,7 +28,7 @@ Location locate(const std::filesystem::path& path, const std::string& variant);
 /// checkpoint. `found` is the entry. Throws a FormatError that doesn't name the folder.
 Location choose_checkpoint(const std::set<std::string>& entries, const std::string& variant);
 
-/// Whether it is a model's folder in a Hugging Face cache.
+/// Whether it is a model's folder in a Hugging Face cache, or a cache whose models share blobs.
 bool is_hub_cache(const std::filesystem::path& path);
 
 }  // namespace tonnage::checkpoint

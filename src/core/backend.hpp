@@ -31,6 +31,13 @@ struct EventRef {
 /// The most bytes on either side of a move that shares a launch with others.
 inline constexpr std::size_t max_listed_bytes = std::size_t{4} << 20;
 
+/// A range of bytes, and its CRC-32 as zip has it.
+struct CrcTile {
+  const std::byte* data = nullptr;
+  std::uint32_t size = 0;
+  std::uint32_t crc = 0;
+};
+
 /// cudaMalloc, cudaMallocAsync and cudaMallocManaged.
 enum class Heap { plain, ordered, managed };
 
@@ -128,6 +135,9 @@ class Backend {
   virtual void decode(const Decoding& decoding, StreamRef stream) = 0;
   /// Launches a kernel. `value` has the dtype of `dst`, which is pinned or on the stream's GPU.
   virtual void fill(const Span& dst, const Scalar& value, StreamRef stream) = 0;
+  /// Launches a kernel that sets each tile's `crc`. The list is pinned and not empty, and the bytes
+  /// are on the stream's GPU.
+  virtual void compute_crcs(std::span<CrcTile> tiles, StreamRef stream) = 0;
 };
 
 /// The process's backend. Throws a DeviceError that says why, if no GPU can be used.

@@ -152,6 +152,7 @@ class CudaBackend final : public detail::Backend {
     std::atomic<bool>& loaded = kernels_loaded_.at(static_cast<std::size_t>(device));
     if (!loaded) {
       call(device, "loading the convert kernels", load_convert_kernels);
+      call(device, "loading the CRC kernel", load_crc_kernel);
       call(device, "loading the decode kernels", load_decode_kernels);
       call(device, "loading the fill kernels", load_fill_kernels);
       call(device, "loading the permute kernels", load_permute_kernels);
@@ -292,6 +293,10 @@ class CudaBackend final : public detail::Backend {
   void fill(const Span& dst, const Scalar& value, StreamRef stream) override {
     const auto launch = dst.is_contiguous() ? launch_fill : launch_pitched_fill;
     call(stream.device, "the fill kernel", [&] { return launch(dst, value, handle(stream)); });
+  }
+
+  void compute_crcs(std::span<detail::CrcTile> tiles, StreamRef stream) override {
+    call(stream.device, "the CRC kernel", [&] { return launch_crc(tiles, handle(stream)); });
   }
 
  private:

@@ -27,6 +27,7 @@ cudaError_t load_each(const Kernels& kernels) {
 }
 
 cudaError_t load_convert_kernels();
+cudaError_t load_crc_kernel();
 cudaError_t load_decode_kernels();
 cudaError_t load_fill_kernels();
 cudaError_t load_permute_kernels();
@@ -41,6 +42,7 @@ cudaError_t launch_fill(const Span& dst, const Scalar& value, cudaStream_t strea
 bool is_plain_upload(std::span<const detail::Move> moves);
 cudaError_t launch_plain_upload(std::span<const detail::Move> moves, cudaStream_t stream);
 
+cudaError_t launch_crc(std::span<detail::CrcTile> tiles, cudaStream_t stream);
 cudaError_t launch_decode(const detail::Decoding& decoding, cudaStream_t stream);
 cudaError_t launch_permute(const detail::Move& move, cudaStream_t stream);
 cudaError_t launch_pitched_fill(const Span& dst, const Scalar& value, cudaStream_t stream);

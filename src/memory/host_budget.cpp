@@ -4,6 +4,7 @@
 #include <malloc.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <tonnage/error.hpp>
 #include <tonnage/interop/process.hpp>
 #include <tonnage/interop/sizes.hpp>
@@ -44,6 +45,25 @@ std::size_t reusable_host_bytes() {
          bytes_under(os::read_kernel_text("/proc/self/smaps_rollup"), "LazyFree:");
 }
 
+/// 0 unless the variable starts with a number.
+std::size_t number_in_variable(const char* name) {
+  const char* const text = std::getenv(name);  // NOLINT(*-mt-unsafe)
+  return text != nullptr ? os::leading_number(text).value_or(0) : 0;
+}
+
+/// The number of the job's processes on this host, as their launcher tells it.
+std::size_t local_rank_count() {
+  // Those of torchrun, DeepSpeed, Open MPI, MPICH and srun. A launcher may run within a later one.
+  for (const char* name : {"LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE",
+                           "MPI_LOCALNRANKS", "SLURM_STEP_TASKS_PER_NODE"}) {
+    if (const std::size_t count = number_in_variable(name); count != 0) {
+      return count;
+    }
+  }
+  // Some launchers tell only the size of the whole job. Few hosts have more than 8 GPUs.
+  return std::clamp<std::size_t>(number_in_variable("WORLD_SIZE"), 1, 8);
+}
+
 }  // namespace
 
 void require_host_memory(std::size_t bytes, std::string_view what) {
@@ -69,10 +89,17 @@ void require_host_memory(std::size_t bytes, std::string_view what) {
       limit < os::memory_bytes({}) ? "its cgroup allows" : "the machine has"));
 }
 
+// The process's own figure serves where a sandbox shows a cgroup's limit and not its use.
+std::size_t free_host_bytes() {
+  const os::CgroupLimits limits = os::read_cgroup_limits();
+  const std::size_t limit = os::memory_bytes(limits);
+  return std::min({bytes_under(os::read_kernel_text("/proc/meminfo"), "MemAvailable:"),
+                   limits.free_bytes, limit - std::min(limit, held_host_bytes())});
+}
+
 }  // namespace tonnage::memory
 
+// Ranks save, load and offload at the same moment, so none sees what the others are about to take.
 std::size_t tonnage::detail::spare_host_bytes() {
-  const std::size_t limit = os::memory_bytes();
-  return std::min(memory::bytes_under(os::read_kernel_text("/proc/meminfo"), "MemAvailable:"),
-                  limit - std::min(limit, memory::held_host_bytes()));
+  return memory::free_host_bytes() / memory::local_rank_count();
 }

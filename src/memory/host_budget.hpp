@@ -15,4 +15,8 @@ namespace tonnage::memory {
 /// memory all count as free. Less than 32 MiB always passes, with no system call.
 void require_host_memory(std::size_t bytes, std::string_view what);
 
+/// An estimate of what more all the host's processes could take without swapping, or passing the
+/// limit of this one's cgroup. `detail::spare_host_bytes` is this rank's share of it.
+std::size_t free_host_bytes();
+
 }  // namespace tonnage::memory

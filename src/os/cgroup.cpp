@@ -21,6 +21,8 @@ struct CgroupMount {
 
 /// Version 2 has one hierarchy for all controllers, and lists none.
 constexpr std::string_view version_2;
+/// Version 1 writes a number near 2^63 where there is no limit.
+constexpr std::size_t no_version_1_limit = std::size_t{1} << 62;
 
 bool lists_controller(std::string_view list, std::string_view controller) {
   do {
@@ -110,6 +112,17 @@ std::optional<std::size_t> cpus_in_quota(std::string_view quota, std::string_vie
                                     : std::nullopt;
 }
 
+/// What is left of a group's limit. `reclaimable` are the keys in its file `memory.stat` of what
+/// the kernel would free to stay within the limit.
+std::size_t left_of(std::size_t limit, std::string_view usage, std::string_view stat,
+                    std::initializer_list<std::string_view> reclaimable) {
+  std::size_t used = leading_number(usage).value_or(0);
+  for (const std::string_view key : reclaimable) {
+    used -= std::min(used, keyed_number(stat, key).value_or(0));
+  }
+  return limit - std::min(limit, used);
+}
+
 }  // namespace
 
 std::size_t CgroupLimits::usable_bytes(std::size_t machine_memory, std::size_t machine_swap) const {
@@ -133,20 +146,34 @@ CgroupLimits read_cgroup_limits(const std::string& root) {
       std::string_view period = both;
       const std::string_view quota = take_until(period, ' ');
       tighten(limits.cpus, cpus_in_quota(quota, period));
-      tighten(limits.memory_bytes, leading_number(text_of(folder + "memory.max")));
+      std::size_t most = leading_number(text_of(folder + "memory.max")).value_or(SIZE_MAX);
+      tighten(limits.memory_bytes, most);
       tighten(limits.swap_bytes, leading_number(text_of(folder + "memory.swap.max")));
+      tighten(most, leading_number(text_of(folder + "memory.high")));  // Beyond it, all stall.
+      if (most != SIZE_MAX) {
+        tighten(limits.free_bytes,
+                left_of(most, text_of(folder + "memory.current"), text_of(folder + "memory.stat"),
+                        {"active_file", "inactive_file", "slab_reclaimable"}));
+      }
     }
     for (const std::string& folder : folders_for("cpu")) {
       tighten(limits.cpus, cpus_in_quota(text_of(folder + "cpu.cfs_quota_us"),
                                          text_of(folder + "cpu.cfs_period_us")));
     }
     // Version 1 itself works out which enclosing groups apply, those out of sight too.
-    if (const auto folders = folders_for("memory"); !folders.empty()) {
-      const std::string prefix = folders.back() + "memory.";
-      const std::string stat = text_of(prefix + "stat");
-      tighten(limits.memory_bytes, leading_number(text_of(prefix + "limit_in_bytes")));
-      tighten(limits.memory_bytes, keyed_number(stat, "hierarchical_memory_limit"));
-      tighten(limits.memory_and_swap_bytes, keyed_number(stat, "hierarchical_memsw_limit"));
+    const std::vector<std::string> folders = folders_for("memory");
+    for (const std::string& folder : folders) {
+      const std::string stat = text_of(folder + "memory.stat");
+      std::size_t most = keyed_number(stat, "hierarchical_memory_limit").value_or(SIZE_MAX);
+      tighten(most, leading_number(text_of(folder + "memory.limit_in_bytes")));
+      if (folder == folders.back()) {
+        tighten(limits.memory_bytes, most);
+        tighten(limits.memory_and_swap_bytes, keyed_number(stat, "hierarchical_memsw_limit"));
+      }
+      if (most < no_version_1_limit) {
+        tighten(limits.free_bytes, left_of(most, text_of(folder + "memory.usage_in_bytes"), stat,
+                                           {"total_active_file", "total_inactive_file"}));
+      }
     }
   }
   return limits;

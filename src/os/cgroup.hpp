@@ -17,6 +17,8 @@ struct CgroupLimits {
   /// Version 2 limits swap by itself, and version 1 together with memory.
   std::size_t swap_bytes = SIZE_MAX;
   std::size_t memory_and_swap_bytes = SIZE_MAX;
+  /// What the fullest group has left for all its processes. The page cache counts as free.
+  std::size_t free_bytes = SIZE_MAX;
 
   /// The memory and swap that the process may use on a machine that has these amounts.
   std::size_t usable_bytes(std::size_t machine_memory, std::size_t machine_swap) const;

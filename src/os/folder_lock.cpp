@@ -5,13 +5,26 @@
 
 #include <cerrno>
 #include <chrono>
+#include <mutex>
 #include <thread>
+#include <tonnage/interop/archives.hpp>
+#include <vector>
+
+#include "core/fork.hpp"
 
 namespace tonnage::os {
 namespace {
 
 constexpr const char* lock_entry = ".tonnage.lock";
 constexpr const char* cannot_lock = "can't lock the folder";
+
+/// Held while a lock's descriptors change, and during a fork, but for no call that could hang.
+std::mutex folder_locks_mutex;
+
+std::vector<FolderLock*>& live_folder_locks() {
+  static auto* const locks = new std::vector<FolderLock*>;  // Saves run during exit.
+  return *locks;
+}
 
 }  // namespace
 
@@ -20,7 +33,8 @@ FolderLock::FolderLock(const Folder& folder, const std::function<void()>& waitin
     : FolderLock(folder) {
   using namespace std::chrono_literals;
   const auto limit = std::chrono::steady_clock::now() + 30s;
-  while (!try_lock(folder.descriptor()) || !try_lock_file()) {
+  open_folder();
+  while (!try_lock(own_folder_.get()) || !try_lock_file()) {
     if (std::chrono::steady_clock::now() > limit) {
       folder.fail(EWOULDBLOCK, "", "another program has held this folder's lock for 30 s");
     }
@@ -29,13 +43,39 @@ FolderLock::FolderLock(const Folder& folder, const std::function<void()>& waitin
   }
 }
 
-// Closing alone would leave the locks with any child that was forked meanwhile.
+// Closing alone would leave the locks with a child that was made without the fork handlers.
 FolderLock::~FolderLock() {
   if (file_.get() >= 0) {
     static_cast<void>(unlinkat(folder_.descriptor(), lock_entry, 0));
     static_cast<void>(flock(file_.get(), LOCK_UN));
   }
-  static_cast<void>(flock(folder_.descriptor(), LOCK_UN));
+  if (own_folder_.get() >= 0) {
+    static_cast<void>(flock(own_folder_.get(), LOCK_UN));
+    const std::lock_guard lock(folder_locks_mutex);
+    std::erase(live_folder_locks(), this);
+  }
+}
+
+void FolderLock::close_all_in_child() {
+  for (FolderLock* const lock : live_folder_locks()) {
+    lock->own_folder_ = Descriptor();
+    lock->file_ = Descriptor();
+  }
+  live_folder_locks().clear();
+  folder_locks_mutex.unlock();
+}
+
+void FolderLock::open_folder() {
+  std::vector<FolderLock*>& locks = live_folder_locks();
+  static const detail::ForkHandlers handlers(
+      [] { folder_locks_mutex.lock(); }, [] { folder_locks_mutex.unlock(); }, close_all_in_child);
+  Descriptor opened(openat(folder_.descriptor(), ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (opened.get() < 0) {
+    folder_.fail(errno, "", cannot_lock);
+  }
+  const std::lock_guard lock(folder_locks_mutex);
+  locks.push_back(this);
+  own_folder_ = std::move(opened);
 }
 
 bool FolderLock::try_lock(int descriptor) const {
@@ -74,8 +114,16 @@ bool FolderLock::try_lock_file() {
   if (open_file(O_RDONLY, named).get() < 0 || named.st_ino != locked.st_ino) {
     return false;
   }
+  const std::lock_guard lock(folder_locks_mutex);
   file_ = std::move(file);
   return true;
 }
 
 }  // namespace tonnage::os
+
+void tonnage::detail::with_folder_locked(const std::filesystem::path& folder,
+                                         const std::function<void()>& action) {
+  const os::Folder opened(folder);
+  const os::FolderLock turn(opened, [] {});
+  action();
+}

@@ -15,7 +15,7 @@
 
 #include "core/scratch.hpp"
 #include "os/pages.hpp"
-#include "os/paths.hpp"
+#include "os/permissions.hpp"
 
 namespace tonnage::os {
 namespace {
@@ -56,8 +56,9 @@ NewFile::NewFile(const Folder& folder, const std::string& entry, const std::stri
                  std::uint64_t size)
     : NewFile(folder) {
   entry_ = entry;
-  create();
-  take_permissions(like);
+  const std::optional<Permissions> old = Permissions::of(folder, like);
+  create(old ? 0600 : 0666);
+  check(!old || old->give_to(descriptor()), "keep the permissions");
   set_size(size);
 }
 
@@ -75,34 +76,18 @@ void NewFile::check(bool succeeded, const char* what) const {
   }
 }
 
-void NewFile::create() {
+void NewFile::create(mode_t mode) {
   constexpr int flags = O_RDWR | O_CLOEXEC;
   if (access(path_of(folder_.descriptor()).c_str(), F_OK) == 0) {  // `publish` links from there.
-    descriptor_ = Descriptor(openat(folder_.descriptor(), ".", flags | O_TMPFILE, 0666));
+    descriptor_ = Descriptor(openat(folder_.descriptor(), ".", flags | O_TMPFILE, mode));
   }
   if (descriptor() < 0) {
     std::string entry = hidden_entry(".part");
     descriptor_ =
-        Descriptor(openat(folder_.descriptor(), entry.c_str(), flags | O_CREAT | O_EXCL, 0666));
+        Descriptor(openat(folder_.descriptor(), entry.c_str(), flags | O_CREAT | O_EXCL, mode));
     check(descriptor() >= 0, "create");
     hidden_ = std::move(entry);
   }
-}
-
-void NewFile::take_permissions(const std::string& like) const {
-  struct stat old {};
-  if (fstatat(folder_.descriptor(), like.c_str(), &old, 0) != 0) {
-    check(leads_nowhere({errno, std::generic_category()}), "keep the permissions");
-    return;
-  }
-  // Only root may give a file away, and some file systems have no modes.
-  const auto refused = [] {
-    return errno == EPERM || errno == EINVAL || errno == EOPNOTSUPP || errno == ENOSYS;
-  };
-  check(fchown(descriptor(), old.st_uid, old.st_gid) == 0 ||
-            fchown(descriptor(), static_cast<uid_t>(-1), old.st_gid) == 0 || refused(),
-        "keep the owner");
-  check(fchmod(descriptor(), old.st_mode & 0777) == 0 || refused(), "keep the permissions");
 }
 
 void NewFile::set_size(std::uint64_t size) {

@@ -40,8 +40,7 @@ class NewFile {
  private:
   explicit NewFile(const Folder& folder) : folder_(folder) {}
   int descriptor() const { return descriptor_.get(); }
-  void create();
-  void take_permissions(const std::string& like) const;
+  void create(mode_t mode);
   void set_size(std::uint64_t size);
   void check(bool succeeded, const char* what) const;
 

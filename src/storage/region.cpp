@@ -11,6 +11,7 @@
 
 #include "core/profiled.hpp"
 #include "memory/defaults.hpp"
+#include "memory/host_budget.hpp"
 #include "memory/page_sources.hpp"
 #include "memory/pool_facade.hpp"
 #include "memory/sleep.hpp"
@@ -61,7 +62,7 @@ class RegionPages : public std::enable_shared_from_this<RegionPages> {
 
   /// The sleeper has fallen asleep. After a lack of memory, all is as it was.
   void save() {
-    const std::size_t spare = detail::spare_host_bytes();
+    const std::size_t spare = memory::free_host_bytes();
     const std::lock_guard lock(mutex_);
     bool fits = bytes() <= spare;
     for (auto& [data, unit] : units_) {

@@ -13,6 +13,7 @@
 #include <thread>
 #include <tonnage/error.hpp>
 #include <tonnage/interop/cleanup.hpp>
+#include <tonnage/interop/lost_saves.hpp>
 #include <tonnage/interop/process.hpp>
 
 #include "core/backend.hpp"
@@ -31,6 +32,8 @@ struct JobState {
   ~JobState() { report_uncollected(); }
 
   void report_uncollected() noexcept;
+  /// A save that failed before it could start has no `saves_to`.
+  bool is_save() const { return !request.saves_to.empty() || request.what.ends_with(": the save"); }
 
   JobRequest request;
   std::function<void(const Report&)> work;
@@ -53,6 +56,19 @@ namespace {
 constexpr std::size_t max_running_jobs = 128;
 
 thread_local const JobState* running_here = nullptr;
+
+std::atomic<bool> warned_saves_are_lost = false;
+/// A forked child doesn't answer for its parent's saves.
+std::atomic<pid_t> process_that_lost_a_save = 0;
+
+/// glibc lets an exit handler call `exit`: the remaining handlers run, and the new status counts.
+void finish_jobs_at_exit(int status, void* /*unused*/) {
+  detail::finish_jobs();
+  if (status == 0 && detail::has_lost_a_save()) {
+    std::fputs("tonnage: a save in the background has failed, so the exit status is 1\n", stderr);
+    std::exit(1);  // NOLINT(*-mt-unsafe)
+  }
+}
 
 /// The process's jobs, from their start until their threads have let go of them.
 class Jobs {
@@ -121,7 +137,7 @@ class Jobs {
   /// Handlers run in reverse, so ours is registered again once CUDA has registered its own.
   void watch_exit() {
     bool& is_watched = detail::has_used_a_gpu() ? watches_with_gpu_ : watches_;
-    if (!is_watched && std::atexit(detail::finish_jobs) != 0) {
+    if (!is_watched && on_exit(finish_jobs_at_exit, nullptr) != 0) {
       throw OutOfMemoryError("the host has too little memory to start a job");
     }
     is_watched = true;
@@ -203,10 +219,12 @@ void JobState::report_uncollected() noexcept {
   if (!has_ended || !error || process != getpid() || is_collected.exchange(true)) {
     return;
   }
+  bool was_heard = false;
   const auto report = [&](const char* cause) {
     const std::string message =
         fmt::format("{} failed, and nobody asked for its result: {}", request.what, cause);
-    if (!on_uncollected || !detail::attempt([&] { on_uncollected(message); })) {
+    was_heard = on_uncollected && detail::attempt([&] { on_uncollected(message); });
+    if (!was_heard) {
       fmt::print(stderr, "tonnage: {}\n", message);
     }
   };
@@ -218,6 +236,9 @@ void JobState::report_uncollected() noexcept {
     detail::attempt([&] { report(cause.what()); });
   } catch (...) {
     detail::attempt([&] { report("a callback threw"); });
+  }
+  if (is_save() && !is_cancelled && (!was_heard || warned_saves_are_lost)) {
+    process_that_lost_a_save = process;
   }
 }
 
@@ -250,6 +271,10 @@ Job detail::failed_job(std::string what) {
 void detail::finish_jobs() noexcept {
   attempt([] { of_this_process<transfer::Jobs>().finish(); });
 }
+
+void detail::count_warned_saves_as_lost() noexcept { transfer::warned_saves_are_lost = true; }
+
+bool detail::has_lost_a_save() noexcept { return transfer::process_that_lost_a_save == getpid(); }
 
 bool Job::done() const { return state_->has_ended; }
 

@@ -75,11 +75,30 @@ TEST_F(Save, WaitsForItsTurnAndCanBeCancelledMeanwhile) {
     const os::Folder holder(folder.path());
     const os::FolderLock turn(holder, [] {});
     expect_waiting();
-    // On NFS, this is all that a save on another host would see of the turn.
-    ASSERT_EQ(flock(holder.descriptor(), LOCK_UN), 0);
-    expect_waiting();
   }
   EXPECT_THAT(folder.entries(), ElementsAre());
+  // On NFS, this is all that a save on another host would see of the turn.
+  const os::Descriptor file(open(folder.write(".tonnage.lock", "").c_str(), O_RDWR | O_CLOEXEC));
+  ASSERT_EQ(flock(file.get(), LOCK_EX), 0);
+  expect_waiting();
+}
+
+TEST_F(Save, AChildDoesNotKeepTheTurnOfAParentThatDied) {
+  std::array<int, 2> ends{};
+  ASSERT_EQ(pipe(ends.data()), 0);
+  const os::Descriptor reading(ends[0]);
+  os::Descriptor writing(ends[1]);
+  EXPECT_TRUE(passes_in_a_fork([&] {
+    writing = os::Descriptor();
+    const os::Folder holder(folder.path());
+    const os::FolderLock turn(holder, [] {});
+    if (char byte = 0; fork() == 0) {  // It lives until the test ends.
+      _exit(static_cast<int>(read(reading.get(), &byte, 1)));
+    }
+    _exit(0);
+  }));
+  save(path, model(1));
+  EXPECT_EQ(value(), 1);
 }
 
 TEST_F(Save, OntoItsOwnSourceKeepsTheDataTheMetadataAndThePermissions) {

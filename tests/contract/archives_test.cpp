@@ -1,11 +1,14 @@
 // tests/python holds the archives to PyTorch and to zipfile. These run each way of the snapshot.
 #include <zlib.h>
 
+#include <random>
+#include <thread>
 #include <tonnage/interop/archives.hpp>
 
 #include "contract/gpu.hpp"
 #include "formats/zip.hpp"
 #include "support/files.hpp"
+#include "transfer/crc_tiles.hpp"
 
 namespace tonnage::test {
 namespace {
@@ -69,6 +72,70 @@ TEST_F(Archives, ASaveThatTheLenderFailsReplacesNothing) {
       detail::save_archives_async(path, archives, {.on_copied = [] { throw StateError("late"); }});
   EXPECT_THAT([&] { job.result(); }, fails_with<StateError>("late"));
   EXPECT_EQ(std::filesystem::file_size(path), 3);
+}
+
+std::vector<std::uint8_t> seeded_bytes(std::size_t size) {
+  std::vector<std::uint8_t> bytes(size);
+  std::ranges::generate(bytes, [random = std::mt19937(1)]() mutable { return random() % 256; });
+  return bytes;
+}
+
+TEST_F(Archives, AGpusCrcsAreZlibsAtAnyLengthAndAlignment) {
+  const std::vector<std::uint8_t> bytes = seeded_bytes(3 * mib);
+  const Storage source(bytes.size(), DType::uint8, gpu);
+  copy(source.span(), Span(bytes.data(), bytes.size()));
+  std::vector<Span> spans;
+  for (const std::size_t about : {0UL, 1020UL, 9001UL, 2 * mib}) {
+    for (std::size_t more = 0; more < 28; ++more) {
+      spans.push_back(source.view(more % 4, about + more / 4).span());
+    }
+  }
+  // More tiles than one staging buffer holds.
+  spans.insert(spans.end(), 140'000, source.view(1, 9).span());
+  std::size_t covered = 0;
+  for (const auto& [data, size, crc] : transfer::crcs_of_tiles(spans)) {
+    const std::ptrdiff_t offset = data - static_cast<const std::byte*>(source.span().data());
+    ASSERT_EQ(crc, crc32_z(0, bytes.data() + offset, size)) << size << " bytes from " << offset;
+    covered += size;
+  }
+  for (const Span& span : spans) {
+    covered -= span.size();
+  }
+  EXPECT_EQ(covered, 0);
+}
+
+TEST_F(Archives, ALentEntryThatChangesBeforeItIsCopiedFailsTheSave) {
+  const TemporaryFolder folder;
+  const auto path = folder.write("state.pt", "old");
+  const std::vector<std::uint8_t> bytes = seeded_bytes(5 * mib);
+  const Storage lent(bytes.size(), DType::uint8, gpu);
+  const Span half = lent.view(0, lent.size() / 2).span();
+  const Span other_half = lent.view(half.size(), half.size()).span();
+  const std::array<detail::Archive, 1> archives{
+      {{{"a/one", flat_view(lent.view(0, half.size())), true},
+        {"a/other", flat_view(lent.view(half.size(), half.size())), true}}}};
+  const std::vector<std::function<void()>> changes{
+      [&] { lent.view(lent.size() - 1, 1).fill(bytes.back() ^ 1); },
+      [&] {  // The same bytes, in the other entry.
+        copy(half, Span(bytes.data() + half.size(), half.size()));
+        copy(other_half, Span(bytes.data(), half.size()));
+      }};
+  for (const auto& change : changes) {
+    copy(lent.span(), Span(bytes.data(), bytes.size()));
+    // The call reports once it has the CRCs, and before it starts the job.
+    const SaveJob job = detail::save_archives_async(
+        path, archives,
+        {.progress =
+             [&, caller = std::this_thread::get_id()](std::size_t, std::size_t) {
+               if (std::this_thread::get_id() == caller) {
+                 change();
+               }
+               return true;
+             },
+         .on_copied = [&] { copy(lent.span(), Span(bytes.data(), bytes.size())); }});
+    EXPECT_THAT([&] { job.result(); }, fails_with<StateError>("leave `optimizer` out"));
+    EXPECT_EQ(std::filesystem::file_size(path), 3);
+  }
 }
 
 }  // namespace

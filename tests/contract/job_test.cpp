@@ -220,5 +220,17 @@ TEST_F(Jobs, ExitWaitsForSavesAndCancelsTheRest) {
   EXPECT_TRUE(file_holds(5));
 }
 
+TEST_F(Jobs, ASaveWhoseErrorNobodyGotFailsTheExit) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto leave = [&](int status, const WarningHandler& handler) {
+    std::filesystem::remove(folder.path());
+    save_async(path, {{"x", filled(1, gpu)}}, {.on_warning = handler});
+    std::exit(status);  // NOLINT(*-mt-unsafe)
+  };
+  EXPECT_EXIT(leave(0, {}), testing::ExitedWithCode(1), "the save failed, and nobody asked");
+  EXPECT_EXIT(leave(7, {}), testing::ExitedWithCode(7), "the save failed, and nobody asked");
+  EXPECT_EXIT(leave(0, [](const std::string&) {}), testing::ExitedWithCode(0), "");
+}
+
 }  // namespace
 }  // namespace tonnage::test

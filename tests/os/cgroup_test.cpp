@@ -70,6 +70,32 @@ TEST(Cgroup, Version1InAContainerThatMountsOnlyItsOwnGroup) {
   EXPECT_EQ(limits.usable_bytes(100'000, 0), 5000);
 }
 
+TEST(Cgroup, WhatIsFreeCountsOtherProcessesButNotThePageCache) {
+  std::map<std::string, std::string> files{
+      {"proc/self/cgroup", "0::/job/task"},
+      {"proc/self/mountinfo", unified_mount},
+      {"cg/job/memory.max", "9000"},
+      {"cg/job/memory.current", "8900"},
+      {"cg/job/memory.stat", "anon 5000\nfile 3900\nshmem 3000\ninactive_file 700\nactive_file 200"},
+      {"cg/job/task/memory.max", "5000"},
+      {"cg/job/task/memory.current", "100"}};
+  EXPECT_EQ(cgroup_limits_with(files).free_bytes, 1000);
+  files["cg/job/task/memory.high"] = "600";
+  EXPECT_EQ(cgroup_limits_with(files).free_bytes, 500);
+  files["cg/job/task/memory.current"] = "601";
+  EXPECT_EQ(cgroup_limits_with(files).free_bytes, 0);
+
+  const auto version_1 = cgroup_limits_with(
+      {{"proc/self/cgroup", "4:memory:/task"},
+       {"proc/self/mountinfo", "33 30 0:29 / /mem ro - cgroup cgroup rw,memory"},
+       {"mem/memory.limit_in_bytes", "5000"},
+       {"mem/memory.usage_in_bytes", "4900"},
+       {"mem/memory.stat", "inactive_file 1\ntotal_inactive_file 300\ntotal_active_file 20"},
+       {"mem/task/memory.usage_in_bytes", "100"},
+       {"mem/task/memory.stat", "hierarchical_memory_limit 5000"}});
+  EXPECT_EQ(version_1.free_bytes, 420);
+}
+
 TEST(Cgroup, AnotherGroupsLimitsDontApply) {
   for (const auto& [own, top] :
        {std::pair{"/ab", "/a"}, {"/", "/a"}, {"/../b", "/"}, {"/", "/../.."}}) {
@@ -92,6 +118,7 @@ TEST(Cgroup, MissingAndMalformedFilesSetNoLimit) {
                             {"cg/memory.max", "99999999999999999999999"},
                             {"cg/memory.swap.max", ""}})}) {
     EXPECT_EQ(limits.cpus, SIZE_MAX);
+    EXPECT_EQ(limits.free_bytes, SIZE_MAX);
     EXPECT_EQ(limits.usable_bytes(100'000, 700), 100'700);
   }
 }

@@ -1,4 +1,5 @@
 import gc
+import subprocess
 import threading
 import time
 import weakref
@@ -6,7 +7,7 @@ import weakref
 import numpy as np
 import pytest
 import tonnage as tn
-from support import host, random_array, run
+from support import environment, host, python, random_array, run
 
 
 @pytest.fixture
@@ -91,11 +92,64 @@ def test_result_raises_the_error_each_time(path):
 
 
 def test_an_error_that_nobody_collected_is_a_warning(path, recwarn):
-    tn.save_async(path, {"x": np.full(2, 1e9)}, dtype="float16")
+    tn.load_async(path)
     deadline = time.monotonic() + 60
     while not recwarn and time.monotonic() < deadline:
         gc.collect()
     assert "nobody asked for its result" in str(recwarn.pop().message)
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("overflow()", 1),
+        ("job = overflow()", 1),
+        ("tn.save_async('/dev/null/a', {})", 1),
+        ("atexit.register(overflow)", 1),
+        ("overflow(); sys.exit(3)", 3),
+        ("with contextlib.suppress(ValueError): overflow().result()", 0),
+        ("overflow().cancel()", 0),
+        ("in_child('fork', overflow)", 1),
+        ("in_child('spawn', overflow)", 1),
+        ("in_child('fork', save)", 0),
+    ],
+)
+def test_a_failed_save_that_nobody_asked_about_fails_the_process(tmp_path, path, ending, status):
+    code = f"""
+        import array, atexit, contextlib, multiprocessing, sys
+        import tonnage as tn
+
+        def save(value=1):
+            return tn.save_async(sys.argv[1], dict(x=array.array("f", [value])), dtype="float16")
+
+        def overflow():
+            return save(1e9)
+
+        def in_child(method, work):
+            child = multiprocessing.get_context(method).Process(target=work)
+            child.start()
+            child.join()
+            sys.exit(child.exitcode)
+
+        if __name__ == "__main__":
+            print("flushed")
+            {ending}
+    """
+    done = subprocess.run(
+        python(tmp_path, code, path), capture_output=True, text=True, env=environment(), timeout=60
+    )
+    assert (done.returncode, done.stdout) == (status, "flushed\n"), done.stderr
+    assert ("nobody asked for its result" in done.stderr) == (status != 0)
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "ranks"),
+    [("LOCAL_WORLD_SIZE", "16", 16), ("SLURM_STEP_TASKS_PER_NODE", "4(x2)", 4), ("WORLD_SIZE", "512", 8)],
+)
+def test_local_ranks_divide_the_hosts_spare_memory(monkeypatch, variable, value, ranks):
+    alone = tn._core._spare_host_bytes()
+    monkeypatch.setenv(variable, value)
+    assert tn._core._spare_host_bytes() == pytest.approx(alone / ranks, rel=0.4)
 
 
 @pytest.mark.parametrize("place", ["main", "child", "atexit", "daemon"])

@@ -186,18 +186,112 @@ def test_only_the_optimizers_step_waits(tmp_path, device, budget, lending_on_the
     assert_same(saved["optimizer"]["state"], expected["optimizer"]["state"])
 
 
-def test_another_write_to_a_lent_tensor_fails_the_save(tmp_path, monkeypatch, lending_on_the_host):
-    state, optimizer, _ = trained("cpu")
+def save_around(write, state, path, optimizer):
+    """Runs `write` once the save has lent the tensors, and before its job can copy them."""
+    main, writes = threading.current_thread(), [write]
+
+    def progress(*_):
+        if threading.current_thread() is main and writes:
+            writes.pop()()
+
+    job = ours.save_async(state, path, optimizer, gpu_budget=0, progress=progress)
+    assert not writes
+    return job
+
+
+def swap(a, b):
+    kept = a.data.clone()
+    a.data.copy_(b.data)
+    b.data.copy_(kept)
+
+
+def step_of_another_optimizer(a, _):
+    a.grad = torch.ones_like(a)
+    torch.optim.SGD([a], 0.1, fused=True).step()
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda a, _: a.detach().zero_(),
+        lambda a, _: a.data[-1, -1].neg_(),
+        lambda a, _: a.data.copy_(a.data.flip(0)),
+        swap,
+        step_of_another_optimizer,
+    ],
+    ids=["plain", "one bit", "permutation", "swap", "fused step"],
+)
+def test_another_write_to_a_lent_tensor_fails_the_save(
+    tmp_path, device, write, lending_on_the_host
+):
+    weights = [torch.nn.Parameter(torch.randn(700, 1001, device=device)) for _ in range(2)]
+    optimizer = torch.optim.AdamW(weights)
     ours.save("old", path := tmp_path / "a.pt")
-    has_written, end = threading.Event(), ours._loan.Loan.end
-    monkeypatch.setattr(ours._loan.Loan, "end", lambda self: has_written.wait(60) and end(self))
-    job = ours.save_async(state, path, [optimizer])
-    state["model"]["0.weight"].zero_()
-    has_written.set()
-    with pytest.raises(RuntimeError, match="not by its step"):
+    job = save_around(lambda: write(*weights), weights, path, [optimizer])
+    with pytest.raises(RuntimeError, match="leave `optimizer` out"):
         job.result()
     optimizer.step()
     assert torch.load(path) == "old"
+
+
+def test_a_write_that_is_undone_after_the_copy_fails_the_save(
+    tmp_path, device, monkeypatch, lending_on_the_host
+):
+    weight, end = torch.nn.Parameter(torch.ones(1 << 16, device=device)), ours._loan.Loan.end
+    monkeypatch.setattr(ours._loan.Loan, "end", lambda self: (weight.data.fill_(1), end(self)))
+    job = save_around(weight.data.zero_, weight, tmp_path / "a.pt", torch.optim.SGD([weight]))
+    with pytest.raises(RuntimeError, match="leave `optimizer` out"):
+        job.result()
+
+
+@pytest.mark.gpu
+def test_a_graphs_replay_fails_the_save(tmp_path):
+    weight = torch.nn.Parameter(torch.ones(1 << 20, device="cuda"))
+    weight.grad, optimizer = torch.ones_like(weight), torch.optim.SGD([weight], 0.1)
+    optimizer.step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        optimizer.step()
+    with pytest.raises(RuntimeError, match="leave `optimizer` out"):
+        save_around(graph.replay, weight, tmp_path / "a.pt", optimizer).result()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_default", [True, False])
+def test_a_loan_follows_queued_work_and_takes_no_gpu_memory(tmp_path, is_default):
+    weight = torch.nn.Parameter(torch.zeros(64 << 20, device="cuda"))
+    weight.grad, optimizer = torch.ones_like(weight), torch.optim.SGD([weight], 1, fused=True)
+    save_and_wait(weight, path := tmp_path / "a.pt", optimizer=optimizer, gpu_budget=0)
+    optimizer.step()
+    torch.cuda.synchronize()
+    free, during = torch.cuda.mem_get_info()[0], []
+    with torch.cuda.stream(torch.cuda.current_stream() if is_default else torch.cuda.Stream()):
+        slow_work(torch.cuda.current_stream())
+        optimizer.step()
+        job = save_around(
+            lambda: during.append(torch.cuda.mem_get_info()[0]), weight, path, optimizer
+        )
+        optimizer.step()
+    job.result()
+    assert torch.load(path, "cpu").unique().tolist() == [-2]
+    assert free - during[0] < weight.nbytes / 8
+
+
+def test_the_steps_own_hooks_and_closure_fail_no_save(tmp_path, device, lending_on_the_host):
+    weights = [torch.nn.Parameter(torch.ones(1 << 20, device=device)) for _ in range(8)]
+    optimizer = torch.optim.SGD(weights)
+
+    def write(*_):
+        weights[-1].data[-1] += 1
+
+    optimizer.register_step_pre_hook(write)
+    job = ours.save_async(weights, tmp_path / "a.pt", optimizer, gpu_budget=0)
+    optimizer.step(write)
+    job.result()
+    assert (weights[-1][-1], torch.load(tmp_path / "a.pt")[-1][-1]) == (3, 1)
+
+
+def test_wrong_arguments_are_named(tmp_path):
+    state, path = {}, tmp_path / "a.pt"
     with pytest.raises(TypeError, match="optimizer"):
         ours.save_async(state, path, 1 << 30)
     with pytest.raises(TypeError, match="the object comes first"):
@@ -213,13 +307,41 @@ def test_an_unknown_wrapper_lends_nothing(lending_on_the_host):
         assert sum(each.is_lent for each in entries) == lent
 
 
-def test_a_loop_sees_an_error_that_it_never_asks_for(tmp_path):
+def save_in_the_old_format(state, path):
+    ours.save(state, path, _use_new_zipfile_serialization=False)
+
+
+@pytest.mark.parametrize("save", [ours.save, ours.save_async, save_in_the_old_format])
+def test_the_next_save_is_written_and_then_raises_an_error_that_nobody_asked_for(tmp_path, save):
     ours.save_async(1, tmp_path / "absent/a.pt")
-    with pytest.raises(FileNotFoundError, match="absent"):
-        ours.save_async(2, tmp_path / "a.pt")
+    with pytest.raises(FileNotFoundError, match=r"was written, but an earlier .*absent/a\.pt"):
+        save(2, tmp_path / "a.pt")
+    assert torch.load(tmp_path / "a.pt") == 2
     ours.save_async(3, tmp_path / "a.pt")
-    ours.save(4, tmp_path / "a.pt", _use_new_zipfile_serialization=False)
+    save_in_the_old_format(4, tmp_path / "a.pt")
     assert torch.load(tmp_path / "a.pt") == 4
+
+
+def test_a_save_that_fails_too_does_not_say_that_it_was_written(tmp_path):
+    ours.save_async(1, tmp_path / "absent/a.pt")
+    with pytest.raises(FileNotFoundError, match="missing") as raised:
+        ours.save_async(2, tmp_path / "missing/a.pt")
+    assert "was written" not in f"{raised.value} {raised.value.__context__}"
+    ours.save(3, tmp_path / "a.pt")
+
+
+@each_save
+def test_a_blob_that_a_hub_caches_models_share_is_not_replaced(tmp_path, save):
+    model, blob = tmp_path / "models--a--b", tmp_path / "blobs/0a" / ("0a" * 32)
+    for folder in model / "blobs", model / "snapshots/1", blob.parent:
+        folder.mkdir(parents=True)
+    torch.save("published", blob)
+    (model / "blobs/tag").symlink_to(blob)
+    (model / "snapshots/1/a.bin").symlink_to("../../blobs/tag")
+    for path in model / "snapshots/1/a.bin", model / "blobs/tag", blob:
+        with pytest.raises(ValueError, match="Hugging Face cache"):
+            save("mine", path)
+    assert torch.load(blob) == "published"
 
 
 def test_a_third_save_to_a_path_waits_for_the_first(tmp_path):
@@ -236,35 +358,56 @@ def test_a_third_save_to_a_path_waits_for_the_first(tmp_path):
     assert torch.load(tmp_path / "a.pt") == 2
 
 
+def test_a_snapshot_takes_gpu_memory_once_the_peak_is_steady(monkeypatch):
+    gib, figures = 1 << 30, {"current": 0}
+    monkeypatch.setattr(ours._gpu_room, "_peaks", {})
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (10 * gib + gib // 4, 80 * gib))
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0)
+    monkeypatch.setattr(
+        torch.cuda, "memory_stats_as_nested_dict", lambda _: {"reserved_bytes": {"all": figures}}
+    )
+
+    def room(peak, most=None, is_saving=False):
+        figures["peak"] = peak * gib
+        return ours._gpu_room.gpu_budgets([0], most, is_saving)[0] / gib
+
+    assert [room(2), room(2, is_saving=True), room(4), room(4)] == [0, 0, 0, 3]
+    assert [room(4, is_saving=True), room(1)] == [3, 3]  # The program has reset the peak.
+    assert [room(5, gib), room(6, 9 * gib), room(7), room(11), room(11)] == [1, 4, 0, 0, 0]
+
+
 @pytest.mark.gpu
-def test_a_snapshot_follows_queued_work_and_leaves_the_peak_free(tmp_path):
+def test_a_snapshot_follows_queued_work_and_leaves_the_peak_free(tmp_path, monkeypatch):
     x, side = torch.zeros(64 << 20, device="cuda"), torch.cuda.Stream()
-    main, during = threading.current_thread(), []
-
-    def note(*_):
-        if threading.current_thread() is not main:
-            during.append(torch.cuda.mem_get_info()[0])
-
+    main, path = threading.current_thread(), tmp_path / "a.pt"
+    ours.save(x[:9].clone(), path)
+    torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    ours._save._peaks.clear()
-    for needs_all in False, True:
-        if needs_all:
-            torch.empty(
-                torch.cuda.mem_get_info()[0] - (400 << 20), dtype=torch.uint8, device="cuda"
-            )
-        torch.cuda.empty_cache()
-        ours.save(x[:9].clone(), tmp_path / "a.pt")
-        before, during[:] = torch.cuda.mem_get_info()[0], []
+    monkeypatch.setattr(ours._gpu_room, "_peaks", {})
+
+    def takes_gpu_memory(value, **options):
+        before, during = torch.cuda.mem_get_info()[0], []
+
+        def note(*_):
+            if threading.current_thread() is not main:
+                during.append(torch.cuda.mem_get_info()[0])
+
         with torch.cuda.stream(side):
             slow_work(side)
-            job = ours.save_async(x.fill_(1 + needs_all), tmp_path / "a.pt", progress=note)
+            job = ours.save_async(x.fill_(value), path, progress=note, **options)
             x.zero_()
         job.result()
-        assert torch.load(tmp_path / "a.pt", "cpu").unique().tolist() == [1 + needs_all]
-        assert (before - min(during) >= x.nbytes) != needs_all
+        assert torch.load(path, "cpu").unique().tolist() == [value]
         assert before - torch.cuda.mem_get_info()[0] < x.nbytes / 4
+        return before - min(during) >= x.nbytes
+
+    assert [takes_gpu_memory(1), takes_gpu_memory(2)] == [False, True]
+    ours._gpu_room._peaks.clear()
+    assert takes_gpu_memory(3, gpu_budget=1 << 30)
+    torch.empty(torch.cuda.mem_get_info()[0] - (400 << 20), dtype=torch.uint8, device="cuda")
+    torch.cuda.empty_cache()
+    assert [takes_gpu_memory(4), takes_gpu_memory(5)] == [False, False]
     torch.cuda.reset_peak_memory_stats()
-    ours._save._peaks.clear()
 
 
 TRAINING = """

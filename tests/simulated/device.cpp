@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 #include <sys/mman.h>
+#include <zlib.h>
 
 #include <cstring>
 #include <set>
@@ -315,6 +316,20 @@ struct Gpus final : detail::Backend {
     const Lock lock = enter("fill");
     EXPECT_TRUE(reaches(stream, dst.device())) << "a kernel can't reach its memory";
     timeline.enqueue(stream, [this, dst, value] { cpu::fill(memory.backing(dst), value); });
+  }
+
+  void compute_crcs(std::span<detail::CrcTile> tiles, StreamRef stream) override {
+    const Lock lock = enter("compute_crcs");
+    EXPECT_FALSE(tiles.empty());
+    EXPECT_EQ(memory.locate(tiles.data(), tiles.size_bytes()), Device::pinned())
+        << "a kernel can't reach its tiles";
+    timeline.enqueue(stream, [this, tiles, gpu = Device::cuda(stream.device)] {
+      for (detail::CrcTile& tile : tiles) {
+        const Span bytes = memory.backing(Span(tile.data, tile.size, DType::uint8, gpu));
+        tile.crc = static_cast<std::uint32_t>(
+            crc32_z(0, static_cast<const Bytef*>(bytes.data()), tile.size));
+      }
+    });
   }
 
   void run_kernel(const Move& move, StreamRef stream) {

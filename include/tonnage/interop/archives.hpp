@@ -17,8 +17,9 @@ struct ArchiveEntry {
   std::string name;
   /// Contiguous, on any device.
   View bytes;
-  /// For a save in the background: the caller keeps these alive and unchanged until `on_copied`,
-  /// so the call needn't wait for their snapshot.
+  /// For a save in the background: an optimizer's tensor, which the caller keeps alive until
+  /// `on_copied`. The call only takes its CRC, and doesn't wait for its snapshot. If the bytes that
+  /// are written have another CRC, the save fails with StateError.
   bool is_lent = false;
 };
 
@@ -50,5 +51,10 @@ TONNAGE_API std::vector<std::size_t> save_archives(const std::filesystem::path& 
 TONNAGE_API SaveJob save_archives_async(const std::filesystem::path& path,
                                         std::span<const Archive> archives,
                                         const ArchiveOptions& options);
+
+/// Runs `action` during a turn at the folder, such as a save takes to replace files there. `action`
+/// must not save to that folder.
+TONNAGE_API void with_folder_locked(const std::filesystem::path& folder,
+                                    const std::function<void()>& action);
 
 }  // namespace tonnage::detail

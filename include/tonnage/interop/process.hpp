@@ -25,7 +25,7 @@ struct GpuInfo {
 /// Throws a DeviceError that says why, if no GPU can be used.
 TONNAGE_API std::vector<GpuInfo> list_gpus();
 
-/// An estimate of what more the process could take without swapping, or passing its cgroup's limit.
+/// This rank's even share of what the host has free, without swapping or passing a cgroup's limit.
 TONNAGE_API std::size_t spare_host_bytes();
 
 /// What no pool and no other library holds of a GPU's memory.

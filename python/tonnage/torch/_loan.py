@@ -1,5 +1,9 @@
-"""Lends an optimizer's tensors to a save, and holds its next step until they have been copied."""
+"""Lends an optimizer's tensors to a save, and holds its next step until they have been copied.
 
+No hook sees every other write. The library notices those, by the tensors' CRCs, and fails the save.
+"""
+
+import collections
 import os
 import threading
 from collections.abc import Iterator
@@ -37,61 +41,50 @@ def _is_worth_lending(x: torch.Tensor) -> bool:
     return bool(x.is_cuda and x.nbytes >= 64 << 10)
 
 
-def _tensors_of(optimizer: torch.optim.Optimizer) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Each with the plain tensor that holds this process's part of it."""
+def _tensors_of(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
+    """The plain tensors that hold this process's part of the parameters and the state."""
     owned = [[group["params"] for group in optimizer.param_groups], list(optimizer.state.values())]
     for x in leaves(owned):
         local = x._local_tensor if is_sharded(x) else x
         if is_strided(local) and _is_worth_lending(local) and not x.is_inference():
-            yield x, local
+            yield local
 
 
 class Loan:
     def __init__(self, optimizer: Any) -> None:
         self._optimizers = list(_optimizers(optimizer))
-        self._lent: list[tuple[torch.Tensor, int]] = []
-        self._held: list[tuple[torch.UntypedStorage, int]] = []
+        self._held: list[torch.Tensor] = []
         self._process = os.getpid()
         self._is_over = threading.Event()
 
     def lend(self, entries: list[Entry]) -> list[Entry]:
-        """Marks the entries that are the optimizers' tensors."""
-        owned: dict[int, list[tuple[torch.Tensor, torch.Tensor]]] = {}
-        for x, local in (pair for each in self._optimizers for pair in _tensors_of(each)):
-            owned.setdefault(local.untyped_storage().data_ptr(), []).append((x, local))
+        """Marks the entries that are the optimizers' tensors, and keeps their memory alive."""
+        owned: collections.Counter[int] = collections.Counter()
+        for x in (x for each in self._optimizers for x in _tensors_of(each)):
+            owned[x.untyped_storage().data_ptr()] += x.nbytes
         marked = []
         for entry in entries:
             data = entry.data
-            pairs = owned.get(data.data_ptr(), []) if isinstance(data, torch.Tensor) else []
             # A storage may also hold tensors that aren't the optimizer's, such as buffers.
-            if pairs and sum(local.nbytes for _, local in pairs) >= len(data):
-                self._lent += [(x, x._version) for x, _ in pairs]
-                storage = pairs[0][1].untyped_storage()
-                self._held.append((storage, storage.data_ptr()))
+            if isinstance(data, torch.Tensor) and owned[data.data_ptr()] >= len(data) > 0:
+                self._held.append(data)
                 entry = entry._replace(is_lent=True)
             marked.append(entry)
         return marked
 
     def end(self) -> None:
         """Runs on the job's thread once the tensors have been copied."""
-        changed = sum(x._version != version for x, version in self._lent)
-        changed += sum(storage.data_ptr() != address for storage, address in self._held)
-        self._lent, self._held = [], []
+        self._held = []
         self._is_over.set()
-        if changed:
-            raise RuntimeError(
-                f"{changed} of the optimizer's tensors changed before the save had copied "
-                "them, and not by its step; call save_async without the optimizer"
-            )
 
     def hold_steps(self, job: Job[None]) -> None:
         def wait(*_: object) -> None:
             # A job that fails ends no loan, and a forked child has no job.
             while self._process == os.getpid() and not (self._is_over.wait(0.01) or job.done()):
                 pass
-            self._lent, self._held = [], []
+            self._held = []
 
-        if self._lent:
+        if self._held:
             for optimizer in self._optimizers:
                 _waits_of(optimizer).append(wait)
 
@@ -107,6 +100,8 @@ def _waits_of(optimizer: Any) -> list[Any]:
     """A hook can't remove itself while the hooks run, so each optimizer keeps one for good."""
     if "_tonnage_waits" not in vars(optimizer):
         optimizer._tonnage_waits = []
-        optimizer.register_step_pre_hook(_wait_before_step)
+        hook = optimizer.register_step_pre_hook(_wait_before_step)
+        # The program's own hooks are a part of the step, and may write the tensors.
+        optimizer._optimizer_step_pre_hooks.move_to_end(hook.id, last=False)
     waits: list[Any] = optimizer._tonnage_waits
     return waits

@@ -1,6 +1,5 @@
 """Drop-ins for torch.save: one that blocks, and one that goes on in the background."""
 
-import contextlib
 import errno
 import math
 import os
@@ -16,30 +15,48 @@ from .._errors import raising_also
 from .._files import Progress
 from .._jobs import Job, copy_async, start
 from .._warnings import warn
+from ._gpu_room import gpu_budgets
 from ._loan import Loan
 from ._pickled import Entry, alignment, entries_of
 
-_GPU_MARGIN_BYTES = 256 << 20  # For what CUDA's libraries take past PyTorch's allocator.
-
-_peaks: dict[int, int] = {}
-"""The most that PyTorch was seen to hold of each GPU. Programs reset its own figure."""
 _running: list[tuple[str, Job[None]]] = []
+"""The saves in the background, until a later save has seen them end."""
 os.register_at_fork(after_in_child=_running.clear)
 
 
 def _take_turn(path: str, beside: int) -> None:
-    """Waits until at most `beside` saves of the path are running.
-
-    Raises the error of an earlier save that nobody has asked for, or a loop would never see it.
-    """
+    """Waits until at most `beside` saves of the path are running."""
     same = [job for each, job in _running if each == path and not job.done()]
     for job in same[: max(len(same) - beside, 0)]:
         job._job.wait(math.inf)
-    for entry in [each for each in _running if each[1].done()]:
-        with contextlib.suppress(ValueError):  # Another thread may have taken it.
-            _running.remove(entry)
-        if not entry[1]._is_settled:
-            entry[1].result()
+
+
+def _mark_as_earlier(error: Exception, path: str) -> None:
+    start = f"this save was written, but an earlier save_async to {path} had failed"
+    if isinstance(error, OSError) and error.strerror:
+        error.strerror = f"{start}: {error.strerror}"
+    else:
+        error.args = (f"{start}: {error}",)
+
+
+def _raise_earlier_error(own: Job[None] | None = None) -> None:
+    """Raises an earlier save's error that nobody has asked for, or a loop would never see it.
+
+    The caller then gets no job, so this first waits until `own` is written.
+    """
+    for path, job in [each for each in _running if each[1] is not own and each[1].done()]:
+        try:
+            _running.remove((path, job))
+        except ValueError:  # Another thread has taken it.
+            continue
+        try:
+            if not job._is_settled:
+                job.result()
+        except Exception as error:
+            if own is not None:
+                own.result()  # If this fails too, the earlier error is its context.
+            _mark_as_earlier(error, path)
+            raise
 
 
 def _file_to_replace(f: Any) -> str | None:
@@ -58,23 +75,9 @@ def _skips_data() -> bool:
     return bool(serialization._serialization_tls.skip_data)
 
 
-def _spare_bytes(device: int) -> int:
-    """What the GPU has beyond the most that PyTorch has ever held of it."""
-    free, total = torch.cuda.mem_get_info(device)
-    try:
-        stats = torch.cuda.memory_stats_as_nested_dict(device)["reserved_bytes"]["all"]
-        allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
-    except RuntimeError:  # A pluggable allocator may not know its peak.
-        return 0
-    peak = _peaks[device] = max(_peaks.get(device, 0), stats["peak"])
-    spare: int = min(free + stats["current"], allowed) - peak - _GPU_MARGIN_BYTES
-    return max(spare, 0)
-
-
-def _gpu_budgets(entries: list[Entry], most: int | None) -> dict[int, int]:
+def _gpus_of(entries: list[Entry]) -> set[int]:
     tensors = (each.data for each in entries if isinstance(each.data, torch.Tensor))
-    spare = {gpu: _spare_bytes(gpu) for gpu in {x.get_device() for x in tensors if x.is_cuda}}
-    return {gpu: each if most is None else min(each, most) for gpu, each in spare.items()}
+    return {x.get_device() for x in tensors if x.is_cuda}
 
 
 def save(
@@ -97,13 +100,16 @@ def save(
     with raising_also(RuntimeError, OSError):  # PyTorch's class for a file that it can't write.
         if path := _file_to_replace(f):
             _take_turn(path, beside=0)
-        if path and _use_new_zipfile_serialization and not _skips_data():
+        is_ours = path and _use_new_zipfile_serialization and not _skips_data()
+        if is_ours:
             entries = entries_of(obj, pickle_module, pickle_protocol, not _disable_byteorder_record)
             _core._save_archives(
                 path, [entries], alignment=alignment(), progress=progress, on_warning=warn
             )
-            return
-    torch.save(obj, f, pickle_module, pickle_protocol, *forms)
+    if not is_ours:
+        torch.save(obj, f, pickle_module, pickle_protocol, *forms)
+    with raising_also(RuntimeError, OSError):
+        _raise_earlier_error()
 
 
 def save_async(
@@ -120,34 +126,40 @@ def save_async(
     """Does `save` in the background. The file holds the values of the moment of the call.
 
     It takes a snapshot of at most `budget` bytes, and writes what doesn't fit before it returns.
-    The snapshot goes first into GPU memory that PyTorch hasn't needed even at its peak, up to
-    `gpu_budget` on each GPU, and then into the host's: by default a quarter of what is free.
+    The snapshot goes first into GPU memory that PyTorch hasn't needed even at its peak: up to
+    `gpu_budget` on each GPU, or by default half, once the peak is the same at two saves. The rest
+    goes into the host's memory: by default a quarter of what is free, divided among local ranks.
 
     Given an optimizer, or a list of them, it doesn't wait for their parameters and state: their
-    next `step` does. Nothing else may change, move or free those tensors until then.
+    next `step` does. If anything else changes them before they are copied, the save fails and
+    replaces nothing. Their storages must not be resized until then.
 
     Saves to one path take effect in the order of their calls, and a third waits for the first. A
-    normal exit waits for all. The job's `result` raises its error, and if nobody has asked, the
-    next save does. A file object is written before the call returns.
+    normal exit waits for all. The job's `result` raises its error. If nobody has asked, the next
+    save does, once its own file is written, or else the process exits with status 1. A file object
+    is written before the call returns.
     """
     if isinstance(f, dict):  # As `tonnage.save_async` would take it.
         raise TypeError("as with torch.save, the object comes first, and the path second")
     loan = Loan(optimizer)
     if not (path := _file_to_replace(f)) or _skips_data():
         torch.save(obj, f, pickle_module, pickle_protocol)
+        _raise_earlier_error()
         return copy_async([], [])
     _take_turn(path, beside=1)  # Each holds a snapshot, so a slow disk must hold the loop up.
     entries = loan.lend(entries_of(obj, pickle_module, pickle_protocol))
+    is_saving = not all(each.done() for _, each in _running)
     job: Job[None] = start(
         _core._save_archives_async,
         path,
         [entries],
         alignment=alignment(),
         budget=budget,
-        gpu_budgets=_gpu_budgets(entries, gpu_budget),
+        gpu_budgets=gpu_budgets(_gpus_of(entries), gpu_budget, is_saving),
         on_copied=loan.end if any(each.is_lent for each in entries) else None,
         progress=progress,
     )
     loan.hold_steps(job)
     _running.append((path, job))
+    _raise_earlier_error(job)
     return job

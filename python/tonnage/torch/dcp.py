@@ -4,8 +4,9 @@ import collections
 import contextlib
 import copy
 import dataclasses
-import fcntl
+import errno
 import io
+import itertools
 import os
 import re
 import time
@@ -82,6 +83,15 @@ class Stager(BlockingAsyncStager):
 class _ReplacingFileSystem(filesystem.FileSystem):
     """PyTorch removes the old metadata before it names the new. A kill in between loses both."""
 
+    @contextlib.contextmanager
+    def create_stream(self, path: Any, mode: str) -> Iterator[Any]:
+        """PyTorch's own `fsync` comes while the metadata is still in Python's buffer."""
+        with super().create_stream(path, mode) as stream:
+            yield stream
+            if stream.writable():
+                stream.flush()
+                os.fsync(stream.fileno())
+
     def rm_file(self, path: Any) -> None:
         pass
 
@@ -89,13 +99,32 @@ class _ReplacingFileSystem(filesystem.FileSystem):
         Path(path).replace(new_path)
 
 
-@contextlib.contextmanager
-def _opened(folder: Path) -> Iterator[int]:
+def _sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        yield descriptor
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Some file systems have nothing to do for a folder.
+            raise
     finally:
         os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _with_old_permissions(path: Path, prefix: str) -> Iterator[None]:
+    """A save takes the permissions of what its path leads to, so this links it to the old data.
+
+    PyTorch's writer keeps them by writing over the old files.
+    """
+    candidates = itertools.chain(*(path.parent.glob(f"{x}*.distcp") for x in (prefix, "__0_")))
+    if old := next((each for each in candidates if not each.is_symlink()), None):
+        with contextlib.suppress(OSError):  # A file system without links has no permissions.
+            path.symlink_to(old.name)
+    try:
+        yield
+    finally:
+        if path.is_symlink():
+            path.unlink()
 
 
 def _listed_files(folder: Path) -> set[str]:
@@ -144,9 +173,10 @@ class Writer(filesystem.FileSystemWriter):
             )
         if not archives:
             return _finished([])
-        sizes = _core._save_archives(
-            Path(self.path, name), archives, alignment=alignment(), progress=None, on_warning=warn
-        )
+        with _with_old_permissions(path := Path(self.path, name), plan.storage_data.prefix):
+            sizes = _core._save_archives(
+                path, archives, alignment=alignment(), progress=None, on_warning=warn
+            )
         results, offset = [], 0
         for item, size in zip(plan.items, sizes, strict=True):
             place = filesystem._StorageInfo(name, offset, size)
@@ -155,23 +185,25 @@ class Writer(filesystem.FileSystemWriter):
         return _finished(results)
 
     def finish(self, metadata: Any, results: Any) -> None:
+        _core._with_folder_locked(self.path, lambda: self._replace_checkpoint(metadata, results))
+
+    def _replace_checkpoint(self, metadata: Any, results: Any) -> None:
         folder = Path(self.path)
         is_whole = getattr(self, "use_collectives", True)
-        with _opened(folder) as descriptor:
-            with contextlib.suppress(OSError):  # Some network file systems lock no folder.
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-            before = _listed_files(folder)
-            super().finish(metadata, results)
-            for path in folder.glob("__*.metadata" if is_whole else ".metadata"):
+        before = _listed_files(folder)
+        super().finish(metadata, results)
+        _sync_folder(folder)
+        if others := list(folder.glob("__*.metadata" if is_whole else ".metadata")):
+            for path in others:
                 path.unlink()  # A reader might take the old checkpoint for the new one.
-            os.fsync(descriptor)
-            listed = _listed_files(folder)
-            for path in folder.iterdir():
-                if _DATA_FILE.fullmatch(os.fsencode(path.name)) and path.name not in listed:
-                    with contextlib.suppress(FileNotFoundError):
-                        age = time.time() - path.stat().st_mtime
-                        if path.name in before or age > _LONGEST_SAVE_SECONDS:
-                            path.unlink()
+            _sync_folder(folder)
+        listed = _listed_files(folder)
+        for path in folder.iterdir():
+            if _DATA_FILE.fullmatch(os.fsencode(path.name)) and path.name not in listed:
+                with contextlib.suppress(FileNotFoundError):
+                    age = time.time() - path.lstat().st_mtime
+                    if path.name in before or age > _LONGEST_SAVE_SECONDS:
+                        path.unlink()
 
 
 class Reader(filesystem.FileSystemReader):

@@ -1,0 +1,87 @@
+#include "os/permissions.hpp"
+
+#include <linux/limits.h>
+#include <linux/posix_acl.h>
+#include <linux/posix_acl_xattr.h>
+#include <sys/stat.h>
+#include <sys/xattr.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
+
+#include "os/paths.hpp"
+
+namespace tonnage::os {
+namespace {
+
+constexpr const char* acl_attribute = "system.posix_acl_access";
+
+/// Only root may give a file away, a container may not know an id, and some file systems have no
+/// modes or no ACLs.
+bool was_refused() {
+  return errno == EPERM || errno == EINVAL || errno == EOPNOTSUPP || errno == ENOSYS;
+}
+
+bool found_no_acl() { return errno == ENODATA || was_refused(); }
+
+}  // namespace
+
+std::optional<Permissions> Permissions::of(const Folder& folder, const std::string& entry) {
+  struct stat status {};
+  if (fstatat(folder.descriptor(), entry.c_str(), &status, 0) == 0) {
+    const std::filesystem::path path = folder.path() / entry;
+    std::string acl(XATTR_SIZE_MAX, '\0');
+    const ssize_t size = getxattr(path.c_str(), acl_attribute, acl.data(), acl.size());
+    if (size >= 0 || found_no_acl()) {
+      acl.resize(size >= 0 ? static_cast<std::size_t>(size) : 0);
+      return Permissions{status.st_uid, status.st_gid, status.st_mode & 0777, std::move(acl)};
+    }
+  }
+  if (const int error = errno; !leads_nowhere({error, std::generic_category()})) {
+    folder.fail(error, entry, "can't keep the permissions");
+  }
+  return std::nullopt;
+}
+
+Permissions Permissions::for_another_group() const {
+  Permissions result = *this;
+  const mode_t of_others = mode & S_IRWXO;
+  if (acl.empty()) {
+    result.mode &= S_IRWXU | of_others << 3 | S_IRWXO;
+  }
+  posix_acl_xattr_entry entry{};
+  for (std::size_t at = sizeof(posix_acl_xattr_header); at + sizeof(entry) <= acl.size();
+       at += sizeof(entry)) {
+    std::memcpy(&entry, acl.data() + at, sizeof(entry));
+    if (entry.e_tag == ACL_GROUP_OBJ) {
+      entry.e_perm = static_cast<std::uint16_t>(entry.e_perm & of_others);
+      std::memcpy(result.acl.data() + at, &entry, sizeof(entry));
+    }
+  }
+  return result;
+}
+
+bool Permissions::give_to(int descriptor) const {
+  const bool has_group = fchown(descriptor, owner, group) == 0 ||
+                         fchown(descriptor, static_cast<uid_t>(-1), group) == 0;
+  if (!has_group && !was_refused()) {
+    return false;
+  }
+  struct stat status {};
+  if (fstat(descriptor, &status) != 0) {
+    return false;
+  }
+  const Permissions given = status.st_gid == group ? *this : for_another_group();
+  if (!acl.empty()) {  // It sets the mode too.
+    if (fsetxattr(descriptor, acl_attribute, given.acl.data(), given.acl.size(), 0) == 0) {
+      return true;
+    }
+    return was_refused() && (fchmod(descriptor, mode & S_IRWXU) == 0 || was_refused());
+  }
+  // The file may have inherited an ACL from its folder.
+  return (fremovexattr(descriptor, acl_attribute) == 0 || found_no_acl()) &&
+         (fchmod(descriptor, given.mode) == 0 || was_refused());
+}
+
+}  // namespace tonnage::os
