@@ -37,12 +37,14 @@ JobObject start_copies(const nb::iterable& dsts, const nb::iterable& srcs, nb::h
                        nb::handle on_warning, nb::handle raised) {
   const StreamArgument order(stream);
   std::vector<Copy> copies;
-  for (auto& [dst, src] : pairs_of("copy_async", dsts, srcs)) {
+  Destinations written;
+  for (auto& [dst, src] : pairs_of("copy_async", dsts, srcs, written)) {
     copies.push_back({lasting_view_of(dst), lasting_view_of(src)});
   }
-  const Job job = unlocked([&] { return copy_async(copies, order.get()); });
-  job.report_to(Callbacks(raised).text_handler(on_warning));
-  return {job};
+  std::optional<Job> job;
+  written.write([&] { job = unlocked([&] { return copy_async(copies, order.get()); }); });
+  job->report_to(Callbacks(raised).text_handler(on_warning));
+  return {*job};
 }
 
 }  // namespace
