@@ -44,8 +44,7 @@ void Reading::run(const transfer::Ordering& ordering, transfer::Meter* meter, bo
   const detail::Profiled scope("read", bytes());
   plan();
   // A checkpoint larger than the memory would only push itself, and all else, out of the cache.
-  const Readers readers(demands_, direct_io || contents_->bytes > os::memory_bytes(),
-                        transfer::Checks::of_a_load);
+  const Readers readers(demands_, direct_io || contents_->bytes > os::memory_bytes());
   transfer::run(std::move(plan_).value(), {ordering, meter, readers.all()});
   readers.finish();
 }
@@ -58,7 +57,7 @@ bool would_overflow(const Contents& contents, std::size_t tensor, DType dtype) {
   }
   Demands demands(contents);
   demands.add(all);
-  const Readers readers(demands, false, transfer::Checks::of_a_load);
+  const Readers readers(demands, false);
   const transfer::Context context({}, nullptr, readers.all());
   const Storage buffer(std::min(all.size, 4 * detail::mib), dtype);
   detail::Findings findings;

@@ -41,7 +41,7 @@ class Readers {
  public:
   /// Throws FormatError if a file that the job reads has been written since it was opened.
   Readers(const Demands& demands, bool direct_if_cold,
-          transfer::Checks checks = transfer::Checks::all);
+          transfer::Checks checks = transfer::Checks::of_a_load);
 
   /// For the job's context.
   std::vector<const transfer::ByteSource*> all() const;

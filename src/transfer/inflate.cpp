@@ -1,6 +1,7 @@
 #include "transfer/inflate.hpp"
 
 #include <fmt/format.h>
+#include <libdeflate.h>
 #include <zlib.h>
 
 #include <algorithm>
@@ -117,7 +118,7 @@ void Inflater::take(std::byte* dst, std::size_t bytes) {
   if (inflate_some(dst, bytes) != bytes) {
     refuse(fmt::format("inflates to less than its declared size of {} bytes", entry_.range.size()));
   }
-  crc_ = static_cast<std::uint32_t>(crc32_z(crc_, reinterpret_cast<const Bytef*>(dst), bytes));
+  crc_ = libdeflate_crc32(crc_, dst, bytes);
   offset_ += bytes;
 }
 
