@@ -41,6 +41,20 @@ std::string_view other_library(const Contents* source, const Target& target) {
              : "";
 }
 
+void check_sharded(const Contents* source, const Target& target) {
+  const std::string_view library = other_library(source, target);
+  const std::optional<std::string> config = config_of_result(source, target);
+  const bool config_names_file = config && target.name.base != transformers_base &&
+                                 source != nullptr && !source->is_sharded &&
+                                 formats::config_has(*config, formats::weights_key);
+  if (target.name.is_adapter() || library == "timm" || config_names_file) {
+    throw ValueError(fmt::format(
+        "{} loads this model only from a single file; leave out shard_bytes (--shard-size in the "
+        "command)",
+        config_names_file ? "transformers" : library));
+  }
+}
+
 void check_quantised(const Contents* source, const Target& target) {
   if (const std::string_view library = other_library(source, target); !library.empty()) {
     throw ValueError(
@@ -101,10 +115,10 @@ std::optional<std::string> config_of_result(const Contents* source, const Target
 }
 
 void check_loadable(const Contents* source, const Target& target, const SaveOptions& options) {
-  if (target.form != Target::Form::folder) {
-    return;
+  if (target.has_shards()) {
+    check_sharded(source, target);
   }
-  if (!options.quantize.empty()) {
+  if (target.form == Target::Form::folder && !options.quantize.empty()) {
     check_quantised(source, target);
   }
   const std::optional<fs::path> from = folder_taken_along(source, target);
@@ -112,15 +126,6 @@ void check_loadable(const Contents* source, const Target& target, const SaveOpti
     return;
   }
   const Name& name = target.name;
-  if (options.shard_bytes) {
-    const std::string_view library = other_library(source, target);
-    if (name.is_adapter() || library == "timm") {
-      throw ValueError(fmt::format(
-          "{} loads this model only from a single file; leave out shard_bytes (--shard-size in the "
-          "command)",
-          library));
-    }
-  }
   if (name.is_adapter() && !name.variant.empty() && !os::has_entry(target.folder / name.base)) {
     throw ValueError(fmt::format("{} loads no variant of an adapter; leave out the variant",
                                  other_library(source, target)));

@@ -58,8 +58,7 @@ SideFiles::SideFiles(const Contents* source, const Target& target, const Replace
     : to_(target.folder) {
   list_copies(source, target, plan, options, weights);
   if ((target.name.base == transformers_base || target.name.base == diffusers_base) &&
- !options.drop_in &&
-      is_regular_file(os::status_of(to_ / config_entry))) {
+      !options.drop_in && is_regular_file(os::status_of(to_ / config_entry))) {
     check_config(source, target, options, weights);
   }
 }
@@ -112,7 +111,7 @@ void SideFiles::list_copies(const Contents* source, const Target& target, const 
     note_leftovers(target.name, plan);
   }
   if (has_config) {
-    add_config(from_folder ? source : nullptr, options, weights);
+    add_config(from_folder ? source : nullptr, target.name, options, weights);
   }
   if (from_folder && source->is_decoded && target.name.base == mistral_base) {
     add_decoded_params();
@@ -167,11 +166,15 @@ void SideFiles::leave_out(const fs::path& entry, std::string_view why) {
   warnings_.push_back(fmt::format("{}: left out, as it {}", os::checked_name(from_ / entry), why));
 }
 
-void SideFiles::add_config(const Contents* source, const SaveOptions& options,
+void SideFiles::add_config(const Contents* source, const Name& name, const SaveOptions& options,
                            const Weights& weights) {
   std::string* const text = add_text(config_entry);
   if (text == nullptr) {
     return;
+  }
+  // This names the file that transformers opens instead of its usual ones.
+  if (name.base == transformers_base) {
+    *text = formats::config_without(*text, {formats::weights_key});
   }
   // A model can't be built in fp8, so its config goes on naming the dtype to compute in.
   if (source != nullptr && options.dtype && element_size(*options.dtype) > 1 &&
@@ -186,7 +189,7 @@ void SideFiles::add_config(const Contents* source, const SaveOptions& options,
 void SideFiles::add_decoded_params() {
   if (is_regular_file(os::status_of(from_ / formats::params_entry))) {
     if (std::string* const text = add_text(formats::params_entry)) {
-      *text = formats::params_without_quantization(*text);
+      *text = formats::config_without(*text, {formats::quantization_key, "quantization"});
     }
   }
 }
@@ -245,7 +248,7 @@ void SideFiles::list_folder(const Contents& source) {
     }
     if (is_directory(status)) {
       // sentence-transformers keeps its later stages in folders such as "1_Pooling".
-      if (has_form(entry, "@(+([0-9])_*|additional_chat_templates)")) {
+      if (has_form(entry, "@(?(query_|document_)+([0-9])_*|additional_chat_templates)")) {
         list_subfolder(entry);
       } else if (!has_form(entry, "@(onnx|openvino|coreml|original|__pycache__)")) {
         leave_out(entry, "is a folder");

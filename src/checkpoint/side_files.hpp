@@ -55,7 +55,8 @@ class SideFiles {
   /// The text of a copy, to be edited. Null if the file is left out, or is too large to edit.
   std::string* add_text(std::string_view entry);
   void leave_out(const std::filesystem::path& entry, std::string_view why);
-  void add_config(const Contents* source, const SaveOptions& options, const Weights& weights);
+  void add_config(const Contents* source, const Name& name, const SaveOptions& options,
+                  const Weights& weights);
   void add_decoded_params();
   bool kept_tensors_fit(const Contents& source, DType dtype, std::span<const DType> saved);
   void note_leftovers(const Name& name, const Replacement& plan);

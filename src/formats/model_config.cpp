@@ -11,6 +11,8 @@ namespace tonnage::formats {
 namespace {
 
 constexpr std::string_view blanks = " \t\r\n";
+/// Where early compressed-tensors declares its scheme.
+constexpr std::string_view compression_key = "compression_config";
 
 /// The position after the string that starts at `at`.
 std::size_t end_of_string(std::string_view text, std::size_t at) {
@@ -40,10 +42,13 @@ struct Member {
   std::size_t begin;
   std::size_t end;
 
+  std::string_view key(std::string_view text) const {
+    return text.substr(key_begin + 1, end_of_string(text, key_begin) - key_begin - 2);
+  }
   std::string_view value(std::string_view text) const { return text.substr(begin, end - begin); }
 };
 
-/// Those with one of these keys, at any depth, in order. None lies within a quantization_config.
+/// Those with one of these keys, at any depth, in order. None lies within a scheme.
 std::vector<Member> find_members(std::string_view text,
                                  std::initializer_list<std::string_view> keys) {
   std::vector<Member> members;
@@ -60,7 +65,7 @@ std::vector<Member> find_members(std::string_view text,
     }
     const std::string_view key = text.substr(key_begin + 1, at - key_begin - 2);
     const bool is_wanted = std::ranges::count(keys, key) != 0;
-    if (is_wanted || key == quantization_key) {
+    if (is_wanted || key == quantization_key || key == compression_key) {
       const std::size_t begin = std::min(text.find_first_not_of(blanks, colon + 1), text.size());
       at = end_of_value(text, begin);
       if (is_wanted) {
@@ -93,6 +98,18 @@ std::vector<Member> stated_dtypes(std::string_view text) {
   return find_members(text, {"dtype", "torch_dtype"});
 }
 
+/// Those of the model and of its parts. A model may have a `compression_config` of another meaning.
+std::vector<Member> declared_schemes(std::string_view text) {
+  std::vector<Member> members = find_members(text, {quantization_key, compression_key});
+  std::erase_if(members, [&](const Member& member) {
+    return member.key(text) == compression_key &&
+           find_members(member.value(text),
+                        {"quant_method", "config_groups", "sparsity_config", quantization_key})
+               .empty();
+  });
+  return members;
+}
+
 void add_member(std::string& text, std::string_view key, std::string_view value) {
   if (const std::size_t brace = text.find('{'); brace != std::string::npos) {
     const bool is_empty = text.find_first_not_of(blanks, brace + 1) == text.find('}', brace);
@@ -100,8 +117,8 @@ void add_member(std::string& text, std::string_view key, std::string_view value)
   }
 }
 
-void remove_members(std::string& text, std::initializer_list<std::string_view> keys) {
-  for (const Member& member : last_first(find_members(text, keys))) {
+void remove_members(std::string& text, const std::vector<Member>& members) {
+  for (const Member& member : last_first(members)) {
     // It goes with the comma before it, or else with the one after it.
     const std::size_t before = text.find_last_not_of(blanks, member.key_begin - 1);
     const std::size_t after = text.find_first_not_of(blanks, member.end);
@@ -154,9 +171,12 @@ std::optional<DType> dtype_in_config(std::string_view text) {
 }
 
 std::string_view quantization_in_config(std::string_view text) {
-  std::vector<Member> members = find_members(text, {quantization_key});
+  std::vector<Member> members = declared_schemes(text);
   std::erase_if(members, [&](const Member& member) { return member.value(text) == "null"; });
-  return members.empty() ? "" : std::ranges::min(members, {}, &Member::depth).value(text);
+  const auto rank = [&](const Member& member) {
+    return std::pair(member.depth, member.key(text) == compression_key);
+  };
+  return members.empty() ? "" : std::ranges::min(members, {}, rank).value(text);
 }
 
 std::string config_with_dtype(std::string text, DType dtype) {
@@ -174,16 +194,15 @@ std::string config_with_dtype(std::string text, DType dtype) {
 }
 
 std::string config_with_quantization(std::string text, std::string_view json) {
-  // The second name is that of early compressed-tensors.
-  remove_members(text, {quantization_key, "compression_config"});
+  remove_members(text, declared_schemes(text));
   if (!json.empty()) {
     add_member(text, quantization_key, json);
   }
   return text;
 }
 
-std::string params_without_quantization(std::string text) {
-  remove_members(text, {quantization_key, "quantization"});
+std::string config_without(std::string text, std::initializer_list<std::string_view> keys) {
+  remove_members(text, find_members(text, keys));
   return text;
 }
 

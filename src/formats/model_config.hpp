@@ -2,6 +2,7 @@
 // Python's JSON, which may hold `Infinity`, and people read it.
 #pragma once
 
+#include <initializer_list>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -15,6 +16,8 @@ inline constexpr std::string_view config_entry = "config.json";
 inline constexpr std::string_view params_entry = "params.json";
 /// The member that declares how a model is quantised. A file's metadata may have it too.
 inline constexpr std::string_view quantization_key = "quantization_config";
+/// The member that names the weights' file, where that has no usual name.
+inline constexpr std::string_view weights_key = "transformers_weights";
 
 /// Whether the text is one JSON object, as Python reads it.
 bool is_config(std::string_view text);
@@ -24,14 +27,15 @@ bool config_has(std::string_view text, std::string_view key);
 std::vector<std::string_view> model_types_in_config(std::string_view text);
 /// The float dtype that it states for the model.
 std::optional<DType> dtype_in_config(std::string_view text);
-/// The JSON of the model's quantization_config, or else of one of its parts'. Empty for none.
+/// The JSON of the model's quantization_config or compression_config, or else of one of its parts'.
+/// Empty for none.
 std::string_view quantization_in_config(std::string_view text);
 
 /// States `dtype` for the model and for each of its parts.
 std::string config_with_dtype(std::string text, DType dtype);
 /// Puts `json` in the place of every declared quantisation. An empty one only removes them.
 std::string config_with_quantization(std::string text, std::string_view json);
-/// Removes what a params.json declares of quantisation.
-std::string params_without_quantization(std::string text);
+/// Removes the members with those keys, at any depth.
+std::string config_without(std::string text, std::initializer_list<std::string_view> keys);
 
 }  // namespace tonnage::formats

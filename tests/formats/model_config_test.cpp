@@ -18,6 +18,20 @@ TEST(ModelConfig, AQuantizationConfigGoesWithOneCommaAndNothingElse) {
   EXPECT_EQ(quantization_in_config(config_with_quantization("{}", "[1]")), "[1]");
 }
 
+TEST(ModelConfig, ASchemeIsFoundAndRemovedUnderItsEarlyNameAndInAPart) {
+  const std::string scheme = R"({"config_groups": {}})";
+  for (const std::string key : {R"("quantization_config": )", R"("compression_config": )"}) {
+    const std::string part = '{' + key + scheme + '}';
+    const std::string whole = R"({"quantization_config": null, "text_config": )" + part + '}';
+    EXPECT_EQ(quantization_in_config(part), scheme);
+    EXPECT_EQ(quantization_in_config(whole), scheme);
+    EXPECT_EQ(config_with_quantization(whole, {}), R"({ "text_config": {}})");
+  }
+  const std::string other = R"({"compression_config": {"ratio": 4}})";
+  EXPECT_EQ(quantization_in_config(other), "");
+  EXPECT_EQ(config_with_quantization(other, {}), other);
+}
+
 TEST(ModelConfig, TheModelsOwnMembersWinOverThoseOfItsParts) {
   constexpr std::string_view config = R"({"vision": {"dtype": "float32", "quantization_config": 1},
       "quantization_config": {"dtype": "float64"}, "torch_dtype": "float16"})";
