@@ -145,9 +145,11 @@ int run(int argc, char** argv) {
       ->add_option("--quantize", saving.quantize,
                    "Write the linear layers' weights as fp8 with scales")
       ->check(CLI::IsMember({"fp8-block", "fp8-channel"}));
-  converting->add_flag("--force", saving.force,
-                       "Go on though a tensor overflows or becomes all zeros, a --keep matches "
-                       "nothing, IN loses data, or the folder OUT holds another checkpoint");
+  converting->add_flag(
+      "--force", saving.force,
+      "Go on though a tensor overflows or becomes all zeros, a --keep matches "
+      "nothing, IN loses data, the folder OUT holds another checkpoint, or "
+      "transformers couldn't load OUT; and round a 16-bit model's float32 tensors");
   add_size_option(*converting, "--shard-size", saving.shard_bytes,
                   "Write shards of at most this much data, such as 5GB or 512MiB, and their index");
 

@@ -42,8 +42,10 @@ Architecture::Architecture(std::span<const std::string_view> model_types, bool b
       {ruled_out, both,
        "ergo ernie4_5_vl_moe gradium_phonon_tts hrm_text inkling2 inkling2_loop inkling2_loop_text "
        "inkling2_text inkling_mm_model kimi_k25 lara_mini minimax_m3_vl mistral_large4 molmo2 "
-       "molmo2_text molmo3 molmo3_text nemo_speechlm param2moe qianfan_ocr radio rf_detr sarvam_moe "
-       "step3p5_vision step3p7 tipsv2 tipsv2_dpt tipsv2_text_model tipsv2_vision_model unlimited_ocr",
+       "molmo2_text molmo3 molmo3_text nemo_speechlm param2moe qianfan_ocr radio rf_detr "
+       "sarvam_moe "
+       "step3p5_vision step3p7 tipsv2 tipsv2_dpt tipsv2_text_model tipsv2_vision_model "
+       "unlimited_ocr",
        "*"},
       {ruled_out, blocks, "gte jina_embeddings_v3 nomic_bert", "*"},
       {ruled_out, both, "dinov2 dinov2_with_registers sapiens2", "*.@(weights_in|w12).weight"},
@@ -55,12 +57,22 @@ Architecture::Architecture(std::span<const std::string_view> model_types, bool b
       {left, blocks, "deepseek_v4 mistral_large4_text",
        "*.@(indexer.weights_proj|compressor.wgate|compressor.wkv).weight"},
 
+      // On a GPU these would stay codes, and the model reads them, or casts to their dtype, itself.
+      {left, blocks, "falcon_mamba jamba mamba", "*.dt_proj.weight"},
+      {left, blocks, "kosmos-2.5 longt5 pix2struct switch_transformers", "*.wo.weight"},
+      {left, blocks, "nllb-moe seamless_m4t seamless_m4t_v2", "*.fc2.weight"},
+      {left, blocks, "dots3_note glm5_next glm5_next_text hy_v4 hy_v4_vl_text",
+       "*.weights_proj.weight"},
+      {left, blocks, "reformer", "*.@(query_key|value).weight"},
+      {left, blocks, "wavlm", "*.attention.@([qkv]|out)_proj.weight"},
+
       // By blocks, transformers renames the modules in the config too.
       {renamed, channels,
        "audio-spectrogram-transformer axk2 bailing_hybrid beit cohere_asr cohere_asr_v2 "
        "conditional_detr cosmos3_omni d_fine deepseek_v4 deformable_detr deit detr dinov2 "
        "dinov2_with_registers dory dots3_note glm5_next glm5_next_text gte hunyuan_vl hy_v3 hy_v4 "
-       "hy_v4_vl hy_v4_vl_text ijepa jina_embeddings_v3 kimi_linear laguna lfm3 liquid_codec lw_detr "
+       "hy_v4_vl hy_v4_vl_text ijepa jina_embeddings_v3 kimi_linear laguna lfm3 liquid_codec "
+       "lw_detr "
        "maskformer mistral_large4_text nomic_bert pixio pp_doclayout_v2 pp_doclayout_v3 "
        "pp_doclayout_v4 rt_detr rt_detr_v2 sapiens2 segformer swin timesfm2_5 vit vit_mae vit_msn "
        "vivit",

@@ -103,7 +103,8 @@ class Siblings {
   std::unordered_map<std::string_view, Module> modules_;
 };
 
-/// Whether more than half of the stored bytes are numbers of 16 bits or fewer. `places` may be empty.
+/// Whether more than half of the stored bytes are numbers of 16 bits or fewer. `places` may be
+/// empty.
 bool is_mostly_narrow(std::span<const TensorInfo> tensors, std::span<const formats::Place> places) {
   std::uint64_t narrow = 0;
   std::uint64_t wide = 0;
@@ -150,7 +151,8 @@ SavedDtypes choose_saved_dtypes(std::span<const TensorInfo> tensors, const Conte
   const std::span<const TensorInfo> all = model != nullptr ? model->tensors : tensors;
   SavedDtypes saved{choose_dtypes(tensors, options.dtype, options.keep, all)};
   if (!options.dtype || element_size(*options.dtype) != 2 || options.force ||
-      !is_mostly_narrow(all, model != nullptr ? model->places : std::span<const formats::Place>())) {
+      !is_mostly_narrow(all,
+                        model != nullptr ? model->places : std::span<const formats::Place>())) {
     return saved;
   }
   std::vector<const TensorInfo*> staying;

@@ -26,8 +26,8 @@ struct SavedDtypes {
 };
 
 /// What `choose_dtypes` gives, with one more exception, as a save's rounding can't be undone. If
-/// most of a model's stored bytes are in 16 bits or fewer, its wider tensors were kept so on purpose,
-/// as a router's bias is, and only `force` rounds them to 16 bits. `source` may be null.
+/// most of a model's stored bytes are in 16 bits or fewer, its wider tensors were kept so on
+/// purpose, as a router's bias is, and only `force` rounds them to 16 bits. `source` may be null.
 SavedDtypes choose_saved_dtypes(std::span<const TensorInfo> tensors, const Contents* source,
                                 const SaveOptions& options);
 

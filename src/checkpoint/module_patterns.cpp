@@ -74,7 +74,8 @@ std::string tower_condition(const std::string& tower, const std::string& other) 
   if (words.empty()) {
     // The longer name may end in the shorter one.
     const bool is_longer = tower.size() > other.size();
-    return fmt::format(R"((?{}(.*\.)?{}\d))", is_longer ? '=' : '!', as_regex(is_longer ? tower : other));
+    return fmt::format(R"((?{}(.*\.)?{}\d))", is_longer ? '=' : '!',
+                       as_regex(is_longer ? tower : other));
   }
   return fmt::format(R"((?{}(.*\.)?({})\.))", has_own ? '=' : '!', fmt::join(words, "|"));
 }

@@ -1,9 +1,9 @@
 // Regular expressions that match a model's modules under the names that a reader gives them.
 //
-// A module's name has a tower and a tail: "visual.blocks.0.mlp.fc1" has the tower "visual.blocks" and
-// the tail "0.mlp.fc1", which starts with the number of its layer. Readers often rename a tower, as
-// to "model.visual.blocks", and seldom a tail. So a pattern has the tail, and only as much of the
-// tower as tells it from the other towers that have such a tail.
+// A module's name has a tower and a tail: "visual.blocks.0.mlp.fc1" has the tower "visual.blocks"
+// and the tail "0.mlp.fc1", which starts with the number of its layer. Readers often rename a
+// tower, as to "model.visual.blocks", and seldom a tail. So a pattern has the tail, and only as
+// much of the tower as tells it from the other towers that have such a tail.
 #pragma once
 
 #include <map>

@@ -27,8 +27,9 @@ std::string module_of(const std::string& name) { return name.substr(0, name.rfin
 bool is_named_as_linear(const std::string& name) {
   return fits_pattern(name, "?(*.)+([0-9]).*.weight") &&
          !fits_pattern(name, "*@(emb|head.|router|norm|lora_|relative_attention_bias|codebook)*") &&
-         // Routers, and then GPT-2's layers, which are stored transposed.
+         // Routers, convolutions, and then GPT-2's layers, which are stored transposed.
          !fits_pattern(name, "*.@(gate|gate.wg|*expert_gate|ffn_gate_inp|classifier).weight") &&
+         !fits_pattern(name, "*tdnn.+([0-9]).kernel.weight") &&
          !fits_pattern(name, "*.@(c_attn|q_attn|c_proj|c_fc).weight");
 }
 
@@ -84,8 +85,8 @@ std::vector<bool> choose_weights(std::span<const TensorInfo> tensors,
   return is_chosen;
 }
 
-/// The matrices that are not quantised. Readers take every linear layer that the config doesn't name
-/// for a quantised one.
+/// The matrices that are not quantised. Readers take every linear layer that the config doesn't
+/// name for a quantised one.
 std::vector<const TensorInfo*> matrices_left(std::span<const TensorInfo> tensors,
                                              const std::vector<bool>& is_chosen) {
   std::vector<const TensorInfo*> left;
@@ -130,11 +131,12 @@ Quantisation::Quantisation(std::span<const TensorInfo> tensors,
   const Architecture architecture(model_types, block != 0);
   if (is_ruled_out(tensors, architecture)) {
     const bool other_loads = !is_ruled_out(tensors, Architecture(model_types, block == 0));
-    refuse_unless_forced(
-        fmt::format("transformers can't load the architecture {} in {}{}",
-                    detail::quote(model_types.front()), options.quantize,
-                    !other_loads ? "" : block == 0 ? ", but can in fp8-block" : ", but can in fp8-channel"),
-        options);
+    refuse_unless_forced(fmt::format("transformers can't load the architecture {} in {}{}",
+                                     detail::quote(model_types.front()), options.quantize,
+                                     !other_loads ? ""
+                                     : block == 0 ? ", but can in fp8-block"
+                                                  : ", but can in fp8-channel"),
+                         options);
   }
   is_chosen = choose_weights(tensors, architecture, block, options.keep);
   if (std::count(is_chosen.begin(), is_chosen.end(), true) == 0) {
@@ -158,9 +160,9 @@ Quantisation::Quantisation(std::span<const TensorInfo> tensors,
 }
 
 std::vector<std::string> Quantisation::patterns_of_renamed(std::span<const TensorInfo> tensors,
-                                                   std::span<const TensorInfo* const> left,
-                                                   const Architecture& architecture,
-                                                   const SaveOptions& options) {
+                                                           std::span<const TensorInfo* const> left,
+                                                           const Architecture& architecture,
+                                                           const SaveOptions& options) {
   std::vector<std::string> chosen;
   for (std::size_t at = 0; at < tensors.size(); ++at) {
     if (is_chosen[at]) {

@@ -18,7 +18,8 @@ struct Quantisation {
   /// `model_types` are those of the config that will declare it. Throws a ValueError, which doesn't
   /// name the file, for an unknown scheme, for tensors that are quantised already, if it applies to
   /// none, and if transformers couldn't load the result.
-  Quantisation(std::span<const TensorInfo> tensors, std::span<const std::string_view> model_types, const SaveOptions& options);
+  Quantisation(std::span<const TensorInfo> tensors, std::span<const std::string_view> model_types,
+               const SaveOptions& options);
 
   /// The tensor of scales for a weight that would otherwise be saved as `dtype`.
   TensorInfo scales_of(const TensorInfo& weight, DType dtype) const;

@@ -104,7 +104,8 @@ Saving::Saving(const fs::path& path, std::vector<TensorInfo> tensors, const Cont
       losses_(tensors_) {
   const Replacement plan = decide();
   const std::string quantization = quantisation_ ? quantisation_->config : "";
-  side_files_.emplace(source, target_, plan, options_, SideFiles::Weights{tensors_, dtypes_, quantization});
+  side_files_.emplace(source, target_, plan, options_,
+                      SideFiles::Weights{tensors_, dtypes_, quantization});
   warn(plan);
   destination_.emplace(target_, plan);
   create_files();

@@ -55,11 +55,10 @@ Name name_in_folder(const Target& target, const std::string& variant, const Cont
   }
   const Location& from = source->location;
   const bool in_place = from.by_folder && lies_in(*source, target);
-  const bool is_sought_by_name =
-      from.name.is_adapter() || from.name.base == diffusers_base ||
-      from.name.base == mistral_base ||
-      (from.name.base == transformers_base &&
-       os::has_entry(from.found.parent_path() / formats::config_entry));
+  const bool is_sought_by_name = from.name.is_adapter() || from.name.base == diffusers_base ||
+                                 from.name.base == mistral_base ||
+                                 (from.name.base == transformers_base &&
+                                  os::has_entry(from.found.parent_path() / formats::config_entry));
   if (in_place || (from.by_folder && is_sought_by_name)) {
     name.base = from.name.base;
   }
@@ -130,6 +129,7 @@ Target choose_target(const fs::path& path, const SaveOptions& options, const Con
   }
   target.keeps_shards =
       !options.shard_bytes && source != nullptr && source->is_sharded &&
+      !target.name.is_adapter() &&
       (names_index ? lies_in(*source, target) : from_folder && target.form == Form::folder);
   if (names_index && !target.has_shards()) {
     target.shard_bytes = default_shard_bytes;

@@ -5,7 +5,8 @@
 
 namespace tonnage::formats {
 
-std::string fp8_config(bool by_blocks, std::span<const std::string> ignored, std::span<const std::string> patterns) {
+std::string fp8_config(bool by_blocks, std::span<const std::string> ignored,
+                       std::span<const std::string> patterns) {
   using Json = nlohmann::json;
   const Json names = std::vector(ignored.begin(), ignored.end());
   Json with_patterns = names;

@@ -49,7 +49,8 @@ TEST_F(ConvertVerb, CopiesEmptySideFilesAndNotesAnotherModels) {
     folder.write(name, "");
   }
   EXPECT_EQ(run("convert m new").err, "");
-  EXPECT_THAT(files_in("new"), testing::IsSupersetOf({"__init__.py", "params.json", "vocab.index.json"}));
+  EXPECT_THAT(files_in("new"),
+              testing::IsSupersetOf({"__init__.py", "params.json", "vocab.index.json"}));
   folder.write("new/tokenizer.json", "{}");
   EXPECT_THAT(
       run("convert m new --force").err,
@@ -125,7 +126,8 @@ TEST_F(ConvertVerb, AModelsFolderGivesAModelsFolder) {
               testing::MatchesRegex("tonnage: note: [^\n]*optimizer.pt: left out[^\n]*\n"));
   EXPECT_THAT(files_in("half"),
               ElementsAre("1_Pooling/config.json", "config.json", "head.pt", "merges.txt",
-                          "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors", "model.safetensors.index.json", "spiece.model", "tokenizer.json"));
+                          "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors",
+                          "model.safetensors.index.json", "spiece.model", "tokenizer.json"));
   EXPECT_EQ(text_in("half/merges.txt"), "merges");
   EXPECT_EQ(text_in("half/config.json"),
             R"({"a": "\"dtype\": null}", "limit": [Infinity], "torch_dtype" : "bfloat16",
@@ -139,7 +141,8 @@ TEST_F(ConvertVerb, AModelsFolderGivesAModelsFolder) {
 TEST_F(ConvertVerb, AShardedFolderKeepsItsDivision) {
   json("convert m same --dtype bf16");
   EXPECT_EQ(files_in("same"), files_in("m"));
-  EXPECT_THAT(read_file(folder.path() / "same/model-00002-of-00002.safetensors"), HasSubstr("small"));
+  EXPECT_THAT(read_file(folder.path() / "same/model-00002-of-00002.safetensors"),
+              HasSubstr("small"));
   EXPECT_EQ(json("convert m anew --shard-size 1GB")["files"].size(), 2);
 }
 
@@ -239,9 +242,8 @@ TEST_F(ConvertVerb, WritesAPartOfAModelAsAModelOnlyIfForced) {
 }
 
 TEST_F(ConvertVerb, CountsNoTensorAsConvertedThatStaysFloat32) {
-  save(folder.path() / "mixed.safetensors",
-       {{"bias", Array(TypedStorage<float>({1}), {1})},
-        {"weight", Array(Storage(8, DType::float16), {8})}});
+  save(folder.path() / "mixed.safetensors", {{"bias", Array(TypedStorage<float>({1}), {1})},
+                                             {"weight", Array(Storage(8, DType::float16), {8})}});
   const Result result = run("convert mixed.safetensors out.safetensors --dtype fp16");
   EXPECT_THAT(result.err, HasSubstr("\"bias\" stays float32"));
   EXPECT_THAT(result.out, HasSubstr("20 B, 0 converted"));
@@ -257,7 +259,8 @@ TEST_F(ConvertVerb, InPlaceCorrectsTheConfigUnlessItMakesAVariant) {
   EXPECT_EQ(text_in("m/config.json"), config);
   EXPECT_EQ(json("load m --variant bf16")["bytes"], 6);
   EXPECT_EQ(json("inspect m")["bytes"], 12);
-  EXPECT_EQ(json("convert m other --variant bf16")["file"], "other/model.safetensors.index.bf16.json");
+  EXPECT_EQ(json("convert m other --variant bf16")["file"],
+            "other/model.safetensors.index.bf16.json");
   json("convert m m --dtype bf16");
   EXPECT_EQ(Json::parse(text_in("m/config.json")),
             (Json{{"model_type", "gpt2"}, {"dtype", "bfloat16"}}));

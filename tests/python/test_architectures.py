@@ -17,6 +17,7 @@ transformers = pytest.importorskip("transformers")
 match = pytest.importorskip("compressed_tensors.utils.match")
 from transformers import core_model_loading as loading  # noqa: E402
 from transformers.conversion_mapping import get_model_conversion_mapping  # noqa: E402
+from transformers.integrations import finegrained_fp8  # noqa: E402
 from transformers.quantizers.quantizer_finegrained_fp8 import (  # noqa: E402
     FineGrainedFP8HfQuantizer,
 )
@@ -75,8 +76,8 @@ def output_of(model):
         return model(**inputs)[0].float()
 
 
-def load_whole(cls, folder):
-    model, report = cls.from_pretrained(folder, output_loading_info=True)
+def load_whole(cls, folder, **options):
+    model, report = cls.from_pretrained(folder, output_loading_info=True, **options)
     assert not any(report.values()), report
     return model
 
@@ -92,6 +93,22 @@ def assert_loads_like(original, expected, folder, share):
     state = model.state_dict()
     for name, weight in original.state_dict().items():
         assert_close(state[name], weight, share, name)
+
+
+def fp8_linear(x, codes, scales, block, bias, *_):
+    """Stands in for transformers' GPU kernel."""
+    weight = codes.float() * scales.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
+    return torch.nn.functional.linear(x, weight.to(x.dtype), bias)
+
+
+def choose_route(monkeypatch, *, decodes):
+    """transformers decodes blocks as it loads, unless a recent GPU can multiply by the codes."""
+
+    def validate(quantizer, *_, **__):
+        quantizer.quantization_config.dequantize = decodes
+
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", validate)
+    monkeypatch.setattr(finegrained_fp8, "fp8_linear", fp8_linear)
 
 
 def towers_of(names):
@@ -128,11 +145,12 @@ def test_a_quantised_model_loads_or_is_refused(source, scheme, tmp_path, monkeyp
     towers = [x for x in towers_of(checkpoint.tensors) if "vis" in x]
     for keep in [[], [f"{x}*" for x in towers]] if towers else [[]]:
         checkpoint.save(tmp_path, quantize=scheme, keep=keep)
+        choose_route(monkeypatch, decodes=True)
         assert_loads_like(model, expected, tmp_path, 0.04)
-        if scheme == "fp8-block":  # As on a GPU, where transformers leaves the weights in fp8.
-            with monkeypatch.context() as patch:
-                patch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **k: 0)
-                load_whole(type(model), tmp_path)
+        if scheme == "fp8-block":
+            choose_route(monkeypatch, decodes=False)
+            in_fp8 = load_whole(type(model), tmp_path, experts_implementation="eager")
+            assert_close(output_of(in_fp8), expected, 0.24, "the output from codes")
 
 
 class Reader:
@@ -158,7 +176,9 @@ class Reader:
     def write(self, folder, side):
         self.model.config.save_pretrained(folder)
         square = torch.ones(side, side, dtype=torch.bfloat16)
-        shapes = {name: square.shape if x.ndim == 2 else [1] * x.ndim for name, x in self.stored.items()}
+        shapes = {
+            name: square.shape if x.ndim == 2 else [1] * x.ndim for name, x in self.stored.items()
+        }
         arrays = {name: square if len(x) == 2 else torch.ones(x) for name, x in shapes.items()}
         tn.save(folder, arrays)
 
@@ -176,7 +196,9 @@ class Reader:
         return {
             name
             for name, x in modules.items()
-            if name.endswith(".experts") or type(x) is torch.nn.Linear or "GroupedLin" in type(x).__name__
+            if name.endswith(".experts")
+            or type(x) is torch.nn.Linear
+            or "GroupedLin" in type(x).__name__
             if should_convert_module(name, spared)
         }
 

@@ -11,7 +11,7 @@ import tonnage as tn
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
-from tonnage.torch import load_file, load_model  # noqa: E402
+from tonnage.torch import load_file, load_model, save_file  # noqa: E402
 
 
 def tiny(seed):
@@ -139,6 +139,7 @@ def test_a_routers_float32_bias_stays_in_every_save_to_16_bits(tmp_path):
     out = tmp_path / "out.safetensors"
     for save in (
         lambda **options: tn.save(out, state, **options),
+        partial(save_file, state, out),
         lambda **options: tn.save_async(out, state, **options).result(),
         partial(tn.open(tmp_path / "m").save, out),
         partial(tn.open(tmp_path / "m", only=name).save, out),
@@ -168,7 +169,9 @@ def test_a_diffusers_model_loads_or_is_refused(tmp_path):
             tmp_path / str(at), variant=variant, output_loading_info=True
         )
         assert not any(report.values())
-        assert all(is_near(model.state_dict()[k], x, 0.01) for k, x in original.state_dict().items())
+        assert all(
+            is_near(model.state_dict()[k], x, 0.01) for k, x in original.state_dict().items()
+        )
     for scheme in "fp8-block", "fp8-channel":
         with pytest.raises(ValueError, match="diffusers couldn't load"):
             checkpoint.save(tmp_path / "q", quantize=scheme)
@@ -194,6 +197,20 @@ def test_an_adapter_loads_or_is_refused(tmp_path, as_safetensors):
         with pytest.raises(ValueError, match=r"PEFT (loads|couldn't)"):
             checkpoint.save(tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_config_that_names_its_weights_file_stays_true(tmp_path):
+    folder = tmp_path / "m"
+    tiny_llama().save_pretrained(folder)
+    (folder / "model.safetensors").rename(folder / "own.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    config["transformers_weights"] = "own.safetensors"
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match="only from a single file"):
+        tn.open(folder).save(folder, shard_bytes=100_000)
+    for out in tmp_path / "out", folder:
+        tn.open(folder).save(out, dtype="fp32")
+        assert is_near(logits(reloaded(out)), logits(tiny_llama()), 0.02)
 
 
 @pytest.mark.parametrize("states_dtype", [True, False])

@@ -131,6 +131,7 @@ def save_file(
     keep: Patterns = (),
     shard_bytes: int | None = None,
     variant: str | None = None,
+    force: bool = False,
     on_overflow: OverflowHandler | None = None,
 ) -> None:
     """Saves tensors of any device and layout, as safetensors.torch.save_file does.
@@ -149,7 +150,7 @@ def save_file(
             keep=keep,
             shard_bytes=shard_bytes,
             variant=variant,
-            force=False,
+            force=force,
             drop_in=True,
             stream=None,
             progress=None,
