@@ -142,6 +142,18 @@ nb::str safetensors_dtype(const Checkpoint& checkpoint, std::size_t tensor) {
                              : names.at(detail::row(info.dtype)));
 }
 
+/// Whether the file holds the two tensors only once.
+bool are_tied(const Checkpoint& checkpoint, nb::handle first, nb::handle second) {
+  const auto ties =
+      CheckpointAccess::ties(checkpoint, CheckpointAccess::plan_dtypes(checkpoint, {}, {}));
+  const auto source_of = [&](nb::handle name) {
+    const auto number = static_cast<std::size_t>(
+        &checkpoint.tensor(from_text(name, "a tensor's name")) - checkpoint.tensors().data());
+    return ties.contains(number) ? ties.at(number) : number;
+  };
+  return source_of(first) == source_of(second);
+}
+
 /// Calls one of the library's saves. The values of `sources` are `_Source` objects.
 template <class Save>
 auto save_with(const Save& save, nb::handle path, const nb::dict& sources,
@@ -205,6 +217,7 @@ void bind_files(nb::module_& module) {
       .def("has_metadata", CheckpointAccess::has_metadata)
       .def("stamp", [](const Checkpoint& self) { return to_text(CheckpointAccess::stamp(self)); })
       .def("safetensors_dtype", safetensors_dtype, "tensor"_a)
+      .def("are_tied", are_tied, "first"_a, "second"_a)
       .def("read_boxes", read_boxes, "requests"_a)
       .def("read", read_tensor)
       .def("read_into", read_into)

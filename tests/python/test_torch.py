@@ -94,7 +94,7 @@ def test_a_call_that_is_refused_counts_as_no_write(name, tmp_path):
 
 def test_a_read_that_fails_on_the_way_counts_as_a_write(tmp_path):
     tn.save(path := tmp_path / "x.safetensors", {"x": (dst := torch.ones(9))})
-    with tn.open(path) as checkpoint, pytest.raises(ValueError, match="shrank|ends"):
+    with tn.open(path) as checkpoint, pytest.raises(ValueError, match=r"shrank|ends"):
         path.write_bytes(path.read_bytes()[:-4])
         checkpoint.read_into({"x": dst})
     assert dst._version == 1

@@ -171,6 +171,15 @@ def test_tied_names_may_all_be_stored_if_their_values_agree(tmp_path, monkeypatc
             ours.load_model(with_views(has_hook), path)
 
 
+def test_a_weight_that_the_file_ties_is_read_once(tmp_path, monkeypatch):
+    torch.save((source := torch_support.Tied()).state_dict(), path := tmp_path / "tied.pt")
+    names, read_into = [], tn.Checkpoint.read_into
+    monkeypatch.setattr(tn.Checkpoint, "read_into", lambda *x: (names.extend(x[1]), read_into(*x)))
+    ours.load_model(model := torch_support.Tied(), path)
+    assert len(names) == len(source.state_dict()) - 1
+    assert_same(model.state_dict(), source.state_dict())
+
+
 @pytest.mark.parametrize("has_hook", [False, True])
 def test_a_model_on_meta_is_made_on_the_device_and_loaded(paths, device, has_hook):
     source = with_views().half()

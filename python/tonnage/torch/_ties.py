@@ -15,7 +15,7 @@ from ._tensors import aliases
 _COMPARED_BYTES = 16 << 20
 
 
-def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
+def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
     return bool(torch.equal(*(x.contiguous().view(-1).view(torch.uint8) for x in (a, b))))
 
 
@@ -24,7 +24,9 @@ def _empty(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> torch.T
 
 
 def are_equal(checkpoint: Checkpoint, first: str, second: str) -> bool:
-    """Whether two tensors are the same, bit for bit. It reads both, some rows at a time."""
+    """Whether two tensors are the same, bit for bit. It reads both, unless the file ties them."""
+    if checkpoint._open().are_tied(first, second):
+        return True
     a, b = checkpoint.tensors[first], checkpoint.tensors[second]
     if (a.dtype, a.shape, a.opaque) != (b.dtype, b.shape, b.opaque):
         return False
@@ -35,7 +37,7 @@ def are_equal(checkpoint: Checkpoint, first: str, second: str) -> bool:
         shape, part = ((end - begin, *a.shape[1:]), (0, begin, end)) if a.shape else ((), None)
         x, y = _empty(checkpoint, first, shape), _empty(checkpoint, second, shape)
         checkpoint.read_into([(first, x, part), (second, y, part)])
-        if not _same_bits(x, y):
+        if not same_bits(x, y):
             return False
     return True
 
@@ -53,7 +55,7 @@ def _agrees(checkpoint: Checkpoint, state: Mapping[str, Any], name: str, whole: 
     part = _empty(checkpoint, name, a.shape)
     values = _empty(checkpoint, whole, b.shape).as_strided(base.shape, base.stride())
     checkpoint.read_into({name: part, whole: values})
-    return _same_bits(part, values.as_strided(view.shape, view.stride(), offset))
+    return same_bits(part, values.as_strided(view.shape, view.stride(), offset))
 
 
 def repeats(checkpoint: Checkpoint, state: Mapping[str, Any]) -> set[str]:
