@@ -271,6 +271,7 @@ def test_the_allowed_releases_are_the_tested_ones():
     root = pathlib.Path(__file__).parents[2]
     allowed = f'"transformers>={major}.{oldest},<{major}.{newest + 1}"'
     assert allowed in (root / "pyproject.toml").read_text()
+    assert allowed.strip('"') in (root / "tests/python/requirements.txt").read_text()
     assert f"{major}.{oldest} to {major}.{newest}" in (root / "docs/transformers.md").read_text()
     for version in "4.57.1", f"{major}.{oldest - 1}.0":
         with pytest.raises(ImportError, match=f"not {version}; upgrade it"):
@@ -320,7 +321,7 @@ def test_dequantize_refuses_a_scheme_that_the_files_dont_declare(saved, quantise
     folder, _ = quantised
     plain = transformers.AutoConfig.from_pretrained(saved("llama"))
     stored = ours.load_file(folder)
-    save_weights(tmp_path, plain, {n.replace("_scale", "_factor"): x for n, x in stored.items()})
+    save_weights(tmp_path, plain, {n: x for n, x in stored.items() if "_scale" not in n})
     config = transformers.AutoConfig.from_pretrained(folder)
     with pytest.raises(ValueError, match=r"can't decode .* float8_e4m3fn"):
         from_pretrained(CausalLM, tmp_path, "cpu", config=config, dequantize=True)
@@ -332,6 +333,17 @@ def test_without_dequantize_transformers_loads_a_quantised_model(quantised, read
     model = from_pretrained(CausalLM, folder, "cpu")
     assert_same(model.state_dict(), CausalLM.from_pretrained(folder).state_dict())
     assert not reads
+
+
+@pytest.mark.parametrize("filename", ["model.safetensors", "other.safetensors"])
+def test_codes_never_pass_for_weights(saved, tmp_path, filename):
+    tn.open(saved("llama")).save(tmp_path / filename, quantize="fp8-channel")
+    transformers.AutoConfig.from_pretrained(saved("llama")).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"no place for .*weight_scale'; give dequantize=True"):
+        from_pretrained(CausalLM, tmp_path, "cpu")
+    model = from_pretrained(CausalLM, tmp_path, "cpu", dequantize=True)
+    expected = CausalLM.from_pretrained(saved("llama")).state_dict()
+    torch.testing.assert_close(model.state_dict(), expected, rtol=1 / 16, atol=1e-4)
 
 
 def test_a_missing_quantisation_library_points_to_dequantize(quantised, monkeypatch):

@@ -15,6 +15,7 @@ from . import _ranks
 from ._files import load_file, save_file
 from ._framework import checked_device
 from ._meta import Placeholders, on_meta
+from ._scales import find_unused_scales
 from ._sharded import is_sharded, read_shards, ties_of
 from ._tensors import aliases, converts_alike, is_dense, is_plain, is_strided, overlapping
 from ._ties import repeats
@@ -170,12 +171,10 @@ def _report_meta(model: torch.nn.Module, stored: Mapping[str, object], missing: 
 def _warn_of_codes(
     filename: AnyPath, state: Mapping[str, Any], stored: Mapping[str, TensorInfo]
 ) -> None:
-    for scales in stored.keys() - state.keys():
-        name = scales.removesuffix("_inv").removesuffix("_scale")
-        if name in stored and name in state and stored[name].dtype.startswith(("float8", "int8")):
-            fault = f"{name!r} is loaded without its scales; give dequantize=True"
-            warn(f"{os.fsdecode(filename)}: {fault}")
-            return
+    loaded = [name for name in stored if name in state]
+    if fault := find_unused_scales(stored, loaded, stored.keys() - state.keys()):
+        way_out = "so it loads without its scales; give dequantize=True"
+        warn(f"{os.fsdecode(filename)}: {fault}, {way_out}")
 
 
 def _load_sharded(

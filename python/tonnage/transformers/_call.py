@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig, modeling_utils
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from .._files import Checkpoint
+from ..torch._scales import find_unused_scales
 from ..torch._tensors import as_device
 from . import _sources, _weights
 from ._head_start import HeadStart
@@ -61,6 +62,18 @@ def _left_random(model: Any, report: Any) -> list[str]:
     )
     prefix = f"{model.base_model_prefix}." if has_new_head else ""
     return sorted(name for name in missing if tie[name] not in loaded and name.startswith(prefix))
+
+
+def _refuse_codes(checkpoint: Checkpoint, model: Any, report: Any) -> None:
+    """If the config doesn't declare a scheme, transformers takes the codes for the weights."""
+    if any(x.itemsize == 1 for x in model.parameters()):  # The model decodes them itself.
+        return
+    # The report has the names as transformers has changed them, which leaves their ends.
+    ends = {name.rpartition(".")[2] for name in report.unexpected_keys} - {"weight", "bias"}
+    unused = {name for name in checkpoint if name.rpartition(".")[2] in ends}
+    loaded = [name for name in checkpoint if name not in unused]
+    if fault := find_unused_scales(checkpoint.tensors, loaded, unused):
+        raise ValueError(f"{checkpoint._path}: {fault}; give dequantize=True")
 
 
 @dataclasses.dataclass
@@ -198,4 +211,5 @@ class Call:
                 f"{source.path} has no weight of {type(model).__name__}, but such as"
                 f" {list(checkpoint)[:3]}; give key_mapping=, or for GGUF gguf_file="
             )
+        _refuse_codes(checkpoint, model, result[0])
         return result
