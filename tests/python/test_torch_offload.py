@@ -447,7 +447,7 @@ def test_a_checkpoint_whose_values_the_model_would_not_get_is_refused(device, tm
     path, state = tmp_path / "model.pt", Tied().state_dict()
     codes = state["conv.weight"].to(torch.float8_e4m3fn)
     for home, changes, message in [
-        ("cpu", {}, "no weight is on meta"),
+        ("cpu", {}, "has other values than in"),
         ("meta", {"head.weight": torch.ones(5, 4)}, "differ, but are tied"),
         ("meta", {"conv.weight": codes, "conv.scale": torch.ones(1)}, "dequantize=True"),
     ]:
@@ -459,6 +459,42 @@ def test_a_checkpoint_whose_values_the_model_would_not_get_is_refused(device, tm
     torch.save(state, path)
     with offload(model, device, checkpoint=path):
         assert_same(model.head.weight.cpu() + 0, state["head.weight"])
+
+
+def test_a_parameter_with_values_must_agree_with_the_checkpoint(device, tmp_path):
+    save_model(twin := Layers(2), path := tmp_path / "model.safetensors")
+    (model := Layers(2)).layers[1].to("meta")
+    with offload(model, device, checkpoint=path):
+        assert_same(model(x := rows(device)), twin.to(device)(x))
+    for each in model, twin:
+        each.layers[0].weight.data.zero_()
+    with pytest.raises(ValueError, match=r"'layers\.0\.weight' has other values"):
+        offload(model, device, checkpoint=path)
+    with offload(model, device, checkpoint=tn.open(path, only="layers.1.*")):
+        assert_same(model(x), twin(x))
+    with pytest.raises(ValueError, match="none of the model's names"):
+        offload(nn.Linear(2, 2), device, checkpoint=path)
+
+
+def test_extra_state_is_loaded_or_refused(device, tmp_path):
+    class Stateful(nn.Linear):
+        state = None
+
+        def get_extra_state(self):
+            return self.state
+
+        def set_extra_state(self, state):
+            self.state = state
+
+    source, model = (nn.Sequential(Stateful(2, 2, device=home)) for home in ("cpu", "meta"))
+    for source[0].state in {"scale": torch.ones(2)}, 0.5:
+        torch.save(source.state_dict(), path := tmp_path / "model.pt")
+        with pytest.raises(ValueError, match=r"'0\._extra_state' is no tensor"):
+            offload(model, device, checkpoint=path)
+    source[0].state = torch.arange(3)
+    torch.save(source.state_dict(), path)
+    offload(model, device, checkpoint=path)
+    assert_same(model[0].state, source[0].state)
 
 
 def test_mapped_weights_can_stay_in_their_file(device, tmp_path):
@@ -539,7 +575,7 @@ def test_what_would_be_lost_or_stale_is_refused(change, device):
 
 class Writer(nn.Linear):
     def __init__(self):
-        super().__init__(WIDTH, 3)  # The bias ends within a word.
+        super().__init__(WIDTH, WIDTH)
         self.write = None
 
     def forward(self, x):
@@ -552,8 +588,12 @@ WRITES = {
     "data": lambda module: module.weight.data.div_(3),
     "view_of_data": lambda module: module.weight.data[1].zero_(),
     "new_data": lambda module: setattr(module.weight, "data", module.weight * 2),
-    "uncounted": lambda module: module.weight[1].data.zero_(),
-    "uncounted_at_the_end": lambda module: module.bias[2:].data.zero_(),
+}
+UNCOUNTED_WRITES = {
+    "row": lambda module: module.weight[1].data.zero_(),
+    "rows_swap": lambda module: module.weight[:2].data.copy_(module.weight[[1, 0]]),
+    "last_of_weight": lambda module: module.weight[-1, -1:].data.zero_(),
+    "last_of_bias": lambda module: module.bias[-1:].data.zero_(),
 }
 
 
@@ -563,12 +603,44 @@ def test_a_modules_write_to_its_own_weight_is_refused(name, mode, device):
     model, twin = with_twin(Writer(), device)
     offload(model, device)
     x = rows(device)
-    for _ in range(1 if name.startswith("uncounted") else 2):  # In the first call, and later.
+    for _ in range(2):
         model.write = WRITES[name]
         with mode(), pytest.raises(RuntimeError, match="while the model is offloaded"):
             model(x)
         model.write = lambda module: setattr(module.weight, "data", module.weight.data.float())
         assert_same(model(x), twin(x))
+
+
+@pytest.mark.parametrize("name", UNCOUNTED_WRITES)
+def test_a_write_that_pytorch_does_not_count_is_reported_before_it_is_missed(name, device):
+    model, twin = with_twin(nn.Sequential(Writer(), Writer()), device)
+    offloaded, x = offload(model, device, least_budget(model, device)), rows(device)
+    for _ in range(3):
+        assert_same(model(x), twin(x))
+    model[0].write = UNCOUNTED_WRITES[name]
+    assert not torch.equal(model(x), twin(x))
+    model[0].write = None
+    with pytest.raises(RuntimeError, match=r"'0\.\w+' can't be written to"):
+        model(x)
+    assert_same(model(x), twin(x))
+    offloaded.undo()
+
+
+@pytest.mark.parametrize("write", [UNCOUNTED_WRITES["row"], lambda x: x.weight[1].zero_()])
+def test_undo_reports_a_write_that_no_call_has(write, device):
+    before = snapshot(model := Writer())
+    with pytest.raises(RuntimeError, match="old values"), offload(model, device), torch.no_grad():
+        write(model)
+    assert snapshot(model) == before
+
+
+def test_a_module_may_give_its_weight_to_a_compiled_function(device):
+    model, twin = with_twin(Writer(), device)
+    offload(model, device)
+    add, seen = torch.compile(lambda x: x + 1, backend="eager", fullgraph=True), []
+    model.write = lambda module: seen.append(add(module.weight))
+    model(rows(device))
+    assert_same(seen, [twin.weight.detach() + 1])
 
 
 def test_a_parameter_that_a_module_replaces_stays_replaced(device):

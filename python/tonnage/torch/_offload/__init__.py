@@ -15,7 +15,7 @@ from .._move import Target, move
 from .._tensors import is_plain
 from .calls import Forward, StandIn, Supply, as_parameter
 from .schedule import Step
-from .weights import Holder, Weight, find_weights, pin, unpin
+from .weights import Holder, Weight, find_weights, pin, read_extra_states, unpin
 
 _offloaded: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()
 
@@ -139,7 +139,10 @@ class Offload:
         )
 
     def undo(self) -> None:
-        """Gives the model its own tensors back, on the host or on `meta`, and frees the rest."""
+        """Gives the model its own tensors back, on the host or on `meta`, and frees the rest.
+
+        Having done so, it raises RuntimeError for a write to a weight that no call has reported.
+        """
         with torch.inference_mode(False), torch.no_grad():
             self._changes.close()
 
@@ -178,7 +181,8 @@ def offload(
     The model changes in place, for inference only. Its weights stay on the host, and those on
     `meta` are read from `checkpoint`, a path or an open checkpoint, whenever they are needed. Each
     is fetched ahead of its use, in the order of the last pass, and what fits stays on the device.
-    The buffers that a state dict holds are loaded from `checkpoint` too, on `meta` or not.
+    The buffers that a state dict holds are loaded from `checkpoint` too, on `meta` or not. A
+    parameter that has values, and is in `checkpoint`, must have the same ones there.
 
     For a GPU, weights on the host move to pinned memory, up to `pin_share` of what is free.
     The result has `undo`.
@@ -195,6 +199,9 @@ def offload(
     fixed_bytes = sum(weight.size for weight in fixed)
     calls = _calls(model, streamed)
     _check_budget(int(budget), streamed, calls, fixed_bytes)
+    if checkpoint is not None:
+        for module, state in read_extra_states(model, checkpoint).items():
+            module.set_extra_state(state)
 
     changes = contextlib.ExitStack()
     with torch.inference_mode(False), torch.no_grad():

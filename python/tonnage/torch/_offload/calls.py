@@ -65,13 +65,6 @@ def _wants_gradients(inputs: Any) -> bool:
     )
 
 
-def _checksum(dense: torch.Tensor) -> list[int]:
-    """Sums the memory as words, which needs no temporary, and then the bytes that are left."""
-    raw = dense.as_strided([dense.numel()], [1]).view(torch.uint8)
-    end = len(raw) - len(raw) % 8
-    return [int(raw[:end].view(torch.int64).sum()), *(raw[end:].tolist() if end < len(raw) else ())]
-
-
 class Supply:
     """Lends out the weights of one model. Any thread may use it."""
 
@@ -89,15 +82,13 @@ class Supply:
         sizes = [weight.size for weight in weights]
         self.schedule = Schedule(sizes, self._steps, len(calls), budget, self._memory)
         self._lock = threading.RLock()
-        self._unproven = set(range(len(calls)))
         self.is_closed = False
 
     @contextlib.contextmanager
-    def lending(self, step: int) -> Iterator[dict[int, torch.Tensor]]:
+    def lending(self, step: int, is_watched: bool = True) -> Iterator[dict[int, torch.Tensor]]:
         """Gives the step's weights, by number. Take only aliases of them out of the block.
 
-        PyTorch counts no write by a kernel of the module's own, or by NumPy. So a module's first
-        call must also leave the weights' checksums as they were. Only that call waits for the GPU.
+        `is_watched` must be set if the block may write to them without PyTorch's counting it.
         """
         if self.is_closed:
             raise RuntimeError("this weight was part of an offload that has been undone")
@@ -112,29 +103,26 @@ class Supply:
                 self.schedule.enter(step)
                 self._refuse_writes(numbers)
                 self.schedule.prefetch()
-                lent.update((number, self._take(number)) for number in numbers)
-            sums = {n: _checksum(x) for n, x in lent.items()} if step in self._unproven else {}
+                lent.update((number, self._take(number, is_watched)) for number in numbers)
             yield lent
-            changed = [number for number in sums if _checksum(lent[number]) != sums[number]]
         finally:
             torch.set_autocast_cache_enabled(was_caching)
             lent.clear()
             with self._lock:
                 self.schedule.leave(step)
         with self._lock:
-            self._refuse_writes(numbers, changed)
-            self._unproven.discard(step)
+            self._refuse_writes(numbers)
             self.schedule.prefetch()
 
-    def _take(self, number: int) -> torch.Tensor:
+    def _take(self, number: int, is_watched: bool) -> torch.Tensor:
         try:
-            return self._memory.take(number)
+            return self._memory.take(number, is_watched)
         except Exception:
             self.schedule.forget(number)  # The next call tries again.
             raise
 
-    def _refuse_writes(self, numbers: Sequence[int], changed: Sequence[int] = ()) -> None:
-        if written := [n for n in numbers if n in changed or self._memory.was_written(n)]:
+    def _refuse_writes(self, numbers: Sequence[int]) -> None:
+        if written := [number for number in numbers if self._memory.was_written(number)]:
             for number in written:
                 self.schedule.forget(number)
             _refuse(f"{self.weights[written[0]].name!r} can't be written to")
@@ -142,7 +130,11 @@ class Supply:
     def close(self) -> None:
         with self._lock:
             self.is_closed = True
-            self._memory.close()
+            if written := self._memory.close():
+                raise RuntimeError(
+                    f"{self.weights[written[0]].name!r} was written to while the model was "
+                    "offloaded, and has its old values again; write to it before offload, or after"
+                )
 
 
 class StandIn(torch.Tensor):
@@ -254,6 +246,8 @@ class Forward:
     ) -> None:
         functools.update_wrapper(self, forward, updated=())  # `generate` reads the signature.
         self._forward, self._supply, self._step, self._places = forward, supply, step, places
+        home = getattr(forward, "__module__", None) or ""
+        self._is_watched = not home.startswith("torch.nn.modules.")  # Those count every write.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # A graph would keep one copy of each weight.
@@ -268,7 +262,7 @@ class Forward:
         return rebuilt(result, _without_backward) if wants_gradients else result
 
     def _call(self, args: Any, kwargs: Any) -> Any:
-        with self._supply.lending(self._step) as lent:
+        with self._supply.lending(self._step, self._is_watched) as lent:
             # A parameter that has been replaced, before the call or within it, is left alone.
             places = [(at, x) for at, x in self._places if at.table.get(at.key) is x]
             try:

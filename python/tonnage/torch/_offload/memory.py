@@ -4,9 +4,15 @@ A copy is an ordinary tensor, allocated on the stream that computes. So PyTorch 
 any view, and gives its memory only to later work on that stream. Each upload first waits for the
 work that the stream had queued at the allocation, which includes all that used the memory before.
 However far Python runs ahead of the GPU, no more memory is needed than Python itself holds.
+
+A write to a copy would be lost with the copy, so each must be reported. PyTorch counts most writes,
+but not those of a module's own kernel or of NumPy. A copy that such code has had is therefore
+summed when it leaves, and the sums are compared before the weight's next use: a pass later, so
+that the comparison seldom waits for the GPU.
 """
 
 import concurrent.futures
+import contextlib
 import queue
 import weakref
 from collections.abc import Sequence
@@ -18,6 +24,7 @@ from ... import _core
 from .weights import Weight
 
 _WORKERS = 2  # One starts a weight while the other finishes one.
+_SUMS = 1021  # A prime, so that rows which change places change the sums.
 
 
 class _HostLink:
@@ -25,6 +32,9 @@ class _HostLink:
 
     def stream(self) -> Any:
         return None
+
+    def on(self, stream: Any) -> Any:
+        return contextlib.nullcontext()
 
     def mark(self, stream: Any) -> Any:
         return None
@@ -46,6 +56,9 @@ class _GpuLink:
 
     def stream(self) -> Any:
         return torch.cuda.current_stream(self._device)
+
+    def on(self, stream: Any) -> Any:
+        return torch.cuda.stream(stream)
 
     def mark(self, stream: Any) -> Any:
         return stream.record_event(torch.cuda.Event(blocking=True))
@@ -73,6 +86,25 @@ class _GpuLink:
         self._uploads.synchronize()
 
 
+class _Checksum:
+    """Sums a dense tensor's words, and sends the result to the host, in order on a stream."""
+
+    def __init__(self, tensor: torch.Tensor, link: Any, stream: Any) -> None:
+        with link.on(stream):
+            raw = tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
+            end = len(raw) - len(raw) % (8 * _SUMS)
+            sums = raw[:end].view(torch.int64).view(-1, _SUMS).sum(0)
+            self._bytes = torch.cat([sums.view(torch.uint8), raw[end:]]).to(
+                "cpu", non_blocking=True
+            )
+        self._arrived = link.mark(stream)
+
+    def result(self) -> torch.Tensor:
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        return self._bytes
+
+
 class _Copy:
     def __init__(self, tensor: torch.Tensor, stream: Any) -> None:
         self.tensor, self.stream = tensor, stream
@@ -82,6 +114,8 @@ class _Copy:
         self.uploaded: Any = None
         self.readers: list[Any] = []  # The streams that have waited for the upload.
         self.version: int | None = None  # PyTorch's count of writes, from the first use on.
+        self.is_watched = False
+        self.last_reader = stream
 
     def _references(self) -> int:
         return int(torch._C._storage_Use_Count(self._storage._cdata))
@@ -97,6 +131,9 @@ class DeviceMemory:
     def __init__(self, weights: Sequence[Weight], device: torch.device) -> None:
         self._weights, self._device = weights, device
         self._copies: dict[int, _Copy] = {}
+        # Of the weights that are watched: before their first use, and when a copy last left.
+        self._first_sums: dict[int, _Checksum] = {}
+        self._last_sums: dict[int, _Checksum] = {}
         self._link: Any = _GpuLink(device) if device.type == "cuda" else _HostLink()
         self._workers = concurrent.futures.ThreadPoolExecutor(_WORKERS, "tonnage offload")
         # If the model is just dropped, the queued uploads must end before their memory is freed.
@@ -115,7 +152,7 @@ class DeviceMemory:
             copy.staging = self._workers.submit(lambda: link.stage(weight, dst.pop(), allocated))
             copy.staging.add_done_callback(lambda _: dst.clear())
 
-    def take(self, number: int) -> torch.Tensor:
+    def take(self, number: int, is_watched: bool) -> torch.Tensor:
         """The copy, ready for the current stream. Raises the error of a failed fetch."""
         copy, stream = self._copies[number], self._link.stream()
         if copy.staging is not None:
@@ -129,6 +166,9 @@ class DeviceMemory:
             copy.readers.append(stream)
         if copy.version is None:
             copy.version = copy.tensor._version
+        copy.is_watched, copy.last_reader = copy.is_watched or is_watched, stream
+        if is_watched and number not in self._first_sums:
+            self._first_sums[number] = _Checksum(copy.tensor, self._link, stream)
         return copy.tensor
 
     def drop(self, number: int) -> None:
@@ -137,6 +177,8 @@ class DeviceMemory:
             copy.staging.exception()  # It waits. Nobody needs the values, so no error matters.
         if copy.uploaded is not None and copy.stream not in copy.readers:
             copy.stream.wait_event(copy.uploaded)
+        if copy.is_watched and not copy.was_written():
+            self._last_sums[number] = _Checksum(copy.tensor, self._link, copy.last_reader)
         del self._copies[number]
 
     def is_in_use(self, number: int) -> bool:
@@ -145,9 +187,17 @@ class DeviceMemory:
         return copy.has_views() or copy.was_written()
 
     def was_written(self, number: int) -> bool:
+        """Tells of a write to the weight's copy, and once of a write to the copy before that."""
+        last = self._last_sums.pop(number, None)
+        if last is not None and not torch.equal(last.result(), self._first_sums[number].result()):
+            return True
         return number in self._copies and self._copies[number].was_written()
 
-    def close(self) -> None:
+    def close(self) -> list[int]:
+        """Returns the weights with writes that haven't been reported."""
         self._workers.shutdown(cancel_futures=True)
         self._finish()
-        self._copies.clear()
+        written = [number for number in range(len(self._weights)) if self.was_written(number)]
+        for number in list(self._copies):
+            self.drop(number)
+        return written + [number for number in list(self._last_sums) if self.was_written(number)]

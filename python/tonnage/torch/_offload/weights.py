@@ -10,8 +10,9 @@ from ... import _core
 from ..._files import Checkpoint
 from ..._warnings import warn
 from .._pages import give_back_when_dropped, use_huge_pages
+from .._scales import find_unused_scales
 from .._tensors import extent, is_plain, is_strided, overlapping
-from .._ties import are_equal
+from .._ties import are_equal, same_bits
 
 _BLOCK_BYTES = 512  # PyTorch's allocator rounds sizes up to this.
 _TRIM_BYTES = 1 << 30
@@ -125,27 +126,30 @@ def _find_stored(weight: Weight, checkpoint: Checkpoint | None) -> tuple[Checkpo
     return checkpoint, name
 
 
+def _check_own_values(weight: Weight, checkpoint: Checkpoint) -> None:
+    """They may be meant to replace the checkpoint's, or be those that the model was built with."""
+    stored = Weight(weight.holders, _find_stored(weight, checkpoint))
+    stored.read_into(values := stored.empty(weight.tensor.device))
+    if not same_bits(values, weight.tensor.detach()):
+        raise ValueError(
+            f"{weight.name!r} has other values than in {checkpoint._path}; to take those, put it "
+            "on meta, and to keep its own, give checkpoint=tonnage.open(path, only=the_other_names)"
+        )
+
+
 def _check_use(checkpoint: Checkpoint, weights: Sequence[Weight]) -> None:
     """The model must not run with other values than the checkpoint's, unnoticed."""
     path, tensors = checkpoint._path, checkpoint.tensors
-    if not any(weight.tensor.is_meta for weight in weights):
-        raise ValueError(
-            f"no weight is on meta, so none would be read from {path}; build the model on meta, "
-            "or leave checkpoint= out"
-        )
+    held = [weight for weight in weights if any(each.name in tensors for each in weight.holders)]
+    if not held:
+        raise ValueError(f"{path} has none of the model's names, but such as {list(tensors)[:3]}")
+    for weight in held:
+        if weight.stored is None and isinstance(weight.tensor, torch.nn.Parameter):
+            _check_own_values(weight, checkpoint)
     unused = tensors.keys() - {each.name for weight in weights for each in weight.holders}
-    beside = {name.rpartition(".")[0]: name for name in sorted(unused)}
-    for weight in weights:
-        if weight.stored is not None and weight.tensor.is_floating_point():
-            name = weight.stored[1]
-            other = beside.get(name.rpartition(".")[0]) or beside.get(name)
-            if other and getattr(torch, tensors[name].dtype).itemsize == 1:
-                raise ValueError(
-                    f"{path}: {name!r} holds {tensors[name].dtype}, and the model has no place for "
-                    f"{other!r}; give checkpoint=tonnage.open(path, dequantize=True)"
-                )
-    if extra := sorted(name for name in unused if "_extra_state" in name.split(".")):
-        warn(f"{path}: offload loads no extra state, such as {extra[0]!r}; call set_extra_state")
+    floats = [x.stored[1] for x in weights if x.stored and x.tensor.is_floating_point()]
+    if fault := find_unused_scales(tensors, floats, unused):
+        raise ValueError(f"{path}: {fault}; give checkpoint=tonnage.open(path, dequantize=True)")
     if lacking := [
         weight.name
         for weight in weights
@@ -173,6 +177,24 @@ def find_weights(model: torch.nn.Module, checkpoint: Checkpoint | None) -> list[
     if checkpoint is not None:
         _check_use(checkpoint, weights)
     return weights
+
+
+def read_extra_states(model: torch.nn.Module, checkpoint: Checkpoint) -> dict[Any, torch.Tensor]:
+    """By module, what `load_state_dict` would give its `set_extra_state`."""
+    names = [*checkpoint, *checkpoint.left_out]
+    found = {}
+    for prefix, module in model.named_modules():
+        if type(module).set_extra_state is torch.nn.Module.set_extra_state:
+            continue
+        name = f"{prefix}._extra_state".lstrip(".")
+        if name in checkpoint:
+            found[module] = torch.from_dlpack(checkpoint.read(name)).clone()
+        elif any(f"{each}.".startswith(f"{name}.") for each in names):
+            raise ValueError(
+                f"{checkpoint._path}: {name!r} is no tensor, so offload can't load it; call "
+                "set_extra_state, and give a checkpoint of the weights alone"
+            )
+    return found
 
 
 def _pinned_like(x: torch.Tensor) -> torch.Tensor:
