@@ -9,6 +9,7 @@
 #include <tonnage/interop/text.hpp>
 
 #include "core/elements.hpp"
+#include "core/quantised.hpp"
 
 namespace tonnage {
 namespace {
@@ -71,7 +72,7 @@ void detail::check_encodings(const Encoding& to, const Encoding& from) {
       "{} holds {}, which is carried as uint8 and can't {} {}{}",
       from.is_plain ? "the destination" : "the source", from.is_plain ? to.name : from.name,
       from.is_plain ? "be made from" : "become", from.is_plain ? from.name : to.name,
-      from.has_scales ? "; only dequantize gives its numbers" : ""));
+      codec_of(from) ? "; only dequantize gives its numbers" : ""));
 }
 
 std::span<const Encoding> Encoding::all() { return encodings; }

@@ -10,6 +10,8 @@
 #include <tonnage/interop/sizes.hpp>
 #include <tonnage/interop/text.hpp>
 
+#include "core/quantised.hpp"
+
 namespace tonnage::formats {
 
 std::string first_bytes(const os::File& file) {
@@ -74,9 +76,11 @@ TensorInfo describe_tensor(const std::string& name, const Encoding& encoding, co
 
 void refuse_blocks(const TensorInfo& tensor, std::string_view format) {
   if (tensor.encoding().has_scales) {
-    throw TypeError(fmt::format(
-        "tensor {} is {}, which {} can't hold; dequantize it (--dequantize in the command)",
-        detail::quote(tensor.name), tensor.encoding().name, format));
+    throw TypeError(fmt::format("tensor {} is {}, which {} can't hold{}",
+                                detail::quote(tensor.name), tensor.encoding().name, format,
+                                detail::codec_of(tensor.encoding())
+                                    ? "; dequantize it (--dequantize in the command)"
+                                    : ", and Tonnage can't decode"));
   }
 }
 

@@ -152,7 +152,8 @@ class LeftoverJudge {
                            is_beside_matrix && tensor.shape.size() >= 2);
     const bool is_state = has_form(leaf, weight_state_leaves) ||
                           (leaf == "scales" && is_beside_matrix && !is_beside_plain) ||
-                          (leaf.ends_with("scales") && tensor.dtype == DType::uint8);
+                          (leaf.ends_with("scales") && tensor.dtype == DType::uint8) ||
+                          (is_quantised_ && tensor.encoding().name == "F8_E8M0");
     if (!is_scale && !is_state) {
       return;
     }

@@ -82,8 +82,7 @@ class ScaledFinder {
         static_cast<void>(declared_forms());  // An obstacle is the better cause.
         parts_.refuse(
             "is quantised, but its scales are missing, or have a name that Tonnage doesn't know; "
-            "is "
-            "the whole checkpoint here?");
+            "is the whole checkpoint here?");
       }
       return std::nullopt;
     }

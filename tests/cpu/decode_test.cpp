@@ -17,7 +17,12 @@ using detail::Plane;
 /// Its planes all lie in `bytes`, which stand for any codes and scales.
 detail::Quantised any_weight(Codec codec, const Bytes& bytes, bool is_reordered) {
   const auto plane = [&](std::uint32_t cell_bytes, std::uint32_t rows, std::uint32_t columns) {
-    return Plane{detail::address(bytes.data()), 4096, cell_bytes, 0, cell_bytes, rows, columns};
+    return Plane{.start = detail::address(bytes.data()),
+                 .row_stride = 4096,
+                 .column_stride = cell_bytes,
+                 .cell_bytes = cell_bytes,
+                 .cell_rows = rows,
+                 .cell_columns = columns};
   };
   for (const Encoding& encoding : Encoding::all()) {
     if (detail::codec_of(encoding) == codec) {
@@ -38,7 +43,8 @@ detail::Quantised any_weight(Codec codec, const Bytes& bytes, bool is_reordered)
       std::generate(all.begin(), all.end(), [next = 0]() mutable { return next++ * 5 % 7; });
       return all;
     }();
-    weight.groups = {detail::address(groups.data()), 0, 4, 0, 4, Plane::all, 1};
+    weight.groups = plane(4, Plane::all, 1);
+    weight.groups.start = detail::address(groups.data());
     weight.scales.cell_columns = Plane::all;
     weight.scales.group_count = 7;
   }

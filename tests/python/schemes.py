@@ -30,6 +30,10 @@ class Weight(NamedTuple):
         return folder
 
 
+def same(array, expected):
+    return array.shape == expected.shape and array.tobytes() == expected.tobytes()
+
+
 def f32(x):
     return np.asarray(x).astype("float32")
 
@@ -68,16 +72,91 @@ def fp8_codes(rng, shape, dtype="float8_e4m3fn"):
     return np.where(np.isfinite(f32(bits.view(dtype))), bits, 0).astype("uint8").view(dtype)
 
 
-def fp8_block(rng, shape, e8m0=False):
+def json_bytes(value):
+    return np.frombuffer(json.dumps(value).encode(), "uint8")
+
+
+def powers_of_two(rng, shape):
+    """Their bytes in E8M0, and their values."""
+    exponents = rng.integers(115, 130, shape, "uint8")
+    return exponents, np.ldexp(f32(1), exponents.astype(int) - 127)
+
+
+def as_e8m0(exponents):
+    return tn.Array.from_bytes(tn.to(exponents).storage, "F8_E8M0", exponents.shape)
+
+
+def fp8_block(rng, shape, e8m0=False, scale_leaf="weight_scale_inv"):
     codes, cells = fp8_codes(rng, shape), cells_for(shape, (128, 128))
     scales = stored = positive(rng, cells)
     if e8m0:
-        exponents = rng.integers(115, 130, cells, "uint8")
-        scales = np.ldexp(f32(1), exponents.astype(int) - 127)
-        stored = tn.Array.from_bytes(tn.to(exponents).storage, "F8_E8M0", cells)
+        exponents, scales = powers_of_two(rng, cells)
+        stored = as_e8m0(exponents)
     config = {"quant_method": "fp8", "weight_block_size": [128, 128]}
     expected = f32(codes) * spread(scales, (128, 128), shape)
-    return Weight(config, {"weight": codes, "weight_scale_inv": stored}, expected)
+    return Weight(config, {"weight": codes, scale_leaf: stored}, expected)
+
+
+def experts(rng, shape, scheme):
+    """A stack of three, each quantised by itself."""
+    function, options = SCHEMES[scheme]
+    each = [function(rng, shape, **options) for _ in range(3)]
+    tensors = {
+        leaf.replace("weight", "up_proj"): np.stack([x.tensors[leaf] for x in each])
+        for leaf in each[0].tensors
+    }
+    return Weight(each[0].config, tensors, np.stack([x.expected for x in each]), "up_proj")
+
+
+def deepseek_fp4(rng, shape):
+    shape = shape[0], -(-shape[1] // 32) * 32
+    codes = rng.integers(0, 16, shape)
+    exponents, scales = powers_of_two(rng, cells_for(shape, (1, 32)))
+    tensors = {"weight": packed(codes, word="uint8").view("int8"), "scale": as_e8m0(exponents)}
+    config = {"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
+    return Weight(config, tensors, E2M1[codes] * spread(scales, (1, 32), shape))
+
+
+def mistral(rng, shape):
+    codes, scale = fp8_codes(rng, shape), positive(rng, 1, ml_dtypes.bfloat16)
+    tensors = {"weight": codes, "qscale_weight": scale, "qscale_act": scale}
+    return Weight({"qformat_weight": "fp8_e4m3"}, tensors, f32(codes) * f32(scale))
+
+
+def in_tiles(scales):
+    """As cuBLAS's manual lays out the scales of blocks: in tiles of 128 rows and 4 columns."""
+    rows, columns = -(-scales.shape[0] // 128) * 128, -(-scales.shape[1] // 4) * 4
+    row, column = np.indices(scales.shape)
+    tile = row // 128 * (columns // 4) + column // 4
+    tiled = np.zeros(rows * columns, scales.dtype)
+    tiled[tile * 512 + row % 32 * 16 + row % 128 // 32 * 4 + column % 4] = scales
+    return tiled.reshape(rows, columns)
+
+
+def comfy(rng, shape, kind):
+    """It pads both axes to whole groups."""
+    group = 16 if kind == "nvfp4" else 32
+    stored = tuple(-(-length // group) * group for length in shape)
+    cells = cells_for(stored, (1, group))
+    tensors = {"comfy_quant": json_bytes({"format": kind, "orig_shape": shape})}
+    if kind == "nvfp4":
+        codes, second = rng.integers(0, 16, stored), positive(rng, ())
+        scales = positive(rng, cells, "float8_e4m3fn")
+        tensors["weight"] = packed(codes, word="uint8", order=[1, 0])
+        tensors |= {"weight_scale": in_tiles(scales), "weight_scale_2": second}
+        expected = E2M1[codes] * (spread(scales, (1, 16), stored) * second)
+    else:
+        exponents, scales = powers_of_two(rng, cells)
+        tensors |= {"weight": fp8_codes(rng, stored), "weight_scale": in_tiles(exponents)}
+        expected = f32(tensors["weight"]) * spread(scales, (1, 32), stored)
+    return Weight(None, tensors, np.ascontiguousarray(expected[: shape[0], : shape[1]]))
+
+
+def llm_int8(rng, shape):
+    codes, peaks = rng.integers(-127, 128, shape, "int8"), positive(rng, shape[0])
+    tensors = {"weight": codes, "SCB": peaks, "weight_format": np.zeros((), "uint8")}
+    expected = f32(codes) * peaks[:, None] * f32(1 / 127)
+    return Weight({"quant_method": "bitsandbytes"}, tensors, expected)
 
 
 def fp8_tensor(rng, shape):
@@ -122,18 +201,18 @@ def nvfp4(rng, shape, modelopt=False):
 def packed_integers(rng, shape, bits=4, symmetric=True, reordered=False):
     codes, cells = rng.integers(0, 1 << bits, shape), cells_for(shape, (1, 32))
     scales, groups = positive(rng, cells, "float16"), np.arange(shape[1], dtype="int32") // 32
-    zeros = np.full(cells, 1 << bits - 1) if symmetric else rng.integers(0, 16, cells)
+    zeros = np.full(cells, 1 << bits - 1) if symmetric else rng.integers(0, 1 << bits, cells)
     tensors = {"weight_packed": packed(codes, bits=bits), "weight_scale": scales}
     tensors["weight_shape"] = np.array(shape)
     if not symmetric:
-        tensors["weight_zero_point"] = packed(zeros, 0)
+        tensors["weight_zero_point"] = packed(zeros, 0, bits)
     if reordered:
         tensors["weight_g_idx"] = groups = rng.permutation(groups)
     config = compressed("int", bits, "group", group_size=32, symmetric=symmetric)
     return Weight(config, tensors, f32(codes - zeros[:, groups]) * f32(scales)[:, groups])
 
 
-def gptq(rng, shape, version=1, reordered=False, awq=False):
+def gptq(rng, shape, writer="auto-gptq", reordered=False, awq=False):
     out, inner = (-(-length // 8) * 8 for length in shape)
     groups = np.arange(inner, dtype="int32") // 32
     groups = rng.permutation(groups) if reordered else groups
@@ -145,8 +224,12 @@ def gptq(rng, shape, version=1, reordered=False, awq=False):
         tensors |= {"qweight": packed(codes, order=order), "qzeros": packed(zeros, order=order)}
     else:
         tensors |= {"qweight": packed(codes, 0), "qzeros": packed(zeros), "g_idx": groups}
-        config["checkpoint_format"] = "gptq" if version == 1 else "gptq_v2"
-        zeros = zeros + (version == 1)
+        config["checkpoint_format"] = "gptq_v2" if writer == "v2" else "gptq"
+        if writer == "auto-gptq":  # It reads (stored + 1) & 15.
+            tensors["qzeros"] = packed((zeros - 1) & 15)
+        elif writer == "gptqmodel":
+            tensors["qzeros"] = tensors["qzeros"] - np.int32(0x11111111)
+            config["meta"] = {"quantizer": ["gptqmodel:5.6.12"]}
     expected = f32(codes - zeros[groups]) * f32(tensors["scales"])[groups]
     return Weight(config, tensors, np.ascontiguousarray(expected.T))
 
@@ -165,8 +248,7 @@ def nf4(rng, shape, nested=True):
         state |= {"nested_blocksize": 256, "nested_offset": 0.1}
         scales = entries[picks] * second[np.arange(len(picks)) // 256] + f32(0.1)
     tensors["weight"] = (stored if len(stored) % 2 else stored.view(ml_dtypes.bfloat16))[:, None]
-    text = json.dumps(state).encode()
-    tensors["weight.quant_state.bitsandbytes__nf4"] = np.frombuffer(text, "uint8")
+    tensors["weight.quant_state.bitsandbytes__nf4"] = json_bytes(state)
     expected = (table[codes] * scales[np.arange(size) // 64]).reshape(shape)
     return Weight({"quant_method": "bitsandbytes"}, tensors, expected)
 
@@ -174,18 +256,28 @@ def nf4(rng, shape, nested=True):
 SCHEMES = {
     "fp8-block": (fp8_block, {}),
     "fp8-block-e8m0": (fp8_block, {"e8m0": True}),
+    "fp8-experts": (experts, {"scheme": "fp8-block"}),
+    "fp8-deepseek": (fp8_block, {"e8m0": True, "scale_leaf": "scale"}),
+    "fp4-deepseek": (deepseek_fp4, {}),
+    "fp8-mistral": (mistral, {}),
     "fp8-tensor": (fp8_tensor, {}),
     "int8": (int8_channel, {}),
     "int8-zeros": (int8_channel, {"symmetric": False}),
     "mxfp4": (mxfp4, {}),
     "nvfp4": (nvfp4, {}),
     "nvfp4-modelopt": (nvfp4, {"modelopt": True}),
+    "nvfp4-experts": (experts, {"scheme": "nvfp4-modelopt"}),
+    "nvfp4-comfy": (comfy, {"kind": "nvfp4"}),
+    "mxfp8-comfy": (comfy, {"kind": "mxfp8"}),
     "int4": (packed_integers, {}),
     "int4-zeros": (packed_integers, {"symmetric": False}),
     "int4-reordered": (packed_integers, {"symmetric": False, "reordered": True}),
     "int8-packed": (packed_integers, {"bits": 8}),
+    "int8-packed-zeros": (packed_integers, {"bits": 8, "symmetric": False}),
+    "llm-int8": (llm_int8, {}),
     "gptq": (gptq, {}),
-    "gptq-v2-reordered": (gptq, {"version": 2, "reordered": True}),
+    "gptqmodel": (gptq, {"writer": "gptqmodel"}),
+    "gptq-v2-reordered": (gptq, {"writer": "v2", "reordered": True}),
     "awq": (gptq, {"awq": True}),
     "nf4": (nf4, {}),
     "nf4-plain": (nf4, {"nested": False}),

@@ -5,14 +5,10 @@ import json
 import numpy as np
 import pytest
 import tonnage as tn
-from schemes import MODULE, SCHEMES, make
+from schemes import MODULE, SCHEMES, compressed, json_bytes, make, same
 from support import host
 
 each_scheme = pytest.mark.parametrize("scheme", SCHEMES)
-
-
-def same(array, expected):
-    return array.shape == expected.shape and array.tobytes() == expected.tobytes()
 
 
 @each_scheme
@@ -51,7 +47,8 @@ def test_slices_rows_and_strided_destinations_get_their_part(tmp_path, scheme, d
 
 
 @pytest.mark.parametrize(
-    "scheme", ["fp8-block", "mxfp4", "gptq", "gptq-v2-reordered", "awq", "nf4"]
+    "scheme",
+    ["fp8-block", "fp8-experts", "mxfp4", "nvfp4-comfy", "gptq", "gptq-v2-reordered", "awq", "nf4"],
 )
 def test_a_weight_of_many_tiles_loads_and_converts(tmp_path, scheme, device):
     weight = make(scheme, (2200, 2100))
@@ -104,9 +101,15 @@ def refusal(folder):
 @pytest.mark.filterwarnings("ignore:.*would say that the new weights are quantised")
 def test_a_part_that_is_missing_or_misshapen_is_named(tmp_path, scheme):
     weight = make(scheme)
-    optional = {"input_scale", "g_idx", "weight_g_idx"} | (
-        {"weight_zero_point"} if scheme == "int8" else set()
-    )
+    optional = {
+        "input_scale",
+        "qscale_act",
+        "g_idx",
+        "weight_g_idx",
+        "weight_format",
+        "comfy_quant",
+    }
+    optional |= {"weight_zero_point"} if scheme == "int8" else set()
     for leaf in weight.tensors.keys() - optional:
         others = {name: x for name, x in weight.tensors.items() if name != leaf}
         assert "missing" in refusal(weight._replace(tensors=others).save(tmp_path))
@@ -138,87 +141,155 @@ def test_a_group_that_has_no_scale_is_refused(tmp_path):
     assert "names group 9" in refusal(weight.save(tmp_path))
 
 
-def model(width=256):
-    rng = np.random.default_rng(0)
-    shapes = {
-        "embed_tokens.weight": (128, width),
-        "layers.0.up.weight": (384, width),
-        "layers.0.up.bias": (384,),
-        "layers.0.odd.weight": (100, width),
-        "layers.0.mlp.gate.weight": (128, width),
-        "layers.0.attn.c_attn.weight": (width, 384),
-        "lm_head.weight": (128, width),
-    }
-    return {name: rng.normal(0, 0.02, shape).astype("bfloat16") for name, shape in shapes.items()}
+def save_modules(folder, config, weights, more=None, **options):
+    """`weights` has a Weight for each module's name."""
+    arrays = {f"{m}.{leaf}": x for m, w in weights.items() for leaf, x in w.tensors.items()}
+    tn.save(folder / "model.safetensors", arrays | (more or {}), **options)
+    if config is not None:
+        (folder / "config.json").write_text(json.dumps(config))
+    return folder
 
 
-@pytest.mark.parametrize("scheme", ["fp8-block", "fp8-channel"])
-@pytest.mark.parametrize("width", [256, 8448])
-def test_quantize_scales_by_the_largest_magnitude(tmp_path, scheme, width, device):
-    arrays = model(width)
-    arrays["layers.0.up.weight"][:128, :128] = 0
-    (tmp_path / "config.json").write_text('{"model_type": "x"}')
-    sources = {name: tn.to(np.asfortranarray(x), device) for name, x in arrays.items()}
-    tn.save_async(tmp_path, sources, quantize=scheme, budget=1 << 20).result()
-    saved = {name: host(x) for name, x in tn.load(tmp_path).items()}
-    config = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
-    ignored = {"embed_tokens", "layers.0.mlp.gate", "layers.0.attn.c_attn", "lm_head"}
-    weight = arrays["layers.0.up.weight"].astype("float32")
-    if scheme == "fp8-block":
-        assert set(config["modules_to_not_convert"]) == ignored | {"layers.0.odd"}
-        peaks, stored = (
-            abs(weight).reshape(3, 128, -1, 128).max((1, 3)),
-            saved["layers.0.up.weight_scale_inv"],
-        )
-        scales = stored.repeat(128, 0).repeat(128, 1)
-    else:
-        assert {x for x in config["ignore"] if not x.startswith("re:")} == ignored
-        peaks, stored = abs(weight).max(1, keepdims=True), saved["layers.0.up.weight_scale"]
-        scales = stored.astype("float32")
-    assert same(
-        stored, np.maximum(peaks / np.float32(448), np.finfo("float32").tiny).astype(stored.dtype)
+def assert_decodes(path, weights):
+    checkpoint = tn.open(path, dequantize=True)
+    loaded = checkpoint.load(dtype="float32")
+    assert loaded.keys() == {f"{module}.weight" for module in weights}
+    assert all(same(loaded[f"{module}.weight"], x.expected) for module, x in weights.items())
+    assert not any("quant" in key for key in checkpoint.metadata)
+
+
+def test_each_module_has_the_group_that_targets_it(tmp_path):
+    # 40 columns have two scales in groups of 32, and in groups of 24.
+    weights = {"a.0.up": make("int4", (8, 40)), "a.1.up": make("int4", (8, 40), 1)}
+    weights |= {"a.0.down": make("int8-zeros"), "head": make("nvfp4")}
+    other = weights["a.1.up"]
+    scales = other.tensors["weight_scale"].astype("float32")
+    codes = np.round(other.expected / scales[:, np.arange(40) // 32])
+    weights["a.1.up"] = other._replace(
+        config=compressed("int", 4, "group", group_size=24),
+        expected=codes * scales[:, np.arange(40) // 24],
     )
-    codes = (weight / scales).clip(-448, 448).astype("float8_e4m3fn")
-    assert same(saved["layers.0.up.weight"], codes)
-    assert all(same(saved[f"{name}.weight"], arrays[f"{name}.weight"]) for name in ignored)
-    (tmp_path / "config.json").unlink()  # The file declares the scheme too.
-    decoded = tn.load(tmp_path, dequantize=True)
-    assert decoded.keys() == arrays.keys()
-    assert same(decoded["layers.0.up.weight"], codes.astype("float32") * scales)
+    targets = {"a.0.up": r"re:.*\.up$", "a.1.up": "a.1.up", "a.0.down": "Linear", "head": "head"}
+    groups = {
+        module: x.config["config_groups"]["a"] | {"targets": [targets[module]]}
+        for module, x in weights.items()
+    }
+    config = {"quant_method": "compressed-tensors", "config_groups": groups}
+    assert_decodes(save_modules(tmp_path, {"quantization_config": config}, weights), weights)
+    groups["a.1.up"]["targets"] = groups["a.0.up"]["targets"] = ["Linear"]
+    del weights["a.0.down"], groups["a.0.down"]
+    save_modules(tmp_path, {"quantization_config": config}, weights, force=True)
+    assert "fit two of the config's groups" in refusal(tmp_path)
 
 
-def test_quantize_refuses_what_it_would_spoil(tmp_path):
-    path, arrays = tmp_path / "a.safetensors", model()
-    with pytest.raises(ValueError, match="nothing to quantise"):
-        tn.save(path, arrays, quantize="fp8-block", keep="*.up.*")
-    with pytest.raises(ValueError, match='not "int4"'):
-        tn.save(path, arrays, quantize="int4")
-    with pytest.raises(ValueError, match="quantised already"):
-        tn.open(make("gptq").save(tmp_path / "q")).save(path, quantize="fp8-channel")
-    arrays["layers.0.up.weight"][3, 4] = np.nan
-    with pytest.raises(ValueError, match=r"up\.weight.*NaN"):
-        tn.save(path, arrays, quantize="fp8-channel")
-    assert not path.exists()
-    tn.save(path, model())
-    with pytest.raises(ValueError, match="replace the source and quantise it"):
-        tn.open(path).save(path, quantize="fp8-channel")
+def test_modelopt_names_each_layers_algorithm(tmp_path):
+    weights = {"mlp.experts.3.up": make("nvfp4-modelopt"), "attn.q": make("fp8-tensor")}
+    layers = {"mlp.experts": {"quant_algo": "W4A16_NVFP4"}, "attn.q": {"quant_algo": "FP8"}}
+    config = {"quantization": {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(config))
+    assert_decodes(save_modules(tmp_path, None, weights), weights)
+    layers["attn.q"]["quant_algo"] = "W4A8_AWQ"
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(config))
+    assert "w4a8_awq" in refusal(tmp_path)
 
 
-def test_parameters_that_are_named_like_scales_stay(tmp_path):
-    own = {"layers.0.attn.k_scale": np.ones(64, "float32"), "output_scale": np.ones(8, "float32")}
-    tn.save(tmp_path / "a.safetensors", model() | own, quantize="fp8-channel")
-    assert tn.open(tmp_path / "a.safetensors", dequantize=True).keys() == (model() | own).keys()
+def test_mistrals_own_file_goes_by_its_own_config(tmp_path):
+    weights = {"layers.0.attention.wq": make("fp8-mistral")}
+    save_modules(tmp_path, {"quantization_config": make("fp8-block").config}, weights)
+    (tmp_path / "params.json").write_text('{"quantization": {"qformat_weight": "fp8_e4m3"}}')
+    path = (tmp_path / "model.safetensors").rename(tmp_path / "consolidated.safetensors")
+    assert_decodes(path, weights)
 
 
-def test_a_config_never_silently_misdescribes_the_weights_beside_it(tmp_path):
-    (tmp_path / "config.json").write_text("{}")
-    tn.save(tmp_path, model())
-    for path, variant in (tmp_path, "fp8"), (tmp_path / "model.safetensors", None):
-        with pytest.raises(ValueError, match="would not say that the new weights are quantised"):
-            tn.save(path, model(), quantize="fp8-block", variant=variant)
-    tn.save(tmp_path, model(), quantize="fp8-block")
-    tn.save(tmp_path, tn.load(tmp_path))
-    with pytest.raises(ValueError, match="would say that the new weights are quantised"):
-        tn.open(tmp_path, dequantize=True).save(tmp_path, variant="fp32")
-    with pytest.warns(UserWarning, match="would say that the new weights are quantised"):
-        tn.save(tmp_path, model())
+def test_comfyui_may_declare_its_formats_in_the_metadata_or_by_one_tensor(tmp_path):
+    weight = make("nvfp4-comfy", (128, 64))
+    del weight.tensors["comfy_quant"]
+    weights = {"model.diffusion_model.fc": weight}
+    assert "neither a config nor a marker" in refusal(save_modules(tmp_path, None, weights))
+    layers = json.dumps({"format_version": "1.0", "layers": {"fc": {"format": "nvfp4"}}})
+    save_modules(tmp_path, None, weights, metadata={"_quantization_metadata": layers})
+    assert_decodes(tmp_path, weights)
+
+    weight = make("fp8-tensor")
+    codes, scale = weight.tensors["weight"], weight.tensors["weight_scale"]
+    weights = {"fc": weight._replace(tensors={"weight": codes, "scale_weight": scale})}
+    save_modules(tmp_path, None, weights, {"scaled_fp8": np.zeros(0, "float8_e4m3fn")})
+    assert_decodes(tmp_path, weights)
+
+
+@pytest.mark.parametrize("scheme", ["nf4", "llm-int8", "gptq", "awq"])
+def test_gpt2s_layers_get_their_own_shape_back(tmp_path, scheme):
+    weight, module = make(scheme), "transformer.h.0.attn.c_attn"
+    for model_type, expected in ("gpt2", weight.expected.T), ("gpt_bigcode", weight.expected):
+        config = {"model_type": model_type, "quantization_config": weight.config}
+        save_modules(tmp_path, config, {module: weight}, force=True)
+        assert_decodes(tmp_path, {module: weight._replace(expected=expected)})
+    save_modules(tmp_path, {"quantization_config": weight.config}, {module: weight}, force=True)
+    assert "may be stored transposed" in refusal(tmp_path)
+
+
+@each_scheme
+@pytest.mark.parametrize("leaf", ["pre_quant_scale", "weight_rotation", "weight.smooth", "lora_A"])
+def test_a_sibling_that_is_not_understood_is_named(tmp_path, scheme, leaf):
+    weight = make(scheme, (32, 64))
+    if weight.leaf != "weight":
+        leaf = f"{weight.leaf}_{leaf}"
+    weight.tensors[leaf] = np.full(64, 2, "float32")
+    assert f'"{MODULE}.{leaf}" beside it' in refusal(weight.save(tmp_path))
+
+
+@pytest.mark.parametrize("config", [None, {"quant_method": "fp8"}])
+def test_scales_under_an_unknown_name_never_leave_raw_codes(tmp_path, config):
+    weight = make("fp8-tensor")
+    tensors = {"weight": weight.tensors["weight"], "w_factor": weight.tensors["weight_scale"]}
+    cause = refusal(weight._replace(config=config, tensors=tensors).save(tmp_path))
+    assert "w_factor" in cause or "a name that Tonnage doesn't know" in cause
+
+
+def test_a_model_that_was_merely_cast_to_fp8_opens_as_it_is(tmp_path):
+    arrays = {name: np.ones((4, 4), "float8_e4m3fn") for name in ("a.weight", "a.bias", "a.table")}
+    tn.save(tmp_path, arrays)
+    assert tn.open(tmp_path, dequantize=True).keys() == arrays.keys()
+
+
+@pytest.mark.parametrize(
+    ("scheme", "fields", "cause"),
+    [
+        ("int4", {"transform_config": {"config_groups": {"r": {}}}}, '"transform_config"'),
+        ("int4", {"sparsity_config": {"format": "sparse-24-bitmask"}}, '"sparse-24-bitmask"'),
+        ("int4", {"format": "marlin-24"}, '"marlin-24"'),
+        ("int4", compressed("int", 4, "group", group_size=32, bias=1), 'the field "bias"'),
+        ("gptq", {"rotation": "hadamard"}, '"rotation"'),
+        ("gptq", {"adapter": {"name": "lora"}}, '"adapter"'),
+        ("gptq", {"pack_dtype": "int16"}, '"int16"'),
+        ("gptq", {"checkpoint_format": "marlin"}, '"marlin"'),
+        ("awq", {"backend": "llm-awq"}, "llm-awq"),
+        ("fp8-block", {"scale_fmt": "ue4m3"}, '"ue4m3"'),
+        ("fp8-mistral", {"qformat_weight": "int8"}, '"int8"'),
+        ("nvfp4-modelopt", {"swizzle_layout": True}, '"swizzle_layout"'),
+    ],
+)
+def test_a_field_that_changes_the_weights_is_named(tmp_path, scheme, fields, cause):
+    weight = make(scheme, (32, 64))
+    assert cause in refusal(weight._replace(config=weight.config | fields).save(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("marker", "cause"),
+    [({"format": "svdquant"}, '"svdquant"'), ({"format": "nvfp4", "convrot": True}, '"convrot"')],
+)
+def test_a_marker_that_is_not_understood_is_named(tmp_path, marker, cause):
+    weight = make("nvfp4-comfy", (128, 64))
+    weight.tensors["comfy_quant"] = json_bytes(marker)
+    assert cause in refusal(weight.save(tmp_path))
+
+
+@each_scheme
+def test_notes_and_the_settings_of_activations_are_no_obstacle(tmp_path, scheme):
+    weight = make(scheme, (32, 64))
+    notes = {"damp_percent": 0.1, "kv_cache_scheme": {"num_bits": 8}, "activation_scheme": "static"}
+    weight.tensors["input_scale" if weight.leaf == "weight" else "k_scale"] = np.ones(1, "float32")
+    weight._replace(config=weight.config and weight.config | notes).save(tmp_path)
+    loaded = tn.load(tmp_path, dtype="float32", dequantize=True)
+    assert loaded.keys() == {weight.name, "model.norm.weight"}
+    assert same(loaded[weight.name], weight.expected)

@@ -101,6 +101,53 @@ def test_every_other_type_is_carried_and_named(tmp_path):
     assert tn.load(path, only="plain", dequantize=True)["plain"].dtype == "float16"
 
 
+def test_no_error_advises_decoding_a_type_that_has_no_decoder(tmp_path):
+    path = write(tmp_path / "a.gguf", {"w": blocks(Type.IQ3_S)})
+    for refused in (
+        lambda: tn.load(path)["w"].to(dtype="float32"),
+        lambda: tn.open(path).save(tmp_path / "b.safetensors"),
+        lambda: tn.open(path, dequantize=True).save(tmp_path / "b.safetensors"),
+    ):
+        with pytest.raises(TypeError, match="iq3_s") as caught:
+            refused()
+        assert "dequantize" not in str(caught.value)
+
+
+@pytest.mark.parametrize("name", ["NVFP4", "Q4_K"])
+@pytest.mark.parametrize("scale", [[3e-4], [1e-4, 2e-4, 5e-4]])
+def test_a_weight_is_multiplied_by_its_scale_or_by_each_experts(tmp_path, name, scale, device):
+    data, kind = blocks(Type[name])
+    scale = np.array(scale, "float32")
+    tensors = {"up.weight": (data, kind), "up.scale": (scale, None)}
+    tensors["up.input_scale"] = scale, None
+    checkpoint = tn.open(write(tmp_path / "a.gguf", tensors), dequantize=True)
+    with np.errstate(all="ignore"):
+        expected = numbers(data, kind) * scale[:, None, None]
+    assert list(checkpoint) == ["up.weight"]
+    assert same(checkpoint.load(device)["up.weight"], expected)
+    assert same(checkpoint.read("up.weight", device, slice=(1, 9, 11)), expected[:, 9:11])
+
+
+@pytest.mark.parametrize("shape", [(10, 7, 3, 96), (70, 32, 3, 3)])
+def test_a_tensor_that_was_reshaped_for_its_blocks_gets_its_shape_back(tmp_path, shape, device):
+    def prepare(writer):
+        writer.add_file_type(7)
+        writer.add_array("comfy.gguf.orig_shape.w", shape)
+        writer.add_array("comfy.gguf.orig_shape.plain", [2, 3])
+
+    data, kind = blocks(Type.Q8_0)
+    tensors = {"w": (data, kind), "plain": (np.arange(6, dtype="float32"), None)}
+    checkpoint = tn.open(write(tmp_path / "a.gguf", tensors, prepare), dequantize=True)
+    expected = numbers(data, kind).reshape(shape)
+    assert checkpoint.metadata == {"general.architecture": "llama"}
+    assert checkpoint.read("plain").tolist() == [[0, 1, 2], [3, 4, 5]]
+    assert same(checkpoint.read("w", device), expected)
+    assert same(checkpoint.read("w", device, slice=(1, 2, 5)), expected[:, 2:5])
+    tensors["w"] = blocks(Type.Q8_0, count=2)
+    with pytest.raises(ValueError, match=r"can't be reshaped.*orig_shape\.w"):
+        tn.open(write(tmp_path / "b.gguf", tensors, prepare), dequantize=True)
+
+
 def test_only_dequantize_gives_numbers(tmp_path):
     path = write(tmp_path / "a.gguf", {"w": blocks(Type.Q8_0)})
     array = tn.load(path, dtype="float16")["w"]

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .._core import Array
+from .._core import Array, Storage, dequantize
 from .._errors import also, raising_also, safetensor_error
 from .._files import Row
 from .._frameworks import Framework
@@ -23,12 +23,22 @@ CARRIED = {
 _BY_NAME = {name: dtype for dtype, name in DTYPES.items()}
 
 
+def decoding_advice(carried: str, way_out: str = "give dequantize=True") -> str:
+    """`way_out`, unless decoding can't help a tensor of that encoding."""
+    if carried not in CARRIED:
+        try:
+            dequantize(Array.from_bytes(Storage(0, "uint8"), carried, (0,)))
+        except TypeError:
+            return "Tonnage can't decode it, but tonnage.load gives its bytes"
+    return way_out
+
+
 def carried_dtype(tensor: str, carried: str) -> torch.dtype:
     name, _ = CARRIED.get(carried, ("", 0))
     if not hasattr(torch, name):
         fault = f"tensor {tensor!r} holds {carried}, which this PyTorch has no dtype for"
-        decoded = ", and with dequantize=True its numbers" if carried.islower() else ""
-        raise also(TypeError(f"{fault}; tonnage.load gives its bytes{decoded}"), safetensor_error())
+        advice = "tonnage.load gives its bytes" if name else decoding_advice(carried)
+        raise also(TypeError(f"{fault}; {advice}"), safetensor_error())
     return getattr(torch, name)
 
 

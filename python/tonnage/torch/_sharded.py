@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .._files import Checkpoint
+from ._framework import decoding_advice
 from ._tensors import apart, converts_alike
 
 
@@ -42,7 +43,8 @@ def read_shards(
         if in_place and name not in state:
             continue
         if info.opaque:
-            raise TypeError(f"tensor {name!r} holds {info.encoding}; give dequantize=True")
+            advice = decoding_advice(info.opaque[0])
+            raise TypeError(f"tensor {name!r} holds {info.encoding}; {advice}")
         like, dtype = state.get(name), getattr(torch, info.dtype)
         if not is_sharded(like) or like is None or like.shape != info.shape:
             tensors[name] = torch.empty(info.shape, dtype=dtype, device="cpu")
