@@ -90,6 +90,14 @@ void NewFile::create(mode_t mode) {
   }
 }
 
+void NewFile::limit_access_to(const Folder& folder, const std::string& original) const {
+  const std::optional<Permissions> allowed = Permissions::of(folder, original);
+  if (!allowed) {
+    folder.fail(ENOENT, original);
+  }
+  check(allowed->limit(descriptor()), "set the permissions");
+}
+
 void NewFile::set_size(std::uint64_t size) {
   struct statfs system {};
   check(fstatfs(descriptor(), &system) == 0, "create");

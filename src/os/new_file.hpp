@@ -23,6 +23,10 @@ class NewFile {
   NewFile& operator=(const NewFile&) = delete;
   ~NewFile();
 
+  /// For a copy of the folder's entry `original`, before it is written: nobody can then read the
+  /// file who can't read that one, and its owner can write it.
+  void limit_access_to(const Folder& folder, const std::string& original) const;
+
   /// `fill` gets memory for the range, aligned as `offset` is, up to 16 bytes. Any thread may call.
   void write(std::uint64_t offset, std::size_t bytes,
              const std::function<void(std::byte*)>& fill) const;

@@ -25,6 +25,35 @@ bool was_refused() {
 
 bool found_no_acl() { return errno == ENODATA || was_refused(); }
 
+/// The ACL with each entry as `edit` leaves it.
+template <class Edit>
+std::string edit_entries(std::string acl, const Edit& edit) {
+  posix_acl_xattr_entry entry{};
+  for (std::size_t at = sizeof(posix_acl_xattr_header); at + sizeof(entry) <= acl.size();
+       at += sizeof(entry)) {
+    std::memcpy(&entry, acl.data() + at, sizeof(entry));
+    edit(entry);
+    std::memcpy(acl.data() + at, &entry, sizeof(entry));
+  }
+  return acl;
+}
+
+/// Anybody may be in one group and not in another. So under another group, the group and the others
+/// both get only what every user had.
+Permissions for_any_group(Permissions old) {
+  mode_t common = old.mode >> 3 & old.mode & S_IRWXO;
+  edit_entries(old.acl, [&](const posix_acl_xattr_entry& entry) {
+    common &= entry.e_tag == ACL_USER_OBJ ? S_IRWXO : entry.e_perm;
+  });
+  old.mode = (old.mode & S_IRWXU) | common << 3 | common;
+  old.acl = edit_entries(old.acl, [&](posix_acl_xattr_entry& entry) {
+    if (entry.e_tag == ACL_GROUP_OBJ || entry.e_tag == ACL_OTHER) {
+      entry.e_perm = static_cast<std::uint16_t>(common);
+    }
+  });
+  return old;
+}
+
 }  // namespace
 
 std::optional<Permissions> Permissions::of(const Folder& folder, const std::string& entry) {
@@ -44,24 +73,6 @@ std::optional<Permissions> Permissions::of(const Folder& folder, const std::stri
   return std::nullopt;
 }
 
-Permissions Permissions::for_another_group() const {
-  Permissions result = *this;
-  const mode_t of_others = mode & S_IRWXO;
-  if (acl.empty()) {
-    result.mode &= S_IRWXU | of_others << 3 | S_IRWXO;
-  }
-  posix_acl_xattr_entry entry{};
-  for (std::size_t at = sizeof(posix_acl_xattr_header); at + sizeof(entry) <= acl.size();
-       at += sizeof(entry)) {
-    std::memcpy(&entry, acl.data() + at, sizeof(entry));
-    if (entry.e_tag == ACL_GROUP_OBJ) {
-      entry.e_perm = static_cast<std::uint16_t>(entry.e_perm & of_others);
-      std::memcpy(result.acl.data() + at, &entry, sizeof(entry));
-    }
-  }
-  return result;
-}
-
 bool Permissions::give_to(int descriptor) const {
   const bool has_group = fchown(descriptor, owner, group) == 0 ||
                          fchown(descriptor, static_cast<uid_t>(-1), group) == 0;
@@ -72,7 +83,7 @@ bool Permissions::give_to(int descriptor) const {
   if (fstat(descriptor, &status) != 0) {
     return false;
   }
-  const Permissions given = status.st_gid == group ? *this : for_another_group();
+  const Permissions given = status.st_gid == group ? *this : for_any_group(*this);
   if (!acl.empty()) {  // It sets the mode too.
     if (fsetxattr(descriptor, acl_attribute, given.acl.data(), given.acl.size(), 0) == 0) {
       return true;
@@ -82,6 +93,17 @@ bool Permissions::give_to(int descriptor) const {
   // The file may have inherited an ACL from its folder.
   return (fremovexattr(descriptor, acl_attribute) == 0 || found_no_acl()) &&
          (fchmod(descriptor, given.mode) == 0 || was_refused());
+}
+
+bool Permissions::limit(int descriptor) const {
+  struct stat copy {};
+  const bool copy_has_acl = fgetxattr(descriptor, acl_attribute, nullptr, 0) >= 0;
+  if ((!copy_has_acl && !found_no_acl()) || fstat(descriptor, &copy) != 0) {
+    return false;
+  }
+  const bool has_same_users = copy.st_gid == group && acl.empty() && !copy_has_acl;
+  const mode_t allowed = has_same_users ? mode : for_any_group(*this).mode;
+  return fchmod(descriptor, (copy.st_mode & allowed) | S_IRUSR | S_IWUSR) == 0 || was_refused();
 }
 
 }  // namespace tonnage::os

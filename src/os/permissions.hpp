@@ -1,5 +1,5 @@
 // Who may use a file: its owner, its group, its mode and its POSIX ACL. A file that replaces
-// another takes these over, and where it can't have them all, nobody gains access by that.
+// another takes these over, and a copy stays within them. Nobody gains access by either.
 #pragma once
 
 #include <sys/types.h>
@@ -19,8 +19,9 @@ struct Permissions {
   /// error.
   bool give_to(int descriptor) const;
 
-  /// The same, but the file's group may do only what everybody may. A pure function.
-  Permissions for_another_group() const;
+  /// Takes from a copy of the file whatever would let in somebody whom these keep out, and lets the
+  /// copy's owner read and write. False, with `errno` set, on an error.
+  bool limit(int descriptor) const;
 
   uid_t owner;
   gid_t group;

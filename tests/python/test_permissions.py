@@ -1,4 +1,4 @@
-"""A file that replaces another lets nobody in who was kept out. The kernel's ACLs are the oracle."""
+"""A file that replaces another lets nobody in who was kept out."""
 
 import os
 import struct
@@ -47,12 +47,15 @@ def test_only_a_new_file_inherits_its_folders_acl(tmp_path):
     assert (access_to(old), access_to(new)) == ((0o640, False), (0o660, acl(group=0)))
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file a group that isn't its own")
+@pytest.mark.skipif(
+    os.geteuid() != 0, reason="only root can give a file a group that isn't its own"
+)
 def test_the_savers_group_does_not_get_the_rights_of_the_old_one(tmp_path):
     (folder := tmp_path / "shared").mkdir()
     folder.chmod(0o777)
-    for name in "plain", "listed":
+    for name in "plain", "barred", "listed":
         tn.save(folder / name, ARRAYS)
+    (folder / "barred").chmod(0o604)
     (folder / "plain").chmod(0o664)
     set_acl(folder / "listed", acl(group=4))
     code = """
@@ -61,9 +64,10 @@ def test_the_savers_group_does_not_get_the_rights_of_the_old_one(tmp_path):
         os.chdir(sys.argv[1])
         tn.save("warm", {})
         os.setgroups([]), os.setgid(1234), os.setuid(1234)
-        for name in "plain", "listed":
+        for name in "plain", "barred", "listed":
             tn.save(name, {})
     """
     run(tmp_path, code, folder)
     assert access_to(folder / "plain") == (0o644, False)
+    assert access_to(folder / "barred") == (0o600, False)
     assert access_to(folder / "listed") == (0o660, acl(group=0))
