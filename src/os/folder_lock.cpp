@@ -6,8 +6,10 @@
 #include <cerrno>
 #include <chrono>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <tonnage/interop/archives.hpp>
+#include <utility>
 #include <vector>
 
 #include "core/fork.hpp"
@@ -26,16 +28,29 @@ std::vector<FolderLock*>& live_folder_locks() {
   return *locks;
 }
 
+std::time_t last_change_of(const Folder& folder) {
+  struct stat status {};
+  if (fstat(folder.descriptor(), &status) != 0) {
+    folder.fail(errno, "", cannot_lock);
+  }
+  return status.st_mtime;
+}
+
 }  // namespace
 
 // Delegating makes the destructor run if the body throws.
 FolderLock::FolderLock(const Folder& folder, const std::function<void()>& waiting)
     : FolderLock(folder) {
   using namespace std::chrono_literals;
-  const auto limit = std::chrono::steady_clock::now() + 30s;
   open_folder();
+  std::chrono::steady_clock::time_point limit;
+  std::optional<std::time_t> seen;
   while (!try_lock(own_folder_.get()) || !try_lock_file()) {
-    if (std::chrono::steady_clock::now() > limit) {
+    // Each turn changes the folder, so a long queue of ranks doesn't count as one stuck holder.
+    if (const std::time_t changed = last_change_of(folder);
+        std::exchange(seen, changed) != changed) {
+      limit = std::chrono::steady_clock::now() + 30s;
+    } else if (std::chrono::steady_clock::now() > limit) {
       folder.fail(EWOULDBLOCK, "", "another program has held this folder's lock for 30 s");
     }
     waiting();
