@@ -67,7 +67,6 @@ void bind_jobs(nb::module_& module) {
              "raised"_a);
   module.def("_finish_jobs", [] { unlocked(detail::finish_jobs); });
   module.def("_has_lost_a_save", detail::has_lost_a_save);
-  detail::count_warned_saves_as_lost();
 }
 
 }  // namespace tonnage::python

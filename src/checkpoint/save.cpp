@@ -1,6 +1,7 @@
 // The public saves: of a checkpoint, and of arrays or archives, at once or in the background.
 #include <tonnage/checkpoint.hpp>
 #include <tonnage/interop/checkpoint_access.hpp>
+#include <tonnage/interop/lost_saves.hpp>
 #include <tonnage/interop/process.hpp>
 
 #include "checkpoint/readers.hpp"
@@ -116,7 +117,7 @@ SaveJob save_in_background(const fs::path& path, SavedArrays& saved, const SaveO
     try {
       return start_save(path, saved, options, more);
     } catch (const SystemError&) {
-      return {detail::failed_job(os::checked_name(path) + ": the save"), nullptr};
+      return {detail::failed_save(os::checked_name(path)), nullptr};
     }
   }();
   job.report_to(options.on_warning);

@@ -32,8 +32,6 @@ struct JobState {
   ~JobState() { report_uncollected(); }
 
   void report_uncollected() noexcept;
-  /// A save that failed before it could start has no `saves_to`.
-  bool is_save() const { return !request.saves_to.empty() || request.what.ends_with(": the save"); }
 
   JobRequest request;
   std::function<void(const Report&)> work;
@@ -57,7 +55,6 @@ constexpr std::size_t max_running_jobs = 128;
 
 thread_local const JobState* running_here = nullptr;
 
-std::atomic<bool> warned_saves_are_lost = false;
 /// A forked child doesn't answer for its parent's saves.
 std::atomic<pid_t> process_that_lost_a_save = 0;
 
@@ -213,18 +210,24 @@ bool check_ended(const JobState& job) {
   return job.has_ended;
 }
 
+Job job_that_failed(JobRequest request) {
+  const auto job = std::make_shared<JobState>(std::move(request));
+  detail::of_this_process<Jobs>().remember_failure(job);
+  job->error = std::current_exception();
+  job->has_ended = true;
+  return Job(job);
+}
+
 }  // namespace
 
 void JobState::report_uncollected() noexcept {
   if (!has_ended || !error || process != getpid() || is_collected.exchange(true)) {
     return;
   }
-  bool was_heard = false;
   const auto report = [&](const char* cause) {
     const std::string message =
         fmt::format("{} failed, and nobody asked for its result: {}", request.what, cause);
-    was_heard = on_uncollected && detail::attempt([&] { on_uncollected(message); });
-    if (!was_heard) {
+    if (!on_uncollected || !detail::attempt([&] { on_uncollected(message); })) {
       fmt::print(stderr, "tonnage: {}\n", message);
     }
   };
@@ -237,7 +240,7 @@ void JobState::report_uncollected() noexcept {
   } catch (...) {
     detail::attempt([&] { report("a callback threw"); });
   }
-  if (is_save() && !is_cancelled && (!was_heard || warned_saves_are_lost)) {
+  if (!request.saves_to.empty() && !is_cancelled) {
     process_that_lost_a_save = process;
   }
 }
@@ -260,19 +263,15 @@ void wait_for_earlier_saves(const std::string& checkpoint, const std::function<v
 
 namespace tonnage {
 
-Job detail::failed_job(std::string what) {
-  const auto job = std::make_shared<transfer::JobState>(transfer::JobRequest{std::move(what)});
-  of_this_process<transfer::Jobs>().remember_failure(job);
-  job->error = std::current_exception();
-  job->has_ended = true;
-  return Job(job);
+Job detail::failed_job(std::string what) { return transfer::job_that_failed({std::move(what)}); }
+
+Job detail::failed_save(const std::string& path) {
+  return transfer::job_that_failed({.what = path + ": the save", .saves_to = path});
 }
 
 void detail::finish_jobs() noexcept {
   attempt([] { of_this_process<transfer::Jobs>().finish(); });
 }
-
-void detail::count_warned_saves_as_lost() noexcept { transfer::warned_saves_are_lost = true; }
 
 bool detail::has_lost_a_save() noexcept { return transfer::process_that_lost_a_save == getpid(); }
 

@@ -182,8 +182,11 @@ TEST_F(Jobs, ADroppedOneGoesOnAndReportsItsError) {
   save_async(path, {{"x", filled(4, gpu)}});
   const auto message = std::make_shared<std::promise<std::string>>();
   std::future<std::string> heard = message->get_future();
-  save_async(path, {{"x", filled(1e9, gpu)}, {"y", filled(1, cpu)}},
-             {.dtype = DType::float16,
+  const auto large = folder.path() / "large.safetensors";
+  save(large, {{"x", filled(1e9, cpu)}});
+  load_async(large,
+             {.device = gpu,
+              .dtype = DType::float16,
               .on_warning = [message](const std::string& text) { message->set_value(text); }});
   ASSERT_EQ(heard.wait_for(60s), std::future_status::ready);
   EXPECT_THAT(heard.get(), HasSubstr("nobody asked for its result"));
@@ -229,7 +232,7 @@ TEST_F(Jobs, ASaveWhoseErrorNobodyGotFailsTheExit) {
   };
   EXPECT_EXIT(leave(0, {}), testing::ExitedWithCode(1), "the save failed, and nobody asked");
   EXPECT_EXIT(leave(7, {}), testing::ExitedWithCode(7), "the save failed, and nobody asked");
-  EXPECT_EXIT(leave(0, [](const std::string&) {}), testing::ExitedWithCode(0), "");
+  EXPECT_EXIT(leave(0, [](const std::string&) {}), testing::ExitedWithCode(1), "status is 1");
 }
 
 }  // namespace

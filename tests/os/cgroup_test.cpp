@@ -76,7 +76,8 @@ TEST(Cgroup, WhatIsFreeCountsOtherProcessesButNotThePageCache) {
       {"proc/self/mountinfo", unified_mount},
       {"cg/job/memory.max", "9000"},
       {"cg/job/memory.current", "8900"},
-      {"cg/job/memory.stat", "anon 5000\nfile 3900\nshmem 3000\ninactive_file 700\nactive_file 200"},
+      {"cg/job/memory.stat",
+       "anon 5000\nfile 3900\nshmem 3000\ninactive_file 700\nactive_file 200"},
       {"cg/job/task/memory.max", "5000"},
       {"cg/job/task/memory.current", "100"}};
   EXPECT_EQ(cgroup_limits_with(files).free_bytes, 1000);

@@ -144,7 +144,11 @@ def test_a_failed_save_that_nobody_asked_about_fails_the_process(tmp_path, path,
 
 @pytest.mark.parametrize(
     ("variable", "value", "ranks"),
-    [("LOCAL_WORLD_SIZE", "16", 16), ("SLURM_STEP_TASKS_PER_NODE", "4(x2)", 4), ("WORLD_SIZE", "512", 8)],
+    [
+        ("LOCAL_WORLD_SIZE", "16", 16),
+        ("SLURM_STEP_TASKS_PER_NODE", "4(x2)", 4),
+        ("WORLD_SIZE", "512", 8),
+    ],
 )
 def test_local_ranks_divide_the_hosts_spare_memory(monkeypatch, variable, value, ranks):
     alone = tn._core._spare_host_bytes()
