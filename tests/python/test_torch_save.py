@@ -279,15 +279,24 @@ def test_a_loan_follows_queued_work_and_takes_no_gpu_memory(tmp_path, is_default
 def test_the_steps_own_hooks_and_closure_fail_no_save(tmp_path, device, lending_on_the_host):
     weights = [torch.nn.Parameter(torch.ones(1 << 20, device=device)) for _ in range(8)]
     optimizer = torch.optim.SGD(weights)
+    for_all = ours._loan.register_optimizer_step_pre_hook
 
     def write(*_):
         weights[-1].data[-1] += 1
 
-    optimizer.register_step_pre_hook(write)
-    job = ours.save_async(weights, tmp_path / "a.pt", optimizer, gpu_budget=0)
-    optimizer.step(write)
+    with optimizer.register_step_pre_hook(write), for_all(write):
+        job = ours.save_async(weights, tmp_path / "a.pt", optimizer, gpu_budget=0)
+        optimizer.step(write)
     job.result()
-    assert (weights[-1][-1], torch.load(tmp_path / "a.pt")[-1][-1]) == (3, 1)
+    assert (weights[-1][-1], torch.load(tmp_path / "a.pt")[-1][-1]) == (4, 1)
+
+
+def test_a_save_from_within_the_step_is_not_failed_by_it(tmp_path, device, lending_on_the_host):
+    weight, jobs = torch.nn.Parameter(torch.ones(1 << 16, device=device)), []
+    optimizer, path = torch.optim.SGD([weight]), tmp_path / "a.pt"
+    optimizer.step(lambda: jobs.append(save_around(weight.data.zero_, weight, path, optimizer)))
+    jobs[0].result()
+    assert torch.load(path).unique().tolist() == [1]
 
 
 def test_wrong_arguments_are_named(tmp_path):

@@ -4,12 +4,15 @@ No hook sees every other write. The library notices those, by the tensors' CRCs,
 """
 
 import collections
+import functools
 import os
 import threading
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._jobs import Job
 from ._containers import leaves
@@ -18,6 +21,12 @@ from ._sharded import is_sharded
 from ._tensors import is_strided
 
 _WRAPPERS = "accelerate", "lightning", "pytorch_lightning"  # Their steps write no tensor.
+
+
+def _is_within_a_step() -> bool:
+    """A closure or a hook may save. No hook of ours could then hold up the rest of that step."""
+    step = torch.optim.Optimizer.profile_hook_step(print).__code__
+    return any(frame.f_code is step for frame, _ in traceback.walk_stack(None))
 
 
 def _optimizers(given: Any) -> Iterator[torch.optim.Optimizer]:
@@ -30,7 +39,7 @@ def _optimizers(given: Any) -> Iterator[torch.optim.Optimizer]:
             yield from _optimizers(given.optimizer)
     elif isinstance(given, torch.optim.Optimizer):
         is_replayed = any(group.get("capturable") for group in given.param_groups)
-        if hasattr(given, "_optimizer_step_pre_hooks") and not is_replayed:
+        if hasattr(given, "_optimizer_step_pre_hooks") and not (is_replayed or _is_within_a_step()):
             yield given
     elif given is not None:
         raise TypeError(f"optimizer is an optimizer or a list of them, not {type(given).__name__}")
@@ -85,23 +94,20 @@ class Loan:
             self._held = []
 
         if self._held:
+            _hook_all_steps()
             for optimizer in self._optimizers:
-                _waits_of(optimizer).append(wait)
+                vars(optimizer).setdefault("_tonnage_waits", []).append(wait)
 
 
 def _wait_before_step(optimizer: Any, *_: object) -> None:
-    waits = _waits_of(optimizer)
+    waits = getattr(optimizer, "_tonnage_waits", [])
     while waits:
         waits[0]()
         del waits[0]
 
 
-def _waits_of(optimizer: Any) -> list[Any]:
-    """A hook can't remove itself while the hooks run, so each optimizer keeps one for good."""
-    if "_tonnage_waits" not in vars(optimizer):
-        optimizer._tonnage_waits = []
-        hook = optimizer.register_step_pre_hook(_wait_before_step)
-        # The program's own hooks are a part of the step, and may write the tensors.
-        optimizer._optimizer_step_pre_hooks.move_to_end(hook.id, last=False)
-    waits: list[Any] = optimizer._tonnage_waits
-    return waits
+@functools.cache
+def _hook_all_steps() -> None:
+    """Other hooks are a part of the step and may write, so ours runs before them all."""
+    hook: Any = register_optimizer_step_pre_hook(_wait_before_step)
+    hook.hooks_dict_ref().move_to_end(hook.id, last=False)

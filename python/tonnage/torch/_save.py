@@ -35,6 +35,7 @@ def _mark_as_earlier(error: Exception, path: str) -> None:
     start = f"this save was written, but an earlier save_async to {path} had failed"
     if isinstance(error, OSError) and error.strerror:
         error.strerror = f"{start}: {error.strerror}"
+        error.args = error.errno, error.strerror  # A copy of the error is made from these.
     else:
         error.args = (f"{start}: {error}",)
 
