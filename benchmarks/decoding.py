@@ -98,7 +98,7 @@ def gptq(side: int) -> Case:
         packed, packed_zeros, scales, groups = given
         shifts = torch.arange(0, 32, 4, dtype=torch.int32)
         weight = (packed[:, None] >> shifts[:, None] & 15).to(torch.int8).view(side, side)
-        zeros = (packed_zeros[..., None] >> shifts & 15).to(torch.int8).view(-1, side) + 1
+        zeros = ((packed_zeros[..., None] >> shifts) + 1 & 15).to(torch.int8).view(-1, side)
         return ((weight - zeros[groups]) * scales.float()[groups]).bfloat16().T.contiguous()
 
     return in_safetensors({"quant_method": "gptq", "bits": 4, "group_size": 128}, parts, decode)
