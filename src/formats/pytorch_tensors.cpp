@@ -23,6 +23,8 @@ constexpr std::size_t max_listed_tensors = 1'000'000;
 /// Ties and strides of 0 let tensors hold more than their storages: at most this many times as
 /// much, and a gibibyte.
 constexpr std::uint64_t max_repeats = 1024;
+/// Containers that all refer to each other have more paths between them than any walk could take.
+constexpr std::size_t max_cycle_repeats = 1000;
 constexpr std::size_t max_left_out = 1000;
 
 /// The encoding of a dtype such as "torch.float32", or null.
@@ -91,11 +93,7 @@ std::string_view name_of_kind(Kind kind) {
 class TensorFinder {
  public:
   TensorFinder(const TorchFile& file, TensorsOf whose)
-      : file_(file),
-        pickle_(file.pickle),
-        whose_(whose),
-        marks_(pickle_.container_count()),
-        is_walked_(marks_.size()) {
+      : file_(file), pickle_(file.pickle), whose_(whose), marks_(pickle_.container_count()) {
     for (const TorchStorage& storage : file.storages) {
       bytes_left_ += std::min(storage.range.size(), UINT64_C(1) << 42) * max_repeats;
       bytes_left_ = std::min(bytes_left_, transfer::first_inflated_offset);
@@ -115,10 +113,12 @@ class TensorFinder {
 
  private:
   enum class Mark : std::uint8_t {
-    none,
-    is_open,
+    unseen,
+    is_open,  // The walk is within it, so a reference to it is a cycle, and says nothing new.
+    has_finds,
+    has_finds_and_cycle,
+    has_no_tensors,  // It was walked within an object, where further objects don't count as finds.
     has_nothing,
-    only_loops,  // It has nothing but references to the containers that lead to it.
   };
 
   /// The attributes that make an object a torch.nn.Module.
@@ -186,28 +186,32 @@ class TensorFinder {
     }
   }
 
-  // A container that leads back to itself says nothing new there. Nor do objects, which often refer
-  // to each other, once they have proved to be empty.
+  /// Whether a walk of a container could find anything, given how its last walk ended.
+  bool is_worth_entering(Mark mark) const {
+    return mark == Mark::unseen ||
+           (!is_outside_state_ && (mark == Mark::has_finds || mark == Mark::has_finds_and_cycle ||
+                                   (mark == Mark::has_no_tensors && objects_open_ == 0)));
+  }
+
   void enter(PickleValue value) {
-    const auto number = static_cast<std::size_t>(value.number);
-    Mark& mark = marks_[number];
-    if (mark == Mark::is_open || mark == Mark::only_loops) {
-      ++loops_;
-      return;
-    }
-    if ((objects_open_ != 0 && mark == Mark::has_nothing) ||
-        (is_outside_state_ && is_walked_[number])) {
+    Mark& mark = marks_[static_cast<std::size_t>(value.number)];
+    cycles_ += mark == Mark::is_open && !is_outside_state_ ? 1 : 0;
+    if (!is_worth_entering(mark)) {
       return;
     }
     if (depth_ == max_pickle_depth) {
       leave_out_tensor(fmt::format("a value that is nested more than {} deep", max_pickle_depth));
       return;
     }
+    if (mark == Mark::has_finds_and_cycle && ++cycle_repeats_ > max_cycle_repeats) {
+      leave_out_tensor(
+          fmt::format("a cycle that is repeated past the limit of {} times", max_cycle_repeats));
+      return;
+    }
     ++depth_;
     mark = Mark::is_open;
-    is_walked_[number] = true;
     const std::size_t finds = finds_;
-    const std::size_t loops = loops_;
+    const std::size_t cycles = cycles_;
     const PickleContainer& container = pickle_.container(value);
     if (value.kind == Kind::call) {
       visit_call(container, container.callable, pickle_.items(container.arguments));
@@ -216,9 +220,11 @@ class TensorFinder {
     } else {
       visit_members(container);
     }
-    mark = finds_ != finds || is_outside_state_    ? Mark::none
-           : loops_ != loops && objects_open_ == 0 ? Mark::only_loops
-                                                   : Mark::has_nothing;
+    if (finds_ != finds || is_outside_state_) {
+      mark = cycles_ != cycles ? Mark::has_finds_and_cycle : Mark::has_finds;
+    } else {
+      mark = objects_open_ != 0 ? Mark::has_no_tensors : Mark::has_nothing;
+    }
     --depth_;
   }
 
@@ -577,13 +583,12 @@ class TensorFinder {
   // transformers asks a safetensors file which library wrote it, so a conversion must say.
   Listing listing_{
       .metadata = {{"format", "pt"}}, .deflated = file_.deflated, .stored = file_.stored};
-  // These two have an item for each container.
-  std::vector<Mark> marks_;
-  std::vector<bool> is_walked_;
-  std::string path_;  // Each of its parts starts with a dot.
+  std::vector<Mark> marks_;  // For each container.
+  std::string path_;         // Each of its parts starts with a dot.
   std::set<std::string, std::less<>> reported_;
-  std::size_t finds_ = 0;  // Tensors, and objects that are left out.
-  std::size_t loops_ = 0;  // References that lead back to an open container.
+  std::size_t finds_ = 0;   // Tensors, and objects that are left out.
+  std::size_t cycles_ = 0;  // References that lead back to an open container.
+  std::size_t cycle_repeats_ = 0;
   std::size_t objects_open_ = 0;
   std::size_t modules_open_ = 0;
   bool is_outside_state_ = false;
