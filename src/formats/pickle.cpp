@@ -286,7 +286,7 @@ class Pickle::Machine {
 
   bool push_global(std::string_view module, std::string_view name) {
     if (module.size() > max_global_length || name.size() > max_global_length) {
-      refuse(fmt::format("names a global of over {} characters", max_global_length));
+      refuse(fmt::format("names a global over the limit of {} characters", max_global_length));
     }
     const auto [known, is_new] = global_numbers_.emplace(
         fmt::format("{}.{}", module == "__builtin__" ? "builtins" : module, name),

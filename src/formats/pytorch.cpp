@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <climits>
 #include <tonnage/interop/text.hpp>
 #include <unordered_map>
 
@@ -175,6 +176,7 @@ TorchFile read_pytorch(const Zip& zip) {
   const Records records(zip, pickled);
   records.check_number("version", latest_archive_version);
   records.check_number(".data/version", latest_archive_version);
+  records.check_number(".format_version", UINT_MAX);
   records.check_number(".storage_alignment", UINT_MAX);
   const std::string order = records.text("byteorder", "little");
   if (order != "little" && order != "big") {
@@ -191,15 +193,12 @@ TorchFile read_pytorch(const Zip& zip) {
   for (TorchStorage& storage : file.storages) {
     const ZipEntry* const entry = records.find("data/" + storage.key);
     if (entry == nullptr) {
-      throw FormatError(
-          fmt::format("storage {} lacks data: it has no entry in the archive", quote(storage.key)));
+      throw FormatError(fmt::format("storage {} has no entry in the archive", quote(storage.key)));
     }
     const os::ByteRange range = entry->range;
     if (range.size() != storage.range.size()) {
-      throw FormatError(fmt::format("storage {} {}needs {} bytes, but its entry has {}",
-                                    quote(storage.key),
-                                    range.size() < storage.range.size() ? "lacks data: it " : "",
-                                    storage.range.size(), range.size()));
+      throw FormatError(fmt::format("storage {} needs {} bytes, but its entry has {}",
+                                    quote(storage.key), storage.range.size(), range.size()));
     }
     storage.range = range;
     note_crc(entry, file.stored.with_tensors);

@@ -43,6 +43,16 @@ def random_array(shape, dtype="float32", seed=0):
     return (np.random.default_rng(seed).random(shape) * 100).astype(dtype)
 
 
+def flips(path):
+    """Yields with one bit of the file flipped: every bit in turn, or else one of each byte."""
+    data = path.read_bytes()
+    for at in range(len(data)):
+        for bit in range(8) if RUNS_ALL else [at * 3 % 8]:
+            path.unlink()  # To overwrite it would wait for the disk.
+            path.write_bytes(data[:at] + bytes([data[at] ^ 1 << bit]) + data[at + 1 :])
+            yield f"bit {bit} of byte {at}"
+
+
 def host(x):
     """As a NumPy array, by way of nothing but its bytes."""
     return np.frombuffer(x.tobytes(), x.dtype).reshape(getattr(x, "shape", -1))

@@ -7,7 +7,7 @@ import zipfile
 import numpy as np
 import pytest
 import tonnage as tn
-from support import host, random_array
+from support import flips, host, random_array
 
 ARRAYS = {
     "large": random_array((1200, 1100)),
@@ -113,3 +113,87 @@ def test_an_archive_that_is_cut_anywhere_is_refused(tmp_path):
         (tmp_path / "a.npz").write_bytes(whole[:size])
         with pytest.raises(ValueError, match=r"a\.npz: "):
             tn.load(tmp_path / "a.npz")
+
+
+def flip_in(path, entry, offset):
+    """Flips a bit of an entry's data, and checks that NumPy notices."""
+    data = bytearray(path.read_bytes())
+    data[data.index(b"\x93NUMPY", data.index(f"{entry}.npy".encode())) + offset] ^= 1
+    path.write_bytes(data)
+    with np.load(path) as theirs, pytest.raises(zipfile.BadZipFile, match="Bad CRC"):
+        theirs[entry]
+    return path
+
+
+def in_halves(checkpoint, name, device):
+    rows = checkpoint.tensors[name].shape[0]
+    return [checkpoint.read(name, device, slice=(0, *x)) for x in ((0, 2), (2, rows))]
+
+
+WHOLE_READS = {
+    "load": lambda x, name, device: x.load(device),
+    "converted": lambda x, name, device: x.load(device, "float16"),
+    "mapped": lambda x, name, device: x.load(mmap=True),
+    "direct": lambda x, name, device: x.load(device, direct_io=True),
+    "items": lambda x, name, device: list(x.items(device)),
+    "read": lambda x, name, device: x.read(name, device),
+    "rows": lambda x, name, device: x.read(name, device, rows=[*range(x.tensors[name].shape[0])]),
+    "halves": in_halves,
+    "into": lambda x, name, device: x.read_into({name: np.empty_like(ARRAYS[name], order="C")}),
+}
+
+
+@pytest.mark.parametrize("name", ["large", "turned"])
+def test_every_whole_read_of_a_stored_entry_checks_its_crc(tmp_path, name, device):
+    np.savez(path := tmp_path / "a.npz", **ARRAYS)
+    flip_in(path, name, 2_000_000)
+    reads = [
+        *(lambda read=read: read(tn.open(path), name, device) for read in WHOLE_READS.values()),
+        lambda: tn.load_async(path, device).result(),
+        lambda: tn.safe_open(path, "np").get_tensor(name),
+        lambda: tn.safe_open(path, "np", backend="mmap").get_tensor(name),
+        lambda: tn.safe_open(path, "np").get_slice(name)[:],
+        lambda: tn.safe_open(path, "np").get_tensors(),
+        lambda: tn.open(path).save(tmp_path / "b.safetensors"),
+        lambda: tn.open(path, only=name).save(tmp_path / "b.npy", dtype="float16"),
+    ]
+    for read in reads:
+        with pytest.raises(ValueError, match=rf'a\.npz: the entry "{name}.npy" .* CRC is wrong'):
+            read()
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_damaged_entry_spares_the_others_and_a_slice_reads_only_itself(tmp_path):
+    np.savez(path := tmp_path / "a.npz", **ARRAYS)
+    checkpoint = tn.open(flip_in(path, "large", 2_000_000))
+    assert np.array_equal(host(checkpoint.read("large", slice=(0, 0, 2))), ARRAYS["large"][:2])
+    assert np.array_equal(host(checkpoint.read("turned")), ARRAYS["turned"])
+    with tn.safe_open(path, "np") as file:
+        for name in sorted(ARRAYS.keys() - {"large"}):
+            assert np.array_equal(file.get_tensor(name), ARRAYS[name])
+    tn.open(path, only="turned").save(tmp_path / "b.npy")
+    assert np.array_equal(np.load(tmp_path / "b.npy"), ARRAYS["turned"])
+
+
+@each_writer
+def test_a_flipped_bit_is_refused_unless_numpy_reads_the_file_as_it_was(tmp_path, save):
+    arrays = {name: np.arange(4, dtype="f4") for name in "aé"}
+    save(path := tmp_path / "a.npz", **arrays)
+    expected = {name: x.tolist() for name, x in arrays.items()}
+    for flip in flips(path):
+        try:
+            ours = tn.load(path)
+        except ValueError:
+            continue
+        for loaded in ours, np.load(io.BytesIO(path.read_bytes())):
+            assert {n: x.tolist() for n, x in loaded.items()} == expected, flip
+
+
+@each_writer
+def test_an_archive_whose_end_is_zeros_is_refused(tmp_path, save):
+    save(path := tmp_path / "a.npz", w=np.ones(2))
+    whole = path.read_bytes()
+    for count in range(1 + len(whole) - len(whole.rstrip(b"\0")), 100):
+        path.write_bytes(whole[:-count] + bytes(count))
+        with pytest.raises(ValueError, match=r"a\.npz: "):
+            tn.load(path)

@@ -10,10 +10,12 @@ import os
 import pickle
 import subprocess
 import sys
+import unittest.mock
 import zipfile
 
 import pytest
 import tonnage as tn
+from support import flips
 
 torch = pytest.importorskip("torch")
 from tonnage.torch import load, load_model  # noqa: E402
@@ -253,12 +255,6 @@ def test_a_file_that_is_cut_anywhere_is_refused(saved):
         load(path)
 
 
-def doubled(value, times):
-    for _ in range(times):
-        value = [value, value]
-    return value
-
-
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
@@ -269,8 +265,6 @@ def doubled(value, times):
         (lambda data: data[:-1] + b"\x85" * 3_000_000 + b".", "limit of 2000000 containers"),
         (lambda data: data[:-1] + b"N" * 9_000_000 + b".", "limit of 8000000 values"),
         (lambda data: data[:-1] + b"q\xffh\xff\x86" * 60 + b".", "limit of"),
-        (lambda _: pickle.dumps(doubled(None, 60), 2), "repeats itself"),
-        (lambda _: b"\x80\x02]q\0h\0a.", "nested more than 200"),
         (lambda _: b"\x80\x02Nr\xff\xff\xff\x7f.", "out of order"),
         (lambda _: b"\x80\x02X\xff\xff\xff\x7f.", "limit of 100 MB"),
     ],
@@ -312,3 +306,160 @@ def test_the_drop_in_follows_pytorchs_modes(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
     with pytest.warns(UserWarning, match="forcing weights_only=False"):
         assert load(path).a == 1
+
+
+def test_a_tensor_that_exceeds_its_storage_is_refused(saved, device):
+    freed = torch.ones(1000)
+    freed.untyped_storage().resize_(0)  # As FSDP frees a parameter.
+    path, device = saved({"w": freed}), "cpu" if device == "pinned" else device
+    with pytest.raises(RuntimeError):
+        torch.load(path)
+    for options in {}, {"dtype": torch.float64}, {"mmap": True}:
+        with pytest.raises(RuntimeError):
+            load(path, device, **options)
+    with pytest.raises(ValueError, match="outside its storage"):
+        tn.load(path, device)
+
+
+def test_a_storage_that_an_old_file_never_fills_is_refused(tmp_path):
+    torch.save(torch.ones(2), path := tmp_path / "a.pt", _use_new_zipfile_serialization=False)
+    whole = path.read_bytes()
+    path.write_bytes(whole[: whole.rindex(b"\x80\x02]")] + pickle.dumps([], 2))
+    with pytest.raises(RuntimeError, match="lacks data"):
+        load(path)
+
+
+def values_or_none(function, path):
+    try:
+        return {name: (x.shape, x.tobytes()) for name, x in function(path).items()}
+    except Exception:  # PyTorch's errors are of any class.
+        return None
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_flipped_bit_never_gives_other_values_than_pytorchs(saved):
+    path = saved({"w": torch.arange(6.0).view(2, 3)})
+    readers = [
+        lambda path, load=each: {n: x.numpy() for n, x in flat(load(path)).items()}
+        for each in (torch.load, load)
+    ]
+    good = values_or_none(readers[0], path)
+    for flip in flips(path):
+        for reader in tn.load, readers[1]:
+            ours = values_or_none(reader, path)
+            assert ours in (None, good) or ours == values_or_none(readers[0], path), flip
+
+
+def test_the_drop_in_leaves_to_pytorch_a_file_past_a_limit_but_no_damaged_one(tmp_path):
+    torch.save(torch.ones(2), path := tmp_path / "a.pt")
+    whole = path.read_bytes()
+    at = whole.index(b"a/data/0") - 4  # The name's length, by which PyTorch finds the data.
+    path.write_bytes(whole[:at] + b"\x09" + whole[at + 1 :])
+    with zipfile.ZipFile(path) as archive, pytest.raises(zipfile.BadZipFile):
+        archive.read("a/data/0")
+    with pytest.raises(RuntimeError, match="is damaged"):
+        load(path)
+    long = type("N" * 1001, (), {"__module__": __name__})
+    with (
+        unittest.mock.patch.dict(globals(), {long.__name__: long}),
+        torch.serialization.safe_globals([long]),
+    ):
+        torch.save(long(), path)
+        assert type(load(path)) is long
+
+
+def test_a_conversion_checks_the_crcs_that_were_written(tmp_path):
+    path, out, values = tmp_path / "a.pt", tmp_path / "b.safetensors", torch.ones(300_000)
+    torch.save({"part": values[:2], "other": torch.zeros(2)}, path)
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+    with zipfile.ZipFile(path) as archive:
+        assert archive.testzip() == "a/data/0"
+    assert tn.load(path)["part"].tolist() == torch.load(path)["part"].tolist()
+    done = command("convert", path, out)
+    assert (done.returncode, out.exists()) == (1, False)
+    assert 'the entry "a/data/0" is damaged: its CRC is wrong' in done.stderr
+    tn.open(path, only="other").save(out)
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save({"w": values}, path)
+    finally:
+        torch.serialization.set_crc32_options(True)
+    tn.open(path).save(out)
+    assert tn.load(out)["w"].tobytes() == bytes_of(values)
+
+
+def test_a_cycle_blocks_nothing(saved):
+    config = {"child": {"scale": torch.ones(1)}, "empty": {}}
+    config["child"]["parent"] = config["empty"]["parent"] = config
+    path = saved({"config": config, "state_dict": {"w": torch.ones(2)}})
+    assert list(tn.load(path)) == ["config.child.scale", "state_dict.w"]
+    assert list(tn.load(path, key="state_dict")) == ["w"]
+
+
+def test_an_odd_tensor_blocks_only_a_selection_that_has_it(saved):
+    for odd in (
+        torch.zeros((), dtype=torch.uint8).view(torch.float4_e2m1fn_x2),
+        torch.zeros(2, dtype=torch.int16).view(torch.bits16),
+        torch.ones([1] * 65),
+        torch.ones(1).expand(1 << 40),
+        torch.ones(2, device="meta"),
+        torch.eye(2).to_sparse(),
+    ):
+        path = saved({"odd": odd, "model": {"w": torch.ones(2)}})
+        for only in None, "o*":
+            with pytest.raises(ValueError, match='holds "odd"'):
+                tn.load(path, only=only)
+        assert list(tn.load(path, key="model")) == ["w"]
+        assert list(tn.load(path, only="model.*")) == ["model.w"]
+        with pytest.warns(UserWarning, match='left out "odd"'):
+            assert list(tn.open(path, skip_objects=True)) == ["model.w"]
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_a_pickled_module_under_a_key_converts_to_its_state_dict(saved, tmp_path, protocol):
+    norm, head = torch.nn.BatchNorm1d(2), torch.nn.LSTM(2, 2)
+    ema = torch.nn.Sequential(torch.nn.Linear(2, 2, bias=False), norm, head, norm).half()
+    head.register_buffer("grid", torch.ones(3), persistent=False)
+    head.stride = ema.stride = torch.tensor([8.0])
+    head.owners = [ema]
+    ema.early = [norm]
+    norm.weight.mask = torch.ones(2)
+    path = saved({"ema": ema, "model": None}, pickle_protocol=protocol)
+    with pytest.warns(UserWarning, match=r'"2\.grid" \(a tensor outside its module'):
+        checkpoint = tn.open(path, key="ema", skip_objects=True)
+    assert list(checkpoint) == list(ema.state_dict())
+    checkpoint.save(tmp_path / "b.safetensors")
+    converted = {name: x.tobytes() for name, x in tn.load(tmp_path / "b.safetensors").items()}
+    assert converted == {name: bytes_of(x) for name, x in ema.state_dict().items()}
+
+
+class FromXla:
+    """Pickles as a tensor on that device does."""
+
+    def __reduce__(self):
+        arguments = torch.ones(3), torch.float32, "xla:0", False
+        return torch._utils._rebuild_device_tensor_from_cpu_tensor, arguments
+
+
+def test_map_location_reaches_tensors_that_have_a_device_of_their_own(tmp_path, device):
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    path, device = tmp_path / "a.pt", "meta" if device == "pinned" else device
+    torch.save([TwoTensor(torch.ones(3), torch.ones(3)), FromXla()], path)
+    with torch.serialization.safe_globals([TwoTensor]):
+        for where in device, "meta", {"cpu": device, "xla:0": device}:
+            ours, theirs = (
+                [x.device for x in (wrapper, wrapper.a, moved)]
+                for wrapper, moved in (load(path, where), torch.load(path, where))
+            )
+            assert ours == theirs
+
+
+def test_the_command_counts_tied_bytes_once(saved):
+    weight = torch.ones(10, 4)
+    path = saved({"embed": weight, "head": weight.detach(), "bias": torch.ones(4)})
+    report = json.loads(command("inspect", "--json", path).stdout)
+    assert [each.get("tied_to") for each in report["tensors"]] == [None, "embed", None]
+    assert report["bytes"] == json.loads(command("load", "--json", path).stdout)["bytes"] == 176

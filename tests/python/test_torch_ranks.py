@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 from support import run
 from torch_support import torch
@@ -40,6 +41,8 @@ RANKS = """
         with pytest.raises(ValueError, match="overflow float16"):
             tonnage.torch.load_file(folder / "large.safetensors", device, dtype="fp16", group=group)
         tonnage.torch.load_file(folder / "tiny.safetensors", device, dtype="fp16", group=group)
+        with pytest.raises(Exception, match="CRC is wrong|rank 0 couldn't read"):
+            tonnage.torch.load_model(torch.nn.Embedding(1000, 1000), folder / "a.npz", group=group)
         first = dist.new_group([0])
         if rank:
             with pytest.raises(ValueError, match="not in the group"):
@@ -78,6 +81,8 @@ def test_ranks_read_each_byte_once_and_all_get_the_whole(tmp_path, engine, place
     for name, last in ("large", 1e5), ("tiny", 1.0):
         values = torch.cat([torch.full([999], 1e-30), torch.tensor([last])])
         theirs.save_file({"x": values}, tmp_path / f"{name}.safetensors")
+    np.savez(archive := tmp_path / "a.npz", weight=np.ones((1000, 1000), "float32"))
+    archive.write_bytes(archive.read_bytes().replace(b"\x80?", b"\x81?", 1))
     run(tmp_path, RANKS, tmp_path, engine, place, ranks)
     reports = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(ranks)]
     share = (tmp_path / "a.safetensors").stat().st_size / ranks

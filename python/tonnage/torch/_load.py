@@ -8,10 +8,12 @@ import contextlib
 import io
 import os
 import pickle
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
 from mmap import MAP_SHARED
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,8 +26,9 @@ from .._frameworks import Results
 from ._files import load_file
 from ._framework import PyTorch
 
-# How the library words a storage that a file doesn't fill, and PyTorch may leave uninitialised.
-_UNFILLED = "lacks data"
+# The library's refusals of files that may be sound. PyTorch takes some damaged files too, but then
+# gives wrong values or uninitialised memory.
+_MAY_BE_SOUND = re.compile("limit of|unknown class|no known PyTorch writes")
 
 
 class _Storages:
@@ -131,7 +134,7 @@ def _is_whole_file(f: Any) -> bool:
 
 
 def _is_zip(path: AnyPath) -> bool:
-    with open(path, "rb") as file:
+    with Path(os.fsdecode(path)).open("rb") as file:
         return bool(serialization._is_zipfile(file))
 
 
@@ -210,16 +213,15 @@ def load(
     with _as_path(f) as path:
         try:
             files, pickled, names, end, listed = _core._open_storages(path, dtype, keep)
-        except (
-            ValueError
-        ) as error:  # PyTorch may take the file. If not, it gives the error's class.
+        except ValueError as error:
+            # PyTorch may take the file. If not, it gives the error's class.
             try:
                 result = by_pytorch()
             except (RuntimeError, pickle.UnpicklingError, EOFError, OSError) as theirs:
                 raise also(error, type(theirs)) from None
             if dtype is not None:
                 raise
-            if _UNFILLED in str(error):
+            if not _MAY_BE_SOUND.search(str(error)):
                 raise also(error, RuntimeError) from None
             return result
         is_zip = _is_zip(path)
