@@ -46,9 +46,12 @@ tonnage_add_tests(
           cpu/decode_test.cpp
           cuda/crc_lanes_test.cpp
           cuda/permute_plan_test.cpp
+          formats/gguf_test.cpp
           formats/model_config_test.cpp
           formats/npy_test.cpp
+          formats/pickle_test.cpp
           formats/safetensors_test.cpp
+          formats/zip_test.cpp
           memory/free_ranges_test.cpp
           memory/host_budget_test.cpp
           memory/host_pool_test.cpp
