@@ -22,7 +22,6 @@ add_library(
   core/tiles.cpp
   os/affinity.cpp
   os/cgroup.cpp
-  os/access.cpp
   os/file.cpp
   os/folder.cpp
   os/folder_lock.cpp

@@ -36,6 +36,8 @@ Architecture::Architecture(std::span<const std::string_view> model_types, bool b
       {ruled_out, blocks, "falcon", "*"},
       // Its experts become modules of their own, which the file has no weights for.
       {ruled_out, channels, "llama4 llama4_text", "*.experts.gate_up_proj"},
+      // Their towers get names that have nothing in common with those in the file.
+      {ruled_out, channels, "pi0 pi05", "*"},
       // Their layers share weights, and would not share the scales.
       {ruled_out, both, "zamba zamba2", "*"},
       // Their matrices are split, joined or reordered, and the scales don't follow.

@@ -14,7 +14,6 @@
 #include "formats/model_config.hpp"
 #include "formats/quantization_config.hpp"
 #include "formats/table.hpp"
-#include "os/access.hpp"
 #include "os/paths.hpp"
 
 namespace tonnage::checkpoint {
@@ -293,10 +292,10 @@ void SideFiles::write() const {
     const os::File original(from_ / path);
     const std::string entry = path.filename();
     os::NewFile file(folder, entry, entry, text ? text->size() : original.size());
+    file.limit_access_to(os::Folder(from_), path);
     text ? file.write(0, *text) : file.copy(original);
     file.sync();
     file.publish(entry);
-    os::limit_access(os::File(to_ / path).descriptor(), original, to_ / path);
     folder.sync();
   }
 }

@@ -3,13 +3,21 @@
 #include <nlohmann/json.hpp>
 #include <vector>
 
+#include "formats/common.hpp"
+
 namespace tonnage::formats {
 
 std::string fp8_config(bool by_blocks, std::span<const std::string> ignored,
                        std::span<const std::string> patterns) {
   using Json = nlohmann::json;
   const Json names = std::vector(ignored.begin(), ignored.end());
-  Json with_patterns = names;
+  Json with_patterns = Json::array();
+  for (const std::string& name : ignored) {
+    // transformers tries each entry on each module, and the experts' own module stands for them.
+    if (!by_blocks || !has_form(name, "*.experts.+([0-9]).*")) {
+      with_patterns.push_back(name);
+    }
+  }
   for (const std::string& pattern : patterns) {
     with_patterns.push_back(by_blocks ? pattern : "re:" + pattern);
   }

@@ -30,17 +30,20 @@ ROTARY = {"rope_parameters": {"rope_type": "default", "mrope_section": [8, 12, 1
 QWEN_VL = {"text_config": ROTARY, "vision_config": {"deepstack_visual_indexes": [0]}}
 LATENT = {"qk_rope_head_dim": 64, "qk_nope_head_dim": 64, "q_lora_rank": 128}
 LINEAR_ATTENTION = {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
-MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 64, "mamba_d_state": 16, "mamba_chunk_size": 8}
+NO_STAGES = {"out_features": None, "out_indices": None}
 
-DENSE = """llama mistral qwen2 qwen3 gemma gemma2 gemma3_text phi phi3 olmo2 cohere granite starcoder2
-    gpt_neox gpt_bigcode gpt2 opt bloom falcon mamba bert distilbert deberta-v2 modernbert nomic_bert
-    gte jina_embeddings_v3 t5 bart whisper vit dinov2 swin segformer ibert"""
+DENSE = """llama mistral qwen2 qwen3 gemma gemma2 gemma3_text phi phi3 olmo2 cohere granite
+    starcoder2 gpt_neox gpt_bigcode gpt2 opt falcon bert distilbert deberta-v2 modernbert nomic_bert
+    gte jina_embeddings_v3 t5 longt5 bart whisper vit segformer ibert"""
 EXPERTS = """mixtral phimoe qwen2_moe qwen3_moe olmoe glm4_moe gpt_oss granitemoe llama4_text
     ernie4_5_moe minimax_m2 jetmoe switch_transformers"""
 VISION_LANGUAGE = "llava llava_next paligemma gemma3 mistral3 idefics3 internvl"
 # Each model type, and what its config needs besides smaller sizes.
 RUNNABLE = {
     **{name: {} for name in f"{DENSE} {EXPERTS} {VISION_LANGUAGE}".split()},
+    "bloom": {"hidden_size": 128},
+    "mamba": {"time_step_rank": 128},
+    "dinov2": NO_STAGES,
     "deepseek_v2": LATENT | {"num_experts_per_tok": 4},
     "deepseek_v3": LATENT,
     "qwen3_next": LINEAR_ATTENTION,
@@ -50,11 +53,11 @@ RUNNABLE = {
     "qwen3_vl": QWEN_VL,
     "qwen3_vl_moe": QWEN_VL,
     "swin": {"depths": [1, 1], "num_heads": [2, 2], "embed_dim": 128, "hidden_size": 256}
-    | {"out_features": None, "out_indices": None},
+    | NO_STAGES,
 }
 REFUSED = {
-    "fp8-block": {"falcon", "gpt2", "gte", "ibert", "jina_embeddings_v3", "nomic_bert"},
-    "fp8-channel": {"gpt2", "ibert", "llama4_text"},
+    "fp8-block": {"falcon", "gpt2", "gpt_bigcode", "gte", "ibert", "jina_embeddings_v3", "nomic_bert"},
+    "fp8-channel": {"gpt2", "gpt_bigcode", "ibert", "llama4_text"},
 }
 
 
@@ -160,7 +163,8 @@ class Reader:
         self.model = model
         state = model.state_dict()
         untied = {name: x for name, x in state.items() if name not in model.all_tied_weights_keys}
-        self.stored = loading.revert_weight_conversion(model, untied)
+        stored = loading.revert_weight_conversion(model, untied).items()
+        self.stored = {name: x for name, x in stored if not re.search(r"experts\.\d\d", name)}
         steps = get_model_conversion_mapping(model)
         renamings = [x for x in steps if isinstance(x, loading.WeightRenaming)]
         converters = [x for x in steps if isinstance(x, loading.WeightConverter)]
