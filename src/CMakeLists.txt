@@ -182,9 +182,11 @@ target_link_libraries(
 add_library(tonnage_backend OBJECT)
 target_link_libraries(tonnage_backend PUBLIC tonnage_common)
 if(TONNAGE_HAS_CUDA)
-  target_sources(tonnage_backend PRIVATE cuda/backend.cpp cuda/capture.cpp cuda/convert.cu cuda/crc.cu
-                                         cuda/decode.cu cuda/driver.cpp cuda/fill.cu cuda/nvtx.cpp
-                                         cuda/pages.cpp cuda/permute.cu cuda/probe.cu cuda/upload.cu)
+  set(kernels cuda/convert.cu cuda/crc.cu cuda/decode.cu cuda/fill.cu cuda/permute.cu cuda/probe.cu cuda/upload.cu)
+  # From 3.31 on, CMake would batch these too, and their file-local names collide.
+  set_source_files_properties(${kernels} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  target_sources(tonnage_backend PRIVATE cuda/backend.cpp cuda/capture.cpp cuda/driver.cpp cuda/nvtx.cpp
+                                         cuda/pages.cpp ${kernels})
   target_link_libraries(tonnage_backend PUBLIC CUDA::cudart_static)
 else()
   target_sources(tonnage_backend PRIVATE cuda/absent.cpp)
