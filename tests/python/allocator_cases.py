@@ -340,7 +340,9 @@ def first_passes_within_a_region():
     def inferring():
         with torch.inference_mode():
             rnn = torch.nn.GRU(8, 8, 2, dropout=0.5, device="cuda")
-            return rnn(torch.ones(3, 8, device="cuda"))[0].sum().item()
+            value = rnn(torch.ones(3, 8, device="cuda"))[0].sum().item()
+        torch.manual_seed(2)  # Renews the dropout's state: training refuses an inference tensor.
+        return value
 
     importlib.import_module("torch._inductor.cudagraph_trees")
     left = []

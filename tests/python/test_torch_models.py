@@ -171,6 +171,16 @@ def test_tied_names_may_all_be_stored_if_their_values_agree(tmp_path, monkeypatc
             ours.load_model(with_views(has_hook), path)
 
 
+def test_save_model_rounds_a_16_bit_models_float32_tensors_only_with_force(tmp_path):
+    model, path = torch.nn.Linear(64, 4).bfloat16(), tmp_path / "model.safetensors"
+    model.bias.data = model.bias.data.float()
+    with pytest.warns(match="bias"):
+        ours.save_model(model, path, dtype="bfloat16")
+    assert tn.open(path).tensors["bias"].dtype == "float32"
+    ours.save_model(model, path, dtype="bfloat16", force=True)
+    assert tn.open(path).tensors["bias"].dtype == "bfloat16"
+
+
 def test_a_weight_that_the_file_ties_is_read_once(tmp_path, monkeypatch):
     torch.save((source := torch_support.Tied()).state_dict(), path := tmp_path / "tied.pt")
     names, read_into = [], tn.Checkpoint.read_into

@@ -558,12 +558,13 @@ def test_a_small_budget_is_refused_with_the_module_and_the_least_that_works(devi
         lambda model: model.layers[0].weight.data.zero_(),
         lambda model: (model.layers[0].weight[0].zero_(), model.layers[0].weight.sum()),
         lambda model: model.load_state_dict(Layers(2).half().state_dict()),
+        lambda model: model.layers[0].weight.set_(model.layers[0].weight * 2),
         lambda model: model.half(),
         lambda model: model.layers[0].weight.data_ptr(),
         lambda model: copy.deepcopy(model),
         lambda model: tn.to(model.layers[0].weight, "cpu"),
     ],
-    ids=["write", "write_to_view", "load", "convert", "address", "copy", "our_copy"],
+    ids=["write", "write_to_view", "load", "set", "convert", "address", "copy", "our_copy"],
 )
 def test_what_would_be_lost_or_stale_is_refused(change, device):
     model, twin = with_twin(Layers(2), device)

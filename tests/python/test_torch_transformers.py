@@ -351,7 +351,7 @@ def test_a_missing_quantisation_library_points_to_dequantize(quantised, monkeypa
         raise ImportError("install compressed-tensors")
 
     monkeypatch.setattr("transformers.quantizers.auto.AutoHfQuantizer.from_config", refuse)
-    with pytest.raises(ImportError, match=r"(?s)install compressed-tensors.*dequantize=True"):
+    with pytest.raises(ImportError, match=r".\nWith dequantize=True"):
         from_pretrained(CausalLM, quantised[0], "cpu")
 
 

@@ -33,12 +33,14 @@ def save_model(
     keep: Patterns = (),
     shard_bytes: int | None = None,
     variant: str | None = None,
+    force: bool = False,
     on_overflow: OverflowHandler | None = None,
 ) -> None:
     """Saves a module, as safetensors.torch.save_model does: tied weights are stored once.
 
     Each name that is left out is added to the metadata, and to the caller's dict of it, with the
-    name that is kept. Files are always row-major, so `force_contiguous` changes nothing.
+    name that is kept. Files are always row-major, so `force_contiguous` changes nothing. The other
+    options are those of `save_file`.
     """
     state = model.state_dict()
     tied = aliases(state)
@@ -54,6 +56,7 @@ def save_model(
         keep=keep,
         shard_bytes=shard_bytes,
         variant=variant,
+        force=force,
         on_overflow=on_overflow,
     )
 

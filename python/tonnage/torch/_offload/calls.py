@@ -196,6 +196,8 @@ class StandIn(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """For the operations that C++ code starts."""
+        if torch.Tag.inplace_view in func.tags and isinstance(args[0], StandIn):  # Such as `set_`.
+            _refuse(f"{args[0]._name!r} can't be moved, converted or replaced")
         with torch.no_grad():
             return _run(func, args, kwargs or {})
 
