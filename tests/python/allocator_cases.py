@@ -372,7 +372,8 @@ def operations_on_sleeping_tensors_raise():
     with tn.torch.region("guarded") as region:
         layer = torch.nn.Linear(64, 64, device="cuda")
     with tn.torch.region("beside") as beside:
-        other = torch.ones(9, device="cuda")
+        other, pending = torch.ones(9, device="cuda"), x.exp().sum()
+    pending = pending.clone()  # Only what its graph has saved sleeps.
     expected, row = layer(x), layer.weight.detach()[3]
     loss = layer(x).sum()
     beside.sleep()
@@ -381,7 +382,7 @@ def operations_on_sleeping_tensors_raise():
         assert raised(call, RuntimeError)
     assert x.sum().item() == x.numel()
     region.wake()
-    assert raised(other.sum, RuntimeError)
+    assert raised(other.sum, RuntimeError) and raised(pending.backward, RuntimeError)
     beside.wake()
     return torch.equal(layer(x), expected) and other.sum().item() == 9
 

@@ -47,6 +47,39 @@ def test_operations_raise_until_the_tensors_wake(tmp_path):
     assert_same(sparse.to_dense(), torch.eye(3))
 
 
+class Doubling(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(torch.full_like(x, 2))
+        return x * 2
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * context.saved_tensors[0]
+
+
+@pytest.mark.parametrize(
+    "activate",
+    [torch.exp, Doubling.apply, lambda x: x[torch.tensor([1, 0])]],
+    ids=["result", "function", "list"],
+)
+def test_a_backward_pass_raises_while_its_activations_sleep(activate):
+    x = torch.ones(2, requires_grad=True)
+    (spent := activate(x).sum()).backward()
+    loss, awake = activate(x).sum(), {x.data_ptr(), x.grad.data_ptr(), spent.data_ptr()}
+    awake.add(loss.data_ptr())
+    has_slept = []
+    sleepers = ours._sleepers.Sleepers(x.device, lambda at: bool(has_slept) and at not in awake)
+    with sleepers.locking():
+        has_slept.append(True)
+    try:
+        with pytest.raises(RuntimeError, match="asleep"):
+            loss.backward(retain_graph=True)
+    finally:
+        sleepers.unlock()
+    assert_same(torch.autograd.grad(loss, x)[0], x.grad)
+
+
 def test_a_sleeping_tensor_can_be_freed():
     x = torch.ones(9)
     storage, sleepers = (

@@ -4,7 +4,8 @@ Every operation asks its tensors' storages for their addresses, and a storage ha
 the question into an error. The flag is set while the region sleeps. That covers each view of the
 storage, those that autograd has saved too, and costs awake tensors nothing.
 
-PyTorch keeps no list of storages, so they are found among the objects of Python's collector.
+PyTorch keeps no list of storages, so they are found among the objects of Python's collector, and in
+autograd's graphs.
 """
 
 import contextlib
@@ -62,6 +63,25 @@ def _instances(base: type) -> list[Any]:
     return list(itertools.compress(objects, map(set(classes).__contains__, map(type, objects))))
 
 
+def _with_saved(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Adds what their graphs have saved for a backward pass, which may have no Python object."""
+    nodes, seen = [], {None}
+    saved: list[object] = []
+    for tensor in tensors:
+        with contextlib.suppress(RuntimeError):  # Autograd has given up on some views.
+            nodes.append(tensor.grad_fn)
+    for node in nodes:
+        if node not in seen:
+            seen.add(node)
+            nodes.extend(each for each, _ in node.next_functions)
+            for name in (each for each in dir(node) if each.startswith("_raw_saved_")):
+                with contextlib.suppress(RuntimeError):  # A backward pass has freed it.
+                    slots = getattr(node, name)
+                    saved += slots if isinstance(slots, tuple) else [slots]
+    values = (getattr(each, "data", None) for each in saved)
+    return tensors + [each for each in values if isinstance(each, torch.Tensor)]
+
+
 def _storages(tensor: torch.Tensor) -> Iterator[torch.UntypedStorage]:
     """A gradient, or a sparse tensor's values, may have no Python object."""
     if torch._C._has_storage(tensor):
@@ -85,7 +105,7 @@ class Sleepers:
         """The device's storages that are awake, with their addresses."""
         found = {}
         with torch._C.DisableTorchFunction():
-            for tensor in _instances(torch.Tensor):
+            for tensor in _with_saved(_instances(torch.Tensor)):
                 # A wrapper has no address, and a locked storage doesn't give it.
                 with contextlib.suppress(RuntimeError):
                     for storage in _storages(tensor):
