@@ -69,6 +69,12 @@ Checkpoint open_embedded(nb::handle path, const nb::list& ranges) {
   return unlocked([&] { return detail::CheckpointAccess::open_embedded(file, parts); });
 }
 
+void copy_permissions(nb::handle source, nb::handle target) {
+  const auto from = to_path(source);
+  const auto to = to_path(target);
+  unlocked([&] { detail::copy_permissions(from, to); });
+}
+
 void run_with_folder_locked(nb::handle path, nb::handle function) {
   const auto folder = to_path(path);
   const auto action = Callbacks().action(function);
@@ -81,6 +87,7 @@ void bind_archives(nb::module_& module) {
   module.def("_save_archives", save_now);
   module.def("_save_archives_async", save_later);
   module.def("_open_embedded", open_embedded, "path"_a, "ranges"_a);
+  module.def("_copy_permissions", copy_permissions, "source"_a, "target"_a);
   module.def("_with_folder_locked", run_with_folder_locked, "path"_a, "action"_a);
 }
 

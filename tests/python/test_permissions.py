@@ -71,3 +71,13 @@ def test_the_savers_group_does_not_get_the_rights_of_the_old_one(tmp_path):
     assert access_to(folder / "plain") == (0o644, False)
     assert access_to(folder / "barred") == (0o600, False)
     assert access_to(folder / "listed") == (0o660, acl(group=0))
+
+
+def test_a_side_files_copy_does_not_take_an_acls_mask_for_the_groups_rights(tmp_path):
+    (source := tmp_path / "source").mkdir()
+    tn.save(source / "model.safetensors", ARRAYS)
+    for name in "config.json", "vocab.json":
+        (source / name).write_text("{}")
+    set_acl(source / "vocab.json", acl(group=0))
+    tn.open(source).save(f"{tmp_path}/copy/")
+    assert access_to(tmp_path / "copy/vocab.json") == (0o600, False)

@@ -135,12 +135,14 @@ def test_a_child_that_is_forked_during_a_save_keeps_no_lock(tmp_path, monkeypatc
     assert os.waitstatus_to_exitcode(os.waitpid(*children, 0)[1]) == 1
 
 
-def test_new_data_gets_the_old_datas_permissions(tmp_path):
+def test_new_files_get_the_old_ones_permissions(tmp_path):
     dcp.save(state_on("cpu", 1), checkpoint_id=tmp_path)
-    (tmp_path / "__0_0.distcp").chmod(0o600)
+    (tmp_path / "__0_0.distcp").chmod(0o660)
+    (tmp_path / ".metadata").chmod(0o440)
     for _ in range(2):
         dcp.save(state_on("cpu", 2), storage_writer=ours.Writer(tmp_path))
-        assert [path.lstat().st_mode for path in tmp_path.glob("*.distcp")] == [0o100600]
+        assert [path.lstat().st_mode for path in tmp_path.glob("*.distcp")] == [0o100660]
+        assert (tmp_path / ".metadata").stat().st_mode == 0o100440
 
 
 def test_a_file_that_is_cut_short_is_named(tmp_path):

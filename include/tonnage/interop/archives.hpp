@@ -52,6 +52,11 @@ TONNAGE_API SaveJob save_archives_async(const std::filesystem::path& path,
                                         std::span<const Archive> archives,
                                         const ArchiveOptions& options);
 
+/// Gives the file `to` the permissions of `from`, as if it had replaced that, and makes it empty if
+/// it is missing. Does nothing if `from` is missing.
+TONNAGE_API void copy_permissions(const std::filesystem::path& from,
+                                  const std::filesystem::path& to);
+
 /// Runs `action` during a turn at the folder, such as a save takes to replace files there. `action`
 /// must not save to that folder.
 TONNAGE_API void with_folder_locked(const std::filesystem::path& folder,

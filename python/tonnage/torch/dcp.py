@@ -87,6 +87,8 @@ class _ReplacingFileSystem(filesystem.FileSystem):
     def create_stream(self, path: Any, mode: str) -> Iterator[Any]:
         """PyTorch's own `fsync` comes while the metadata is still in Python's buffer."""
         with super().create_stream(path, mode) as stream:
+            if stream.writable():
+                _core._copy_permissions(os.fspath(path).removesuffix(".tmp"), path)
             yield stream
             if stream.writable():
                 stream.flush()
@@ -112,19 +114,20 @@ def _sync_folder(folder: Path) -> None:
 
 @contextlib.contextmanager
 def _with_old_permissions(path: Path, prefix: str) -> Iterator[None]:
-    """A save takes the permissions of what its path leads to, so this links it to the old data.
+    """Gives a save an empty file to replace, which has the old data's permissions.
 
     PyTorch's writer keeps them by writing over the old files.
     """
-    candidates = itertools.chain(*(path.parent.glob(f"{x}*.distcp") for x in (prefix, "__0_")))
-    if old := next((each for each in candidates if not each.is_symlink()), None):
-        with contextlib.suppress(OSError):  # A file system without links has no permissions.
-            path.symlink_to(old.name)
+    for old in itertools.chain(*(path.parent.glob(f"{x}*.distcp") for x in (prefix, "__0_"))):
+        with contextlib.suppress(FileNotFoundError):
+            if old.stat().st_size != 0:  # Or it is another rank's empty file.
+                _core._copy_permissions(old, path)
+                break
     try:
         yield
-    finally:
-        if path.is_symlink():
-            path.unlink()
+    except BaseException:
+        path.unlink(missing_ok=True)
+        raise
 
 
 def _listed_files(folder: Path) -> set[str]:
@@ -201,7 +204,7 @@ class Writer(filesystem.FileSystemWriter):
         for path in folder.iterdir():
             if _DATA_FILE.fullmatch(os.fsencode(path.name)) and path.name not in listed:
                 with contextlib.suppress(FileNotFoundError):
-                    age = time.time() - path.lstat().st_mtime
+                    age = time.time() - path.stat().st_mtime
                     if path.name in before or age > _LONGEST_SAVE_SECONDS:
                         path.unlink()
 
