@@ -344,6 +344,7 @@ def test_a_flipped_bit_never_gives_other_values_than_pytorchs(saved):
         for each in (torch.load, load)
     ]
     good = values_or_none(readers[0], path)
+    assert good == values_or_none(tn.load, path) == values_or_none(readers[1], path) is not None
     for flip in flips(path):
         for reader in tn.load, readers[1]:
             ours = values_or_none(reader, path)
