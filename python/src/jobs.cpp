@@ -47,6 +47,17 @@ JobObject start_copies(const nb::iterable& dsts, const nb::iterable& srcs, nb::h
   return {*job};
 }
 
+/// For a save that ran as no job of ours, and whose error nobody got.
+void lose_save(nb::handle path, nb::handle cause) {
+  const std::string name = to_path(path);
+  const std::string text = from_text(cause, "a cause");
+  try {
+    throw Error(text);
+  } catch (const Error&) {
+    detail::failed_save(name);  // Dropping it reports it.
+  }
+}
+
 }  // namespace
 
 void bind_jobs(nb::module_& module) {
@@ -66,6 +77,7 @@ void bind_jobs(nb::module_& module) {
   module.def("_copy_async", start_copies, "dsts"_a, "srcs"_a, "stream"_a.none(), "on_warning"_a,
              "raised"_a);
   module.def("_finish_jobs", [] { unlocked(detail::finish_jobs); });
+  module.def("_lose_save", lose_save, "path"_a, "cause"_a);
   module.def("_has_lost_a_save", detail::has_lost_a_save);
 }
 

@@ -2,11 +2,13 @@
 
 import fcntl
 import os
+import re
+import subprocess
 
 import pytest
 import tonnage as tn
 import torch_support
-from support import run
+from support import environment, python, run
 from torch_support import assert_same, torch
 
 dcp = pytest.importorskip("torch.distributed.checkpoint")
@@ -143,6 +145,29 @@ def test_new_files_get_the_old_ones_permissions(tmp_path):
         dcp.save(state_on("cpu", 2), storage_writer=ours.Writer(tmp_path))
         assert [path.lstat().st_mode for path in tmp_path.glob("*.distcp")] == [0o100660]
         assert (tmp_path / ".metadata").stat().st_mode == 0o100440
+
+
+def test_only_a_failed_save_that_nobody_asked_about_fails_the_process(tmp_path):
+    code = """
+        import resource, signal, sys, pytest, torch, torch.distributed.checkpoint as dcp
+        from tonnage.torch.dcp import Writer
+
+        def save(name, size=1 << 20):
+            writer = Writer(f"{sys.argv[1]}/{name}")
+            return dcp.async_save({"x": torch.ones(size)}, storage_writer=writer)
+
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+        with pytest.raises(dcp.CheckpointException):
+            save("raised").result()
+        assert save("returned").exception()
+        save("written", 1), save("dropped")
+        last = save("kept")
+    """
+    command = python(tmp_path, code, tmp_path)
+    done = subprocess.run(command, capture_output=True, text=True, env=environment(), timeout=300)
+    lost = re.findall(r"(\w+): the save failed, and nobody asked.*too large", done.stderr)
+    assert (done.returncode, sorted(lost)) == (1, ["dropped", "kept"]), done.stderr
 
 
 def test_a_file_that_is_cut_short_is_named(tmp_path):

@@ -9,7 +9,7 @@
 namespace tonnage::detail {
 
 /// Like `failed_job`, for a save that couldn't start.
-Job failed_save(const std::string& path);
+TONNAGE_API Job failed_save(const std::string& path);
 
 /// For a process that will end without running its exit handlers. Call `finish_jobs` first.
 TONNAGE_API bool has_lost_a_save() noexcept;

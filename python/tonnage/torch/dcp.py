@@ -27,6 +27,7 @@ from torch.futures import Future
 from .. import _core
 from .._warnings import warn
 from ._containers import leaves
+from ._dcp_future import watch_future
 from ._pages import give_back_when_dropped, use_huge_pages
 from ._pickled import Entry, alignment, entries_of
 from ._tensors import apart, converts_alike, is_plain
@@ -164,6 +165,11 @@ class Writer(filesystem.FileSystemWriter):
 
     def stage(self, state_dict: Any) -> Any:
         return Stager().stage(state_dict)
+
+    def storage_meta(self) -> Any:
+        """Each rank calls this first, on the thread that saves."""
+        watch_future(os.fspath(self.path))
+        return super().storage_meta()
 
     def write_data(self, plan: Any, planner: Any) -> Any:
         name = f"{plan.storage_data.prefix}0_{uuid.uuid4().hex[:12]}.distcp"
