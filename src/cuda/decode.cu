@@ -49,7 +49,6 @@ struct DecodeJob {
 /// What a block's threads work out together, and keep in shared memory.
 struct Tables {
   float codes[16];
-  float last_factor;
   /// For a patch of E2M1: each byte's value as a scale, with the second scale.
   float scales[decode_threads];
 };
@@ -287,15 +286,10 @@ struct Share {
   std::uintptr_t dst;
 };
 
-template <Codec C>
-__device__ __forceinline__ bool has_last_factor(const Quantised& weight) {
-  return codecs::has_blocks<C> ? weight.second_scales.cell_bytes != 0
-                               : C == Codec::int8 && weight.last_factor != 1;
-}
-
-template <Codec C>
+template <Codec C, bool HasLastFactor>
 __device__ __forceinline__ unsigned decode_row_by_row(const DecodeJob& job, const Share& share,
                                                       const Tables& tables) {
+  const float last_factor = HasLastFactor ? codecs::last_factor(job.weight) : 1;
   UnitReader<C> reader(job.weight, share.unit, tables);
   if (job.band_shift == 0) {  // Otherwise the eight rows' codes lie together.
     reader.prefetch(share.top);
@@ -306,10 +300,10 @@ __device__ __forceinline__ unsigned decode_row_by_row(const DecodeJob& job, cons
 #pragma unroll 1
     for (unsigned row = share.top; row < share.top + share.height; ++row, dst += job.row_stride) {
       Unit unit = reader.read(row);
-      if (has_last_factor<C>(job.weight)) {
+      if constexpr (HasLastFactor) {
 #pragma unroll
         for (float& number : unit.numbers) {
-          number = codecs::times(number, tables.last_factor);
+          number = codecs::times(number, last_factor);
         }
       }
       stores.store(unit, dst);
@@ -453,7 +447,13 @@ __device__ __forceinline__ unsigned decode_share(const DecodeJob& job, const Tab
                ? store_rows<C>(job, share, load_patch<C>(job.weight, share, tables), tables)
                : 0;
   } else {
-    return share.is_wanted ? decode_row_by_row<C>(job, share, tables) : 0;
+    // A test within the loop would slow the weights that have no such factor.
+    if constexpr (codecs::has_blocks<C> || C == Codec::int8) {
+      if (job.weight.second_scales.cell_bytes != 0 || job.weight.last_factor != 1) {
+        return share.is_wanted ? decode_row_by_row<C, true>(job, share, tables) : 0;
+      }
+    }
+    return share.is_wanted ? decode_row_by_row<C, false>(job, share, tables) : 0;
   }
 }
 
@@ -467,9 +467,6 @@ __global__ void __launch_bounds__(decode_threads, resident_blocks<W>)
   __shared__ Tables tables;
   if (threadIdx.x < 16) {
     tables.codes[threadIdx.x] = codecs::table_entry<C>(job.weight, threadIdx.x);
-  }
-  if (threadIdx.x == 0 && has_last_factor<C>(job.weight)) {
-    tables.last_factor = codecs::last_factor(job.weight);
   }
   if constexpr (C == Codec::e2m1 && W != Way::row_by_row) {
     tables.scales[threadIdx.x] = codecs::with_second_scale(
