@@ -183,10 +183,9 @@ class ScaledFinder {
     return {form};
   }
 
-  /// The module's form for such codes. Where it may have several, the one that its tensors fit.
-  Form choose_form(const Shape& shape, const TensorInfo& scales, bool is_float,
-                   std::size_t bits) const {
-    std::vector<Form> forms = declared_forms();
+  /// The one of the module's declared `forms` that its tensors fit.
+  Form choose_form(std::vector<Form> forms, const Shape& shape, const TensorInfo& scales,
+                   bool is_float, std::size_t bits) const {
     const bool is_declared = !forms.empty();
     if (!is_declared) {
       forms = undeclared_forms(shape, scales, is_float, bits);
@@ -344,7 +343,7 @@ class ScaledFinder {
           fmt::format("holds {} with scales, which Tonnage can't decode", codes_.encoding().name));
     }
     const bool is_float = codes_.dtype != DType::int8;
-    const Form form = choose_form(codes_.shape, scales, is_float, 8);
+    const Form form = choose_form(declared_forms(), codes_.shape, scales, is_float, 8);
     Quantised weight = with_scales(!is_float                            ? Codec::int8
                                    : codes_.dtype == DType::float8_e5m2 ? Codec::e5m2
                                                                         : Codec::e4m3,
@@ -365,7 +364,7 @@ class ScaledFinder {
   FoundWeight fp4(const TensorInfo& scales) {
     Shape shape = codes_.shape;
     shape.back() *= 2;
-    const Form form = choose_form(shape, scales, true, 4);
+    const Form form = choose_form(declared_forms(), shape, scales, true, 4);
     if (shape.back() % 8 != 0 || (codes_.opaque && shape != codes_.shape_of_numbers())) {
       parts_.refuse(fmt::format("has rows of {} numbers, which are no whole groups", shape.back()));
     }
@@ -436,7 +435,7 @@ class ScaledFinder {
     const Plane words =
         parts_.take_matrix(codes_, DType::int32, {shape[0], divide_up(shape[1], per_word)}, 1, 8);
     const TensorInfo& scales = parts_.need(name_ + "_scale");
-    const Form form = choose_form(shape, scales, false, bits);
+    const Form form = choose_form(forms, shape, scales, false, bits);
     Quantised weight = with_scales(bits == 4 ? Codec::uint4 : Codec::uint8, shape, scales, form);
     weight.codes = bits == 4 ? words : parts_.take(codes_, words.row_stride, 1, 1, 1);
     weight.zero = bits == 4 ? 8.0F : 128.0F;
