@@ -52,7 +52,9 @@ Report convert(const std::string& in, const OpenOptions& opening, const std::str
       files.push_back(file);
     }
   }
-  Job job{checkpoint, options.dtype, options.keep, overflowed, clock.seconds()};
+  Job job{checkpoint, options.dtype,
+          detail::CheckpointAccess::plan_saved_dtypes(checkpoint, options), overflowed,
+          clock.seconds()};
   if (!options.quantize.empty()) {
     job.quantised.emplace(files.back());
   }

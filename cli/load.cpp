@@ -40,7 +40,9 @@ Report load(const std::string& path, const OpenOptions& opening,
     const auto arrays = checkpoint.load(options);
     seconds += loading.seconds();
   }
-  Job job{checkpoint, options.dtype, options.keep, overflowed, seconds};
+  Job job{checkpoint, options.dtype,
+          detail::CheckpointAccess::plan_dtypes(checkpoint, options.dtype, options.keep),
+          overflowed, seconds};
   job.shares_ties = true;
   Report report = tally(job, path, " on " + device.name());
   report.json.update({{"device", device.name()}, {"cuda_start_seconds", start_seconds}});

@@ -16,8 +16,7 @@ Report tally(const Job& job, const std::string& file, std::string_view where) {
         detail::quote(tensor), name(job.dtype.value())));
   }
   const std::vector<TensorInfo>& tensors = job.checkpoint.tensors();
-  const std::vector<DType> dtypes =
-      detail::CheckpointAccess::plan_dtypes(job.checkpoint, job.dtype, job.keep);
+  const std::vector<DType>& dtypes = job.dtypes;
   const auto ties = job.shares_ties ? detail::CheckpointAccess::ties(job.checkpoint, dtypes)
                                     : std::map<std::size_t, std::size_t>();
   std::size_t bytes_read = detail::CheckpointAccess::stored_bytes(job.checkpoint);

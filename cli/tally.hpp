@@ -13,7 +13,8 @@ Checkpoint selected(const Checkpoint& checkpoint, const std::vector<std::string>
 struct Job {
   const Checkpoint& checkpoint;
   std::optional<DType> dtype;
-  const std::vector<std::string>& keep;
+  /// What the options made of each tensor, before any was quantised.
+  std::vector<DType> dtypes;
   const std::vector<std::string>& overflowed;
   double seconds;
   /// What a save that quantises has written.

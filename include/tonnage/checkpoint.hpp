@@ -157,8 +157,8 @@ struct SaveOptions {
   bool any_name = false;
   /// Names the files as transformers and diffusers name this variant's, such as "fp16".
   std::string variant{};
-  /// Lets a checkpoint replace its own files though that loses something, and turns a `keep` that
-  /// matches nothing into a warning.
+  /// Allows a save that loses some of its source, that transformers couldn't load, or whose `keep`
+  /// matches nothing. Also lets `dtype` round the float32 tensors of a model mostly in 16 bits.
   bool force = false;
   /// Refuses, unless forced, to replace a folder's checkpoint with another one.
   bool protect_others = false;

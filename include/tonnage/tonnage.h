@@ -421,7 +421,7 @@ typedef struct tn_save_options {
   tn_dtype dtype;   /* As for a load. */
   int32_t reserved; /* 0. */
   const char* variant;
-  /* Lets a checkpoint replace its own files though that loses something. */
+  /* Allows a save that loses something, or rounds the float32 tensors of a 16-bit model. */
   int64_t force;
   int64_t budget;       /* For tn_save_async: the most bytes in its snapshot. 0: the default. */
   const char* quantize; /* Null, "fp8-block" or "fp8-channel". */

@@ -4,6 +4,7 @@
 #include <tonnage/interop/lost_saves.hpp>
 #include <tonnage/interop/process.hpp>
 
+#include "checkpoint/conversion.hpp"
 #include "checkpoint/readers.hpp"
 #include "checkpoint/saving.hpp"
 #include "core/stream_state.hpp"
@@ -152,6 +153,12 @@ std::vector<fs::path> Checkpoint::save(const fs::path& path, const SaveOptions& 
   saving.write(elements, {{options.stream}, &meter, readers.all()});
   readers.finish();
   return saving.commit(meter);
+}
+
+std::vector<DType> detail::CheckpointAccess::plan_saved_dtypes(const Checkpoint& checkpoint,
+                                                               const SaveOptions& options) {
+  return checkpoint::choose_saved_dtypes(checkpoint.tensors(), checkpoint.contents_.get(), options)
+      .dtypes;
 }
 
 std::vector<fs::path> detail::save(const fs::path& path, const NamedOperands& arrays,

@@ -158,13 +158,13 @@ TEST_F(ConvertVerb, LeavesOutSideFilesThatLinkOutOfTheFolder) {
   fs::rename(model / shard, folder.path() / shard);
   fs::create_symlink(".." / shard, model / shard);
   fs::create_directory_symlink("m", folder.path() / "alias");
-  const Result result = run("convert alias out");
+  const Result result = run("convert alias made");
   for (const std::string entry : {"NOTICE", "through.txt", "settings.txt", "1_Pooling/key"}) {
     EXPECT_THAT(result.err, HasSubstr(entry + ": left out, as it is a link"));
-    EXPECT_FALSE(fs::exists(folder.path() / "out" / entry));
+    EXPECT_FALSE(fs::exists(folder.path() / "made" / entry));
   }
-  EXPECT_EQ(text_in("out/config.json"), "{}");
-  EXPECT_EQ(json("load out")["tensors"], 2);
+  EXPECT_EQ(text_in("made/config.json"), "{}");
+  EXPECT_EQ(json("load made")["tensors"], 2);
 
   fs::remove(model / "config.json");
   fs::create_symlink("../private/key", model / "config.json");
@@ -185,42 +185,42 @@ TEST_F(ConvertVerb, FollowsLinksWithinAHubCache) {
   fs::create_symlink("../../../blobs/1", snapshot / "part/config.json");
   fs::create_symlink("../../../blobs/2", snapshot / "part/tokenizer.json");
   fs::create_symlink(folder.path() / "token", snapshot / "part/NOTICE");
-  EXPECT_THAT(run("convert hub/models--a--b/snapshots/abc/part out").err,
+  EXPECT_THAT(run("convert hub/models--a--b/snapshots/abc/part made").err,
               testing::MatchesRegex("[^\n]*NOTICE: left out[^\n]*\n"));
-  EXPECT_EQ(text_in("out/config.json"), "{}");
-  EXPECT_EQ(text_in("out/tokenizer.json"), "shared");
+  EXPECT_EQ(text_in("made/config.json"), "{}");
+  EXPECT_EQ(text_in("made/tokenizer.json"), "shared");
 }
 
 TEST_F(ConvertVerb, ACopyIsNoMoreReadableThanItsSourceAndItsOwnerCanWriteIt) {
   using enum fs::perms;
   fs::permissions(folder.write("m/config.json", "{}"), owner_read);
   fs::permissions(folder.write("m/vocab.txt", "a"), owner_read | group_read | others_read);
-  json("convert m out");
+  json("convert m made");
   const auto permissions = [&](const char* file) {
     return fs::status(folder.path() / file).permissions();
   };
-  EXPECT_EQ(permissions("out/config.json"), owner_read | owner_write);
-  EXPECT_EQ(permissions("out/vocab.txt"),
-            permissions("out/model.safetensors.index.json") & ~(group_write | others_write));
+  EXPECT_EQ(permissions("made/config.json"), owner_read | owner_write);
+  EXPECT_EQ(permissions("made/vocab.txt"),
+            permissions("made/model.safetensors.index.json") & ~(group_write | others_write));
 }
 
 TEST_F(ConvertVerb, QuantisesOnlyForAConfigThatCanDeclareIt) {
   save(folder.path() / "m/", {{"layers.0.up.weight", Array(TypedStorage<float>({1, 2}), {1, 2})}});
   for (const char* const config : {"", " \n", "[]", R"({"model_type": "x")"}) {
     folder.write("m/config.json", config);
-    expect_failure("convert m out --quantize fp8-channel --force", "can't declare");
+    expect_failure("convert m made --quantize fp8-channel --force", "can't declare");
   }
   folder.write("m/config.json", R"({"architecture": "vit_small", "pretrained_cfg": {}})");
-  expect_failure("convert m out --quantize fp8-channel", "timm couldn't load");
-  expect_failure("convert m out --shard-size 1GB", "only from a single file");
+  expect_failure("convert m made --quantize fp8-channel", "timm couldn't load");
+  expect_failure("convert m made --shard-size 1GB", "only from a single file");
   folder.write("m/config.json", R"({"model_type": "a", "text_config": {"model_type": "zamba"}})");
-  expect_failure("convert m out --quantize fp8-channel", "transformers can't load");
-  EXPECT_FALSE(fs::exists(folder.path() / "out"));
+  expect_failure("convert m made --quantize fp8-channel", "transformers can't load");
+  EXPECT_FALSE(fs::exists(folder.path() / "made"));
   EXPECT_THAT(run("convert m forced --quantize fp8-channel --force").err,
               HasSubstr("note: forced: transformers can't load"));
   folder.write("m/config.json", R"({"limits": [-Infinity, NaN]})");
-  json("convert m out --quantize fp8-channel");
-  EXPECT_THAT(text_in("out/config.json"), HasSubstr("compressed-tensors"));
+  json("convert m made --quantize fp8-channel");
+  EXPECT_THAT(text_in("made/config.json"), HasSubstr("compressed-tensors"));
 }
 
 TEST_F(ConvertVerb, MistralsOwnFolderKeepsItsNamesAndItsParamsStayTrue) {
@@ -231,7 +231,7 @@ TEST_F(ConvertVerb, MistralsOwnFolderKeepsItsNamesAndItsParamsStayTrue) {
   json("convert own plain --dequantize");
   EXPECT_THAT(files_in("plain"), ElementsAre("consolidated.safetensors", "params.json"));
   EXPECT_EQ(text_in("plain/params.json"), R"({"dim": 2})");
-  expect_failure("convert plain out --quantize fp8-channel", "params.json couldn't load");
+  expect_failure("convert plain made --quantize fp8-channel", "params.json couldn't load");
 }
 
 TEST_F(ConvertVerb, WritesAPartOfAModelAsAModelOnlyIfForced) {
