@@ -24,6 +24,8 @@ class Architecture {
   bool leaves(const std::string& tensor) const;
   /// Whether a config can't name that weight's module, as it has another name within its layer.
   bool renames(const std::string& tensor) const;
+  /// Whether a config can't name that weight's module, and not its layer either.
+  bool hides(const std::string& tensor) const;
   /// Regular expressions for modules that are never quantised, and that no tensor is named after.
   std::vector<std::string> unlisted_modules() const;
 

@@ -110,6 +110,27 @@ std::vector<std::string> names_of_modules(const std::vector<const TensorInfo*>& 
   return {modules.begin(), modules.end()};
 }
 
+/// The same modules, for transformers to load by blocks. It tries each entry on each module, as a
+/// pattern and as the end of a name, so "proj" would match "layers.0.q_proj" too. An ending of
+/// ".{0}" prevents that: it matches nothing more, and starts with the dot that transformers'
+/// renamings look for.
+std::vector<std::string> entries_for_blocks(const std::vector<std::string>& left,
+                                            const std::vector<std::string>& chosen) {
+  std::set<std::string_view> unambiguous(left.begin(), left.end());
+  for (std::string_view ending : chosen) {
+    for (; !ending.empty(); ending.remove_prefix(1)) {
+      unambiguous.erase(ending);
+    }
+  }
+  std::vector<std::string> entries;
+  for (const std::string& module : left) {
+    if (experts_of(module).empty()) {  // The module of all the experts stands for each.
+      entries.push_back(unambiguous.contains(module) ? module : module + ".{0}");
+    }
+  }
+  return entries;
+}
+
 }  // namespace
 
 Quantisation::Quantisation(std::span<const TensorInfo> tensors,
@@ -139,7 +160,13 @@ Quantisation::Quantisation(std::span<const TensorInfo> tensors,
                          options);
   }
   is_chosen = choose_weights(tensors, architecture, block, options.keep);
-  if (std::count(is_chosen.begin(), is_chosen.end(), true) == 0) {
+  std::vector<std::string> chosen;
+  for (std::size_t at = 0; at < tensors.size(); ++at) {
+    if (is_chosen[at]) {
+      chosen.push_back(module_of(tensors[at].name));
+    }
+  }
+  if (chosen.empty()) {
     throw ValueError(fmt::format(
         "the source has nothing to quantise: apart from any that are stored transposed, as GPT-2's "
         "are, no tensor is the weight of a linear layer, such as \"layers.0.mlp.up_proj.weight\"{}",
@@ -151,34 +178,33 @@ Quantisation::Quantisation(std::span<const TensorInfo> tensors,
   if (block == 0 || std::ranges::count(tensors, "lm_head.weight", &TensorInfo::name) == 0) {
     patterns.emplace_back(ModulePatterns::outside_layers);
   }
-  // By blocks, transformers renames the config's modules itself.
-  if (block == 0) {
-    std::ranges::move(patterns_of_renamed(tensors, left, architecture, options),
+  const std::vector<std::string> names = names_of_modules(left);
+  if (block != 0) {  // transformers renames these entries itself.
+    std::vector<std::string> entries = entries_for_blocks(names, chosen);
+    std::ranges::move(patterns, std::back_inserter(entries));
+    config = formats::fp8_block_config(names, entries);
+  } else {
+    std::ranges::move(patterns_of_renamed(chosen, left, architecture, options),
                       std::back_inserter(patterns));
+    config = formats::fp8_channel_config(names, patterns);
   }
-  config = formats::fp8_config(block != 0, names_of_modules(left), patterns);
 }
 
-std::vector<std::string> Quantisation::patterns_of_renamed(std::span<const TensorInfo> tensors,
+std::vector<std::string> Quantisation::patterns_of_renamed(const std::vector<std::string>& chosen,
                                                            std::span<const TensorInfo* const> left,
                                                            const Architecture& architecture,
                                                            const SaveOptions& options) {
-  std::vector<std::string> chosen;
-  for (std::size_t at = 0; at < tensors.size(); ++at) {
-    if (is_chosen[at]) {
-      chosen.push_back(module_of(tensors[at].name));
-    }
-  }
   ModulePatterns patterns(chosen);
   for (const TensorInfo* const tensor : left) {
     const std::string module = module_of(tensor->name);
     patterns.add(module);
+    const bool is_hidden = architecture.hides(tensor->name);
     if (tensor->shape.size() == 2 && is_named_as_linear(tensor->name) &&
-        architecture.renames(tensor->name) && !patterns.add_layer_of(module)) {
+        (is_hidden || (architecture.renames(tensor->name) && !patterns.add_layer_of(module)))) {
       refuse_unless_forced(
           fmt::format("transformers renames the module {}, and would take it for a quantised one; "
-                      "keep its whole layer, or quantise to fp8-block",
-                      detail::quote(module)),
+                      "{}, or quantise to fp8-block",
+                      detail::quote(module), is_hidden ? "leave out keep" : "keep its whole layer"),
           options);
     }
   }

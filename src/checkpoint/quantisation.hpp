@@ -34,7 +34,7 @@ struct Quantisation {
   std::string warning;
 
  private:
-  std::vector<std::string> patterns_of_renamed(std::span<const TensorInfo> tensors,
+  std::vector<std::string> patterns_of_renamed(const std::vector<std::string>& chosen,
                                                std::span<const TensorInfo* const> left,
                                                const Architecture& architecture,
                                                const SaveOptions& options);

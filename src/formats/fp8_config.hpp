@@ -2,17 +2,21 @@
 #pragma once
 
 #include <cstddef>
-#include <span>
 #include <string>
+#include <vector>
 
 namespace tonnage::formats {
 
 /// The side of the blocks of fp8-block.
 inline constexpr std::size_t fp8_block_size = 128;
 
-/// What transformers and vLLM read for fp8 by blocks or by channels, with the modules left alone
-/// that are `ignored` by name, or that one of the regular expressions `patterns` matches.
-std::string fp8_config(bool by_blocks, std::span<const std::string> ignored,
-                       std::span<const std::string> patterns);
+// `ignored` has the names of the modules that are not quantised.
+
+/// vLLM reads `ignored`, and transformers reads `entries` in its place.
+std::string fp8_block_config(const std::vector<std::string>& ignored,
+                             const std::vector<std::string>& entries);
+/// Modules that one of the regular expressions `patterns` matches are ignored too.
+std::string fp8_channel_config(std::vector<std::string> ignored,
+                               const std::vector<std::string>& patterns);
 
 }  // namespace tonnage::formats

@@ -21,7 +21,7 @@ TEST(ModelConfig, AQuantizationConfigGoesWithOneCommaAndNothingElse) {
 TEST(ModelConfig, ASchemeIsFoundAndRemovedUnderItsEarlyNameAndInAPart) {
   const std::string scheme = R"({"config_groups": {}})";
   for (const std::string key : {R"("quantization_config": )", R"("compression_config": )"}) {
-    const std::string part = '{' + key + scheme + '}';
+    const std::string part = std::string("{").append(key).append(scheme).append("}");
     const std::string whole = R"({"quantization_config": null, "text_config": )" + part + '}';
     EXPECT_EQ(quantization_in_config(part), scheme);
     EXPECT_EQ(quantization_in_config(whole), scheme);

@@ -5,6 +5,7 @@ Importing it skips the tests if transformers is missing.
 
 import copy
 from typing import Any
+from unittest import mock
 
 import pytest
 from tiny_models import seeded
@@ -15,35 +16,43 @@ from transformers.models.auto import modeling_auto  # noqa: E402
 
 Settings = dict[str, Any]
 
+
+def each(keys: str, value: Any) -> Settings:
+    return dict.fromkeys(keys.split(), value)
+
+
 FEW_LAYERS: Settings = {
-    **dict.fromkeys("num_hidden_layers num_layers n_layer n_layers depth".split(), 2),
-    **dict.fromkeys("encoder_layers decoder_layers num_decoder_layers".split(), 2),
-    **dict.fromkeys("num_experts num_local_experts n_routed_experts moe_num_experts".split(), 4),
+    **each("num_hidden_layers num_layers n_layer n_layers depth", 2),
+    **each("encoder_layers decoder_layers num_decoder_layers", 2),
+    **each("num_experts num_local_experts n_routed_experts moe_num_experts", 4),
 }
 # The matrices' sides are whole blocks of fp8-block.
 SMALL: Settings = {
     **FEW_LAYERS,
-    **dict.fromkeys("hidden_size d_model n_embd dim embed_dim out_hidden_size".split(), 128),
-    **dict.fromkeys("intermediate_size ffn_dim d_ff hidden_dim ffn_hidden_size".split(), 256),
-    **dict.fromkeys("encoder_ffn_dim decoder_ffn_dim intermediate_size_mlp".split(), 256),
-    **dict.fromkeys("moe_intermediate_size shared_expert_intermediate_size".split(), 128),
-    **dict.fromkeys("shared_intermediate_size word_embed_proj_dim projection_dim".split(), 128),
-    **dict.fromkeys("num_attention_heads num_key_value_heads num_heads n_head n_heads".split(), 2),
-    **dict.fromkeys("encoder_attention_heads decoder_attention_heads num_kv_heads".split(), 2),
-    **dict.fromkeys("head_dim d_kv q_lora_rank kv_lora_rank v_head_dim".split(), 64),
-    **dict.fromkeys("n_group topk_group first_k_dense_replace".split(), 1),
-    **dict.fromkeys("num_experts_per_tok moe_k".split(), 4),  # No rounding changes the choice.
+    **each("hidden_size d_model n_embd dim embed_dim out_hidden_size", 128),
+    **each("intermediate_size ffn_dim d_ff hidden_dim ffn_hidden_size", 256),
+    **each("encoder_ffn_dim decoder_ffn_dim intermediate_size_mlp", 256),
+    **each("moe_intermediate_size shared_expert_intermediate_size", 128),
+    **each("shared_intermediate_size word_embed_proj_dim projection_dim", 128),
+    **each("num_attention_heads num_key_value_heads num_heads n_head n_heads", 2),
+    **each("encoder_attention_heads decoder_attention_heads num_kv_heads", 2),
+    **each("head_dim d_kv q_lora_rank kv_lora_rank v_head_dim", 64),
+    **each("n_group topk_group first_k_dense_replace", 1),
+    **each("num_experts_per_tok moe_k", 4),  # No rounding changes the choice.
     "vocab_size": 256,
     "max_position_embeddings": 128,
 }
 
-HEADS = "hunyuan_v1_dense hunyuan_v1_moe ministral"
 RESNET = {"backbone_config": {"model_type": "resnet", "out_features": ["stage3", "stage4"]}}
 VOCABULARY_MAP = {"vocabulary_map": {"<image>": 3, "<|extra_200|>": 4}}
+INDEXER = each("indexer_n_heads indexer_head_dim indexer_budget indexer_compress_ratio", 256) | {
+    "indexer_kv_heads": 1
+}
 # What some default configs leave open.
 COMPLETIONS: dict[str, Settings] = {
-    **{name: {"head_dim": 64} for name in HEADS.split()},
-    **dict.fromkeys("detr conditional_detr dab-detr deformable_detr".split(), RESNET),
+    **each("hunyuan_v1_dense hunyuan_v1_moe hunyuan_vl_text ministral", {"head_dim": 64}),
+    **each("autoformer informer time_series_transformer", {"prediction_length": 4}),
+    **each("detr conditional_detr dab-detr deformable_detr", RESNET),
     "table-transformer": RESNET,
     "beit": {"out_indices": [1, 2, 3, 4]},
     "chameleon": VOCABULARY_MAP,
@@ -53,6 +62,16 @@ COMPLETIONS: dict[str, Settings] = {
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "first_k_dense_replace": 1},
     "hunyuan_vl": {"text_config": {"head_dim": 64}},
     "lfm2_moe": {"num_hidden_layers": 4, "layer_types": ["conv", "full_attention"] * 2},
+    "deepseek_ocr2": {"text_config": {"mlp_layer_types": ["dense"] + ["sparse"] * 31}},
+    "diffusion_gemma": {"text_config": each("num_experts top_k_experts moe_intermediate_size", 4)},
+    "qwen3_omni_moe": {
+        "talker_config": {
+            "spatial_merge_size": 2,
+            "text_config": {"shared_expert_intermediate_size": 128},
+        }
+    },
+    "qwen4_exp": {"text_config": INDEXER},
+    "qwen4_exp_text": INDEXER,
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
     "aya_vision": {"vision_config": {"model_type": "siglip_vision_model"}},
 }
@@ -78,7 +97,9 @@ def cut_down(settings: Settings, sizes: Settings) -> Settings:
     layers = settings.get("num_hidden_layers", settings.get("num_layers"))
     result = dict(settings)
     for key, value in settings.items():
-        if isinstance(value, dict) and key.endswith("config"):
+        if key in ("per_layer_config", "out_features", "out_indices") and sizes is SMALL:
+            del result[key]
+        elif isinstance(value, dict) and key.endswith("config"):
             result[key] = cut_down(value, sizes)
         elif type(value) is int and key in sizes:
             result[key] = min(value, sizes[key])
@@ -111,6 +132,7 @@ def tiny(model_type: str, **changes: Any) -> Any:
     return seeded(cls, config_of(model_type, SMALL, changes)).bfloat16()
 
 
+@mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # A default may name a hub model.
 def hollow(model_type: str) -> Any:
     """The model on the meta device. Skips the test if its default config can't be built."""
     for sizes in FEW_LAYERS | {"first_k_dense_replace": 1}, {}:

@@ -30,11 +30,10 @@ ROTARY = {"rope_parameters": {"rope_type": "default", "mrope_section": [8, 12, 1
 QWEN_VL = {"text_config": ROTARY, "vision_config": {"deepstack_visual_indexes": [0]}}
 LATENT = {"qk_rope_head_dim": 64, "qk_nope_head_dim": 64, "q_lora_rank": 128}
 LINEAR_ATTENTION = {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
-NO_STAGES = {"out_features": None, "out_indices": None}
 
 DENSE = """llama mistral qwen2 qwen3 gemma gemma2 gemma3_text phi phi3 olmo2 cohere granite
     starcoder2 gpt_neox gpt_bigcode gpt2 opt falcon bert distilbert deberta-v2 modernbert nomic_bert
-    gte jina_embeddings_v3 t5 longt5 bart whisper vit segformer ibert"""
+    gte jina_embeddings_v3 t5 longt5 bart whisper vit dinov2 segformer ibert"""
 EXPERTS = """mixtral phimoe qwen2_moe qwen3_moe olmoe glm4_moe gpt_oss granitemoe llama4_text
     ernie4_5_moe minimax_m2 jetmoe switch_transformers"""
 VISION_LANGUAGE = "llava llava_next paligemma gemma3 mistral3 idefics3 internvl"
@@ -43,7 +42,6 @@ RUNNABLE = {
     **{name: {} for name in f"{DENSE} {EXPERTS} {VISION_LANGUAGE}".split()},
     "bloom": {"hidden_size": 128},
     "mamba": {"time_step_rank": 128},
-    "dinov2": NO_STAGES,
     "deepseek_v2": LATENT | {"num_experts_per_tok": 4},
     "deepseek_v3": LATENT,
     "qwen3_next": LINEAR_ATTENTION,
@@ -52,12 +50,11 @@ RUNNABLE = {
     "qwen2_5_vl": {"text_config": ROTARY},
     "qwen3_vl": QWEN_VL,
     "qwen3_vl_moe": QWEN_VL,
-    "swin": {"depths": [1, 1], "num_heads": [2, 2], "embed_dim": 128, "hidden_size": 256}
-    | NO_STAGES,
+    "swin": {"depths": [1, 1], "num_heads": [2, 2], "embed_dim": 128, "hidden_size": 256},
 }
 REFUSED = {
-    "fp8-block": {"falcon", "gpt2", "gpt_bigcode", "gte", "ibert", "jina_embeddings_v3", "nomic_bert"},
-    "fp8-channel": {"gpt2", "gpt_bigcode", "ibert", "llama4_text"},
+    "fp8-block": "dinov2 falcon gpt2 gpt_bigcode gte ibert jina_embeddings_v3 nomic_bert",
+    "fp8-channel": "dinov2 gpt2 gpt_bigcode ibert llama4_text",
 }
 
 
@@ -119,7 +116,7 @@ def towers_of(names):
     return sorted({x[1] for name in names if (x := re.match(r"(.*?\.|)\d+\..*\.weight$", name))})
 
 
-@pytest.fixture(scope="module", params=sample(RUNNABLE, "phimoe qwen2_5_vl t5"))
+@pytest.fixture(scope="module", params=sample(RUNNABLE, "mamba phimoe qwen2_5_vl t5"))
 def source(request, tmp_path_factory):
     """A model's type, its folder, the model, and its output."""
     folder = tmp_path_factory.mktemp(request.param)
@@ -132,7 +129,7 @@ def source(request, tmp_path_factory):
 
 def test_another_dtype_in_shards_loads(source, tmp_path):
     _, folder, model, expected = source
-    assert len(tn.open(folder).save(tmp_path, dtype="fp16", shard_bytes=300_000)) > 2
+    assert len(tn.open(folder).save(tmp_path, dtype="fp16", shard_bytes=100_000)) > 2
     assert_loads_like(model, expected, tmp_path, 0.015)
 
 
@@ -140,7 +137,7 @@ def test_another_dtype_in_shards_loads(source, tmp_path):
 def test_a_quantised_model_loads_or_is_refused(source, scheme, tmp_path, monkeypatch):
     model_type, folder, model, expected = source
     checkpoint = tn.open(folder)
-    if model_type in REFUSED[scheme]:
+    if model_type in REFUSED[scheme].split():
         with pytest.raises(ValueError, match=r"can't load the architecture|nothing to quantise"):
             checkpoint.save(tmp_path / "out", quantize=scheme)
         assert not (tmp_path / "out").exists()
@@ -156,6 +153,15 @@ def test_a_quantised_model_loads_or_is_refused(source, scheme, tmp_path, monkeyp
             assert_close(output_of(in_fp8), expected, 0.24, "the output from codes")
 
 
+def first_ten(named):
+    """Without the later layers and experts, which only take time."""
+    return {name: x for name, x in named.items() if not re.search(r"\.\d\d", name)}
+
+
+def shapes_of(module):
+    return {(name, x.shape) for name, x in module.named_parameters()}
+
+
 class Reader:
     """Follows transformers from a file's names to a model's modules, with no weights."""
 
@@ -163,11 +169,17 @@ class Reader:
         self.model = model
         state = model.state_dict()
         untied = {name: x for name, x in state.items() if name not in model.all_tied_weights_keys}
-        stored = loading.revert_weight_conversion(model, untied).items()
-        self.stored = {name: x for name, x in stored if not re.search(r"experts\.\d\d", name)}
+        self.stored = first_ten(loading.revert_weight_conversion(model, first_ten(untied)))
         steps = get_model_conversion_mapping(model)
         renamings = [x for x in steps if isinstance(x, loading.WeightRenaming)]
         converters = [x for x in steps if isinstance(x, loading.WeightConverter)]
+        # By blocks, such a name is taken for a weight's scales, unless the model has it as it is.
+        self.false_scales = {x for x in self.stored if ".scale" in x and x not in state}
+        self.splits = [
+            x.target_patterns[0].removesuffix(".weight")
+            for x in converters
+            if len(x.target_patterns) > 1 and x.source_patterns[0].endswith(".weight")
+        ]
         self.modules = {}  # Those that each stored matrix goes to.
         for name in (name for name, x in self.stored.items() if x.ndim >= 2):
             key, pattern = loading.rename_source_key(
@@ -175,6 +187,8 @@ class Reader:
             )
             parts = next((x.target_patterns for x in converters if pattern in x.source_patterns), 0)
             keys = [key.replace(parts[0], x) for x in parts] if parts else [key]
+            if key not in state and name not in state:
+                pytest.skip(f"transformers doesn't find {name}, which it saves")
             self.modules[name] = {x.rpartition(".")[0] for x in (keys if key in state else [name])}
 
     def write(self, folder, side):
@@ -187,7 +201,7 @@ class Reader:
         tn.save(folder, arrays)
 
     def modules_that_take_scales(self, config):
-        modules = dict(self.model.named_modules())
+        modules = first_ten(dict(self.model.named_modules()))
         if config["quant_method"] == "compressed-tensors":
             return {x for x in modules if match.is_match(x, modules[x], "Linear", config["ignore"])}
         quantizer = FineGrainedFP8HfQuantizer(transformers.FineGrainedFP8Config(**config))
@@ -206,6 +220,17 @@ class Reader:
             if should_convert_module(name, spared)
         }
 
+    def misbuilt_experts(self, modules):
+        """Those whose weights get other shapes, when transformers builds them anew for blocks."""
+        config = transformers.FineGrainedFP8Config()
+        for name in (x for x in modules if x.endswith(".experts")):
+            experts = self.model.get_submodule(name)
+            parent = torch.nn.ModuleDict({"mlp": torch.nn.ModuleDict({"experts": experts})})
+            parent.config = self.model.config
+            built = finegrained_fp8.replace_with_fp8_linear(parent, None, config).mlp.experts
+            if not shapes_of(experts) <= shapes_of(built):
+                yield name
+
     def misread_modules(self, folder):
         """Those that lack their scales, and those that would take codes for numbers."""
         config = json.loads((folder / "config.json").read_text())["quantization_config"]
@@ -214,17 +239,29 @@ class Reader:
         quantised, plain = set(), set()
         for name, modules in self.modules.items():
             (quantised if tensors[name].dtype.startswith("float8") else plain).update(modules)
+        wide = [
+            *(self.model._keep_in_fp32_modules or []),
+            *(self.model._keep_in_fp32_modules_strict or []),
+        ]
+        plain |= {x for x in quantised if any(re.search(name, f"{x}.weight") for name in wide)}
+        # It can split a matrix together with its scales, but not while it decodes.
+        unsplit = set(self.splits)
         if config["quant_method"] == "compressed-tensors":  # It decodes experts as it stacks them.
             expected |= {x for x in quantised if x.endswith(".experts")}
-        return (expected ^ quantised) | (quantised & plain)
+            unsplit = {x for x in unsplit if not any(re.search(x, name) for name in quantised)}
+        else:
+            expected |= self.false_scales
+            expected -= set(self.misbuilt_experts(expected & quantised))
+        return (expected ^ quantised) | (quantised & plain) | unsplit
 
 
-@pytest.mark.parametrize("model_type", sample(CLASSES, "llava granitemoe vit zamba2"))
+@pytest.mark.parametrize("model_type", sample(CLASSES, "canine granitemoe llava pi0 vit zamba2"))
 def test_the_config_declares_exactly_the_quantised_modules(model_type, tmp_path, record_property):
     reader = Reader(hollow(model_type))
     towers = towers_of(reader.modules)
     first_layers = [x for x in reader.modules if re.search(r"(^|\.)0\..*\.weight$", x)]
-    keeps = [[], *([f"{x}*"] for x in towers[:4]), [f"{x}0.*" for x in towers[-1:]]]
+    keeps = [[], *([f"{x}*"] for x in towers[:4])]
+    keeps += [[f"{x}0.*"] for x in towers_of(first_layers)[-1:]]
     keeps += [[x] for x in first_layers[1 :: max(1, len(first_layers) // 3)]]
     misread = []
     for scheme, side in zip(SCHEMES, (128, 2), strict=True):

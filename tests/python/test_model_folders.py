@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import types
 from functools import partial
 
 import architectures
@@ -11,7 +12,7 @@ import tonnage as tn
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
-from tonnage.torch import load_file, load_model, save_file  # noqa: E402
+from tonnage.torch import load_file, load_model, save_file, save_model  # noqa: E402
 
 
 def tiny(seed):
@@ -79,7 +80,7 @@ def tiny_llama():
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("scheme", ["fp8-block", "fp8-channel"])
 def test_a_quantised_folder_runs_and_decodes_to_an_ordinary_one(tmp_path, scheme):
-    tiny_llama().save_pretrained(tmp_path / "m")
+    tiny_llama().save_pretrained(tmp_path / "m", max_shard_size="150KB")
     convert = [sys.executable, "-m", "tonnage", "convert"]
     subprocess.run([*convert, tmp_path / "m", tmp_path / "q", "--quantize", scheme], check=True)
     subprocess.run([*convert, tmp_path / "q", tmp_path / "d", "--dequantize"], check=True)
@@ -90,6 +91,9 @@ def test_a_quantised_folder_runs_and_decodes_to_an_ordinary_one(tmp_path, scheme
         assert 0 < (logits(model) - expected).norm() < 0.1 * expected.norm()
     assert not hasattr(model.config, "quantization_config")
     assert tn.open(tmp_path / "d").tensors == tn.open(tmp_path / "m").tensors
+    indexes = [(tmp_path / x / "model.safetensors.index.json").read_text() for x in "mqd"]
+    source, quantised, decoded = (json.loads(x)["weight_map"] for x in indexes)
+    assert source == decoded == {name: quantised[name] for name in source}
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -140,6 +144,7 @@ def test_a_routers_float32_bias_stays_in_every_save_to_16_bits(tmp_path):
     for save in (
         lambda **options: tn.save(out, state, **options),
         partial(save_file, state, out),
+        partial(save_model, types.SimpleNamespace(state_dict=lambda: state), out),
         lambda **options: tn.save_async(out, state, **options).result(),
         partial(tn.open(tmp_path / "m").save, out),
         partial(tn.open(tmp_path / "m", only=name).save, out),
