@@ -57,8 +57,8 @@ Form mx_form(std::size_t bits, std::size_t group = 32) {
 /// there is none.
 std::string unknown_field(const Json& object, const char* known, const char* suspect = "*") {
   for (const auto& [key, value] : object.items()) {
-    const bool is_off =
-        value.empty() || value == false || value == 0 || value == "" || value == "none";
+    const bool is_off = value.is_string() ? has_form(value.get<std::string>(), "?(none)")
+                                          : value.empty() || value == false || value == 0;
     if (object.is_object() && !is_off && has_form(key, suspect) && !has_form(key, known)) {
       return "the field " + quote(key);
     }
