@@ -44,7 +44,7 @@ Architecture::Architecture(std::span<const std::string_view> model_types, bool b
       // compressed-tensors keeps it from casting its own buffer.
       {ruled_out, channels, "ctrl", "*"},
       // transformers takes these parameters for the scales of blocks.
-      {ruled_out, blocks, "sam3_tracker_video sam3_video", "*.scale"},
+      {ruled_out, blocks, "mimi sam3_tracker_video sam3_video", "*.scale"},
       // Quantised experts need a setting that its config lacks.
       {ruled_out, blocks, "nemotron_h", "*.experts.*"},
       // Their layers share weights, and would not share the scales.

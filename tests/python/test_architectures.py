@@ -174,7 +174,7 @@ class Reader:
         renamings = [x for x in steps if isinstance(x, loading.WeightRenaming)]
         converters = [x for x in steps if isinstance(x, loading.WeightConverter)]
         # By blocks, such a name is taken for a weight's scales, unless the model has it as it is.
-        self.false_scales = {x for x in self.stored if ".scale" in x and x not in state}
+        self.false_scales = {x for x in self.stored if x.endswith(".scale") and x not in state}
         self.splits = [
             x.target_patterns[0].removesuffix(".weight")
             for x in converters
