@@ -161,8 +161,8 @@ TEST_F(Jobs, AShortOneEndsWhileALongOneRuns) {
 
 TEST_F(Jobs, ACancelledOneReplacesNothingAndFreesAll) {
   save(path, {{"x", filled(1, cpu, mib)}});
-  const std::size_t descriptors = open_descriptors();
   const Array array = filled(2, gpu, mib);
+  const std::size_t descriptors = open_descriptors();  // With those of CUDA's context.
   const std::size_t used = default_pool(gpu)->usage().live_bytes;
   Pause pause;
   const SaveJob saving = save_async(path, {{"x", array}}, {.progress = pause.callback()});
