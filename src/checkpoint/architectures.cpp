@@ -6,12 +6,13 @@
 #include "formats/common.hpp"
 
 namespace tonnage::checkpoint {
-namespace {
-
-using formats::has_form;
 
 enum class Fp8 { both, blocks, channels };
 enum class Effect { ruled_out, left, renamed, hidden, unlisted };
+
+namespace {
+
+using formats::has_form;
 
 /// The names that transformers renames others to, and experts, which it stacks.
 constexpr const char* unconventional_weights =

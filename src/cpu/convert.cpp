@@ -54,7 +54,7 @@ DType part_dtype(DType complex) {
 
 void fill_pitched(const Span& dst, const Scalar& value) {
   alignas(line_bytes) std::array<std::byte, 4 * block_bytes> block;
-  fill(Span(block.data(), block.size() / element_size(dst.dtype()), dst.dtype()), value);
+  cpu::fill(Span(block.data(), block.size() / element_size(dst.dtype()), dst.dtype()), value);
   auto* row = static_cast<std::byte*>(dst.writable_data());
   const std::size_t row_bytes = dst.row_size() * element_size(dst.dtype());
   std::size_t left = dst.nbytes();

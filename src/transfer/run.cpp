@@ -80,7 +80,7 @@ std::list<memory::Block> upload_indices(Stage& stage, const Stream& order) {
         const Span on_host(side->rows, move.axes[0].length);
         auto* const rows = reinterpret_cast<std::int64_t*>(
             blocks.emplace_back(memory::scratch_allocator(gpu), on_host.nbytes(), stream).data());
-        copy(Span(rows, on_host.size(), gpu), on_host, stream);
+        transfer::copy(Span(rows, on_host.size(), gpu), on_host, stream);
         side->rows = rows;
       }
     }
