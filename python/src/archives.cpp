@@ -69,6 +69,11 @@ Checkpoint open_embedded(nb::handle path, const nb::list& ranges) {
   return unlocked([&] { return detail::CheckpointAccess::open_embedded(file, parts); });
 }
 
+void check_path(nb::handle path) {
+  const auto file = to_path(path);
+  unlocked([&] { detail::check_archive_path(file); });
+}
+
 void copy_permissions(nb::handle source, nb::handle target) {
   const auto from = to_path(source);
   const auto to = to_path(target);
@@ -87,6 +92,7 @@ void bind_archives(nb::module_& module) {
   module.def("_save_archives", save_now);
   module.def("_save_archives_async", save_later);
   module.def("_open_embedded", open_embedded, "path"_a, "ranges"_a);
+  module.def("_check_archive_path", check_path, "path"_a);
   module.def("_copy_permissions", copy_permissions, "source"_a, "target"_a);
   module.def("_with_folder_locked", run_with_folder_locked, "path"_a, "action"_a);
 }

@@ -187,6 +187,10 @@ SaveJob detail::save_archives_async(const fs::path& path, std::span<const Archiv
   return save_in_background(path, saved, as_save_options(options), options);
 }
 
+void detail::check_archive_path(const fs::path& path) {
+  checkpoint::choose_target(path, as_save_options({}), nullptr);
+}
+
 std::vector<fs::path> save(const fs::path& path, const std::map<std::string, Array>& arrays,
                            const SaveOptions& options) {
   return detail::save(path, {arrays.begin(), arrays.end()}, options);

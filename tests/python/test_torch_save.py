@@ -245,6 +245,29 @@ def test_a_write_that_is_undone_after_the_copy_fails_the_save(
 
 
 @pytest.mark.gpu
+def test_freeing_a_lent_storage_fails_the_save(tmp_path):
+    weight = torch.nn.Parameter(torch.ones(1 << 20, device="cuda"))
+    storage, optimizer = weight.untyped_storage(), torch.optim.SGD([weight])
+    ours.save("old", path := tmp_path / "a.pt")
+    with pytest.raises(RuntimeError, match="resized before"):
+        save_around(lambda: storage.resize_(0), weight, path, optimizer).result()
+    assert torch.load(path) == "old"
+
+
+def test_a_storage_that_moves_during_its_loan_fails_the_save(
+    tmp_path, device, monkeypatch, lending_on_the_host
+):
+    weight, end = torch.nn.Parameter(torch.ones(1 << 16, device=device)), ours._loan.Loan.end
+    storage, optimizer = weight.untyped_storage(), torch.optim.SGD([weight])
+    monkeypatch.setattr(ours._loan.Loan, "end", lambda self: (storage.resize_(0), end(self)))
+    ours.save("old", path := tmp_path / "a.pt")
+    with pytest.raises(RuntimeError, match="resized before"):
+        ours.save_async(weight, path, optimizer, gpu_budget=0).result()
+    optimizer.step()
+    assert torch.load(path) == "old"
+
+
+@pytest.mark.gpu
 def test_a_graphs_replay_fails_the_save(tmp_path):
     weight = torch.nn.Parameter(torch.ones(1 << 20, device="cuda"))
     weight.grad, optimizer = torch.ones_like(weight), torch.optim.SGD([weight], 0.1)
@@ -350,6 +373,19 @@ def test_a_blob_that_a_hub_caches_models_share_is_not_replaced(tmp_path, save):
     for path in model / "snapshots/1/a.bin", model / "blobs/tag", blob:
         with pytest.raises(ValueError, match="Hugging Face cache"):
             save("mine", path)
+    assert torch.load(blob) == "published"
+
+
+def test_what_pytorch_writes_replaces_no_blob_either(tmp_path):
+    for folder in "blobs", "snapshots":
+        (tmp_path / "models--a--b" / folder).mkdir(parents=True)
+    torch.save("published", blob := tmp_path / "models--a--b/blobs/tag")
+    (link := tmp_path / "a.bin").symlink_to(blob)
+    with pytest.raises(ValueError, match="Hugging Face cache"):
+        ours.save("mine", link, _use_new_zipfile_serialization=False)
+    for save in ours.save, ours.save_async:
+        with torch.serialization.skip_data(), pytest.raises(ValueError, match="Hugging Face cache"):
+            save("mine", link)
     assert torch.load(blob) == "published"
 
 

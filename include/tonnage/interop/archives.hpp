@@ -52,6 +52,9 @@ TONNAGE_API SaveJob save_archives_async(const std::filesystem::path& path,
                                         std::span<const Archive> archives,
                                         const ArchiveOptions& options);
 
+/// Throws ValueError for a path that those saves refuse, such as one in a Hugging Face cache.
+TONNAGE_API void check_archive_path(const std::filesystem::path& path);
+
 /// Gives the file `to` the permissions of `from`, as if it had replaced that, and makes it empty if
 /// it is missing. Does nothing if `from` is missing.
 TONNAGE_API void copy_permissions(const std::filesystem::path& from,

@@ -62,7 +62,7 @@ def _tensors_of(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
 class Loan:
     def __init__(self, optimizer: Any) -> None:
         self._optimizers = list(_optimizers(optimizer))
-        self._held: list[torch.Tensor] = []
+        self._held: list[tuple[torch.UntypedStorage, int]] = []  # Each with its address.
         self._process = os.getpid()
         self._is_over = threading.Event()
 
@@ -76,15 +76,21 @@ class Loan:
             data = entry.data
             # A storage may also hold tensors that aren't the optimizer's, such as buffers.
             if isinstance(data, torch.Tensor) and owned[data.data_ptr()] >= len(data) > 0:
-                self._held.append(data)
+                self._held.append((data.untyped_storage(), data.data_ptr()))
                 entry = entry._replace(is_lent=True)
             marked.append(entry)
         return marked
 
     def end(self) -> None:
         """Runs on the job's thread once the tensors have been copied."""
+        has_moved = any(storage.data_ptr() != address for storage, address in self._held)
         self._held = []
         self._is_over.set()
+        if has_moved:
+            raise RuntimeError(
+                "the storage of one of the optimizer's tensors was resized before the save had "
+                "copied it; leave `optimizer` out"
+            )
 
     def hold_steps(self, job: Job[None]) -> None:
         def wait(*_: object) -> None:

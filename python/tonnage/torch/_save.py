@@ -69,7 +69,9 @@ def _file_to_replace(f: Any) -> str | None:
             return None
         if not os.access(path, os.W_OK):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
-    return os.path.realpath(path)  # As PyTorch does, it writes through a link.
+    real = os.path.realpath(path)  # As PyTorch does, it writes through a link.
+    _core._check_archive_path(real)  # PyTorch may be the one that writes it.
+    return real
 
 
 def _skips_data() -> bool:
@@ -132,8 +134,8 @@ def save_async(
     goes into the host's memory: by default a quarter of what is free, divided among local ranks.
 
     Given an optimizer, or a list of them, it doesn't wait for their parameters and state: their
-    next `step` does. If anything else changes them before they are copied, the save fails and
-    replaces nothing. Their storages must not be resized until then.
+    next `step` does. If anything else changes or resizes them before they are copied, the save
+    fails and replaces nothing. Memory that a resize frees must stay in PyTorch's cache until then.
 
     Saves to one path take effect in the order of their calls, and a third waits for the first. A
     normal exit waits for all. The job's `result` raises its error. If nobody has asked, the next
