@@ -265,6 +265,21 @@ def test_another_file_in_a_folder_may_lack_a_new_head(saved, tmp_path):
     assert report["missing_keys"] == {"score.weight"}
 
 
+def test_a_new_head_needs_no_architectures_and_may_bring_a_pooler(tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 9}
+    config = transformers.BertConfig(**sizes, num_hidden_layers=1, tie_word_embeddings=False)
+    state, path = transformers.BertForMaskedLM(config).state_dict(), tmp_path / "last.pt"
+    config.save_pretrained(tmp_path)
+    torch.save(state, path)
+    for cls in transformers.AutoModelForSequenceClassification, transformers.AutoModel:
+        _, report = from_pretrained(cls, tmp_path, "cpu", output_loading_info=True)
+        assert any("pooler" in name for name in report["missing_keys"])
+    for part in "bert.encoder.layer.0.output", "cls.", "cls.predictions.transform.dense.bias":
+        torch.save({name: x for name, x in state.items() if not name.startswith(part)}, path)
+        with pytest.raises(OSError, match=r"lacks \d+ of"):
+            from_pretrained(transformers.AutoModelForMaskedLM, tmp_path, "cpu")
+
+
 def test_the_allowed_releases_are_the_tested_ones():
     releases = pytest.importorskip("tonnage.transformers._releases")
     (major, oldest), (_, newest) = releases.OLDEST, releases.NEWEST
@@ -344,6 +359,15 @@ def test_codes_never_pass_for_weights(saved, tmp_path, filename):
     model = from_pretrained(CausalLM, tmp_path, "cpu", dequantize=True)
     expected = CausalLM.from_pretrained(saved("llama")).state_dict()
     torch.testing.assert_close(model.state_dict(), expected, rtol=1 / 16, atol=1e-4)
+
+
+def test_codes_never_pass_for_weights_that_transformers_reads(saved, tmp_path):
+    pytest.importorskip("accelerate")
+    tn.open(saved("llama")).save(tmp_path, quantize="fp8-channel", shard_bytes=20_000)
+    transformers.AutoConfig.from_pretrained(saved("llama")).save_pretrained(tmp_path)
+    places = {"model": "cpu", "lm_head": "disk"}
+    with pytest.raises(ValueError, match=r"no place for .*weight_scale'; give dequantize=True"):
+        from_pretrained(CausalLM, tmp_path, device_map=places, offload_folder=tmp_path / "o")
 
 
 def test_a_missing_quantisation_library_points_to_dequantize(quantised, monkeypatch):

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import pathlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -46,8 +46,9 @@ def _takes_all_weights(cls: Any, config: Any) -> bool:
     return getattr(cls, "__name__", None) in (config.architectures or ())
 
 
-def _left_random(model: Any, report: Any) -> list[str]:
+def _left_random(names: Iterable[str], model: Any, report: Any) -> list[str]:
     """The weights that a whole checkpoint would have supplied. A new head is not among them."""
+    stored = model.state_dict().keys() - report.missing_keys
     report = copy.copy(report)
     model._adjust_missing_and_unexpected_keys(report)  # Some may be absent from any checkpoint.
     state = model.state_dict(keep_vars=True)
@@ -56,24 +57,38 @@ def _left_random(model: Any, report: Any) -> list[str]:
     sources = getattr(model, "all_tied_weights_keys", {})
     tie = {name: id(state.get(sources.get(name), x)) for name, x in state.items()}
     loaded = {tie[name] for name in state.keys() - missing}
-    saved_by = model.config.architectures
-    has_new_head = (
-        saved_by and type(model).__name__ not in saved_by and model.base_model is not model
-    )
-    prefix = f"{model.base_model_prefix}." if has_new_head else ""
-    return sorted(name for name in missing if tie[name] not in loaded and name.startswith(prefix))
+    left = sorted(name for name in missing if tie[name] not in loaded)
+    saved_by = model.config.architectures or ()
+    if type(model).__name__ in saved_by:
+        return left
+    base = "" if model.base_model is model else f"{model.base_model_prefix}."
+    begun = {name.rpartition(".")[0] for name in stored}
+    # With no sign that another class saved the file, a head for the vocabulary isn't new.
+    is_foreign = saved_by or report.unexpected_keys or not any(x.startswith(base) for x in names)
+    own_head = None if is_foreign else model.get_output_embeddings()
+
+    def is_new(name: str) -> bool:
+        owner = name.rpartition(".")[0]
+        if name.startswith(base) and "pooler" not in owner.split("."):  # Only some heads add one.
+            return False
+        return owner not in begun and model.get_submodule(owner) is not own_head
+
+    return [name for name in left if not is_new(name)]
 
 
-def _refuse_codes(checkpoint: Checkpoint, model: Any, report: Any) -> None:
+def _refuse_codes(
+    checkpoints: Iterable[Checkpoint], model: Any, report: Any, quantizer: Any
+) -> None:
     """If the config doesn't declare a scheme, transformers takes the codes for the weights."""
-    if any(x.itemsize == 1 for x in model.parameters()):  # The model decodes them itself.
-        return
+    if quantizer.pre_quantized if quantizer else any(x.itemsize == 1 for x in model.parameters()):
+        return  # The model decodes them itself.
     # The report has the names as transformers has changed them, which leaves their ends.
     ends = {name.rpartition(".")[2] for name in report.unexpected_keys} - {"weight", "bias"}
-    unused = {name for name in checkpoint if name.rpartition(".")[2] in ends}
-    loaded = [name for name in checkpoint if name not in unused]
-    if fault := find_unused_scales(checkpoint.tensors, loaded, unused):
-        raise ValueError(f"{checkpoint._path}: {fault}; give dequantize=True")
+    opened = list(checkpoints) if ends else []
+    stored = {name: info for each in opened for name, info in each.tensors.items()}
+    unused = {name for name in stored if name.rpartition(".")[2] in ends}
+    if fault := find_unused_scales(stored, (name for name in stored if name not in unused), unused):
+        raise ValueError(f"{opened[0]._path}: {fault}; give dequantize=True")
 
 
 @dataclasses.dataclass
@@ -191,7 +206,9 @@ class Call:
         elif device and (opened := _sources.open_found(files[:count], options.sharded_metadata)):
             checkpoint = opened
         else:
-            return original(**arguments)
+            result = original(**arguments)
+            _refuse_codes(_sources.open_each(files[:count]), model, result[0], quantizer)
+            return result
 
         with checkpoint:
             if device is None:
@@ -201,9 +218,10 @@ class Call:
                 result = _weights.load_as_one_job(
                     load, checkpoint, model, rules, device, self.head_start
                 )
-        if source is not None and source.not_found and (left := _left_random(model, result[0])):
+        not_found = source and source.not_found
+        if not_found and (left := _left_random(checkpoint, model, result[0])):
             raise OSError(
-                f"{source.not_found} The other file of tensors there lacks {len(left)} of the"
+                f"{not_found} The other file of tensors there lacks {len(left)} of the"
                 f" model's weights, such as {left[0]!r}; to load it anyway, give its own path"
             )
         if source is not None and result[0].missing_keys >= model.state_dict().keys():
@@ -211,5 +229,5 @@ class Call:
                 f"{source.path} has no weight of {type(model).__name__}, but such as"
                 f" {list(checkpoint)[:3]}; give key_mapping=, or for GGUF gguf_file="
             )
-        _refuse_codes(checkpoint, model, result[0])
+        _refuse_codes([checkpoint], model, result[0], quantizer)
         return result

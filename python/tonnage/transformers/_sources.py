@@ -1,8 +1,9 @@
 """Opens the files that transformers has found, and those that only Tonnage reads."""
 
+import contextlib
 import json
 import pathlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -55,6 +56,13 @@ def open_found(files: list[str], metadata: Mapping[str, Any] | None) -> Checkpoi
             raise
         return None  # PyTorch may have been told to allow the pickle's classes.
     return None if checkpoint.left_out else checkpoint
+
+
+def open_each(files: list[str]) -> Iterator[Checkpoint]:
+    """Those of the files that Tonnage can list. transformers has read them all."""
+    for file in files:
+        with contextlib.suppress(ValueError):
+            yield open_checkpoint(file)
 
 
 def open_other(path: str, variant: str | None, dequantize: bool) -> Source:
