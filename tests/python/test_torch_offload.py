@@ -644,6 +644,35 @@ def test_a_module_may_give_its_weight_to_a_compiled_function(device):
     assert_same(seen, [twin.weight.detach() + 1])
 
 
+@pytest.mark.parametrize("sources", ["aa", "ba"], ids=["tie", "swap"])
+def test_a_module_may_tie_or_swap_its_parameters(sources, device):
+    class Pair(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b = (nn.Parameter(torch.rand(WIDTH, WIDTH)) for _ in range(2))
+
+        def forward(self, x, sources="ab"):
+            self.a, self.b = (getattr(self, name) for name in sources)
+            return x @ self.a @ self.b
+
+    (model, twin), x = with_twin(Pair(), device), rows(device)
+    before = dict(model.named_parameters())
+    with offload(model, device):
+        for each in sources, "ab", "ab":
+            assert_same(model(x, each), twin(x, each))
+    assert model.a is before[sources[0]] and model.b is before[sources[1]]
+
+
+def test_a_write_by_a_helper_of_pytorchs_forward_is_reported(device):
+    class Conv(nn.Conv1d):
+        def _conv_forward(self, x, weight, bias):
+            weight[0].data.mul_(5)
+            return super()._conv_forward(x, weight, bias)
+
+    with pytest.raises(RuntimeError, match="old values"), offload(model := Conv(4, 4, 1), device):
+        model(torch.ones(4, 2, device=device))
+
+
 def test_a_parameter_that_a_module_replaces_stays_replaced(device):
     model, twin = with_twin(Writer(), device)
     offload(model, device)

@@ -184,8 +184,8 @@ def offload(
     The buffers that a state dict holds are loaded from `checkpoint` too, on `meta` or not. A
     parameter that has values, and is in `checkpoint`, must have the same ones there.
 
-    For a GPU, weights on the host move to pinned memory, up to `pin_share` of what is free.
-    The result has `undo`.
+    For a GPU, weights on the host move to pinned memory, up to `pin_share` of what is free within
+    the cgroup, divided among the host's ranks. The result has `undo`.
     """
     _check_arguments(model, budget, pin_share)
     device = checked_device(device)
@@ -224,11 +224,21 @@ def offload(
     return Offload(supply, fixed_bytes, changes)
 
 
+def _restore_moved(supply: Supply) -> None:
+    """A stand-in that the model has put in another place becomes its weight there."""
+    tables = {id(each.table): each.table for weight in supply.weights for each in weight.holders}
+    for table in tables.values():
+        for key, x in table.items():
+            if isinstance(x, StandIn) and x._supply is supply:
+                table[key] = supply.weights[x._number].tensor
+
+
 def _install(supply: Supply, calls: Sequence[_Call], changes: contextlib.ExitStack) -> None:
+    changes.callback(_restore_moved, supply)
     places: dict[int, list[tuple[Holder, StandIn]]] = {}
     for holder, stand_in in _stand_ins(supply):
         changes.enter_context(_replacing(holder.table, holder.key, stand_in))
         places.setdefault(id(holder.module), []).append((holder, stand_in))
     for step, (_, module, _) in enumerate(calls):
-        forward = Forward(module.forward, supply, step, places[id(module)])
+        forward = Forward(module, supply, step, places[id(module)])
         changes.enter_context(_replacing(vars(module), "forward", forward))

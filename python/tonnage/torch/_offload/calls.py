@@ -226,6 +226,8 @@ def _run(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 class _Lent(torch.nn.Parameter):
     """A weight within its module's call. A write through its `data` counts like any other."""
 
+    _stand_in: StandIn
+
     @property
     def data(self) -> torch.Tensor:
         return self.detach()
@@ -241,15 +243,18 @@ class Forward:
 
     def __init__(
         self,
-        forward: Callable[..., Any],
+        module: torch.nn.Module,
         supply: Supply,
         step: int,
         places: Sequence[tuple[Holder, StandIn]],
     ) -> None:
+        forward = module.forward
         functools.update_wrapper(self, forward, updated=())  # `generate` reads the signature.
         self._forward, self._supply, self._step, self._places = forward, supply, step, places
-        home = getattr(forward, "__module__", None) or ""
-        self._is_watched = not home.startswith("torch.nn.modules.")  # Those count every write.
+        # PyTorch's own modules count every write, unless a method of theirs has been replaced.
+        code = type(module), forward, *filter(callable, vars(module).values())
+        homes = (getattr(each, "__module__", None) or "" for each in code)
+        self._is_watched = not all(home.startswith("torch.nn.modules.") for home in homes)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # A graph would keep one copy of each weight.
@@ -270,11 +275,12 @@ class Forward:
             try:
                 for at, x in places:
                     at.table[at.key] = as_parameter(lent[x._number], at.original, _Lent)
+                    at.table[at.key]._stand_in = x
                 return self._forward(*args, **kwargs)
             finally:
-                for at, x in places:
-                    if type(at.table.get(at.key)) is _Lent:
-                        at.table[at.key] = x
+                for at, _ in places:  # The call may have tied or swapped them.
+                    if hasattr(at.table.get(at.key), "_stand_in"):
+                        at.table[at.key] = at.table[at.key]._stand_in
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         _refuse("a module can't be saved or copied")
