@@ -13,14 +13,15 @@ namespace {
 
 /// `--variant` names the variant to read, which the result then is too. Where there is none to
 /// read, it makes one: of a file, or of a folder's default checkpoint in another dtype.
-Checkpoint open_source(const std::string& in, OpenOptions opening, SaveOptions& options) {
+Checkpoint open_source(const std::string& in, OpenOptions opening,
+                       const std::vector<std::string>& only, SaveOptions& options) {
   opening.skip_objects = true;
   if (opening.variant.empty() || detail::has_variant(in, opening.variant) ||
       (std::filesystem::is_directory(in) && !options.dtype && !opening.dequantize)) {
-    return Checkpoint(in, opening);
+    return open_for(in, opening, only);
   }
   options.variant = std::exchange(opening.variant, {});
-  const Checkpoint checkpoint(in, opening);
+  const Checkpoint checkpoint = open_for(in, opening, only);
   note(fmt::format("{} has no variant {}, so this makes one", detail::printable(in),
                    detail::quote(options.variant)));
   return checkpoint;
@@ -31,7 +32,7 @@ Checkpoint open_source(const std::string& in, OpenOptions opening, SaveOptions& 
 Report convert(const std::string& in, const OpenOptions& opening, const std::string& out,
                const std::vector<std::string>& only, SaveOptions options) {
   const Stopwatch clock;
-  const Checkpoint checkpoint = selected(open_source(in, opening, options), only);
+  const Checkpoint checkpoint = selected(open_source(in, opening, only, options), only);
   std::vector<std::string> overflowed;
   std::vector<std::string> removed;
   std::vector<std::string> files;

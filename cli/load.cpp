@@ -12,7 +12,7 @@ namespace tonnage::cli {
 Report load(const std::string& path, const OpenOptions& opening,
             const std::vector<std::string>& only, LoadOptions options, bool force) {
   const Stopwatch clock;
-  const Checkpoint whole(path, opening);
+  const Checkpoint whole = open_for(path, opening, only);
   detail::check_keep(detail::printable(path), whole.tensors(), options.keep, force, note);
   const Checkpoint checkpoint = selected(whole, only);
   const double open_seconds = clock.seconds();

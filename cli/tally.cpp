@@ -55,6 +55,19 @@ Report tally(const Job& job, const std::string& file, std::string_view where) {
                   speed < 0.01 ? "under 0.01" : fmt::format("{:.2f}", speed))};
 }
 
+Checkpoint open_for(const std::string& path, OpenOptions opening,
+                    const std::vector<std::string>& only) {
+  try {
+    return Checkpoint(path, opening);
+  } catch (const FormatError&) {
+    if (only.empty()) {
+      throw;
+    }
+  }
+  opening.only = only;
+  return Checkpoint(path, opening);
+}
+
 Checkpoint selected(const Checkpoint& checkpoint, const std::vector<std::string>& only) {
   return only.empty() ? checkpoint
                       : detail::CheckpointAccess::select(checkpoint, only, false, note);

@@ -5,6 +5,10 @@
 
 namespace tonnage::cli {
 
+/// The whole checkpoint, or just the selection if a tensor outside that keeps it from opening.
+Checkpoint open_for(const std::string& path, OpenOptions opening,
+                    const std::vector<std::string>& only);
+
 /// The tensors that `--only` selects. Without that option, all. A pattern that matches nothing is
 /// an error even with `--force`, which a conversion in place needs anyway.
 Checkpoint selected(const Checkpoint& checkpoint, const std::vector<std::string>& only);

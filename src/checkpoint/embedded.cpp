@@ -23,6 +23,11 @@ Checkpoint CheckpointAccess::open_embedded(
       const os::File part = file.part(offset, each.second);
       const formats::Zip zip(part);
       formats::Listing listing = list_tensors(read_pytorch(zip));
+      for (const formats::LeftOut& each : listing.left_out) {
+        if (each.what.starts_with(formats::damaged_tensor)) {
+          throw FormatError("the tensor is " + each.what);
+        }
+      }
       if (listing.tensors.size() == 1 && listing.left_out.empty() && zip.deflated().empty()) {
         listing.tensors[0].name = std::to_string(offset);
         listing.places[0].offset += offset;

@@ -4,8 +4,11 @@
 
 #include <algorithm>
 #include <tonnage/interop/text.hpp>
+#include <unordered_map>
 
 #include "checkpoint/patterns.hpp"
+#include "formats/common.hpp"
+#include "formats/pytorch.hpp"
 
 namespace tonnage::checkpoint {
 namespace {
@@ -24,15 +27,18 @@ std::string described(const LeftOut& each) {
   return each.name.empty() ? each.what : fmt::format("{} ({})", quote(each.name), each.what);
 }
 
+bool is_asked_for(const LeftOut& each, const OpenOptions& options) {
+  const TensorInfo named{each.name, {}, {}};
+  return !options.only || match({&named, 1}, *options.only).tensors[0];
+}
+
 /// Whether the options ask for something that can't be listed.
 bool is_missed(const LeftOut& each, const OpenOptions& options) {
   if (options.skip_objects) {
     return false;
   }
-  const TensorInfo named{each.name, {}, {}};
   return each.kind == LeftOut::Kind::object ||
-         (each.kind == LeftOut::Kind::tensor &&
-          (!options.only || match({&named, 1}, *options.only).tensors[0]));
+         (each.kind == LeftOut::Kind::tensor && is_asked_for(each, options));
 }
 
 }  // namespace
@@ -62,7 +68,40 @@ void keep_subtree(Contents& contents, const std::string& key) {
   contents.unread = "all that lies outside the key";
 }
 
+void leave_out_bad_names(Contents& contents, const OpenOptions& options) {
+  if (!options.only || options.dequantize) {  // Decoding reads scales that aren't selected.
+    return;
+  }
+  const std::vector<TensorInfo> tensors = std::exchange(contents.tensors, {});
+  const std::vector<formats::Place> places = std::exchange(contents.places, {});
+  contents.bytes = 0;
+  const std::vector<bool> selected = match(tensors, *options.only).tensors;
+  std::unordered_map<std::string_view, std::size_t> counts;
+  for (const TensorInfo& tensor : tensors) {
+    ++counts[tensor.name];
+  }
+  for (std::size_t at = 0; at < tensors.size(); ++at) {
+    const std::string& name = tensors[at].name;
+    if (selected[at] || (counts[name] == 1 && formats::as_utf8(name) == name)) {
+      contents.add(places[at].file, tensors[at], places[at]);
+    } else {
+      contents.left_out.push_back({name,
+                                   counts[name] == 1 ? "a tensor whose name is not UTF-8"
+                                                     : "one of several tensors of that name",
+                                   LeftOut::Kind::tensor});
+    }
+  }
+}
+
 void judge_left_out(Contents& contents, const OpenOptions& options) {
+  for (const LeftOut& each : contents.left_out) {
+    if (each.kind == LeftOut::Kind::tensor && each.what.starts_with(formats::damaged_tensor) &&
+        (options.dequantize || is_asked_for(each, options))) {
+      throw FormatError(fmt::format("{}: {} is {}", contents.name,
+                                    each.name.empty() ? "its tensor" : "tensor " + quote(each.name),
+                                    each.what));
+    }
+  }
   std::vector<LeftOut> told = contents.left_out;
   std::ranges::stable_sort(told, std::greater(), &LeftOut::kind);
   if (told.empty()) {

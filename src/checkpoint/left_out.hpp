@@ -9,6 +9,9 @@ namespace tonnage::checkpoint {
 /// Throws ValueError if no tensor does.
 void keep_subtree(Contents& contents, const std::string& key);
 
+/// Leaves out the tensors that `only` doesn't select, and whose names collide or aren't UTF-8.
+void leave_out_bad_names(Contents& contents, const OpenOptions& options);
+
 /// Throws FormatError for an object or an odd tensor that the options don't avoid. Adds a warning
 /// that says what is left out, unless that is only plain values, which nobody but a converter
 /// misses.

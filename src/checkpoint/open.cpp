@@ -236,6 +236,7 @@ Contents open_checkpoint(const fs::path& path, const OpenOptions& options) {
         keep_subtree(*contents, options.key);
         if (std::ranges::any_of(contents->places,
                                 [](const auto& place) { return place.storage.has_value(); })) {
+          leave_out_bad_names(*contents, options);
           check_names(*contents);
         }
         judge_left_out(*contents, options);

@@ -46,6 +46,10 @@ enum class TensorsOf {
   the_object,    // All the plain views that the rebuilt object has.
 };
 
+/// Starts the `what` of a checkpoint's tensor that lies outside its storage. That is an error if
+/// the tensor is selected, even with `skip_objects`.
+constexpr std::string_view damaged_tensor = "damaged: it ";
+
 // These throw FormatError.
 TorchFile read_pytorch(const Zip& zip);
 TorchFile read_old_pytorch(const os::File& source);

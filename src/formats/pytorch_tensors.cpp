@@ -507,9 +507,9 @@ class TensorFinder {
     }
   }
 
-  /// Throws unless the view lies within its storage.
-  Place place_of(const Stored& stored, std::size_t element, std::size_t offset, const Shape& shape,
-                 const Shape& strides) const {
+  /// Nothing unless the view lies within its storage.
+  std::optional<Place> place_of(const Stored& stored, std::size_t element, std::size_t offset,
+                                const Shape& shape, const Shape& strides) const {
     if (shape.size() != strides.size()) {
       refuse(fmt::format("has the shape {}, but the strides {}", shape, strides));
     }
@@ -527,10 +527,7 @@ class TensorFinder {
       layout.push_back({shape[axis], static_cast<std::ptrdiff_t>(stride)});
     }
     if (last >= size) {
-      refuse(fmt::format(
-          "lies outside its storage: it has the shape {}, the strides {} and the offset {}, but "
-          "the storage has {} elements",
-          shape, strides, offset, size));
+      return std::nullopt;
     }
     place.offset += offset * element;
     place.layout = std::move(layout);
@@ -539,7 +536,19 @@ class TensorFinder {
 
   void add(const Stored& stored, const Encoding& encoding, std::size_t offset, const Shape& shape,
            const Shape& strides) {
-    Place place = place_of(stored, element_size(encoding.dtype), offset, shape, strides);
+    const std::size_t element = element_size(encoding.dtype);
+    std::optional<Place> place = place_of(stored, element, offset, shape, strides);
+    if (!place) {
+      const std::string cause = fmt::format(
+          "lies outside its storage: it has the shape {}, the strides {} and the offset {}, but "
+          "the storage has {} elements",
+          shape, strides, offset, stored.range.size() / element);
+      if (whose_ == TensorsOf::the_object) {
+        refuse(cause);
+      }
+      leave_out_tensor(std::string(damaged_tensor) + cause);
+      return;
+    }
     Shape numbers = shape;  // PyTorch counts the elements that hold them.
     if (!shape.empty()) {
       numbers.back() *= encoding.block_numbers;
@@ -551,7 +560,7 @@ class TensorFinder {
     } else if (!detail::element_count(numbers, encoding.dtype)) {
       leave_out_tensor("a tensor whose shape overflows the limit of 2^63 - 1 bytes");
     } else {
-      list(describe_tensor(tensor_name(), encoding, numbers), std::move(place));
+      list(describe_tensor(tensor_name(), encoding, numbers), std::move(*place));
     }
   }
 

@@ -321,6 +321,35 @@ def test_a_tensor_that_exceeds_its_storage_is_refused(saved, device):
         tn.load(path, device)
 
 
+@pytest.mark.parametrize("fault", ["twice", "not UTF-8", "outside its storage"])
+def test_a_faulty_tensor_is_an_error_only_if_it_is_selected(saved, fault):
+    w, freed = torch.ones(2), torch.ones(100)
+    freed.untyped_storage().resize_(0)
+    odd = {"twice": {0: w, "0": w + 1}, "not UTF-8": {"\ud800": w}}.get(fault, freed)
+    path = saved({"model": {"w": w}, "x": odd})
+    assert list(tn.open(path, key="model")) == ["w"]
+    assert list(tn.load(path, only="model.*")) == ["model.w"]
+    for options in {}, {"skip_objects": True}, {"only": "x*"}, {"only": "*", "skip_objects": True}:
+        with pytest.raises(ValueError, match=fault):
+            tn.open(path, **options)
+    with pytest.raises(ValueError, match=fault):  # It may be a scale.
+        tn.open(path, only="model.*", dequantize=True)
+    convert = [sys.executable, "-m", "tonnage", "convert", path, path.with_name("b.safetensors")]
+    assert fault in subprocess.run(convert, capture_output=True, text=True, check=False).stderr
+    subprocess.run([*convert, "--only", "model.*"], check=True)
+    assert list(tn.open(convert[-1])) == ["model.w"]
+
+
+def test_dtype_leaves_no_wrapper_subclass_half_converted(tmp_path):
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    torch.save({"w": TwoTensor(torch.ones(3, 3), torch.ones(3, 3))}, path := tmp_path / "a.pt")
+    with torch.serialization.safe_globals([TwoTensor]):
+        assert load(path, dtype=torch.float32)["w"].a.dtype == torch.float32
+        with pytest.raises(ValueError, match="wrapper subclass"):
+            load(path, dtype=torch.float16)
+
+
 def test_a_storage_that_an_old_file_never_fills_is_refused(tmp_path):
     torch.save(torch.ones(2), path := tmp_path / "a.pt", _use_new_zipfile_serialization=False)
     whole = path.read_bytes()

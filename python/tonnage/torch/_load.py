@@ -44,6 +44,9 @@ class _Storages:
         self._filled: dict[int, Any] = {}
         self._sizes: dict[int, int] = {}
 
+    def converts(self) -> bool:
+        return self._dtypes != [row[1] for row in self._rows]
+
     def fill(
         self, mmap: bool, progress: Progress | None, on_overflow: OverflowHandler | None
     ) -> None:
@@ -231,6 +234,11 @@ def load(
         if dtype is None:
             return result
     storages = _Storages(files, listed, map_location)
+    if b"torch._utils._rebuild_wrapper_subclass" in names and storages.converts():
+        raise ValueError(
+            "dtype can't convert a file that holds a wrapper subclass, such as a DTensor, which "
+            "declares a dtype of its own; load it without dtype, and give it to tonnage.torch.to"
+        )
     with raising_also(RuntimeError, ValueError):
         storages.fill(bool(mmap), progress, on_overflow)
     options = {"encoding": "utf-8", **pickle_load_args}
