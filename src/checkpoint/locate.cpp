@@ -112,6 +112,9 @@ Location file_of_other_format(const Entries& entries) {
   if (const auto adapter = pickled_model(entries, "adapter_model", adapter_base, {})) {
     return *adapter;
   }
+  if (const auto clip = pickled_model(entries, "open_clip_pytorch_model", open_clip_base, {})) {
+    return *clip;
+  }
   if (entries.contains("model_index.json")) {
     refuse_folder("a pipeline of several models; name one of its subfolders");
   }

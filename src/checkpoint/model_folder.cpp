@@ -32,6 +32,9 @@ std::string_view other_library(const Contents* source, const Target& target) {
   if (base == diffusers_base || base == lora_base || has("_diffusers_version")) {
     return "diffusers";
   }
+  if (base == open_clip_base) {
+    return "open_clip";
+  }
   if (has("pretrained_cfg") && !has("model_type")) {
     return "timm";
   }
@@ -47,7 +50,8 @@ void check_sharded(const Contents* source, const Target& target) {
   const bool config_names_file = config && target.name.base != transformers_base &&
                                  source != nullptr && !source->is_sharded &&
                                  formats::config_has(*config, formats::weights_key);
-  if (target.name.is_adapter() || library == "timm" || config_names_file) {
+  if (target.name.is_adapter() || library == "timm" || library == "open_clip" ||
+      config_names_file) {
     throw ValueError(fmt::format(
         "{} loads this model only from a single file; leave out shard_bytes (--shard-size in the "
         "command)",
@@ -129,6 +133,13 @@ void check_loadable(const Contents* source, const Target& target, const SaveOpti
   if (name.is_adapter() && !name.variant.empty() && !os::has_entry(target.folder / name.base)) {
     throw ValueError(fmt::format("{} loads no variant of an adapter; leave out the variant",
                                  other_library(source, target)));
+  }
+  if (!options.force && !lies_in(*source, target) &&
+      is_regular_file(os::status_of(*from / config_entry)) && links_outside(*from, config_entry)) {
+    throw ValueError(fmt::format(
+        "{} is a link that leads out of the model's files, and the result wouldn't load without "
+        "it; copy it into the folder, or give force (--force in the command)",
+        os::checked_name(*from / config_entry)));
   }
   // In place, the loss of the other tensors is the reason to give.
   if (source->whole && !options.force && !lies_in(*source, target) &&

@@ -18,9 +18,10 @@ inline constexpr std::string_view safetensors_suffix = ".safetensors";
 inline constexpr std::string_view transformers_base = "model.safetensors";
 inline constexpr std::string_view diffusers_base = "diffusion_pytorch_model.safetensors";
 inline constexpr std::string_view adapter_base = "adapter_model.safetensors";
-// Those of diffusers' own adapters, and of Mistral's tools.
+// Those of diffusers' own adapters, of Mistral's tools, and of open_clip.
 inline constexpr std::string_view lora_base = "pytorch_lora_weights.safetensors";
 inline constexpr std::string_view mistral_base = "consolidated.safetensors";
+inline constexpr std::string_view open_clip_base = "open_clip_model.safetensors";
 
 /// Identifies a checkpoint within its folder.
 struct Name {

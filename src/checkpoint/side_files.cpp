@@ -104,8 +104,9 @@ void SideFiles::list_copies(const Contents* source, const Target& target, const 
   from_ = taken.value_or(to_);
   const bool is_in_place = !from_folder || lies_in(*source, target);
   const bool has_config = is_regular_file(os::status_of(from_ / config_entry));
-  if (!is_in_place && (has_config || os::has_entry(from_ / "adapter_config.json") ||
-                       os::has_entry(from_ / formats::params_entry))) {
+  if (!is_in_place &&
+      (has_config || os::has_entry(from_ / "adapter_config.json") ||
+       os::has_entry(from_ / formats::params_entry) || target.name.base == open_clip_base)) {
     list_folder(*source);
     note_leftovers(target.name, plan);
   }

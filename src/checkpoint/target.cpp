@@ -61,6 +61,8 @@ Name name_in_folder(const Target& target, const std::string& variant, const Cont
                                   os::has_entry(from.found.parent_path() / formats::config_entry));
   if (in_place || (from.by_folder && is_sought_by_name)) {
     name.base = from.name.base;
+  } else if (from.by_folder && from.name.base.starts_with("open_clip_")) {
+    name.base = open_clip_base;
   }
   const bool keeps_variant = variant.empty() && (in_place || from.variant_was_asked);
   return name.with_variant(keeps_variant ? from.name.variant : variant);

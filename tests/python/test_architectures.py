@@ -95,9 +95,9 @@ def assert_loads_like(original, expected, folder, share):
         assert_close(state[name], weight, share, name)
 
 
-def fp8_linear(x, codes, scales, block, bias, *_):
+def fp8_linear(x, codes, scales, block_size, bias=None, *_, **__):
     """Stands in for transformers' GPU kernel."""
-    weight = codes.float() * scales.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
+    weight = codes.float() * torch.kron(scales.float(), torch.ones(tuple(block_size)))
     return torch.nn.functional.linear(x, weight.to(x.dtype), bias)
 
 

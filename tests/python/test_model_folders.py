@@ -35,6 +35,12 @@ def reloaded(folder, **options):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
 
 
+@pytest.fixture(autouse=True)
+def no_gpu(monkeypatch):
+    """With one, transformers would fetch a kernel to run fp8."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
 @pytest.fixture
 def folder(tmp_path):
     tiny(0).save_pretrained(tmp_path / "m", max_shard_size="10KB")
@@ -227,3 +233,20 @@ def test_a_folder_in_plain_fp8_loads(tmp_path, states_dtype):
     (tmp_path / "m/config.json").write_text(json.dumps(config))
     tn.open(tmp_path / "m").save(tmp_path / "q", dtype="float8_e4m3fn")
     assert is_near(logits(reloaded(tmp_path / "q")), logits(tiny_llama()), 0.15)
+
+
+def test_a_config_that_links_out_of_the_folder_stops_the_conversion(folder):
+    (folder / "config.json").rename(folder.with_name("private.json"))
+    (folder / "config.json").symlink_to("../private.json")
+    with pytest.raises(ValueError, match=r"config\.json is a link.*wouldn't load"):
+        tn.open(folder).save(folder.with_name("out"), dtype="fp16")
+    assert not folder.with_name("out").exists()
+
+
+def test_an_open_clip_folder_keeps_the_names_that_open_clip_looks_for(tmp_path):
+    (tmp_path / "m").mkdir()
+    (tmp_path / "m/open_clip_config.json").write_text("{}")
+    torch.save({"proj": torch.ones(2, 2)}, tmp_path / "m/open_clip_pytorch_model.bin")
+    tn.open(tmp_path / "m").save(tmp_path / "out", dtype="fp16")
+    names = {x.name for x in (tmp_path / "out").iterdir()}
+    assert names == {"open_clip_config.json", "open_clip_model.safetensors"}
