@@ -171,7 +171,7 @@ struct SaveOptions {
   /// Hears of each file of the old checkpoint that is gone, once the save is complete.
   std::function<void(const std::filesystem::path&)> on_remove{};
   /// For `save_async`: the most host memory that its snapshot takes. The default is a quarter of
-  /// what is free.
+  /// what is free, divided among the host's ranks.
   std::optional<std::size_t> budget{};
   /// "fp8-block" or "fp8-channel": writes the linear layers' weights as fp8 with scales, except for
   /// those in `keep`, and declares that in the metadata and in a folder's config.json.

@@ -49,7 +49,8 @@ class TONNAGE_API Job {
   void result() const;
 
   /// An error that nobody got from `result` is reported when the last handle goes, or at exit: to
-  /// this handler, in whichever thread that happens, and without one on standard error.
+  /// this handler, in whichever thread that happens, and without one on standard error. If it is a
+  /// save's, the process also exits with status 1 in place of 0.
   void report_to(WarningHandler handler) const;
 
  private:

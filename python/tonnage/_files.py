@@ -498,8 +498,9 @@ def save_async(
     """Does `save` in the background. The file holds the values of the moment of the call.
 
     Once it returns, the arrays may change. It copies them to the host's memory, up to `budget`
-    bytes, by default a quarter of what is free, and writes the others before it returns. Saves to
-    one path take effect in the order of their calls, and a normal exit waits for them.
+    bytes, by default a quarter of what is free divided among the host's ranks, and writes the
+    others before it returns. Saves to one path take effect in the order of their calls, and a
+    normal exit waits for them.
     """
     return start(
         _core._save_async,
