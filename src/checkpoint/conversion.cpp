@@ -46,7 +46,7 @@ bool is_packed(const TensorInfo& tensor, std::string_view leaf) {
     return tensor.dtype != DType::bool_;
   }
   return !detail::traits(tensor.dtype).is_float() &&
-         has_any(leaf, {"weight", "qzeros", "g_idx", "W_q", "codes", "trellis"});
+         has_any(leaf, {"weight", "_packed", "qzeros", "g_idx", "W_q", "codes", "trellis"});
 }
 
 /// Whether a leaf beside packed data is needed to decode it, or to quantise its activations.
@@ -178,7 +178,7 @@ const TensorInfo* find_quantised(std::span<const TensorInfo> tensors) {
   const auto found = std::ranges::find_if(tensors, [](const TensorInfo& tensor) {
     const std::string_view leaf = split_name(tensor.name).leaf;
     return tensor.opaque || (detail::is_real_float(tensor.dtype) && !is_wide_float(tensor.dtype)) ||
-           (has_any(leaf, {"weight", "_blocks"}) && is_packed(tensor, leaf)) ||
+           (has_any(leaf, {"weight", "_blocks", "_packed"}) && is_packed(tensor, leaf)) ||
            has_any(leaf, {"weight_scale", "quant_map"});
   });
   return found != tensors.end() ? &*found : nullptr;

@@ -6,6 +6,7 @@
 
 #include "checkpoint/readers.hpp"
 #include "formats/common.hpp"
+#include "formats/fp8_config.hpp"
 #include "formats/gguf.hpp"
 #include "formats/model_config.hpp"
 #include "formats/quantised_weights.hpp"
@@ -57,8 +58,9 @@ std::optional<Scheme> scheme_in_files(const Contents& contents) {
     return std::nullopt;
   }
   Scheme scheme = formats::parse_scheme(*config);
-  scheme.is_own =
-      scheme.method == Scheme::Method::fp8 || scheme.method == Scheme::Method::compressed_tensors;
+  scheme.is_own = formats::is_own_fp8_config(*config);
+  scheme.may_be_rearranged =
+      scheme.method == Scheme::Method::modelopt && formats::config_has(*config, "producer");
   return scheme;
 }
 

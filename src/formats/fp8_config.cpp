@@ -45,4 +45,9 @@ std::string fp8_channel_config(std::vector<std::string> ignored,
                       {"ignore", ignored}});
 }
 
+bool is_own_fp8_config(std::string_view json) {
+  return json.starts_with(R"({"activation_scheme":"dynamic","fmt":"e4m3","ignored_layers":)") ||
+         json.starts_with(R"({"config_groups":{"group_0":{"format":"float-quantized",)");
+}
+
 }  // namespace tonnage::formats

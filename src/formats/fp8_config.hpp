@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace tonnage::formats {
@@ -18,5 +19,8 @@ std::string fp8_block_config(const std::vector<std::string>& ignored,
 /// Modules that one of the regular expressions `patterns` matches are ignored too.
 std::string fp8_channel_config(std::vector<std::string> ignored,
                                const std::vector<std::string>& patterns);
+
+/// Whether one of those two wrote `json`, in any release.
+bool is_own_fp8_config(std::string_view json);
 
 }  // namespace tonnage::formats

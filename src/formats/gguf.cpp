@@ -265,6 +265,15 @@ Shape original_shape(const Listing& listing, const TensorInfo& tensor) {
   return shape;
 }
 
+bool multiplies_weight(const Listing& listing, const TensorInfo& scale, const Shape& weight) {
+  const auto architecture = listing.metadata.find("general.architecture");
+  const bool is_gemmas_own = architecture != listing.metadata.end() &&
+                             architecture->second.starts_with("gemma4") &&
+                             scale.name.ends_with("ffn_down_exps.scale");
+  const std::size_t count = scale.nbytes / element_size(scale.dtype);
+  return !is_gemmas_own && (count == 1 || (weight.size() == 3 && count == weight[0]));
+}
+
 Split::Split(const Listing& listing)
     : number(whole_number(listing, "split.no").value_or(0)),
       count(std::max<std::size_t>(whole_number(listing, "split.count").value_or(1), 1)),

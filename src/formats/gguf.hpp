@@ -22,6 +22,11 @@ inline constexpr std::string_view original_shape_prefix = "comfy.gguf.orig_shape
 /// The shape that a tensor has in its model. Throws FormatError.
 Shape original_shape(const Listing& listing, const TensorInfo& tensor);
 
+/// Whether llama.cpp multiplies a weight of that shape by `scale`, the tensor "scale" beside it.
+/// That has one number, or one for each expert. Some architectures have a parameter of that name
+/// instead.
+bool multiplies_weight(const Listing& listing, const TensorInfo& scale, const Shape& weight);
+
 /// What the metadata of one file says of the model that it is a part of.
 struct Split {
   /// 0 and 1 for any file that isn't a split. Throws FormatError.

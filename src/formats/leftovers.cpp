@@ -7,6 +7,7 @@
 #include <tonnage/interop/text.hpp>
 
 #include "formats/common.hpp"
+#include "formats/gguf.hpp"
 
 namespace tonnage::formats {
 namespace {
@@ -26,12 +27,16 @@ constexpr const char* weight_state_leaves =
 constexpr std::size_t max_suffix_bytes = 100;
 
 /// Whether a tensor that wasn't decoded would be wrong if a scale lay beside it.
-bool may_be_codes(const TensorInfo& tensor) {
-  if (tensor.shape.size() < 2 || element_size(tensor.dtype) != 1 || tensor.encoding().has_scales) {
+bool may_be_codes(const TensorInfo& tensor, bool is_model_quantised) {
+  if (tensor.shape.size() < 2 || tensor.encoding().has_scales) {
     return false;
   }
+  if (element_size(tensor.dtype) != 1) {
+    return is_model_quantised && (tensor.dtype == DType::int32 || tensor.dtype == DType::uint32);
+  }
   return detail::is_real_float(tensor.dtype) || tensor.opaque || leaf_of(tensor.name) == "weight" ||
-         stem_of(tensor.name).ends_with("weight.");
+         stem_of(tensor.name).ends_with("weight.") ||
+         (is_model_quantised && tensor.dtype != DType::bool_);
 }
 
 class LeftoverJudge {
@@ -44,7 +49,7 @@ class LeftoverJudge {
       note_owner(weight.name, parts.listing().tensors[weight.tensor]);
     }
     for (const TensorInfo& tensor : parts.listing().tensors) {
-      if (!is_used(tensor) && may_be_codes(tensor)) {
+      if (!is_used(tensor) && may_be_codes(tensor, is_quantised_ && !scheme.is_own)) {
         note_owner(tensor.name, tensor);
       }
     }
@@ -75,12 +80,13 @@ class LeftoverJudge {
 
   void note_owner(const std::string& name, const TensorInfo& codes) {
     const bool is_whole_module = leaf_of(name) == "weight" || stem_of(name).ends_with("weight.");
-    (is_whole_module ? by_stem_[stem_of(name)] : by_name_[name]) = &codes;
+    const std::size_t end = name.ends_with("_packed") ? name.rfind('_') : name.size();
+    (is_whole_module ? by_stem_[stem_of(name)] : by_name_[name.substr(0, end)]) = &codes;
   }
 
   /// The codes of the weight that a tensor's name ties it to, or null. Those of "a.weight" have
-  /// "a.x", "a.weight.x" and "a.weight_x.y". Those of "a.up" have "a.up_x", "a.up.x" and
-  /// "a.scale_up".
+  /// "a.x", "a.weight.x", "a.weight_x.y", "a_scale", "a.x.scale" and "scales.a.weight". Those of
+  /// "a.up" have "a.up_x", "a.up.x" and "a.scale_up".
   const TensorInfo* codes_beside(const TensorInfo& tensor) const {
     const std::string& name = tensor.name;
     const auto in = [&](const auto& owners, const std::string& key) -> const TensorInfo* {
@@ -94,8 +100,13 @@ class LeftoverJudge {
          codes == nullptr && at != std::string::npos; at = name.find_first_of("._", at + 1)) {
       const std::string rest = name.substr(at + 1);
       codes = in(by_name_, name.substr(0, at));
-      if (codes == nullptr && name[at] == '.' && has_form(rest, "@(weight[._]*|*_quantizer.*)")) {
-        codes = in(by_stem_, name.substr(0, at + 1));
+      if (codes == nullptr &&
+          has_form(rest, name[at] == '.' ? "@(weight[._]*|*_quantizer.*|*scale*)"
+                                         : "?(weight_|w_)scale*([!.])")) {
+        codes = in(by_stem_, name.substr(0, at) + '.');
+      }
+      if (codes == nullptr && name[at] == '.' && name.find("scale") < at) {
+        codes = in(by_stem_, leaf_of(rest) == "weight" ? stem_of(rest) : rest + '.');
       }
       if (codes == nullptr && at > stem.size() && name.find("scale", stem.size()) < at) {
         codes = in(by_name_, stem + rest);
@@ -109,9 +120,9 @@ class LeftoverJudge {
     const std::string leaf = leaf_of(tensor.name);
     const bool is_by_head = scheme_.method == Scheme::Method::compressed_tensors &&
                             tensor.shape.size() == 3 && count_in(tensor) == tensor.shape[0];
-    if (is_beside_decoded && !scheme_.is_own &&
-        (has_form(leaf, activation_leaves) || has_form(leaf, activation_leaves_beside_codes) ||
-         has_form(tensor.name, "*.@(input|output)_quantizer._amax"))) {
+    if ((is_beside_decoded && !scheme_.is_own &&
+         (has_form(leaf, activation_leaves) || has_form(leaf, activation_leaves_beside_codes))) ||
+        (is_quantised_ && has_form(tensor.name, "*@(input|output|bmm|softmax)_quantizer._amax"))) {
       return true;
     }
     return is_quantised_ && (count_in(tensor) == 1 || is_by_head) &&
@@ -120,6 +131,11 @@ class LeftoverJudge {
 
   bool is_models_own(const TensorInfo& tensor, const TensorInfo& codes) const {
     const std::string leaf = leaf_of(tensor.name);
+    // Gemma 4 clamps its activations, and an adapter in GGUF has two matrices for each weight.
+    if (has_form(leaf, "@(input|output)_@(min|max)") ||
+        (codes.encoding().has_scales && has_form(tensor.name, "*.weight.lora_[ab]"))) {
+      return true;
+    }
     if (leaf.starts_with("weight") || stem_of(tensor.name).ends_with("weight.")) {
       return false;
     }
@@ -137,6 +153,14 @@ class LeftoverJudge {
                                &Form::may_be_plain);
   }
 
+  /// Whether a tensor "scale" is DeepSeek's or llama.cpp's, and no parameter of the model's.
+  bool would_multiply(const TensorInfo& scale, const TensorInfo& weight) const {
+    const bool is_gguf = !parts_.listing().metadata_types.empty();
+    return is_gguf ? !weight.opaque && multiplies_weight(parts_.listing(), scale, weight.shape)
+                   : scheme_.method == Scheme::Method::fp8 && !scheme_.is_own &&
+                         scale.shape.size() >= 2;
+  }
+
   /// For a tensor with no codes beside it, whose name may still be that of a weight's part.
   void judge_orphan(const TensorInfo& tensor) {
     const std::string stem = stem_of(tensor.name);
@@ -148,9 +172,10 @@ class LeftoverJudge {
     // AutoAWQ divides some activations by their "scales", which the plain model has no place for.
     const bool is_scale = has_form(leaf, weight_scale_leaves) ||
                           (leaf == "scales" && method == Scheme::Method::awq) ||
-                          (leaf == "scale" && method == Scheme::Method::fp8 && !scheme_.is_own &&
-                           is_beside_matrix && tensor.shape.size() >= 2);
+                          (leaf == "scale" && is_beside_matrix && would_multiply(tensor, *weight));
     const bool is_state = has_form(leaf, weight_state_leaves) ||
+                          (method == Scheme::Method::compressed_tensors && !scheme_.is_own &&
+                           has_form(leaf, "*_proj_?(global_)scale")) ||
                           (leaf == "scales" && is_beside_matrix && !is_beside_plain) ||
                           (leaf.ends_with("scales") && tensor.dtype == DType::uint8) ||
                           (is_quantised_ && tensor.encoding().name == "F8_E8M0");

@@ -31,14 +31,6 @@ Plane transposed(Plane plane) {
   return plane;
 }
 
-/// Gemma 4 keeps a parameter of its own under the name that a weight's scale has.
-bool is_gemmas_own_scale(const Listing& listing, const TensorInfo& scale) {
-  const auto architecture = listing.metadata.find("general.architecture");
-  return architecture != listing.metadata.end() && architecture->second.starts_with("gemma4") &&
-         scale.name.ends_with("ffn_down_exps.scale");
-}
-
-/// llama.cpp multiplies a weight by the "scale" beside it, which has a number for each expert.
 void take_gguf_scale(WeightParts& parts, Quantised& weight, const Shape& shape) {
   const std::string& name = parts.current->name;
   const TensorInfo* const scale =
@@ -47,8 +39,7 @@ void take_gguf_scale(WeightParts& parts, Quantised& weight, const Shape& shape) 
     return;
   }
   const std::size_t count = shape.size() == 3 && count_in(*scale) != 1 ? shape[0] : 1;
-  if (weight.codec != Codec::nvfp4 &&
-      (count_in(*scale) != count || is_gemmas_own_scale(parts.listing(), *scale))) {
+  if (weight.codec != Codec::nvfp4 && !multiplies_weight(parts.listing(), *scale, shape)) {
     return;
   }
   weight.second_scales = parts.take_floats(*scale, count);

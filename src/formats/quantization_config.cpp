@@ -53,13 +53,19 @@ Form mx_form(std::size_t bits, std::size_t group = 32) {
   return {.bits = bits, .rows = 1, .columns = group, .bytes_are_exponents = true};
 }
 
+bool is_off(const Json& value) {
+  if (value.is_string()) {
+    return has_form(value.get<std::string>(), "?(none)");
+  }
+  return value.is_object() ? std::ranges::all_of(value, &Json::empty)
+                           : value.empty() || value == false || value == 0;
+}
+
 /// Describes the first field that is switched on, fits `suspect` and doesn't fit `known`. Empty if
 /// there is none.
 std::string unknown_field(const Json& object, const char* known, const char* suspect = "*") {
   for (const auto& [key, value] : object.items()) {
-    const bool is_off = value.is_string() ? has_form(value.get<std::string>(), "?(none)")
-                                          : value.empty() || value == false || value == 0;
-    if (object.is_object() && !is_off && has_form(key, suspect) && !has_form(key, known)) {
+    if (object.is_object() && !is_off(value) && has_form(key, suspect) && !has_form(key, known)) {
       return "the field " + quote(key);
     }
   }
@@ -150,6 +156,11 @@ Form modelopt_form(const Json& layer) {
 }
 
 Scheme of_modelopt(const Json& config) {
+  for (const Json& group : member(config, "config_groups")) {
+    if (std::ranges::count(member(group, "targets"), Json("Conv3d")) != 0) {
+      refuse_scheme("ModelOpt's flattened Conv3d");
+    }
+  }
   Scheme scheme(Method::modelopt);
   const std::string algorithm = word(config, "quant_algo");
   if (algorithm == "mixed_precision") {

@@ -59,13 +59,15 @@ class ScaledFinder {
         codes_(*parts.current),
         stem_(stem_of(codes_.name)),
         leaf_(leaf_of(codes_.name)),
-        name_(leaf_ == "weight_packed" ? stem_ + "weight" : codes_.name),
+        is_packed_(leaf_ == "weight_packed" || (scheme.method == Method::compressed_tensors &&
+                                                leaf_.ends_with("_proj_packed"))),
+        name_(codes_.name.substr(0, is_packed_ ? codes_.name.rfind('_') : std::string::npos)),
         marker_(leaf_ == "weight" ? parts.find(stem_ + "comfy_quant") : nullptr) {}
 
   std::optional<FoundWeight> find() {
     const bool is_matrix = codes_.shape.size() >= 2;
     const bool is_bytes = is_matrix && codes_.dtype == DType::uint8 && !codes_.opaque;
-    if (leaf_ == "weight_packed") {
+    if (is_packed_) {
       return is_bytes ? fp4(parts_.need(name_ + "_scale")) : packed_integers();
     }
     if (is_bytes && leaf_.ends_with("_blocks") && codes_.shape.size() > 2 &&
@@ -158,7 +160,7 @@ class ScaledFinder {
   /// With no word on a weight, only scales that can't be mistaken are taken.
   std::vector<Form> undeclared_forms(const Shape& shape, const TensorInfo& scales, bool is_float,
                                      std::size_t bits) const {
-    if (bits == 8 && leaf_ != "weight_packed") {
+    if (bits == 8 && !is_packed_) {
       const bool has_zeros = parts_.find(name_ + "_zero_point") != nullptr;
       return {{.is_float = is_float, .is_symmetric = !has_zeros},
               {.is_float = is_float, .rows = 1, .is_symmetric = !has_zeros}};
@@ -191,10 +193,13 @@ class ScaledFinder {
       forms = undeclared_forms(shape, scales, is_float, bits);
     } else if (scheme_.method == Method::comfy && forms[0].columns == 0) {
       forms.push_back({.is_float = forms[0].is_float, .rows = 1});
+    } else if (scheme_.method == Method::fp8 && scales.name.ends_with(".weight_scale") &&
+               count_in(scales) == 1) {
+      forms = {Form()};  // transformers' embeddings have one scale, whatever the blocks.
     }
     const Form first = forms[0];
     // Integers of fewer bits may each have a byte.
-    const bool is_unpacked = !is_float && leaf_ != "weight_packed";
+    const bool is_unpacked = !is_float && !is_packed_;
     std::erase_if(forms, [&](const Form& form) {
       return form.is_float != is_float || (form.bits != bits && !is_unpacked);
     });
@@ -360,6 +365,16 @@ class ScaledFinder {
     return finish(weight, codes_.shape, form);
   }
 
+  void refuse_if_rearranged(const Shape& shape, const TensorInfo& scales, Form form) const {
+    const TensorInfo* const bias = parts_.find(stem_ + "bias");
+    form.is_tiled = true;
+    if (scales_fit(form, shape, scales) || (bias != nullptr && count_in(*bias) != shape[0])) {
+      parts_.refuse(
+          "is NVFP4 that ModelOpt may have swizzled or padded, which it doesn't record; export the "
+          "model without those options");
+    }
+  }
+
   /// NVFP4 and MXFP4, two numbers to a byte.
   FoundWeight fp4(const TensorInfo& scales) {
     Shape shape = codes_.shape;
@@ -368,11 +383,14 @@ class ScaledFinder {
     if (shape.back() % 8 != 0 || (codes_.opaque && shape != codes_.shape_of_numbers())) {
       parts_.refuse(fmt::format("has rows of {} numbers, which are no whole groups", shape.back()));
     }
+    if (scheme_.may_be_rearranged && form.has_second_scale) {
+      refuse_if_rearranged(shape, scales, form);
+    }
     Quantised weight =
         with_scales(form.is_tiled ? Codec::table4 : Codec::e2m1, shape, scales, form);
     weight.codes = form.is_tiled ? parts_.take(codes_, weight.columns / 2, 1, 1, 2)
                                  : parts_.take(codes_, weight.columns / 8, 4, 1, 8);
-    weight.divides = leaf_ == "weight_packed";
+    weight.divides = is_packed_;
     weight.has_negative_zero = weight.divides || form.is_tiled || !form.has_second_scale;
     if (form.has_second_scale) {
       const TensorInfo& second =
@@ -402,28 +420,41 @@ class ScaledFinder {
     return found;
   }
 
-  Shape stated_shape() {
+  /// A stack of experts may lack the tensor that states it, and then has rows of whole words.
+  Shape unpacked_shape(const std::vector<Form>& forms) {
+    Shape shape = codes_.shape;
+    if (shape.size() < 2) {
+      parts_.refuse_part(codes_, "a matrix of int32");
+    }
+    if (shape.size() > 2 && parts_.find(name_ + "_shape") == nullptr && !forms.empty() &&
+        std::cmp_equal(std::ranges::count(forms, forms[0].bits, &Form::bits), forms.size())) {
+      shape.back() *= 32 / forms[0].bits;
+      return shape;
+    }
     const TensorInfo& stated = parts_.need(name_ + "_shape");
     const std::size_t width = element_size(stated.dtype);
     if ((stated.dtype != DType::int64 && stated.dtype != DType::int32) ||
-        stated.shape != Shape{2}) {
-      parts_.refuse_part(stated, "two integers");
+        stated.shape != Shape{shape.size()}) {
+      parts_.refuse_part(stated, "an integer for each axis");
     }
-    parts_.take(stated, 2, width, 1, 1);
-    Shape shape(2);
+    parts_.take(stated, shape.size(), width, 1, 1);
     const std::string lengths = parts_.read(stated);
-    std::memcpy(shape.data(), lengths.data(), width);
-    std::memcpy(&shape[1], &lengths[width], width);
+    for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+      shape[axis] = 0;
+      std::memcpy(&shape[axis], &lengths[axis * width], width);
+    }
     return shape;
   }
 
   FoundWeight packed_integers() {
     const std::vector<Form> forms = declared_forms();
-    const Shape shape = stated_shape();
-    const auto is_packed_in = [&](std::size_t bits) {
-      return shape[1] <= SIZE_MAX / 8 &&
-             codes_.shape == Shape{shape[0], divide_up(shape[1] * bits, 32)};
+    const Shape shape = unpacked_shape(forms);
+    const auto words_for = [&](std::size_t bits) {
+      Shape words = shape;
+      words.back() = divide_up(std::min(shape.back(), SIZE_MAX / 16) * bits, 32);
+      return words;
     };
+    const auto is_packed_in = [&](std::size_t bits) { return codes_.shape == words_for(bits); };
     // In a short row, several sizes take as many words.
     const auto declared = std::ranges::find_if(
         forms, [&](const Form& form) { return !form.is_float && is_packed_in(form.bits); });
@@ -432,16 +463,17 @@ class ScaledFinder {
       parts_.refuse(fmt::format("has packed weights of {} bits, which Tonnage can't decode", bits));
     }
     const auto per_word = static_cast<std::uint32_t>(32 / bits);
-    const Plane words =
-        parts_.take_matrix(codes_, DType::int32, {shape[0], divide_up(shape[1], per_word)}, 1, 8);
+    const Plane words = parts_.take_matrix(codes_, DType::int32, words_for(bits), 1, 8);
     const TensorInfo& scales = parts_.need(name_ + "_scale");
     const Form form = choose_form(forms, shape, scales, false, bits);
     Quantised weight = with_scales(bits == 4 ? Codec::uint4 : Codec::uint8, shape, scales, form);
     weight.codes = bits == 4 ? words : parts_.take(codes_, words.row_stride, 1, 1, 1);
     weight.zero = bits == 4 ? 8.0F : 128.0F;
     if (const TensorInfo* const zeros = zero_points(form)) {
-      if (form.rows != 1) {
-        parts_.refuse("is packed with zero points, which Tonnage decodes only by row or by group");
+      if (form.rows != 1 || shape.size() != 2) {
+        parts_.refuse(
+            "is packed with zero points, which Tonnage decodes only for a matrix, by row or by "
+            "group");
       }
       weight.zeros = parts_.take_matrix(
           *zeros, DType::int32,
@@ -456,6 +488,8 @@ class ScaledFinder {
   const TensorInfo& codes_;
   std::string stem_;
   std::string leaf_;
+  /// Whether the codes are packed as compressed-tensors packs them.
+  bool is_packed_;
   /// The decoded weight's name.
   std::string name_;
   const TensorInfo* marker_;

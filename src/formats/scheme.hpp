@@ -73,8 +73,10 @@ class Scheme {
   Method method;
   detail::StoredZeros stored_zeros{};
   Conv1d conv1d = Conv1d::unknown;
-  /// Whether Tonnage may have written the file, with any tensors of the model's beside a weight.
+  /// Whether Tonnage wrote the file, which may have any tensors of the model's beside a weight.
   bool is_own = false;
+  /// Whether ModelOpt prepared the file for another runtime, perhaps by swizzling or padding NVFP4.
+  bool may_be_rearranged = false;
 
  private:
   using Numbers = std::vector<std::size_t>;

@@ -100,10 +100,11 @@ def fp8_block(rng, shape, e8m0=False, scale_leaf="weight_scale_inv"):
 def experts(rng, shape, scheme):
     """A stack of three, each quantised by itself."""
     function, options = SCHEMES[scheme]
+    shape = (shape[0], -(-shape[1] // 8) * 8) if scheme == "int4" else shape
     each = [function(rng, shape, **options) for _ in range(3)]
     tensors = {
         leaf.replace("weight", "up_proj"): np.stack([x.tensors[leaf] for x in each])
-        for leaf in each[0].tensors
+        for leaf in each[0].tensors.keys() - {"weight_shape"}
     }
     return Weight(each[0].config, tensors, np.stack([x.expected for x in each]), "up_proj")
 
@@ -267,9 +268,11 @@ SCHEMES = {
     "nvfp4": (nvfp4, {}),
     "nvfp4-modelopt": (nvfp4, {"modelopt": True}),
     "nvfp4-experts": (experts, {"scheme": "nvfp4-modelopt"}),
+    "nvfp4-packed-experts": (experts, {"scheme": "nvfp4"}),
     "nvfp4-comfy": (comfy, {"kind": "nvfp4"}),
     "mxfp8-comfy": (comfy, {"kind": "mxfp8"}),
     "int4": (packed_integers, {}),
+    "int4-experts": (experts, {"scheme": "int4"}),
     "int4-zeros": (packed_integers, {"symmetric": False}),
     "int4-reordered": (packed_integers, {"symmetric": False, "reordered": True}),
     "int8-packed": (packed_integers, {"bits": 8}),

@@ -238,12 +238,45 @@ def test_a_sibling_that_is_not_understood_is_named(tmp_path, scheme, leaf):
     assert f'"{MODULE}.{leaf}" beside it' in refusal(weight.save(tmp_path))
 
 
-@pytest.mark.parametrize("config", [None, {"quant_method": "fp8"}])
-def test_scales_under_an_unknown_name_never_leave_raw_codes(tmp_path, config):
-    weight = make("fp8-tensor")
-    tensors = {"weight": weight.tensors["weight"], "w_factor": weight.tensors["weight_scale"]}
-    cause = refusal(weight._replace(config=config, tensors=tensors).save(tmp_path))
-    assert "w_factor" in cause or "a name that Tonnage doesn't know" in cause
+@pytest.mark.parametrize("config", [None, {"quantization_config": {"quant_method": "fp8"}}])
+@pytest.mark.parametrize("name", ["a.b.factor", "a.b_scale", "a.b.meta.scale", "scales.a.b.weight"])
+def test_scales_under_an_unknown_name_never_leave_raw_codes(tmp_path, config, name):
+    arrays = {"a.b.weight": np.ones((4, 4), "float8_e4m3fn"), name: np.ones(1, "float32")}
+    cause = refusal(save_modules(tmp_path, config, {}, arrays))
+    assert name in cause or "a name that Tonnage doesn't know" in cause
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("a.w13", "uint8"), ("a.w13_packed", "int32")])
+def test_codes_under_an_unknown_name_are_never_left_raw(tmp_path, name, dtype):
+    arrays = {name: np.ones((2, 4, 4), dtype), "a.w13_sf": np.ones((2, 4, 1), "float32")}
+    config = {"quantization_config": {"quant_method": "fp8"}}
+    assert "a.w13_sf" in refusal(save_modules(tmp_path, config, {}, arrays))
+
+
+def test_another_writers_metadata_excuses_no_sibling(tmp_path):
+    weight = make("fp8-block")
+    metadata = {"quantization_config": json.dumps(weight.config)}
+    more = {"a.smooth_scale": np.full(283, 2, "float32")}
+    save_modules(tmp_path, None, {"a": weight}, more, metadata=metadata)
+    assert "a.smooth_scale" in refusal(tmp_path)
+
+
+def test_an_embedding_has_one_scale_whatever_the_blocks(tmp_path):
+    weights = {"embedding": make("fp8-tensor")}
+    config = {"quantization_config": make("fp8-block").config}
+    assert_decodes(save_modules(tmp_path, config, weights), weights)
+
+
+@pytest.mark.parametrize(("rows", "bias_rows"), [(128, 128), (48, 40), (48, 48)])
+def test_nvfp4_that_modelopt_may_have_rearranged_is_refused(tmp_path, rows, bias_rows):
+    weight = make("nvfp4-modelopt", (rows, 64))
+    config = json.dumps(weight.config | {"producer": {"name": "modelopt"}})
+    bias = {"a.bias": np.zeros(bias_rows, "float32")}
+    save_modules(tmp_path, None, {"a": weight}, bias, metadata={"quantization_config": config})
+    if bias_rows == 48:
+        assert same(tn.load(tmp_path, dequantize=True)["a.weight"], weight.expected)
+    else:
+        assert "swizzled or padded" in refusal(tmp_path)
 
 
 def test_a_model_that_was_merely_cast_to_fp8_opens_as_it_is(tmp_path):
@@ -255,7 +288,11 @@ def test_a_model_that_was_merely_cast_to_fp8_opens_as_it_is(tmp_path):
 @pytest.mark.parametrize(
     ("scheme", "fields", "cause"),
     [
-        ("int4", {"transform_config": {"config_groups": {"r": {}}}}, '"transform_config"'),
+        (
+            "int4",
+            {"transform_config": {"config_groups": {"r": {"type": "hadamard"}}}},
+            '"transform_config"',
+        ),
         ("int4", {"sparsity_config": {"format": "sparse-24-bitmask"}}, '"sparse-24-bitmask"'),
         ("int4", {"format": "marlin-24"}, '"marlin-24"'),
         ("int4", compressed("int", 4, "group", group_size=32, bias=1), 'the field "bias"'),
@@ -266,7 +303,7 @@ def test_a_model_that_was_merely_cast_to_fp8_opens_as_it_is(tmp_path):
         ("awq", {"backend": "llm-awq"}, "llm-awq"),
         ("fp8-block", {"scale_fmt": "ue4m3"}, '"ue4m3"'),
         ("fp8-mistral", {"qformat_weight": "int8"}, '"int8"'),
-        ("nvfp4-modelopt", {"swizzle_layout": True}, '"swizzle_layout"'),
+        ("nvfp4-modelopt", {"config_groups": {"a": {"targets": ["Conv3d"]}}}, "Conv3d"),
     ],
 )
 def test_a_field_that_changes_the_weights_is_named(tmp_path, scheme, fields, cause):
@@ -288,6 +325,7 @@ def test_a_marker_that_is_not_understood_is_named(tmp_path, marker, cause):
 def test_notes_and_the_settings_of_activations_are_no_obstacle(tmp_path, scheme):
     weight = make(scheme, (32, 64))
     notes = {"damp_percent": 0.1, "kv_cache_scheme": {"num_bits": 8}, "activation_scheme": "static"}
+    notes["transform_config"] = {"config_groups": {}}
     weight.tensors["input_scale" if weight.leaf == "weight" else "k_scale"] = np.ones(1, "float32")
     weight._replace(config=weight.config and weight.config | notes).save(tmp_path)
     loaded = tn.load(tmp_path, dtype="float32", dequantize=True)

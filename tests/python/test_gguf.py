@@ -128,6 +128,15 @@ def test_a_weight_is_multiplied_by_its_scale_or_by_each_experts(tmp_path, name, 
     assert same(checkpoint.read("up.weight", device, slice=(1, 9, 11)), expected[:, 9:11])
 
 
+def test_a_scale_beside_a_plain_weight_is_refused_and_a_models_own_tensors_stay(tmp_path):
+    one, plain = (np.full(1, 2, "float32"), None), (np.ones((4, 8), "float16"), None)
+    tensors = {"a.weight": blocks(Type.Q8_0), "a.input_max": one}
+    tensors |= {"b.weight.lora_a": blocks(Type.Q8_0), "b.weight.lora_b": plain}
+    assert tn.open(write(tmp_path / "a.gguf", tensors), dequantize=True).keys() == tensors.keys()
+    with pytest.raises(ValueError, match=r'"c\.scale" belongs to a quantised weight'):
+        tn.open(write(tmp_path / "b.gguf", {"c.weight": plain, "c.scale": one}), dequantize=True)
+
+
 @pytest.mark.parametrize("shape", [(10, 7, 3, 96), (70, 32, 3, 3)])
 def test_a_tensor_that_was_reshaped_for_its_blocks_gets_its_shape_back(tmp_path, shape, device):
     def prepare(writer):
