@@ -35,7 +35,7 @@ bool may_be_codes(const TensorInfo& tensor, bool is_model_quantised) {
     return is_model_quantised && (tensor.dtype == DType::int32 || tensor.dtype == DType::uint32);
   }
   return detail::is_real_float(tensor.dtype) || tensor.opaque || leaf_of(tensor.name) == "weight" ||
-         stem_of(tensor.name).ends_with("weight.") ||
+         stem_of(tensor.name).ends_with("weight.") || tensor.dtype == DType::int8 ||
          (is_model_quantised && tensor.dtype != DType::bool_);
 }
 
@@ -105,7 +105,7 @@ class LeftoverJudge {
                                          : "?(weight_|w_)scale*([!.])")) {
         codes = in(by_stem_, name.substr(0, at) + '.');
       }
-      if (codes == nullptr && name[at] == '.' && name.find("scale") < at) {
+      if (codes == nullptr && has_form(name.substr(0, at), "*(_)?(weight_)scale?(s)?(_)")) {
         codes = in(by_stem_, leaf_of(rest) == "weight" ? stem_of(rest) : rest + '.');
       }
       if (codes == nullptr && at > stem.size() && name.find("scale", stem.size()) < at) {

@@ -1,7 +1,11 @@
+import os
+
 import hypothesis
 import pytest
 import tonnage as tn
 from support import examples
+
+os.environ["HF_HUB_OFFLINE"] = "1"  # bitsandbytes would fetch a kernel when it is imported.
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=examples(100)
