@@ -222,10 +222,10 @@ def load(
                 result = by_pytorch()
             except (RuntimeError, pickle.UnpicklingError, EOFError, OSError) as theirs:
                 raise also(error, type(theirs)) from None
-            if dtype is not None:
-                raise
             if not _MAY_BE_SOUND.search(str(error)):
                 raise also(error, RuntimeError) from None
+            if dtype is not None:
+                raise
             return result
         is_zip = _is_zip(path)
     if not _allowed_globals().issuperset(names):
