@@ -168,7 +168,8 @@ TEST_F(ConvertVerb, LeavesOutSideFilesThatLinkOutOfTheFolder) {
 
   fs::remove(model / "config.json");
   fs::create_symlink("../private/key", model / "config.json");
-  EXPECT_THAT(run("convert m second --dtype bf16").err, HasSubstr("config.json: left out"));
+  EXPECT_THAT(run("convert m second --dtype bf16").err, HasSubstr("wouldn't load without it"));
+  EXPECT_THAT(run("convert m second --dtype bf16 --force").err, HasSubstr("config.json: left out"));
   EXPECT_FALSE(fs::exists(folder.path() / "second/config.json"));
   expect_failure("convert m third --quantize fp8-channel", "no file within its folder");
 }
