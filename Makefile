@@ -51,9 +51,11 @@ test: configure-python
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel $(shell nproc) $(CTEST_FLAGS)
 	$(if $(PYTHON),PYTHONPATH=$(BUILD)/python TONNAGE_NUM_THREADS=4 $(PYTHON) -m pytest -q -p no:cacheprovider)
 
-# `make test` runs a sample of each long sweep, and this runs them whole.
+# `make test` runs a sample of each long sweep, and this runs them whole. It also has the two checks
+# that compile the library again: the wheel, and ThreadSanitizer.
 test-all: export TONNAGE_TEST_ALL = 1
 test-all: test
+	scripts/sanitize.sh tsan
 
 bench: configure-python
 	cmake --build $(BUILD) --target benchmarks tonnage_python

@@ -1,5 +1,8 @@
 include(GoogleTest)
 
+# Reading GoogleMock's headers takes half of the time that a test's file needs to compile.
+set(CMAKE_UNITY_BUILD ON)
+
 add_library(test_support OBJECT support/cases.cpp support/files.cpp support/large_file.cpp support/layouts.cpp
                                 support/losses.cpp support/oracle.cpp support/pitched.cpp support/storages.cpp
                                 support/weights.cpp)
@@ -187,6 +190,7 @@ if(TONNAGE_BUILD_PYTHON)
            COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/wheel.sh ${Python_EXECUTABLE} -Ccmake.build-type=None
                    -Ccmake.define.TONNAGE_CUDA=OFF -Ccmake.define.CMAKE_UNITY_BUILD_BATCH_SIZE=24
                    -Ccmake.define.CMAKE_CXX_FLAGS=-DHWY_COMPILE_ONLY_STATIC)
+  set_tests_properties(package.Wheel PROPERTIES SKIP_RETURN_CODE 77)
   # pytest builds it for itself. This is for the compiler's warnings and the linter.
   add_library(python_extension OBJECT python/extension.c)
   target_include_directories(python_extension PRIVATE ${PROJECT_SOURCE_DIR}/include)

@@ -1,6 +1,10 @@
 #!/usr/bin/env bash
 # Builds a wheel, and uses it in a new environment elsewhere. Usage: wheel.sh PYTHON [PIP_OPTION...]
 set -euo pipefail
+if [[ -z ${TONNAGE_TEST_ALL:-} ]]; then
+  echo "skipped: this compiles the library again, so only make test-all runs it"
+  exit 77
+fi
 source=$(cd "$(dirname "$0")/../.." && pwd)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
