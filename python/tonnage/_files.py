@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import json
 import os
-import pathlib
 import types
 from collections.abc import Callable, Iterable, Iterator, KeysView, Mapping
 from typing import Any, NamedTuple
@@ -80,7 +79,9 @@ class Checkpoint:
             "skip_objects": skip_objects,
         }
         self._files: _core._Checkpoint | None = _core._Checkpoint(path, on_warning=warn, **options)
-        self._opened_by = str(pathlib.Path(self._path).absolute()), options
+        # Python 3.12.3's pathlib imports a module here, which fails while the interpreter exits.
+        folder = "" if self._path.startswith("/") else os.getcwd()  # noqa: PTH109
+        self._opened_by = os.path.join(folder, self._path), options  # noqa: PTH118
         self._metadata = self._files.metadata()
         self._metadata_types = self._files.metadata_types()
         self._left_out = self._files.left_out()
