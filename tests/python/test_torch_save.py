@@ -285,9 +285,11 @@ def test_a_loan_follows_queued_work_and_takes_no_gpu_memory(tmp_path, is_default
     weight.grad, optimizer = torch.ones_like(weight), torch.optim.SGD([weight], 1, fused=True)
     save_and_wait(weight, path := tmp_path / "a.pt", optimizer=optimizer, gpu_budget=0)
     optimizer.step()
+    # PyTorch's first stream takes memory.
+    stream = torch.cuda.current_stream() if is_default else torch.cuda.Stream()
     torch.cuda.synchronize()
     free, during = torch.cuda.mem_get_info()[0], []
-    with torch.cuda.stream(torch.cuda.current_stream() if is_default else torch.cuda.Stream()):
+    with torch.cuda.stream(stream):
         slow_work(torch.cuda.current_stream())
         optimizer.step()
         job = save_around(
