@@ -79,7 +79,7 @@ class Checkpoint:
             "skip_objects": skip_objects,
         }
         self._files: _core._Checkpoint | None = _core._Checkpoint(path, on_warning=warn, **options)
-        # Python 3.12.3's pathlib imports a module here, which fails while the interpreter exits.
+        # On Ubuntu 24.04, making a Path imports a module, which fails while Python exits.
         folder = "" if self._path.startswith("/") else os.getcwd()  # noqa: PTH109
         self._opened_by = os.path.join(folder, self._path), options  # noqa: PTH118
         self._metadata = self._files.metadata()
