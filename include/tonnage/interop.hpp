@@ -6,9 +6,9 @@
 #include <tonnage/interop/c_handles.hpp>
 #include <tonnage/interop/checkpoint_access.hpp>
 #include <tonnage/interop/cleanup.hpp>
+#include <tonnage/interop/conversion_losses.hpp>
 #include <tonnage/interop/dtype_traits.hpp>
 #include <tonnage/interop/exchange.hpp>
-#include <tonnage/interop/findings.hpp>
 #include <tonnage/interop/lent_stream.hpp>
 #include <tonnage/interop/loading.hpp>
 #include <tonnage/interop/lost_saves.hpp>

@@ -160,7 +160,7 @@ Streaming<detail::ReadAhead>* read_ahead(const Checkpoint& checkpoint, const nb:
   return ahead.release();
 }
 
-/// Reads to contiguous memory that the caller has made, and returns the findings for `judge`. Each
+/// Reads to contiguous memory that the caller has made, and returns the losses for `judge`. Each
 /// part is a tensor's number, an address, and None or a slice's three numbers.
 nb::bytes read_share(const Checkpoint& checkpoint, const nb::list& parts, const nb::list& dtypes,
                      nb::handle device, nb::handle stream) {
@@ -179,9 +179,9 @@ nb::bytes read_share(const Checkpoint& checkpoint, const nb::list& parts, const 
         {tensor.name, Span(to_pointer(part[1]), size, to_dtype(dtypes[number]), place), slice});
   }
   const ReadOptions options{.stream = order.get(), .progress = Callbacks().progress(nb::none())};
-  const auto findings =
+  const auto losses =
       unlocked([&] { return LoadSteps::read_watched(checkpoint, requests, options); });
-  return nb::bytes(findings.data(), findings.size() * sizeof(detail::Findings));
+  return nb::bytes(losses.data(), losses.size() * sizeof(detail::ConversionLosses));
 }
 
 void check_tensors(const Checkpoint& checkpoint, const nb::list& numbers) {
@@ -195,17 +195,16 @@ void check_tensors(const Checkpoint& checkpoint, const nb::list& numbers) {
 /// `reads` holds what `read_share` returned, in this process or in others.
 void judge(const Checkpoint& checkpoint, const nb::list& dtypes, const nb::list& reads,
            nb::handle on_overflow) {
-  std::vector<detail::Findings> findings(checkpoint.tensors().size());
+  std::vector<detail::ConversionLosses> losses(checkpoint.tensors().size());
   for (const nb::handle read : reads) {
     const auto bytes = nb::cast<nb::bytes>(read);
-    for (std::size_t at = 0; at < std::min(findings.size(), bytes.size() / sizeof(findings[0]));
-         ++at) {
-      findings[at] |= static_cast<const detail::Findings*>(bytes.data())[at];
+    for (std::size_t at = 0; at < std::min(losses.size(), bytes.size() / sizeof(losses[0])); ++at) {
+      losses[at] |= static_cast<const detail::ConversionLosses*>(bytes.data())[at];
     }
   }
   const std::vector<DType> loaded = dtypes_of(checkpoint, dtypes);
   const OverflowHandler handler = Callbacks().text_handler(on_overflow);
-  unlocked([&] { LoadSteps::judge(checkpoint, loaded, findings, handler); });
+  unlocked([&] { LoadSteps::check_losses(checkpoint, loaded, losses, handler); });
 }
 
 }  // namespace

@@ -18,10 +18,10 @@ namespace {
 
 namespace fs = std::filesystem;
 using checkpoint::Contents;
-using checkpoint::Reading;
+using checkpoint::ReadBatch;
 
-/// Gets the findings for each of the checkpoint's tensors, once all data has moved.
-using Judge = std::function<void(std::span<const detail::Findings>)>;
+/// Gets the losses for each of the checkpoint's tensors, once all data has moved.
+using Judge = std::function<void(std::span<const detail::ConversionLosses>)>;
 
 /// Without a judge, nothing watches for losses.
 void read_requests(const std::shared_ptr<const Contents>& contents,
@@ -29,7 +29,7 @@ void read_requests(const std::shared_ptr<const Contents>& contents,
                    const Judge& judge) {
   detail::refuse_capture(options.stream, "a read from a file");
   detail::Operands operands(options.stream);
-  Reading reading(contents, requests.size(), static_cast<bool>(judge));
+  ReadBatch reading(contents, requests.size(), static_cast<bool>(judge));
   for (const auto& [name, dst, slice, rows] : requests) {
     const std::size_t tensor = contents->number_of(name);
     reading.add(tensor, operands.elements_of(detail::refer_to(dst)),
@@ -41,7 +41,7 @@ void read_requests(const std::shared_ptr<const Contents>& contents,
   meter.start();
   reading.run({options.stream}, &meter, options.direct_io);
   if (judge) {
-    judge(reading.findings());
+    judge(reading.losses());
   }
   meter.finish();
 }
@@ -105,7 +105,7 @@ Array Checkpoint::read(std::string_view name, const TensorOptions& options) cons
   const Shape numbers =
       options.slice || rows ? encoding.shape_of_numbers(shape) : info.shape_of_numbers();
   const Array array(shape, options.dtype.value_or(info.dtype), options.device, options.stream);
-  Reading reading(contents_, 1, false);
+  ReadBatch reading(contents_, 1, false);
   reading.add(number, operands.elements_of(&array), src, std::move(rows));
   reading.run({options.stream}, nullptr, false);
   return encoding.is_plain ? array
@@ -113,9 +113,9 @@ Array Checkpoint::read(std::string_view name, const TensorOptions& options) cons
 }
 
 void Checkpoint::read(std::span<const ReadRequest> requests, const ReadOptions& options) const {
-  const auto tell = [&](std::span<const detail::Findings> findings) {
-    for (std::size_t tensor = 0; tensor < findings.size(); ++tensor) {
-      if (findings[tensor].overflowed != 0) {
+  const auto tell = [&](std::span<const detail::ConversionLosses> losses) {
+    for (std::size_t tensor = 0; tensor < losses.size(); ++tensor) {
+      if (losses[tensor].overflowed != 0) {
         options.on_overflow(tensors()[tensor].name);
       }
     }
@@ -166,19 +166,19 @@ std::string CheckpointAccess::stamp(const Checkpoint& checkpoint) {
   return stamp;
 }
 
-std::vector<Findings> CheckpointAccess::read_watched(const Checkpoint& checkpoint,
-                                                     std::span<const ReadRequest> requests,
-                                                     const ReadOptions& options) {
-  std::vector<Findings> found;
+std::vector<ConversionLosses> CheckpointAccess::read_watched(const Checkpoint& checkpoint,
+                                                             std::span<const ReadRequest> requests,
+                                                             const ReadOptions& options) {
+  std::vector<ConversionLosses> found;
   read_requests(checkpoint.contents_, requests, options,
-                [&](auto findings) { found.assign(findings.begin(), findings.end()); });
+                [&](auto losses) { found.assign(losses.begin(), losses.end()); });
   return found;
 }
 
 void CheckpointAccess::read_boxes(const Checkpoint& checkpoint,
                                   std::span<const BoxRequest> requests) {
   Operands operands{Stream()};
-  Reading reading(checkpoint.contents_, requests.size(), false);
+  ReadBatch reading(checkpoint.contents_, requests.size(), false);
   for (const auto& [request, box] : requests) {
     const std::size_t tensor = checkpoint.contents_->number_of(request.name);
     Elements src = elements_in_file(*checkpoint.contents_, tensor, request.slice);

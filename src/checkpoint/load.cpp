@@ -171,8 +171,8 @@ LoadJob Checkpoint::load_async(const LoadOptions& options) const {
     transfer::Meter meter(loading->contents().name + ": the read", report, reading->bytes());
     meter.start();
     reading->run({.is_detached = true}, &meter, given.direct_io);
-    CheckpointAccess::judge(loading->source, loading->plan.dtypes, reading->findings(),
-                            given.on_overflow);
+    CheckpointAccess::check_losses(loading->source, loading->plan.dtypes, reading->losses(),
+                                   given.on_overflow);
     meter.finish();
     *arrays = by_name(loading->take_all());
   };
@@ -195,9 +195,9 @@ struct Items::State {
     const std::span<const TensorInfo> info(&loading.source.tensors()[tensor], 1);
     if (const std::vector<std::size_t>& planned = loading.plan.tensors;
         std::binary_search(planned.begin(), planned.end(), tensor)) {
-      const detail::Findings findings = ahead.next();
-      checkpoint::judge_losses(loading.contents().name, info, {&loading.plan.dtypes[tensor], 1},
-                               {&findings, 1}, loading.options.on_overflow);
+      const detail::ConversionLosses losses = ahead.next();
+      checkpoint::check_losses(loading.contents().name, info, {&loading.plan.dtypes[tensor], 1},
+                               {&losses, 1}, loading.options.on_overflow);
     }
     done += info[0].nbytes;
     return loading.take(tensor);
@@ -315,10 +315,10 @@ void CheckpointAccess::require_room(const Checkpoint& checkpoint, const LoadPlan
   memory::require_host_memory(bytes, checkpoint.contents_->name + ": the load");
 }
 
-void CheckpointAccess::judge(const Checkpoint& checkpoint, std::span<const DType> dtypes,
-                             std::span<const Findings> findings,
-                             const OverflowHandler& on_overflow) {
-  checkpoint::judge_losses(checkpoint.contents_->name, checkpoint.tensors(), dtypes, findings,
+void CheckpointAccess::check_losses(const Checkpoint& checkpoint, std::span<const DType> dtypes,
+                                    std::span<const ConversionLosses> losses,
+                                    const OverflowHandler& on_overflow) {
+  checkpoint::check_losses(checkpoint.contents_->name, checkpoint.tensors(), dtypes, losses,
                            on_overflow);
 }
 

@@ -8,10 +8,10 @@
 
 namespace tonnage::checkpoint {
 
-using detail::Findings;
+using detail::ConversionLosses;
 
-Findings* Losses::watch(std::size_t tensor, DType to, const detail::Side& from,
-                        bool gpu_may_convert) {
+ConversionLosses* LossWatch::watch(std::size_t tensor, DType to, const detail::Side& from,
+                                   bool gpu_may_convert) {
   if (!detail::can_lose(to, from.quantised != nullptr ? DType::float32 : from.dtype)) {
     return nullptr;
   }
@@ -20,28 +20,29 @@ Findings* Losses::watch(std::size_t tensor, DType to, const detail::Side& from,
     return &by_host_[tensor];
   }
   if (!by_gpu_) {
-    by_gpu_.emplace(tensors_.size() * sizeof(Findings), DType::uint8,
+    by_gpu_.emplace(tensors_.size() * sizeof(ConversionLosses), DType::uint8,
                     default_pool(Device::pinned()));
-    std::uninitialized_fill_n(static_cast<Findings*>(by_gpu_->data()), tensors_.size(), Findings());
+    std::uninitialized_fill_n(static_cast<ConversionLosses*>(by_gpu_->data()), tensors_.size(),
+                              ConversionLosses());
   }
-  return static_cast<Findings*>(by_gpu_->data()) + tensor;
+  return static_cast<ConversionLosses*>(by_gpu_->data()) + tensor;
 }
 
-std::vector<Findings> Losses::findings() const {
-  std::vector<Findings> all = by_host_;
+std::vector<ConversionLosses> LossWatch::losses() const {
+  std::vector<ConversionLosses> all = by_host_;
   all.resize(tensors_.size());
   for (std::size_t tensor = 0; by_gpu_ && tensor < all.size(); ++tensor) {
-    all[tensor] |= static_cast<const Findings*>(by_gpu_->data())[tensor];
+    all[tensor] |= static_cast<const ConversionLosses*>(by_gpu_->data())[tensor];
   }
   return all;
 }
 
-void judge_losses(const std::string& file, std::span<const TensorInfo> tensors,
-                  std::span<const DType> dtypes, std::span<const Findings> findings,
+void check_losses(const std::string& file, std::span<const TensorInfo> tensors,
+                  std::span<const DType> dtypes, std::span<const ConversionLosses> losses,
                   const OverflowHandler& on_overflow) {
   std::vector<std::size_t> damaged;
   for (std::size_t tensor = 0; tensor < tensors.size(); ++tensor) {
-    if (findings[tensor].overflowed != 0 || findings[tensor].became_all_zeros()) {
+    if (losses[tensor].overflowed != 0 || losses[tensor].became_all_zeros()) {
       damaged.push_back(tensor);
     }
   }
@@ -51,7 +52,7 @@ void judge_losses(const std::string& file, std::span<const TensorInfo> tensors,
         "{}: tensor {} {} {}{}; choose a dtype with more range, exempt it with keep, or accept the "
         "loss with on_overflow (--force in the command)",
         file, detail::quote(tensors[first].name),
-        findings[first].overflowed != 0 ? "has values that overflow" : "becomes all zeros in",
+        losses[first].overflowed != 0 ? "has values that overflow" : "becomes all zeros in",
         name(dtypes[first]),
         damaged.size() == 1 ? "" : fmt::format(", one of {} that are damaged", damaged.size())));
   }

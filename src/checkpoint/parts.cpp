@@ -16,7 +16,7 @@
 namespace tonnage::checkpoint {
 namespace {
 
-using detail::Findings;
+using detail::ConversionLosses;
 using detail::LoadPlan;
 using detail::Operands;
 using TensorNumbers = std::span<const std::size_t>;
@@ -77,12 +77,12 @@ class Part {
   }
 
   /// Waits, and throws the job's error.
-  const std::vector<Findings>& findings() {
-    if (!findings_) {
+  const std::vector<ConversionLosses>& losses() {
+    if (!losses_) {
       wait();
-      findings_ = reading_->findings();
+      losses_ = reading_->losses();
     }
-    return *findings_;
+    return *losses_;
   }
 
  private:
@@ -92,9 +92,9 @@ class Part {
     }
   }
 
-  std::shared_ptr<Reading> reading_;
+  std::shared_ptr<ReadBatch> reading_;
   std::optional<Job> job_;
-  std::optional<std::vector<Findings>> findings_;
+  std::optional<std::vector<ConversionLosses>> losses_;
 };
 
 namespace {
@@ -120,11 +120,11 @@ std::size_t loaded_bytes(const TensorInfo& tensor, DType dtype) {
   return detail::byte_size(tensor.nbytes / element_size(tensor.dtype), dtype);
 }
 
-std::shared_ptr<Reading> prepare_part(const std::shared_ptr<const Contents>& contents,
-                                      const LoadPlan& plan, TensorNumbers tensors,
-                                      const detail::Allocate& allocate, Operands& operands) {
+std::shared_ptr<ReadBatch> prepare_part(const std::shared_ptr<const Contents>& contents,
+                                        const LoadPlan& plan, TensorNumbers tensors,
+                                        const detail::Allocate& allocate, Operands& operands) {
   const std::vector<void*> memory = allocate(tensors);
-  const auto reading = std::make_shared<Reading>(contents, tensors.size(), true);
+  const auto reading = std::make_shared<ReadBatch>(contents, tensors.size(), true);
   for (std::size_t at = 0; at < tensors.size(); ++at) {
     const detail::Elements src = elements_in_file(*contents, tensors[at]);
     const Span dst(memory.at(at), src.size, plan.dtypes[tensors[at]], plan.device);
@@ -169,13 +169,13 @@ void load_planned(const Checkpoint& checkpoint, const LoadPlan& plan, const Allo
   }
   last->run({plan.stream}, &meter, plan.direct_io);
 
-  std::vector<Findings> findings = last->findings();
+  std::vector<ConversionLosses> losses = last->losses();
   for (checkpoint::Part& part : early) {
-    for (std::size_t tensor = 0; tensor < findings.size(); ++tensor) {
-      findings[tensor] |= part.findings()[tensor];
+    for (std::size_t tensor = 0; tensor < losses.size(); ++tensor) {
+      losses[tensor] |= part.losses()[tensor];
     }
   }
-  CheckpointAccess::judge(checkpoint, plan.dtypes, findings, on_overflow);
+  CheckpointAccess::check_losses(checkpoint, plan.dtypes, losses, on_overflow);
   meter.finish();
 }
 
@@ -244,7 +244,7 @@ ReadAhead::~ReadAhead() {
   }
 }
 
-Findings ReadAhead::next() {
+ConversionLosses ReadAhead::next() {
   State& state = *state_;
   const std::size_t tensor = state.plan.tensors.at(state.taken);
   if (state.process != getpid()) {
@@ -254,7 +254,7 @@ Findings ReadAhead::next() {
   }
   state.start_parts(true);
   auto& [end, part] = state.parts.front();
-  const Findings findings = part.findings()[tensor];
+  const ConversionLosses losses = part.losses()[tensor];
   const std::size_t weight = state.weight_at(state.taken);
   state.held -= weight;
   state.room = std::min(checkpoint::max_bytes_ahead,
@@ -266,7 +266,7 @@ Findings ReadAhead::next() {
   if (state.use == Operands::Use::background && state.room == checkpoint::max_bytes_ahead) {
     state.start_parts(false);
   }
-  return findings;
+  return losses;
 }
 
 }  // namespace tonnage::detail

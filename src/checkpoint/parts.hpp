@@ -14,9 +14,10 @@ namespace tonnage::checkpoint {
 std::size_t loaded_bytes(const TensorInfo& tensor, DType dtype);
 
 /// Allocates some of a plan's tensors, and describes the reading that fills them.
-std::shared_ptr<Reading> prepare_part(const std::shared_ptr<const Contents>& contents,
-                                      const detail::LoadPlan& plan,
-                                      std::span<const std::size_t> tensors,
-                                      const detail::Allocate& allocate, detail::Operands& operands);
+std::shared_ptr<ReadBatch> prepare_part(const std::shared_ptr<const Contents>& contents,
+                                        const detail::LoadPlan& plan,
+                                        std::span<const std::size_t> tensors,
+                                        const detail::Allocate& allocate,
+                                        detail::Operands& operands);
 
 }  // namespace tonnage::checkpoint

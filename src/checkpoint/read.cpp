@@ -12,35 +12,35 @@
 
 namespace tonnage::checkpoint {
 
-Reading::Reading(std::shared_ptr<const Contents> contents, std::size_t count, bool watches)
+ReadBatch::ReadBatch(std::shared_ptr<const Contents> contents, std::size_t count, bool watches)
     : contents_(std::move(contents)),
       watches_(watches),
       batch_(count, "request"),
-      losses_(contents_->tensors),
+      loss_watch_(contents_->tensors),
       demands_(*contents_) {}
 
-void Reading::add(std::size_t tensor, const detail::Elements& dst, const detail::Elements& src,
-                  std::optional<detail::Indices> rows) {
+void ReadBatch::add(std::size_t tensor, const detail::Elements& dst, const detail::Elements& src,
+                    std::optional<detail::Indices> rows) {
   if (!rows && src.size != dst.size) {
     throw ValueError(
         fmt::format("the read of tensor {} has {} elements, but its destination has {}",
                     detail::quote(contents_->tensors[tensor].name), src.size, dst.size));
   }
-  detail::Findings* const findings =
-      watches_ ? losses_.watch(tensor, dst.side.dtype, src.side, dst.side.device.is_cuda())
+  detail::ConversionLosses* const losses =
+      watches_ ? loss_watch_.watch(tensor, dst.side.dtype, src.side, dst.side.device.is_cuda())
                : nullptr;
-  rows ? batch_.add_rows(dst, src, detail::Role::src, std::move(*rows), findings)
-       : batch_.add(dst, src, findings);
+  rows ? batch_.add_rows(dst, src, detail::Role::src, std::move(*rows), losses)
+       : batch_.add(dst, src, losses);
   demands_.add(src, dst.size);
 }
 
-void Reading::plan() {
+void ReadBatch::plan() {
   if (!plan_) {
     plan_ = transfer::plan_here(std::move(batch_));
   }
 }
 
-void Reading::run(const transfer::Ordering& ordering, transfer::Meter* meter, bool direct_io) {
+void ReadBatch::run(const transfer::Ordering& ordering, transfer::Meter* meter, bool direct_io) {
   const detail::Profiled scope("read", bytes());
   plan();
   // A checkpoint larger than the memory would only push itself, and all else, out of the cache.
@@ -60,15 +60,14 @@ bool would_overflow(const Contents& contents, std::size_t tensor, DType dtype) {
   const Readers readers(demands, false);
   const transfer::Context context({}, nullptr, readers.all());
   const Storage buffer(std::min(all.size, 4 * detail::mib), dtype);
-  detail::Findings findings;
+  detail::ConversionLosses losses;
   for (std::size_t first = 0; first < all.size; first += buffer.size()) {
     const std::size_t count = std::min(buffer.size(), all.size - first);
     transfer::Batch batch;
-    batch.add(detail::Elements(buffer.span().subspan(0, count)), all.range(first, count),
-              &findings);
+    batch.add(detail::Elements(buffer.span().subspan(0, count)), all.range(first, count), &losses);
     transfer::run(transfer::plan_here(std::move(batch)), context);
   }
-  return findings.overflowed != 0;
+  return losses.overflowed != 0;
 }
 
 }  // namespace tonnage::checkpoint

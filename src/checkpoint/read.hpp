@@ -12,10 +12,10 @@
 namespace tonnage::checkpoint {
 
 /// One job that reads from a checkpoint.
-class Reading {
+class ReadBatch {
  public:
-  /// `count` requests will be added. Unless it `watches`, the findings stay empty.
-  Reading(std::shared_ptr<const Contents> contents, std::size_t count, bool watches);
+  /// `count` requests will be added. Unless it `watches`, the losses stay empty.
+  ReadBatch(std::shared_ptr<const Contents> contents, std::size_t count, bool watches);
 
   /// `src` is some of the tensor's `elements_in_file`. Throws if the request can't be done, and
   /// writes nothing.
@@ -31,14 +31,14 @@ class Reading {
   void run(const transfer::Ordering& ordering, transfer::Meter* meter, bool direct_io);
 
   /// One for each of the checkpoint's tensors, after `run`.
-  std::vector<detail::Findings> findings() const { return losses_.findings(); }
+  std::vector<detail::ConversionLosses> losses() const { return loss_watch_.losses(); }
 
  private:
   std::shared_ptr<const Contents> contents_;
   bool watches_;
   transfer::Batch batch_;
   std::optional<transfer::Plan> plan_;
-  Losses losses_;
+  LossWatch loss_watch_;
   Demands demands_;
 };
 

@@ -101,7 +101,7 @@ Saving::Saving(const fs::path& path, std::vector<TensorInfo> tensors, const Cont
               options_.protect_others,
               options_.drop_in,
               source != nullptr && source->whole != nullptr},
-      losses_(tensors_) {
+      loss_watch_(tensors_) {
   const Replacement plan = decide();
   const std::string quantization = quantisation_ ? quantisation_->config : "";
   side_files_.emplace(source, target_, plan, options_,
@@ -136,8 +136,9 @@ void Saving::write(std::span<const std::optional<detail::Elements>> tensors,
     const Result& result = results_[at];
     const std::optional<detail::Elements>& src = tensors[result.origin];
     if (src && !quantises(result.origin)) {
-      batch.add({places[at], result.encoding(), {{src->size, 1}}, true}, *src,
-                losses_.watch(result.origin, result.dtype, src->side, src->side.device.is_cuda()));
+      batch.add(
+          {places[at], result.encoding(), {{src->size, 1}}, true}, *src,
+          loss_watch_.watch(result.origin, result.dtype, src->side, src->side.device.is_cuda()));
     } else if (src && result.name == tensors_[result.origin].name) {
       // A snapshot is flat.
       weights.push_back({result.name,
@@ -154,7 +155,7 @@ void Saving::write(std::span<const std::optional<detail::Elements>> tensors,
 }
 
 std::vector<fs::path> Saving::commit(const transfer::Meter& meter) {
-  judge_losses(name_, tensors_, dtypes_, losses_.findings(), options_.on_overflow);
+  check_losses(name_, tensors_, dtypes_, loss_watch_.losses(), options_.on_overflow);
   if (archives_) {
     archives_->finish(*shards_.front().file);
   }

@@ -69,7 +69,7 @@ class Saving {
   std::optional<SideFiles> side_files_;
   std::optional<Destination> destination_;
   std::vector<Shard> shards_;
-  Losses losses_;
+  LossWatch loss_watch_;
 };
 
 }  // namespace tonnage::checkpoint

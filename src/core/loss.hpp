@@ -3,13 +3,13 @@
 // A value overflows if it is too large for the new dtype, and vanishes if it is so small that it
 // rounds to zero. Both show in the source's bits, because magnitudes sort as their bits do. So a
 // conversion kernel, on the host or on a GPU, compares the bits that it has loaded anyway with the
-// bounds here, and notes what it saw in the tensor's Findings.
+// bounds here, and notes what it saw in the tensor's ConversionLosses.
 #pragma once
 
 #include <bit>
 #include <cstdint>
+#include <tonnage/interop/conversion_losses.hpp>
 #include <tonnage/interop/dtype_traits.hpp>
-#include <tonnage/interop/findings.hpp>
 
 namespace tonnage::detail {
 

@@ -14,7 +14,7 @@
 
 namespace tonnage::detail {
 
-struct Findings;
+struct ConversionLosses;
 struct Quantised;
 
 /// Where one side of a move starts, and what it holds.
@@ -65,7 +65,7 @@ struct Move {
   Side src{};
   MoveAxes axes{};
   /// Where the conversion notes what it loses, or null. For a kernel it lies in pinned memory.
-  Findings* findings = nullptr;
+  ConversionLosses* losses = nullptr;
   /// The caller's copy or request that this is a part of.
   std::size_t number = 0;
 

@@ -122,7 +122,7 @@ void cut_into_boxes(const Move& move, std::vector<Move>& boxes) {
 }
 
 Decoding::Decoding(const Move& move)
-    : weight(*move.src.quantised), columns(weight.columns), dst(move.dst), findings(move.findings) {
+    : weight(*move.src.quantised), columns(weight.columns), dst(move.dst), losses(move.losses) {
   std::uintptr_t start = move.src.start;
   MoveAxis down{1, 0, 0};
   MoveAxis across{1, dst.element_bytes(), 0};

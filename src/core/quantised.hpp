@@ -197,7 +197,7 @@ struct Decoding {
   // In bytes, for a step along the weight's axes.
   std::ptrdiff_t row_stride = 0;
   std::ptrdiff_t column_stride = 0;
-  Findings* findings;
+  ConversionLosses* losses;
 
  private:
   std::pair<std::size_t, std::size_t> extent_of_part(std::size_t numbers,

@@ -127,8 +127,8 @@ TwoSteps through_buffer(const Move& move, const Side& buffer, Role order, Repeat
   TwoSteps steps{move, move};
   auto& [in, out] = steps;
   in.dst = out.src = buffer;
-  in.findings = in.converts() ? move.findings : nullptr;
-  out.findings = out.converts() ? move.findings : nullptr;
+  in.losses = in.converts() ? move.losses : nullptr;
+  out.losses = out.converts() ? move.losses : nullptr;
   std::ptrdiff_t stride = buffer.element_bytes();
   if (move.is_flat()) {
     in.axes[0].dst_stride = out.axes[0].src_stride = stride;

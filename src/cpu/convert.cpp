@@ -36,15 +36,15 @@ bool is_amd() {
 #endif
 }
 
-void note(unsigned seen, detail::Findings& findings) {
+void note(unsigned seen, detail::ConversionLosses& losses) {
   const auto set = [](std::uint8_t& flag) {
     std::atomic_ref(flag).store(1, std::memory_order_relaxed);
   };
   if ((seen & detail::seen_nonzero) != 0) {
-    set((seen & detail::seen_survivor) != 0 ? findings.survived : findings.vanished);
+    set((seen & detail::seen_survivor) != 0 ? losses.survived : losses.vanished);
   }
   if ((seen & detail::seen_overflow) != 0) {
-    set(findings.overflowed);
+    set(losses.overflowed);
   }
 }
 
@@ -74,7 +74,7 @@ Stores stores_for(std::size_t bytes) {
 }
 
 Converter::Converter(const detail::Move& move, Stores stores)
-    : stores_(stores), findings_(move.findings) {
+    : stores_(stores), losses_(move.losses) {
   DType to = move.dst.dtype;
   DType from = move.src.dtype;
   if (to != from) {
@@ -83,7 +83,7 @@ Converter::Converter(const detail::Move& move, Stores stores)
       from = part_dtype(from);
       parts_ = 2;
     }
-    kernel_ = (findings_ != nullptr ? simd_.convert_watched : simd_.convert)
+    kernel_ = (losses_ != nullptr ? simd_.convert_watched : simd_.convert)
                   .at(detail::pair_index(to, from));
     mode_.emplace();
   }
@@ -95,8 +95,8 @@ Converter::~Converter() {
   if (stores_ == Stores::streaming) {
     hwy::FlushStream();
   }
-  if (findings_ != nullptr) {
-    note(seen_, *findings_);
+  if (losses_ != nullptr) {
+    note(seen_, *losses_);
   }
 }
 

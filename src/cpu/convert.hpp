@@ -24,7 +24,7 @@ enum class Stores {
 Stores stores_for(std::size_t bytes);
 
 /// Converts any number of contiguous runs between a move's two dtypes. The stores have ended, and
-/// the move's findings are noted, once this is destroyed.
+/// the move's losses are noted, once this is destroyed.
 class Converter {
  public:
   Converter(const detail::Move& move, Stores stores);
@@ -45,7 +45,7 @@ class Converter {
 
   const Kernels& simd_ = kernels();
   Stores stores_;
-  detail::Findings* findings_;
+  detail::ConversionLosses* losses_;
   /// Null for one dtype twice. Two complex dtypes convert as twice as many real `parts_`.
   ConvertKernel kernel_ = nullptr;
   std::size_t parts_ = 1;

@@ -255,7 +255,7 @@ void decode(const detail::Decoding& decoding, Stores stores) {
         detail::side_of(&floats[part.first_column], DType::float32, Device::cpu()),
         {{part.rows(), part.row_stride, static_cast<std::ptrdiff_t>(pitch) * float_bytes},
          {part.columns, part.column_stride, float_bytes}},
-        part.findings};
+        part.losses};
     move.normalise();
     run(move, stores);
   });

@@ -58,7 +58,7 @@ struct Job {
   bool dst_aligned;
   bool src_aligned;
   /// For a kernel that watches for losses.
-  detail::Findings* findings;
+  detail::ConversionLosses* losses;
 };
 
 /// Converts one element, and adds to `seen` if the kernel watches for losses.
@@ -135,7 +135,7 @@ __global__ void __launch_bounds__(block_threads) convert_kernel(const Job job) {
         convert_seeing<To, Watched>(static_cast<const From*>(job.src)[index], seen);
   }
   if constexpr (Watched) {
-    note(seen, job.findings);
+    note(seen, job.losses);
   }
 }
 
@@ -167,7 +167,7 @@ cudaError_t launch_convert(const detail::Move& move, cudaStream_t stream) {
   const std::size_t count = pack_bytes / std::max(dst_size, src_size);
 
   Job job{detail::pointer_to(move.dst.start), detail::pointer_to(move.src.start), move.size()};
-  job.findings = move.findings;
+  job.losses = move.losses;
   // Tiles start on a cache line of the destination, so that no store covers part of a sector.
   job.head = std::min(job.size, (0 - detail::address(job.dst)) % 128 / dst_size);
   job.tiles = (job.size - job.head) / (tile_packs * count);
@@ -178,7 +178,7 @@ cudaError_t launch_convert(const detail::Move& move, cudaStream_t stream) {
   const std::size_t blocks =
       std::min(std::max(job.tiles, detail::divide_up(singles, block_threads)), max_blocks(move));
   void* arguments[] = {&job};
-  const auto& table = move.findings != nullptr ? watched_kernels : kernels;
+  const auto& table = move.losses != nullptr ? watched_kernels : kernels;
   return cudaLaunchKernel(table[detail::pair_index(move.dst.dtype, move.src.dtype)],
                           static_cast<unsigned>(blocks), block_threads, arguments, 0, stream);
 }

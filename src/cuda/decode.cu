@@ -43,7 +43,7 @@ struct DecodeJob {
   unsigned row_units;
   /// 2^band_shift neighbouring threads take the same unit of different rows.
   unsigned band_shift;
-  detail::Findings* findings;
+  detail::ConversionLosses* losses;
 };
 
 /// What a block's threads work out together, and keep in shared memory.
@@ -474,8 +474,8 @@ __global__ void __launch_bounds__(decode_threads, resident_blocks<W>)
   }
   __syncthreads();
   const unsigned seen = decode_share<C, W>(job, tables);
-  if (job.findings != nullptr) {
-    note(seen, job.findings);
+  if (job.losses != nullptr) {
+    note(seen, job.losses);
   }
 }
 
@@ -526,7 +526,7 @@ cudaError_t launch_part(const detail::Decoding& part, cudaStream_t stream) {
                 static_cast<unsigned>(part.first_column + part.columns),
                 static_cast<unsigned>(row_units),
                 band_shift,
-                part.findings};
+                part.losses};
   const std::size_t blocks = detail::divide_up(bands * row_units << band_shift, decode_threads);
   void* arguments[] = {&job};
   return cudaLaunchKernel(kernel, static_cast<unsigned>(blocks), decode_threads, arguments, 0,

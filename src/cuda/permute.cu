@@ -207,7 +207,7 @@ __device__ __forceinline__ unsigned turn_tile(const Strands<tile_axes>& turn, Ki
 
 __global__ void __launch_bounds__(tile_threads, 6)
     permute_kernel(const __grid_constant__ PermutePlan plan, const Kinds kinds,
-                   detail::Findings* const findings) {
+                   detail::ConversionLosses* const losses) {
   std::byte* const out = shared_bytes + (plan.turns ? plan.src.shared_bytes : 0);
   unsigned seen = 0;
 #pragma unroll 1
@@ -216,7 +216,7 @@ __global__ void __launch_bounds__(tile_threads, 6)
     move_side<Way::load>(plan.src, place.src, place, shared_bytes);
     __syncthreads();
     if (plan.turns) {
-      seen |= turn_tile(plan.turn, kinds, place.edges, out, findings != nullptr);
+      seen |= turn_tile(plan.turn, kinds, place.edges, out, losses != nullptr);
       __syncthreads();
     }
     move_side<Way::store>(plan.dst, place.dst, place, out);
@@ -224,14 +224,14 @@ __global__ void __launch_bounds__(tile_threads, 6)
       __syncthreads();
     }
   }
-  if (findings != nullptr) {
-    note(seen, findings);
+  if (losses != nullptr) {
+    note(seen, losses);
   }
 }
 
 /// Contiguous elements, at any alignment.
 __device__ __noinline__ void copy_run(Kinds kinds, std::byte* dst, std::byte* src, unsigned size,
-                                      detail::Findings* findings) {
+                                      detail::ConversionLosses* losses) {
   const Tile to{dst, size * kinds.to_size, size * kinds.to_size};
   const Tile from{src, size * kinds.from_size, size * kinds.from_size};
   std::byte* const in = shared_bytes + from.shift();
@@ -243,8 +243,8 @@ __device__ __noinline__ void copy_run(Kinds kinds, std::byte* dst, std::byte* sr
     const Walk walk{in + threadIdx.x * kinds.from_size, in + size * kinds.from_size,
                     tile_threads * kinds.from_size, out + threadIdx.x * kinds.to_size,
                     tile_threads * kinds.to_size};
-    const unsigned seen = threadIdx.x < size ? convert_shared(kinds, walk, findings != nullptr) : 0;
-    findings != nullptr ? note(seen, findings) : __syncthreads();
+    const unsigned seen = threadIdx.x < size ? convert_shared(kinds, walk, losses != nullptr) : 0;
+    losses != nullptr ? note(seen, losses) : __syncthreads();
   }
   move_tile<Way::store>(to, out);
   __syncthreads();
@@ -262,7 +262,7 @@ struct MoveList {
     unsigned size;
     Kinds kinds;
   } items[capacity];
-  detail::Findings* findings[Watched ? capacity : 1];
+  detail::ConversionLosses* losses[Watched ? capacity : 1];
   std::uint16_t first_tiles[capacity];
   unsigned count;
   unsigned tiles;
@@ -281,7 +281,7 @@ __global__ void __launch_bounds__(tile_threads)
     const auto [dst, src, size, kinds] = list.items[index];
     const unsigned first = (tile - list.first_tiles[index]) * kinds.tile_size();
     copy_run(kinds, dst + first * kinds.to_size, src + first * kinds.from_size,
-             min(kinds.tile_size(), size - first), Watched ? list.findings[index] : nullptr);
+             min(kinds.tile_size(), size - first), Watched ? list.losses[index] : nullptr);
   }
 }
 
@@ -298,7 +298,7 @@ cudaError_t launch_lists(std::span<const Move> moves, cudaStream_t stream) {
                                 detail::pointer_to(move.src.start),
                                 static_cast<unsigned>(move.size()), kinds};
       if constexpr (Watched) {
-        list.findings[list.count] = move.findings;
+        list.losses[list.count] = move.losses;
       }
       list.first_tiles[list.count] = static_cast<std::uint16_t>(list.tiles);
       list.tiles += static_cast<unsigned>(detail::divide_up(move.size(), kinds.tile_size()));
@@ -331,8 +331,8 @@ cudaError_t launch_permute(const Move& move, cudaStream_t stream) {
   }
   PermutePlan plan = plan_permute(move);
   Kinds kinds(move);
-  detail::Findings* findings = move.findings;
-  void* arguments[] = {&plan, &kinds, &findings};
+  detail::ConversionLosses* losses = move.losses;
+  void* arguments[] = {&plan, &kinds, &losses};
   const bool is_upload = move.dst.device.is_cuda() && !move.src.device.is_cuda();
   const std::size_t most = is_upload ? max_upload_blocks(move.src_bytes(), 16) : max_blocks(move);
   return cudaLaunchKernel(
@@ -341,7 +341,7 @@ cudaError_t launch_permute(const Move& move, cudaStream_t stream) {
 }
 
 cudaError_t launch_list(std::span<const Move> moves, cudaStream_t stream) {
-  const auto is_watched = [](const Move& move) { return move.findings != nullptr; };
+  const auto is_watched = [](const Move& move) { return move.losses != nullptr; };
   return std::any_of(moves.begin(), moves.end(), is_watched) ? launch_lists<true>(moves, stream)
                                                              : launch_lists<false>(moves, stream);
 }

@@ -50,14 +50,14 @@ __device__ __forceinline__ unsigned watch(From x) {
 }
 
 /// Every thread of the block calls this with what it has seen. Usually one byte crosses the link.
-__device__ __forceinline__ void note(unsigned seen, detail::Findings* findings) {
+__device__ __forceinline__ void note(unsigned seen, detail::ConversionLosses* losses) {
   const bool nonzero = __syncthreads_or(seen & detail::seen_nonzero) != 0;
   const bool survivor = __syncthreads_or(seen & detail::seen_survivor) != 0;
   const bool overflow = __syncthreads_or(seen & detail::seen_overflow) != 0;
   if (threadIdx.x == 0 && nonzero) {
-    *(survivor ? &findings->survived : &findings->vanished) = 1;
+    *(survivor ? &losses->survived : &losses->vanished) = 1;
     if (overflow) {
-      findings->overflowed = 1;
+      losses->overflowed = 1;
     }
   }
 }

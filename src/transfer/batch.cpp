@@ -153,12 +153,12 @@ void Batch::add(const Span& dst, const Span& src) {
   }
 }
 
-void Batch::add(const Elements& dst, const Elements& src, detail::Findings* findings) {
+void Batch::add(const Elements& dst, const Elements& src, detail::ConversionLosses* losses) {
   next_copy([&] {
     check_sizes(dst, src);
     check_destination(dst, src);
     const std::size_t first_move = moves.size();
-    pair_up(dst, src, {.findings = findings, .number = number_}, moves);
+    pair_up(dst, src, {.losses = losses, .number = number_}, moves);
     if (detail::overlap(dst, src)) {
       add_shift(dst, src, first_move);
     }
@@ -194,7 +194,7 @@ void Batch::add_shift(Elements dst, Elements src, std::size_t first_move) {
 }
 
 void Batch::add_rows(const Elements& dst, const Elements& src, Role indexed, Indices rows,
-                     detail::Findings* findings) {
+                     detail::ConversionLosses* losses) {
   next_copy([&] {
     const bool gathers = indexed == Role::src;
     const Elements& table = gathers ? src : dst;
@@ -221,7 +221,7 @@ void Batch::add_rows(const Elements& dst, const Elements& src, Role indexed, Ind
       from.first.side.rows = indices.emplace_back(std::move(positions)).data();
     }
     const Move model{
-        .axes = {{rows.size(), to.stride, from.stride}}, .findings = findings, .number = number_};
+        .axes = {{rows.size(), to.stride, from.stride}}, .losses = losses, .number = number_};
     (gathers ? from : to).first.side.rows = indices.emplace_back(std::move(rows)).data();
     pair_up(to.first, from.first, model, moves);
   });

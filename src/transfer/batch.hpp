@@ -31,11 +31,11 @@ class Batch {
   explicit Batch(std::size_t count, std::string_view what = "copy");
 
   void add(const Span& dst, const Span& src);
-  void add(const Elements& dst, const Elements& src, detail::Findings* findings = nullptr);
+  void add(const Elements& dst, const Elements& src, detail::ConversionLosses* losses = nullptr);
   /// Index i on the other side's first axis pairs with `rows[i]` on that of the side `indexed`. Of
   /// several writes to one row, the last counts.
   void add_rows(const Elements& dst, const Elements& src, Role indexed, Indices rows,
-                detail::Findings* findings = nullptr);
+                detail::ConversionLosses* losses = nullptr);
 
   /// Throws ValueError if a destination overlaps either side of another copy. Leaves in `moves`
   /// none that belongs to a shift, and of a quantised source only boxes.

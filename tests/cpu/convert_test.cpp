@@ -60,12 +60,12 @@ TEST_P(OnEachTarget, AWatchedConversionNotesWhatItLoses) {
       input.fill(0);
       input.set(at = (at + 219) % input.size(), value);
       for (const Stores stores : {Stores::cached, Stores::streaming}) {
-        detail::Findings findings;
+        detail::ConversionLosses losses;
         detail::Move move = detail::flat_move(span_of(output), span_of(input));
-        move.findings = &findings;
+        move.losses = &losses;
         cpu::run(move, stores);
-        EXPECT_EQ(findings.overflowed != 0, overflows) << cast<double>(value);
-        EXPECT_EQ(findings.became_all_zeros(), vanishes) << cast<double>(value);
+        EXPECT_EQ(losses.overflowed != 0, overflows) << cast<double>(value);
+        EXPECT_EQ(losses.became_all_zeros(), vanishes) << cast<double>(value);
         EXPECT_EQ(bytes_of(output), bytes_of(input.to(to)));
       }
     }

@@ -293,9 +293,8 @@ struct Gpus final : detail::Backend {
     const Lock lock = enter("decode");
     ++launches;
     EXPECT_TRUE(detail::gpu_decodes_to(decoding.dst.dtype));
-    EXPECT_TRUE(decoding.findings == nullptr ||
-                memory.locate(decoding.findings, 1) == Device::pinned())
-        << "a kernel can't reach its findings";
+    EXPECT_TRUE(decoding.losses == nullptr || memory.locate(decoding.losses, 1) == Device::pinned())
+        << "a kernel can't reach its losses";
     timeline.enqueue(stream, [this, decoding, gpu = Device::cuda(stream.device)] {
       const auto behind = [&](std::uintptr_t address) {
         return detail::address(
@@ -339,8 +338,8 @@ struct Gpus final : detail::Backend {
       EXPECT_TRUE(side.rows == nullptr || reaches(stream, memory.locate(side.rows, 1)))
           << "a kernel can't reach its indices";
     }
-    EXPECT_TRUE(move.findings == nullptr || memory.locate(move.findings, 1) == Device::pinned())
-        << "a kernel can't reach its findings";
+    EXPECT_TRUE(move.losses == nullptr || memory.locate(move.losses, 1) == Device::pinned())
+        << "a kernel can't reach its losses";
     enqueue_move(move, stream);
   }
 

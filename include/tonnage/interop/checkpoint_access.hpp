@@ -5,7 +5,7 @@
 #include <map>
 #include <span>
 #include <tonnage/checkpoint.hpp>
-#include <tonnage/interop/findings.hpp>
+#include <tonnage/interop/conversion_losses.hpp>
 #include <tonnage/interop/loading.hpp>
 #include <vector>
 
@@ -40,7 +40,7 @@ struct PickledStorages {
   std::vector<DType> dtypes{};
 };
 
-/// Dtypes, findings and mapped arrays come one for each of the checkpoint's tensors.
+/// Dtypes, losses and mapped arrays come one for each of the checkpoint's tensors.
 struct TONNAGE_API CheckpointAccess {
   static const std::shared_ptr<const checkpoint::Contents>& contents_of(
       const Checkpoint& checkpoint) {
@@ -94,14 +94,15 @@ struct TONNAGE_API CheckpointAccess {
   /// As `Checkpoint::read`.
   static void read_boxes(const Checkpoint& checkpoint, std::span<const BoxRequest> requests);
 
-  /// As `Checkpoint::read`. The findings of several reads combine with `|=`.
-  static std::vector<Findings> read_watched(const Checkpoint& checkpoint,
-                                            std::span<const ReadRequest> requests,
-                                            const ReadOptions& options);
+  /// As `Checkpoint::read`. The losses of several reads combine with `|=`.
+  static std::vector<ConversionLosses> read_watched(const Checkpoint& checkpoint,
+                                                    std::span<const ReadRequest> requests,
+                                                    const ReadOptions& options);
 
   /// Throws ValueError, or tells `on_overflow`, if the conversion has damaged a tensor.
-  static void judge(const Checkpoint& checkpoint, std::span<const DType> dtypes,
-                    std::span<const Findings> findings, const OverflowHandler& on_overflow);
+  static void check_losses(const Checkpoint& checkpoint, std::span<const DType> dtypes,
+                           std::span<const ConversionLosses> losses,
+                           const OverflowHandler& on_overflow);
 };
 
 /// As the public call. It also lists the tensors, if the checkpoint opens.

@@ -8,7 +8,7 @@
 #include <optional>
 #include <span>
 #include <tonnage/checkpoint.hpp>
-#include <tonnage/interop/findings.hpp>
+#include <tonnage/interop/conversion_losses.hpp>
 #include <vector>
 
 namespace tonnage::detail {
@@ -43,7 +43,7 @@ class TONNAGE_API ReadAhead {
   ~ReadAhead();
 
   /// Waits for the next tensor, of which there is one, and returns what its conversion has seen.
-  Findings next();
+  ConversionLosses next();
 
  private:
   struct State;
