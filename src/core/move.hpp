@@ -15,12 +15,13 @@
 namespace tonnage::detail {
 
 struct ConversionLosses;
+class Joined;
 struct Quantised;
 
 /// Where one side of a move starts, and what it holds.
 struct Side {
-  /// The `file` of a quantised side, which lies in no memory either.
-  static constexpr std::uint32_t decoded = UINT32_MAX;
+  /// The `file` of a side in a quantised or a joined tensor, which lies in no memory either.
+  static constexpr std::uint32_t in_tensor = UINT32_MAX;
 
   /// The address of the element whose indices are all 0, or its offset in the file.
   std::uintptr_t start = 0;
@@ -29,6 +30,8 @@ struct Side {
   const std::int64_t* rows = nullptr;
   /// If set, the side is the numbers of this weight, and `start` counts in those (quantised.hpp).
   const Quantised* quantised = nullptr;
+  /// If set, the side lies in this tensor, and `start` is a position in it.
+  const Joined* joined = nullptr;
   /// `cpu` for a file.
   Device device = Device::cpu();
   /// 0 for memory. Otherwise one more than the file's place in the job's list.

@@ -93,7 +93,7 @@ Layout layout_in(const Quantised& weight, const Shape& shape) {
 }
 
 Side side_of(const Quantised& weight, DType dtype, Device device) {
-  return {.quantised = &weight, .device = device, .file = Side::decoded, .dtype = dtype};
+  return {.quantised = &weight, .device = device, .file = Side::in_tensor, .dtype = dtype};
 }
 
 // What is left of a gather, or of a slice on a middle axis, is a box for each index.
