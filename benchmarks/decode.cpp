@@ -35,7 +35,7 @@ void run_decode(const Arguments& arguments) {
   const std::filesystem::path path = arguments[0];
   const auto contents = checkpoint::decoded(
       std::make_shared<checkpoint::Contents>(checkpoint::open_checkpoint(path, {})));
-  const os::File& file = contents->files().front();
+  const io::Source& file = *contents->files().front();
   const std::string bytes = file.read_text(0, file.size());
   const Storage stored(bytes.size() + detail::page_bytes, DType::uint8, Device::cuda());
   copy(stored.view(0, bytes.size()), Span(bytes.data(), bytes.size(), DType::uint8));

@@ -36,6 +36,11 @@ add_library(
   os/pinnable_pages.cpp
   os/spill_file.cpp
   os/workers.cpp
+  io/checksum.cpp
+  io/inflate.cpp
+  io/local_source.cpp
+  io/local_store.cpp
+  io/source.cpp
   cpu/convert.cpp
   cpu/decode.cpp
   cpu/kernels.cpp
@@ -68,8 +73,6 @@ add_library(
   memory/wrapper.cpp
   transfer/batch.cpp
   transfer/bounce.cpp
-  transfer/byte_source.cpp
-  transfer/checksum.cpp
   transfer/chunks.cpp
   transfer/congestion.cpp
   transfer/crc_tiles.cpp
@@ -78,7 +81,6 @@ add_library(
   transfer/enqueue.cpp
   transfer/file_upload.cpp
   transfer/host.cpp
-  transfer/inflate.cpp
   transfer/job.cpp
   transfer/order.cpp
   transfer/pipeline.cpp

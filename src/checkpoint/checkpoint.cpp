@@ -159,9 +159,8 @@ bool CheckpointAccess::has_metadata(const Checkpoint& checkpoint) {
 
 std::string CheckpointAccess::stamp(const Checkpoint& checkpoint) {
   std::string stamp;
-  for (const os::File& file : checkpoint.contents_->files()) {
-    stamp +=
-        fmt::format("{} {}.{:09};", file.size(), file.modified().tv_sec, file.modified().tv_nsec);
+  for (const io::SourcePtr& file : checkpoint.contents_->files()) {
+    stamp += file->version() + ';';
   }
   return stamp;
 }

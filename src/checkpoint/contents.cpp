@@ -7,10 +7,21 @@
 
 namespace tonnage::checkpoint {
 
-void Contents::add(std::size_t file, TensorInfo tensor, const formats::Place& place) {
+void OpenedFiles::add(io::SourcePtr file, formats::Listing& listing) {
+  for (formats::Place& place : listing.places) {
+    place.file += sources.size();
+  }
+  if (listing.sources.empty()) {
+    sources.push_back(file);
+  }
+  sources.insert(sources.end(), listing.sources.begin(), listing.sources.end());
+  files.push_back(std::move(file));
+}
+
+void Contents::add(TensorInfo tensor, const formats::Place& place) {
   bytes += tensor.nbytes;
   tensors.push_back(std::move(tensor));
-  places.emplace_back(place).file = file;
+  places.push_back(place);
 }
 
 void Contents::number_tensors() {
@@ -61,7 +72,7 @@ std::shared_ptr<const Contents> narrowed(const std::shared_ptr<const Contents>& 
   part->whole = contents->whole ? contents->whole : contents;
   for (std::size_t at = 0; at < chosen.size(); ++at) {
     if (chosen[at]) {
-      part->add(contents->places[at].file, contents->tensors[at], contents->places[at]);
+      part->add(contents->tensors[at], contents->places[at]);
     }
   }
   part->number_tensors();

@@ -1,7 +1,6 @@
 // What a checkpoint holds, in terms that don't depend on its format.
 #pragma once
 
-#include <deque>
 #include <memory>
 #include <string>
 #include <tonnage/checkpoint.hpp>
@@ -9,15 +8,17 @@
 
 #include "checkpoint/locate.hpp"
 #include "formats/listing.hpp"
-#include "os/file.hpp"
+#include "io/source.hpp"
 
 namespace tonnage::checkpoint {
 
 struct OpenedFiles {
-  std::deque<os::File> files;
-  // These two have an item for each file.
-  std::vector<std::vector<transfer::Deflated>> deflated;
-  std::vector<transfer::StoredEntries> stored;
+  /// Takes in a file and the sources of its listing, and numbers the listing's places anew.
+  void add(io::SourcePtr file, formats::Listing& listing);
+
+  std::vector<io::SourcePtr> files;
+  /// What the places name by number: the files, and archives' deflated entries.
+  std::vector<io::SourcePtr> sources;
 };
 
 /// The tensors and metadata of all a checkpoint's files.
@@ -35,12 +36,13 @@ struct Contents : formats::Listing {
   /// Set if this has only some of a checkpoint's tensors.
   std::shared_ptr<const Contents> whole;
 
-  std::deque<os::File>& files() const { return opened->files; }
+  const std::vector<io::SourcePtr>& files() const { return opened->files; }
+  const io::Source& source(std::size_t number) const { return *opened->sources[number]; }
   /// Those that `only` left out too.
   const std::vector<TensorInfo>& all_tensors() const { return whole ? whole->tensors : tensors; }
 
   /// Takes in a tensor whose name isn't here yet.
-  void add(std::size_t file, TensorInfo tensor, const formats::Place& place);
+  void add(TensorInfo tensor, const formats::Place& place);
   /// Fills `numbers`, once all tensors have been added.
   void number_tensors();
   /// Throws ValueError if there is no such tensor.

@@ -11,23 +11,25 @@
 #include "formats/model_config.hpp"
 #include "formats/quantised_weights.hpp"
 #include "formats/quantization_config.hpp"
-#include "os/paths.hpp"
+#include "os/file.hpp"
 
 namespace tonnage::checkpoint {
 namespace {
 
 using formats::Scheme;
 
-/// Empty if there is no such file.
-std::string text_at(const std::filesystem::path& path) {
-  if (!is_regular_file(os::status_of(path))) {
+/// The text of a config beside the checkpoint's files. Empty if there is no such file.
+std::string text_beside(const Contents& contents, std::string_view entry) {
+  const io::StorePtr& store = contents.location.store;
+  const std::filesystem::path path = contents.location.found.parent_path() / entry;
+  if (!store || !store->is_file(path)) {
     return {};
   }
-  const os::File file(path);
-  if (file.size() > formats::max_header_bytes) {
-    throw FormatError(file.name() + ": the config is over the limit of 100 MB");
+  const io::SourcePtr file = store->open(path);
+  if (file->size() > formats::max_header_bytes) {
+    throw FormatError(file->name() + ": the config is over the limit of 100 MB");
   }
-  return file.read_text(0, file.size());
+  return file->read_text(0, file->size());
 }
 
 /// Null if there is no such key.
@@ -67,12 +69,12 @@ std::optional<Scheme> scheme_in_files(const Contents& contents) {
 /// What the configs beside the files declare.
 Scheme scheme_in_folder(const Contents& contents, std::string_view config) {
   const std::filesystem::path folder = contents.location.found.parent_path();
-  const std::string params = text_at(folder / formats::params_entry);
+  const std::string params = text_beside(contents, formats::params_entry);
   const std::string_view in_params = formats::quantization_in_config(params);
   std::vector<std::pair<std::string_view, std::string>> declared{
       {formats::config_entry, std::string(formats::quantization_in_config(config))}};
   for (const std::string_view entry : formats::quantization_entries) {
-    declared.emplace_back(entry, text_at(folder / entry));
+    declared.emplace_back(entry, text_beside(contents, entry));
   }
   // A folder of Mistral's may hold the model twice, and each copy has its own config.
   const bool is_mistrals = contents.location.found.filename().native().starts_with("consolidated");
@@ -82,7 +84,7 @@ Scheme scheme_in_folder(const Contents& contents, std::string_view config) {
   for (const auto& [entry, json] : declared) {
     if (!json.empty()) {
       return formats::naming(os::checked_name(folder / entry), [&, &json = json] {
-        return formats::parse_scheme(json, text_at(folder / formats::gptq_entry));
+        return formats::parse_scheme(json, text_beside(contents, formats::gptq_entry));
       });
     }
   }
@@ -123,8 +125,9 @@ std::string read_small_tensor(const Contents& contents, std::size_t tensor) {
   demands.add(elements_in_file(contents, tensor));
   const Readers readers(demands, false);
   std::string bytes(contents.tensors[tensor].nbytes, '\0');
-  readers.all()[contents.places[tensor].file]->read(reinterpret_cast<std::byte*>(bytes.data()),
-                                                    bytes.size(), contents.places[tensor].offset);
+  for (const auto& [file, source] : readers.all()) {  // It is one, or none for an empty tensor.
+    source->read(bytes.data(), bytes.size(), contents.places[tensor].offset);
+  }
   readers.finish();
   return bytes;
 }
@@ -138,8 +141,7 @@ std::shared_ptr<const Contents> decoded(const std::shared_ptr<const Contents>& c
   const Contents& all = contents->whole ? *contents->whole : *contents;
   // GGUF says all itself, and a config beside it is another file's.
   const bool has_config = all.metadata_types.empty();
-  const std::string config =
-      has_config ? text_at(all.location.found.parent_path() / formats::config_entry) : "";
+  const std::string config = has_config ? text_beside(all, formats::config_entry) : "";
   const Scheme scheme = has_config ? declared_scheme(all, config) : Scheme();
   const formats::FoundWeights found = formats::naming(all.name, [&] {
     return find_weights(all, scheme,
@@ -155,13 +157,13 @@ std::shared_ptr<const Contents> decoded(const std::shared_ptr<const Contents>& c
   auto weight = found.weights.begin();
   for (std::size_t at = 0; at < all.tensors.size(); ++at) {
     if (weight != found.weights.end() && weight->tensor == at) {
-      result->add(all.places[at].file,
-                  formats::describe_tensor(weight->name, numbers, weight->layout.shape()),
+      result->add(formats::describe_tensor(weight->name, numbers, weight->layout.shape()),
                   {.layout = weight->layout,
+                   .file = all.places[at].file,
                    .quantised = std::make_shared<detail::Quantised>(weight->quantised)});
       ++weight;
     } else if (!found.is_part[at]) {
-      result->add(all.places[at].file, all.tensors[at], all.places[at]);
+      result->add(all.tensors[at], all.places[at]);
     }
     is_selected.resize(result->tensors.size(), contents->numbers.contains(all.tensors[at].name));
   }

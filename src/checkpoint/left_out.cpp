@@ -52,7 +52,7 @@ void keep_subtree(Contents& contents, const std::string& key) {
   contents.bytes = 0;
   for (std::size_t at = 0; at < tensors.size(); ++at) {
     if (strip_key(tensors[at].name, key)) {
-      contents.add(places[at].file, tensors[at], places[at]);
+      contents.add(tensors[at], places[at]);
     }
   }
   if (contents.tensors.empty()) {
@@ -83,7 +83,7 @@ void leave_out_bad_names(Contents& contents, const OpenOptions& options) {
   for (std::size_t at = 0; at < tensors.size(); ++at) {
     const std::string& name = tensors[at].name;
     if (selected[at] || (counts[name] == 1 && formats::as_utf8(name) == name)) {
-      contents.add(places[at].file, tensors[at], places[at]);
+      contents.add(tensors[at], places[at]);
     } else {
       contents.left_out.push_back({name,
                                    counts[name] == 1 ? "a tensor whose name is not UTF-8"

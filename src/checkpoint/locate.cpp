@@ -11,7 +11,7 @@
 
 #include "formats/common.hpp"
 #include "formats/gguf.hpp"
-#include "os/paths.hpp"
+#include "os/file.hpp"
 
 namespace tonnage::checkpoint {
 namespace {
@@ -19,8 +19,6 @@ namespace {
 namespace fs = std::filesystem;
 
 using detail::quote;
-using os::has_entry;
-using os::is_folder;
 using Entries = std::set<std::string>;
 
 [[noreturn]] void refuse_folder(std::string_view cause) {
@@ -148,13 +146,13 @@ Location file_of_other_format(const Entries& entries) {
 }
 
 /// Of a model's folder in a Hugging Face cache.
-fs::path current_snapshot(const fs::path& folder) {
+fs::path current_snapshot(const io::Store& store, const fs::path& folder) {
   const fs::path snapshots = folder / "snapshots";
-  const Entries commits = os::entries_in(snapshots, os::is_visible);
-  if (has_entry(folder / "refs/main")) {
+  const Entries commits = store.list(snapshots);
+  if (store.has(folder / "refs/main")) {
     constexpr std::size_t longest = 256;
-    const os::File file(folder / "refs/main");
-    const std::string text = file.read_text(0, std::min<std::uint64_t>(file.size(), longest));
+    const io::SourcePtr file = store.open(folder / "refs/main");
+    const std::string text = file->read_text(0, std::min<std::uint64_t>(file->size(), longest));
     if (const std::string commit = text.substr(0, text.find_first_of(" \r\n"));
         commits.contains(commit)) {
       return snapshots / commit;
@@ -168,7 +166,7 @@ fs::path current_snapshot(const fs::path& folder) {
   return commits.empty() ? snapshots : snapshots / *commits.begin();
 }
 
-Location locate_file(const fs::path& path, const std::string& variant) {
+Location locate_file(const io::Store& store, const fs::path& path, const std::string& variant) {
   const std::string entry = path.filename();
   Location location{path, Name::of(entry).with_variant(variant)};
   std::vector<std::string> forms = location.name.indexes();
@@ -178,22 +176,24 @@ Location locate_file(const fs::path& path, const std::string& variant) {
     forms.insert(forms.begin(), entry);
   }
   const auto found = std::find_if(forms.begin(), forms.end(), [&](const std::string& form) {
-    return has_entry(path.parent_path() / form);
+    return store.has(path.parent_path() / form);
   });
   location.found.replace_filename(found != forms.end() ? *found : forms.front());
   return location;
 }
 
-bool is_hub_repository(const fs::path& path) {
-  return is_folder(path / "snapshots") && (is_folder(path / "blobs") || is_folder(path / "refs"));
+bool is_hub_repository(const io::Store& store, const fs::path& path) {
+  return store.is_folder(path / "snapshots") &&
+         (store.is_folder(path / "blobs") || store.is_folder(path / "refs"));
 }
 
-Location locate_in_folder(const fs::path& path, const std::string& variant) {
-  const bool is_cache =
-      is_hub_repository(path) && !has_entry(locate_file(path / transformers_base, variant).found);
-  const fs::path folder = is_cache ? current_snapshot(path) : path;
+Location locate_in_folder(const io::Store& store, const fs::path& path,
+                          const std::string& variant) {
+  const bool is_cache = is_hub_repository(store, path) &&
+                        !store.has(locate_file(store, path / transformers_base, variant).found);
+  const fs::path folder = is_cache ? current_snapshot(store, path) : path;
   const std::string name = os::checked_name(folder);
-  const Entries entries = os::entries_in(folder, os::is_visible);
+  const Entries entries = store.list(folder);
   Location location = formats::naming(name, [&] { return choose_checkpoint(entries, variant); });
   location.found = folder / location.found;
   for (std::string& warning : location.warnings) {
@@ -233,17 +233,22 @@ Location choose_checkpoint(const Entries& entries, const std::string& variant) {
 }
 
 bool is_hub_cache(const fs::path& path) {
+  const io::StorePtr owner = io::store_of(path);
+  const io::Store& store = *owner;
   const auto marks_cache = [](std::string_view entry) {
     return entry.starts_with("models--") || entry.starts_with("datasets--");
   };
-  return is_hub_repository(path) ||
-         (is_folder(path / "blobs") && (os::has_entry(path / "blobs/.huggingface-shared-blobs") ||
-                                        !os::entries_in(path, marks_cache).empty()));
+  return is_hub_repository(store, path) ||
+         (store.is_folder(path / "blobs") && (store.has(path / "blobs/.huggingface-shared-blobs") ||
+                                              std::ranges::any_of(store.list(path), marks_cache)));
 }
 
 Location locate(const fs::path& path, const std::string& variant) {
-  Location location =
-      is_folder(path) ? locate_in_folder(path, variant) : locate_file(path, variant);
+  const io::StorePtr owner = io::store_of(path);
+  const io::Store& store = *owner;
+  Location location = store.is_folder(path) ? locate_in_folder(store, path, variant)
+                                            : locate_file(store, path, variant);
+  location.store = owner;
   location.variant_was_asked = !variant.empty();
   return location;
 }
@@ -252,7 +257,8 @@ Location locate(const fs::path& path, const std::string& variant) {
 
 bool tonnage::detail::has_variant(const std::filesystem::path& path, const std::string& variant) {
   try {
-    return os::has_entry(checkpoint::locate(path, variant).found);
+    const checkpoint::Location location = checkpoint::locate(path, variant);
+    return location.store->has(location.found);
   } catch (const ValueError&) {
     return false;
   }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "checkpoint/names.hpp"
+#include "io/store.hpp"
 
 namespace tonnage::checkpoint {
 
@@ -19,6 +20,8 @@ struct Location {
   bool by_folder = false;
   bool variant_was_asked = false;
   std::vector<std::string> warnings{};
+  /// The store in which `found` lies.
+  io::StorePtr store{};
 };
 
 /// A folder stands for the checkpoint in it, and a missing file for its index, if it has one.

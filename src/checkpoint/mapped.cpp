@@ -10,21 +10,22 @@ namespace tonnage::detail {
 std::vector<std::optional<Array>> CheckpointAccess::map(const Checkpoint& checkpoint,
                                                         std::span<const DType> dtypes) {
   const checkpoint::Contents& contents = *checkpoint.contents_;
-  std::vector<std::shared_ptr<os::Mapping>> mappings(contents.files().size());
+  std::vector<std::shared_ptr<os::Mapping>> mappings(contents.opened->sources.size());
   std::vector<std::optional<Array>> arrays(contents.tensors.size());
   std::vector<std::size_t> mapped;
   for (std::size_t at = 0; at < arrays.size(); ++at) {
     const TensorInfo& tensor = contents.tensors[at];
     const formats::Place& place = contents.places[at];
     const std::size_t element = element_size(tensor.dtype);
+    const os::File* const file = contents.source(place.file).local_file();
     if (dtypes[at] != tensor.dtype || tensor.nbytes == 0 || place.big_endian || place.layout ||
-        place.offset % element != 0 || place.offset >= transfer::first_inflated_offset) {
+        place.offset % element != 0 || file == nullptr) {
       continue;
     }
     std::shared_ptr<os::Mapping>& mapping = mappings[place.file];
     if (!mapping) {
-      contents.files()[place.file].check_unchanged();
-      mapping = std::make_shared<os::Mapping>(contents.files()[place.file]);
+      file->check_unchanged();
+      mapping = std::make_shared<os::Mapping>(*file);
     }
     const Span memory(static_cast<std::byte*>(mapping->span().writable_data()) + place.offset,
                       tensor.nbytes / element, tensor.dtype);

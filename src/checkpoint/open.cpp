@@ -11,7 +11,7 @@
 #include "formats/gguf.hpp"
 #include "formats/shard_index.hpp"
 #include "formats/table.hpp"
-#include "os/paths.hpp"
+#include "os/file.hpp"
 #include "os/workers.hpp"
 
 namespace tonnage::checkpoint {
@@ -26,16 +26,13 @@ void add_description(Contents& contents, formats::Listing& listing) {
   contents.metadata_types.merge(listing.metadata_types);
   contents.left_out.insert(contents.left_out.end(), listing.left_out.begin(),
                            listing.left_out.end());
-  contents.opened->deflated.push_back(std::move(listing.deflated));
-  contents.opened->stored.push_back(std::move(listing.stored));
 }
 
-void add_file(Contents& contents, os::File file, formats::Listing listing) {
+void add_file(Contents& contents, io::SourcePtr file, formats::Listing listing) {
+  contents.opened->add(std::move(file), listing);
   for (std::size_t tensor = 0; tensor < listing.tensors.size(); ++tensor) {
-    contents.add(contents.files().size(), std::move(listing.tensors[tensor]),
-                 listing.places[tensor]);
+    contents.add(std::move(listing.tensors[tensor]), listing.places[tensor]);
   }
-  contents.files().push_back(std::move(file));
   contents.has_metadata = listing.has_metadata;
   contents.unread = std::move(listing.unread);
   add_description(contents, listing);
@@ -51,14 +48,15 @@ void check_names(const Contents& contents) {
 
 /// Any file of a split GGUF model stands for all of them.
 void add_splits(Contents& contents, const fs::path& opened, const formats::Split& own) {
+  const io::Store& store = *contents.location.store;
   for (const std::string& name : own.names(opened.filename())) {
     const fs::path path = opened.parent_path() / name;
-    if (!os::has_entry(path)) {
+    if (!store.has(path)) {
       throw FormatError(
           fmt::format("its split {} is missing; is the download complete?", quote(name)));
     }
-    os::File file(path);
-    formats::Listing listing = formats::read_listing(file);
+    io::SourcePtr file = store.open(path);
+    formats::Listing listing = formats::read_listing(*file);
     if (const formats::Split split(listing);
         split.number != contents.files().size() || split.count != own.count) {
       throw FormatError(fmt::format("{} is not split {} of this model", quote(name),
@@ -73,12 +71,12 @@ void add_splits(Contents& contents, const fs::path& opened, const formats::Split
   }
 }
 
-void add_single(Contents& contents, os::File file) {
-  formats::Listing listing = formats::read_listing(file);
+void add_single(Contents& contents, const io::SourcePtr& file) {
+  formats::Listing listing = formats::read_listing(*file);
   formats::naming(contents.name, [&] {
     const formats::Split split(listing);
-    split.count > 1 ? add_splits(contents, file.path(), split)
-                    : add_file(contents, std::move(file), std::move(listing));
+    split.count > 1 ? add_splits(contents, file->path(), split)
+                    : add_file(contents, file, std::move(listing));
   });
 }
 
@@ -144,7 +142,7 @@ void add_tensors(Contents& contents, const formats::Shards& shards,
         unlisted.add(name, "is taken, though the index doesn't list it there, from",
                      *shard_names[file]);
       }
-      contents.add(file, std::move(listings[file].tensors[tensor]), listings[file].places[tensor]);
+      contents.add(std::move(listings[file].tensors[tensor]), listings[file].places[tensor]);
     }
     add_description(contents, listings[file]);
   }
@@ -166,11 +164,12 @@ void add_tensors(Contents& contents, const formats::Shards& shards,
   contents.unread = ignored.count == 0 ? "" : "the second copies of its tensors";
 }
 
-void add_shards(Contents& contents, const os::File& index_file) {
+void add_shards(Contents& contents, const io::Source& index_file) {
   formats::ShardIndex index = formats::read_index(index_file);
+  std::vector<io::SourcePtr> files;
   for (const auto& [shard, names] : index.shards) {
     try {
-      contents.files().emplace_back(index_file.path().parent_path() / shard);
+      files.push_back(contents.location.store->open(index_file.path().parent_path() / shard));
     } catch (const SystemError& error) {
       throw SystemError(fmt::format("{}: can't open its shard {}", contents.name, quote(shard)),
                         error.code().value(), error.path());
@@ -179,27 +178,31 @@ void add_shards(Contents& contents, const os::File& index_file) {
   // A long index means long headers, which are worth the threads.
   constexpr std::size_t long_index_bytes = 100'000;
   std::vector<formats::Listing> listings(index.shards.size());
-  os::parallel_for(
-      listings.size(), index_file.size() >= long_index_bytes ? 8 : 1,
-      [&](std::size_t file) { listings[file] = formats::read_listing(contents.files()[file]); });
+  os::parallel_for(listings.size(), index_file.size() >= long_index_bytes ? 8 : 1,
+                   [&](std::size_t file) { listings[file] = formats::read_listing(*files[file]); });
+  for (std::size_t file = 0; file < files.size(); ++file) {
+    contents.opened->add(files[file], listings[file]);
+  }
   add_tensors(contents, index.shards, listings);
   contents.metadata.merge(index.metadata);
 }
 
 /// Nothing if a save has replaced the index meanwhile. A save changes no shard that the current
 /// index lists, so shards that were opened under one index belong together.
-std::optional<Contents> read_contents(Location location, os::File file) {
+std::optional<Contents> read_contents(Location location, const io::SourcePtr& source) {
+  const io::Source& file = *source;
+  const io::StorePtr store = location.store;
   Contents contents;
   contents.name = file.name();
   contents.location = std::move(location);
-  contents.location.found = os::absolute_path(file.path());
+  contents.location.found = store->absolute(file.path());
   contents.is_sharded = file.path().extension() == ".json" &&
                         !formats::starts_as_safetensors(formats::first_bytes(file));
   if (!contents.is_sharded) {
-    add_single(contents, std::move(file));
+    add_single(contents, source);
     return contents;
   }
-  const auto is_replaced = [&] { return os::id_of(file.path()) != file.id(); };
+  const auto is_replaced = [&] { return store->has_replaced(file); };
   try {
     add_shards(contents, file);
   } catch (const Error&) {
@@ -212,11 +215,12 @@ std::optional<Contents> read_contents(Location location, os::File file) {
 }
 
 /// A save that turns one file into shards, or back, may remove the name that was just found.
-std::pair<Location, os::File> open_first_file(const fs::path& path, const std::string& variant) {
+std::pair<Location, io::SourcePtr> open_first_file(const fs::path& path,
+                                                   const std::string& variant) {
   for (int tries_left = 8;; --tries_left) {
     try {
       const Location location = locate(path, variant);
-      return {location, os::File(location.found)};
+      return {location, location.store->open(location.found)};
     } catch (const SystemError& error) {
       if (tries_left == 0 || error.code() != std::errc::no_such_file_or_directory) {
         throw;
@@ -232,7 +236,7 @@ Contents open_checkpoint(const fs::path& path, const OpenOptions& options) {
   try {
     for (int tries = 0; tries < 1000; ++tries) {
       auto [location, file] = open_first_file(path, options.variant);
-      if (std::optional<Contents> contents = read_contents(std::move(location), std::move(file))) {
+      if (std::optional<Contents> contents = read_contents(std::move(location), file)) {
         keep_subtree(*contents, options.key);
         if (std::ranges::any_of(contents->places,
                                 [](const auto& place) { return place.storage.has_value(); })) {

@@ -34,18 +34,13 @@ detail::Elements elements_in_file(const Contents& contents, std::size_t tensor,
 }
 
 void check_tensors(const Contents& contents, std::span<const std::size_t> tensors) {
-  std::map<std::size_t, std::vector<transfer::StoredEntry*>> by_file;
+  std::map<std::size_t, std::vector<std::uint64_t>> by_source;
   for (const std::size_t tensor : tensors) {
     const formats::Place& place = contents.places.at(tensor);
-    transfer::StoredEntries& stored = contents.opened->stored[place.file];
-    if (const auto entries = stored.from(place.offset);
-        stored.are_checked_by_loads && !entries.empty() &&
-        entries.front().range.begin <= place.offset) {
-      by_file[place.file].push_back(&entries.front());
-    }
+    by_source[place.file].push_back(place.offset);
   }
-  for (const auto& [file, entries] : by_file) {
-    check_entries(contents.files()[file], entries);
+  for (const auto& [number, offsets] : by_source) {
+    contents.source(number).check_tensors_at(offsets);
   }
 }
 
@@ -54,58 +49,42 @@ void Demands::add(const detail::Elements& elements, std::optional<std::size_t> c
   bytes_ += bytes;
   const detail::Quantised* const weight = elements.side.quantised;
   if (weight == nullptr) {
-    by_file_[elements.side.file - 1].add(elements, bytes);
+    by_file_[elements.side.file].add(elements, bytes);
     return;
   }
   for (const auto member : detail::Quantised::planes) {
     if (const detail::Plane& plane = weight->*member; plane.cell_bytes != 0 && bytes != 0) {
       const std::size_t all = plane.bytes_for(weight->rows, weight->columns);
       const std::size_t parts = weight->rows * weight->columns / count.value_or(elements.size);
-      by_file_[plane.file - 1].add({transfer::in_file(plane.file - 1, plane.start, DType::uint8),
-                                    Encoding::of(DType::uint8),
-                                    {{all, 1}},
-                                    false},
-                                   detail::divide_up(all, std::max<std::size_t>(parts, 1)));
+      by_file_[plane.file].add({transfer::in_file(plane.file - 1, plane.start, DType::uint8),
+                                Encoding::of(DType::uint8),
+                                {{all, 1}},
+                                false},
+                               detail::divide_up(all, std::max<std::size_t>(parts, 1)));
     }
   }
 }
 
-Readers::Readers(const Demands& demands, bool direct_if_cold, transfer::Checks checks) {
-  for (const transfer::Demand& demand : demands.by_file_) {
-    OpenedFiles& opened = *demands.contents_.opened;
-    const std::size_t number = sources_.size();
-    const os::File& file = opened.files[number];
-    auto source =
-        demand.range.end > transfer::first_inflated_offset
-            ? transfer::inflating_source(file, opened.deflated[number])
-            : transfer::ByteSource::choose(file, demand, direct_if_cold ? &buffers_ : nullptr);
+Readers::Readers(const Demands& demands, bool direct_if_cold, io::Checks checks) {
+  const io::ReadMode mode{direct_if_cold ? &buffers_ : nullptr, checks};
+  for (const auto& [file, demand] : demands.by_file_) {
     if (demand.bytes != 0) {
-      source = checking_source(std::move(source), file, opened.stored[number], checks);
-      used_.push_back(&file);
+      sources_.emplace(file, demands.contents_.source(file - 1).will_need(demand, mode));
     }
-    sources_.push_back(std::move(source));
   }
   check_unchanged();
 }
 
-std::vector<const transfer::ByteSource*> Readers::all() const {
-  std::vector<const transfer::ByteSource*> all;
-  for (const auto& source : sources_) {
-    all.push_back(source.get());
-  }
-  return all;
-}
-
 void Readers::finish() const {
-  for (const auto& source : sources_) {
+  for (const auto& [file, source] : sources_) {
     source->finish();
   }
   check_unchanged();
 }
 
 void Readers::check_unchanged() const {
-  for (const os::File* file : used_) {
-    file->check_unchanged();
+  for (const auto& [file, source] : sources_) {
+    source->check_unchanged();
   }
 }
 

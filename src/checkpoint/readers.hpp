@@ -1,15 +1,17 @@
 // Where the elements of a tensor, or of a slice of it, lie in a checkpoint's files.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <vector>
 
 #include "checkpoint/contents.hpp"
+#include "os/page_buffers.hpp"
 #include "transfer/context.hpp"
 
 namespace tonnage::checkpoint {
 
-/// The file is named by its place in `contents.files`. Throws IndexError if the slice is not inside
+/// The side names one of the contents' sources. Throws IndexError if the slice is not inside
 /// the tensor.
 detail::Elements elements_in_file(const Contents& contents, std::size_t tensor,
                                   const std::optional<Slice>& slice = {});
@@ -21,8 +23,7 @@ void check_tensors(const Contents& contents, std::span<const std::size_t> tensor
 /// What one job will read of each of a checkpoint's files.
 class Demands {
  public:
-  explicit Demands(const Contents& contents)
-      : contents_(contents), by_file_(contents.files().size()) {}
+  explicit Demands(const Contents& contents) : contents_(contents) {}
 
   /// Adds `count` of some elements in a file, or all of them.
   void add(const detail::Elements& elements, std::optional<std::size_t> count = {});
@@ -32,7 +33,7 @@ class Demands {
   friend class Readers;
 
   const Contents& contents_;
-  std::vector<transfer::Demand> by_file_;
+  std::map<std::uint32_t, io::Demand> by_file_;
   std::size_t bytes_ = 0;
 };
 
@@ -40,11 +41,10 @@ class Demands {
 class Readers {
  public:
   /// Throws FormatError if a file that the job reads has been written since it was opened.
-  Readers(const Demands& demands, bool direct_if_cold,
-          transfer::Checks checks = transfer::Checks::of_a_load);
+  Readers(const Demands& demands, bool direct_if_cold, io::Checks checks = io::Checks::of_a_load);
 
   /// For the job's context.
-  std::vector<const transfer::ByteSource*> all() const;
+  const transfer::Sources& all() const { return sources_; }
   /// Comes after the job. Throws FormatError if a file that it read has been written since it was
   /// opened, or turns out to be damaged.
   void finish() const;
@@ -53,8 +53,7 @@ class Readers {
   void check_unchanged() const;
 
   os::PageBuffers buffers_;
-  std::vector<std::unique_ptr<transfer::ByteSource>> sources_;
-  std::vector<const os::File*> used_;
+  transfer::Sources sources_;
 };
 
 }  // namespace tonnage::checkpoint

@@ -6,6 +6,7 @@
 #include <tonnage/interop/text.hpp>
 
 #include "formats/shard_index.hpp"
+#include "io/local_source.hpp"
 #include "os/new_file.hpp"
 #include "os/paths.hpp"
 
@@ -22,7 +23,7 @@ Entries shards_in_index(const std::filesystem::path& index) {
   Entries shards;
   try {
     if (is_regular_file(os::status_of(index))) {
-      for (const formats::ShardIndex contents = formats::read_index(os::File(index));
+      for (const formats::ShardIndex contents = formats::read_index(*io::open_local(index));
            const auto& [shard, tensors] : contents.shards) {
         shards.insert(shard);
       }
@@ -206,8 +207,10 @@ Survey survey(const Target& target, const Contents* source, bool drop_in) {
   }
   if (source != nullptr) {
     std::set<std::optional<os::FileId>> ids;
-    for (const os::File& each : source->files()) {
-      ids.insert(each.id());
+    for (const io::SourcePtr& each : source->files()) {
+      if (const os::File* const file = each->local_file()) {
+        ids.insert(file->id());
+      }
     }
     std::copy_if(
         all.begin(), all.end(), std::inserter(found.of_source, found.of_source.end()),

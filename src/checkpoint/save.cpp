@@ -146,7 +146,7 @@ std::vector<fs::path> Checkpoint::save(const fs::path& path, const SaveOptions& 
   for (std::size_t at = 0; at < tensors().size(); ++at) {
     demands.add(*elements.emplace_back(elements_in_file(*contents_, at)));
   }
-  const checkpoint::Readers readers(demands, true, transfer::Checks::all);
+  const checkpoint::Readers readers(demands, true, io::Checks::all);
   Saving saving(path, tensors(), contents_.get(), options);
   transfer::Meter meter(saving.what(), options.progress, saving.source_bytes());
   meter.start();

@@ -77,7 +77,7 @@ void SideFiles::check_config(const Contents* source, const Target& target,
   const bool is_rewritten = std::ranges::count(copies_, config_entry, &Copy::entry) != 0;
   const bool source_stays = source != nullptr && !source->files().empty() &&
                             lies_in(*source, target) &&
-                            !formats::format_of(source->files().front()).is_writable;
+                            !formats::format_of(*source->files().front()).is_writable;
   if (is_rewritten && !source_stays) {
     return;
   }
@@ -235,9 +235,9 @@ void SideFiles::note_leftovers(const Name& name, const Replacement& plan) {
 void SideFiles::list_folder(const Contents& source) {
   std::uint64_t weight_bytes = 0;
   std::set<std::optional<os::FileId>> left_out{os::id_of(to_)};
-  for (const os::File& file : source.files()) {
-    weight_bytes += file.size();
-    left_out.insert(file.id());
+  for (const io::SourcePtr& file : source.files()) {
+    weight_bytes += file->size();
+    left_out.insert(file->local_file()->id());
   }
   left_out.erase(std::nullopt);
   for (const std::string& entry : os::entries_in(from_, os::is_visible)) {

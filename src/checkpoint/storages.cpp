@@ -10,7 +10,7 @@
 namespace tonnage::detail {
 namespace {
 
-formats::TorchFile read_either_form(const os::File& file) {
+formats::TorchFile read_either_form(const io::Source& file) {
   if (!formats::starts_as_zip(formats::first_bytes(file))) {
     return formats::read_old_pytorch(file);
   }
@@ -41,7 +41,8 @@ PickledStorages CheckpointAccess::open_storages(const std::filesystem::path& pat
                                                 std::optional<DType> dtype,
                                                 const std::vector<std::string>& keep) {
   const auto contents = std::make_shared<checkpoint::Contents>();
-  const os::File& opened = contents->files().emplace_back(path);
+  const io::SourcePtr source = io::store_of(path)->open(path);
+  const io::Source& opened = *source;
   contents->name = opened.name();
   return formats::naming(opened.name(), [&] {
     formats::TorchFile file = read_either_form(opened);
@@ -62,13 +63,14 @@ PickledStorages CheckpointAccess::open_storages(const std::filesystem::path& pat
     }
     for (const formats::TorchStorage& storage : file.storages) {
       contents->add(
-          0,
           formats::describe_tensor(names[contents->tensors.size()], Encoding::of(storage.dtype),
                                    {storage.range.size() / element_size(storage.dtype)}),
-          {.offset = storage.range.begin, .big_endian = file.is_big_endian});
+          {.offset = storage.range.begin,
+           .big_endian = file.is_big_endian,
+           .file = storage.source});
     }
-    contents->opened->deflated.push_back(std::move(file.deflated));
-    contents->opened->stored.push_back(std::move(file.stored));
+    formats::Listing listing{.sources = std::move(file.sources)};
+    contents->opened->add(source, listing);
     return result;
   });
 }

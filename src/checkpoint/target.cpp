@@ -8,6 +8,7 @@
 #include "formats/common.hpp"
 #include "formats/model_config.hpp"
 #include "formats/table.hpp"
+#include "io/local_source.hpp"
 #include "os/paths.hpp"
 
 namespace tonnage::checkpoint {
@@ -100,7 +101,7 @@ bool is_other_file(const fs::path& path) {
   }
   try {
     open_checkpoint(path, {});
-    return !formats::format_of(os::File(path)).is_writable;
+    return !formats::format_of(*io::open_local(path)).is_writable;
   } catch (const FormatError&) {
     return true;
   }

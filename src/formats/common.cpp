@@ -14,7 +14,7 @@
 
 namespace tonnage::formats {
 
-std::string first_bytes(const os::File& file) {
+std::string first_bytes(const io::Source& file) {
   return file.read_text(0, std::min<std::uint64_t>(file.size(), 32));
 }
 

@@ -9,7 +9,7 @@
 #include <tonnage/error.hpp>
 #include <unordered_set>
 
-#include "os/file.hpp"
+#include "io/source.hpp"
 
 namespace tonnage::formats {
 
@@ -17,7 +17,7 @@ namespace tonnage::formats {
 inline constexpr std::size_t max_header_bytes = 100'000'000;
 
 /// Enough of a file to tell its format by.
-std::string first_bytes(const os::File& file);
+std::string first_bytes(const io::Source& file);
 
 /// Whether a file's first bytes are a header's length and its brace, as no text's are.
 bool starts_as_safetensors(std::string_view start);

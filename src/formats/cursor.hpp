@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "os/file.hpp"
+#include "io/source.hpp"
 
 namespace tonnage::formats {
 
@@ -12,7 +12,7 @@ namespace tonnage::formats {
 class Cursor {
  public:
   /// The file outlives this. `what` names the fields in messages.
-  Cursor(const os::File& file, std::string_view what) : file_(file), what_(what) {}
+  Cursor(const io::Source& file, std::string_view what) : file_(file), what_(what) {}
 
   std::uint64_t offset() const { return offset_; }
   std::uint64_t bytes_left() const { return file_.size() - std::min(offset_, file_.size()); }
@@ -29,7 +29,7 @@ class Cursor {
   }
 
  private:
-  const os::File& file_;
+  const io::Source& file_;
   std::string_view what_;
   std::uint64_t offset_ = 0;
   std::string buffer_;

@@ -84,7 +84,7 @@ std::optional<std::size_t> whole_number(const Listing& listing, const std::strin
 
 class GgufReader {
  public:
-  explicit GgufReader(const os::File& file) : file_(file), cursor_(file, "the header") {}
+  explicit GgufReader(const io::Source& file) : file_(file), cursor_(file, "the header") {}
 
   Listing read() && {
     read_version();
@@ -224,7 +224,7 @@ class GgufReader {
     for (std::size_t at = 0; at < listing_.tensors.size(); ++at) {
       const TensorInfo& tensor = listing_.tensors[at];
       std::uint64_t& offset = listing_.places[at].offset;
-      offset = start + std::min(offset, transfer::first_inflated_offset);
+      offset = start + std::min(offset, io::max_source_bytes);
       if (tensor.nbytes != 0 && offset + tensor.nbytes > file_.size()) {
         refuse_truncated("tensor " + quote(tensor.name), offset + tensor.nbytes, file_.size());
       }
@@ -235,7 +235,7 @@ class GgufReader {
     }
   }
 
-  const os::File& file_;
+  const io::Source& file_;
   Cursor cursor_;
   Listing listing_;
   UniqueNames keys_;
@@ -245,7 +245,7 @@ class GgufReader {
 
 }  // namespace
 
-Listing read_gguf(const os::File& file) { return GgufReader(file).read(); }
+Listing read_gguf(const io::Source& file) { return GgufReader(file).read(); }
 
 Shape original_shape(const Listing& listing, const TensorInfo& tensor) {
   const auto stated = listing.metadata.find(std::string(original_shape_prefix) + tensor.name);

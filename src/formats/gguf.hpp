@@ -6,14 +6,14 @@
 #include <vector>
 
 #include "formats/listing.hpp"
-#include "os/file.hpp"
+#include "io/source.hpp"
 
 namespace tonnage::formats {
 
 inline constexpr std::string_view gguf_magic = "GGUF";
 
 /// Metadata that isn't a string is given as JSON. Throws FormatError.
-Listing read_gguf(const os::File& file);
+Listing read_gguf(const io::Source& file);
 
 /// ComfyUI's converter reshapes a tensor into whole blocks, and keeps its shape under this and its
 /// name.

@@ -15,7 +15,8 @@ namespace {
 /// A range of a file, as a stream for the parser.
 class JsonText final : public std::streambuf {
  public:
-  JsonText(const JsonReader& reader, const os::File& file, std::uint64_t offset, std::size_t bytes)
+  JsonText(const JsonReader& reader, const io::Source& file, std::uint64_t offset,
+           std::size_t bytes)
       : reader_(reader), file_(file), offset_(offset), bytes_(bytes) {}
 
  private:
@@ -48,7 +49,7 @@ class JsonText final : public std::streambuf {
   }
 
   const JsonReader& reader_;
-  const os::File& file_;
+  const io::Source& file_;
   std::uint64_t offset_;
   std::size_t bytes_;
   std::size_t done_ = 0;
@@ -59,7 +60,7 @@ class JsonText final : public std::streambuf {
 
 }  // namespace
 
-void JsonReader::read(const os::File& file, std::uint64_t offset, std::size_t bytes) {
+void JsonReader::read(const io::Source& file, std::uint64_t offset, std::size_t bytes) {
   size_ = bytes;
   JsonText text(*this, file, offset, bytes);
   std::istream stream(&text);

@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "os/file.hpp"
+#include "io/source.hpp"
 
 namespace tonnage::formats {
 
@@ -18,7 +18,7 @@ class JsonReader : public nlohmann::json_sax<nlohmann::json> {
   explicit JsonReader(std::string_view what) : what_(what) {}
 
   /// Reads a range of a file piece by piece, and so stops at the first fault. Throws FormatError.
-  void read(const os::File& file, std::uint64_t offset, std::size_t bytes);
+  void read(const io::Source& file, std::uint64_t offset, std::size_t bytes);
 
   bool end_object() final { return ascend(); }
   bool end_array() final { return ascend(); }

@@ -8,18 +8,18 @@
 #include <vector>
 
 #include "core/quantised.hpp"
-#include "transfer/checksum.hpp"
-#include "transfer/inflate.hpp"
+#include "io/source.hpp"
 
 namespace tonnage::formats {
 
 /// Where and how a tensor's data lies.
 struct Place {
-  /// In the file, or within the range of one of its deflated entries.
+  /// The first byte, in the source.
   std::uint64_t offset = 0;
   bool big_endian = false;
   /// Nothing for a row-major tensor. No stride is negative.
   std::optional<Layout> layout{};
+  /// The number of the source that holds it.
   std::size_t file = 0;
   /// In PyTorch's files, the number of its storage, which other tensors may share.
   std::optional<std::size_t> storage{};
@@ -54,8 +54,8 @@ struct Listing {
   /// Describes data in the file that none of the tensors covers. Empty if there is none.
   std::string unread{};
   std::vector<LeftOut> left_out{};
-  std::vector<transfer::Deflated> deflated{};
-  transfer::StoredEntries stored{};
+  /// The sources that the places name by number, if they are not just the parsed file.
+  std::vector<io::SourcePtr> sources{};
 };
 
 }  // namespace tonnage::formats

@@ -132,7 +132,7 @@ Listing read_npy_bytes(const NpyBytes& bytes, const std::string& tensor) {
   return describe(fields, tensor, end, bytes.size);
 }
 
-Listing read_npy(const os::File& file) {
+Listing read_npy(const io::Source& file) {
   const auto read = [&](std::uint64_t offset, std::size_t bytes) {
     return file.read_text(offset, bytes);
   };

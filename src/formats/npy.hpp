@@ -1,7 +1,7 @@
 #pragma once
 
 #include "formats/listing.hpp"
-#include "os/file.hpp"
+#include "io/source.hpp"
 
 namespace tonnage::formats {
 
@@ -17,7 +17,7 @@ struct NpyBytes {
 /// Lists the one array under the name `tensor`. Throws FormatError.
 Listing read_npy_bytes(const NpyBytes& bytes, const std::string& tensor);
 /// The same, under the stem of the file's name.
-Listing read_npy(const os::File& file);
+Listing read_npy(const io::Source& file);
 
 /// All that comes before the data, in a multiple of 64 bytes. Throws TypeError for a dtype that
 /// NumPy lacks.

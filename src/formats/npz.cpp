@@ -20,7 +20,7 @@ constexpr std::uint64_t max_left_out_check_bytes = 16 * detail::mib;
 
 /// Has the entry's CRC checked when its array is read, or now if there is nothing to read.
 void plan_check(const Zip& zip, const ZipEntry& entry, std::size_t array_bytes,
-                transfer::StoredEntries& stored) {
+                io::StoredEntries& stored) {
   if (array_bytes == 0) {
     zip.check(entry);
   } else if (entry.is_stored()) {
@@ -41,7 +41,8 @@ Listing read_npz(const Zip& zip) {
         "this zip archive is neither PyTorch's nor an .npz; unpack it to get at files such as {}",
         detail::quote(zip.entries().front().name)));
   }
-  Listing listing{.deflated = zip.deflated(), .stored = {.are_checked_by_loads = true}};
+  Listing listing;
+  io::StoredEntries stored{.are_checked_by_loads = true};
   UniqueNames names;
   for (const ZipEntry& entry : zip.entries()) {
     const std::string name =
@@ -56,8 +57,9 @@ Listing read_npz(const Zip& zip) {
           entry.range.size(), 1'000'000,
           [&](std::uint64_t offset, std::size_t count) { return zip.read(entry, offset, count); }};
       Listing array = read_npy_bytes(bytes, name);
-      plan_check(zip, entry, array.tensors[0].nbytes, listing.stored);
+      plan_check(zip, entry, array.tensors[0].nbytes, stored);
       array.places[0].offset += entry.range.begin;
+      array.places[0].file = entry.source;
       listing.tensors.push_back(std::move(array.tensors[0]));
       listing.places.push_back(std::move(array.places[0]));
     } catch (const NoNumbers& error) {
@@ -72,7 +74,7 @@ Listing read_npz(const Zip& zip) {
       throw FormatError(fmt::format("the entry {}: {}", detail::quote(entry.name), error.what()));
     }
   }
-  listing.stored.sort();
+  listing.sources = zip.sources(std::move(stored));
   return listing;
 }
 

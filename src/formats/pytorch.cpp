@@ -53,7 +53,7 @@ void declare_storages(TorchFile& file, std::size_t least_fields) {
                                     quote(pickle.global(fields[1]))));
     }
     const auto count = static_cast<std::uint64_t>(fields[4].number);
-    if (count > transfer::first_inflated_offset / element_size(*dtype)) {
+    if (count > io::max_source_bytes / element_size(*dtype)) {
       throw FormatError(fmt::format("storage {} claims {} elements", quote(key), fields[4].number));
     }
     const TorchStorage storage{key,
@@ -115,7 +115,7 @@ class Records {
 };
 
 /// PyTorch writes a CRC of 0 if it was told to compute none, or to skip the data.
-void note_crc(const ZipEntry* entry, std::vector<transfer::StoredEntry>& entries) {
+void note_crc(const ZipEntry* entry, std::vector<io::StoredEntry>& entries) {
   if (entry != nullptr && entry->is_stored() && entry->crc != 0 && entry->range.size() != 0) {
     entries.push_back({entry->name, entry->range, entry->crc});
   }
@@ -166,8 +166,7 @@ TorchFile read_pytorch(const Zip& zip) {
     throw FormatError(
         fmt::format("the pickle has {} bytes, over the limit of 100 MB", pickled.range.size()));
   }
-  TorchFile file{
-      .stem = zip.file().path().stem(), .deflated = zip.deflated(), .end = zip.file().size()};
+  TorchFile file{.stem = zip.file().path().stem(), .end = zip.file().size()};
   std::string text = zip.read(pickled, 0, pickled.range.size());
   file.root = file.pickle.load([&] { return std::exchange(text, {}); });
   file.pickled = {0, file.pickle.parsed().size()};
@@ -186,24 +185,30 @@ TorchFile read_pytorch(const Zip& zip) {
   if (const std::string id = records.text(".data/serialization_id", ""); as_utf8(id) != id) {
     records.refuse(".data/serialization_id", id);
   }
+  io::StoredEntries stored;
   for (const char* const name : {"data.pkl", "byteorder", "version", ".format_version",
                                  ".storage_alignment", ".data/version", ".data/serialization_id"}) {
-    note_crc(records.find(name), file.stored.descriptions);
+    note_crc(records.find(name), stored.descriptions);
   }
   for (TorchStorage& storage : file.storages) {
     const ZipEntry* const entry = records.find("data/" + storage.key);
     if (entry == nullptr) {
       throw FormatError(fmt::format("storage {} has no entry in the archive", quote(storage.key)));
     }
-    const os::ByteRange range = entry->range;
+    const io::ByteRange range = entry->range;
     if (range.size() != storage.range.size()) {
       throw FormatError(fmt::format("storage {} needs {} bytes, but its entry has {}",
                                     quote(storage.key), storage.range.size(), range.size()));
     }
     storage.range = range;
-    note_crc(entry, file.stored.with_tensors);
+    storage.source = entry->source;
+    note_crc(entry, stored.with_tensors);
   }
-  file.stored.sort();
+  // A job that reads only deflated entries would check none of these.
+  for (std::size_t at = 0; zip.has_deflated() && at < stored.descriptions.size(); ++at) {
+    io::check_entry(zip.file(), stored.descriptions[at]);
+  }
+  file.sources = zip.sources(std::move(stored));
   return file;
 }
 
@@ -213,7 +218,7 @@ bool starts_as_old_pytorch(std::string_view start) {
 
 // The pickles are a magic number, a version, facts about the system, the object, and the keys of
 // the storages. Each of those follows as its count of elements and its bytes, always little-endian.
-TorchFile read_old_pytorch(const os::File& source) {
+TorchFile read_old_pytorch(const io::Source& source) {
   if (const std::string start = first_bytes(source); !starts_as_old_pytorch(start)) {
     if (start.size() < 2 + old_pytorch_magic.size()) {
       refuse_truncated("the header", 2 + old_pytorch_magic.size(), source.size());

@@ -18,7 +18,9 @@ struct TorchStorage {
   /// The device that it was saved from, such as "cuda:0".
   std::string location;
   DType dtype;
-  os::ByteRange range;
+  io::ByteRange range;
+  /// The number of the source in which that range lies.
+  std::size_t source = 0;
 };
 
 struct TorchFile {
@@ -27,13 +29,13 @@ struct TorchFile {
   Pickle pickle{};
   PickleValue root{};
   /// Where the object's pickle lies in `pickle.parsed()`.
-  os::ByteRange pickled{};
+  io::ByteRange pickled{};
   /// Each lies whole in the file.
   std::vector<TorchStorage> storages{};
   std::map<std::string, std::size_t, std::less<>> storage_numbers{};
   bool is_big_endian = false;
-  std::vector<transfer::Deflated> deflated{};
-  transfer::StoredEntries stored{};
+  /// As in Listing.
+  std::vector<io::SourcePtr> sources{};
   /// The byte after the last that belongs to it.
   std::uint64_t end = 0;
 };
@@ -52,7 +54,7 @@ constexpr std::string_view damaged_tensor = "damaged: it ";
 
 // These throw FormatError.
 TorchFile read_pytorch(const Zip& zip);
-TorchFile read_old_pytorch(const os::File& source);
+TorchFile read_old_pytorch(const io::Source& source);
 /// Lists each tensor under the keys and positions that lead to it, joined with dots. Two names may
 /// be equal, and needn't be UTF-8.
 Listing list_tensors(const TorchFile& file, TensorsOf whose = TensorsOf::a_checkpoint);

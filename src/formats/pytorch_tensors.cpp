@@ -96,7 +96,7 @@ class TensorFinder {
       : file_(file), pickle_(file.pickle), whose_(whose), marks_(pickle_.container_count()) {
     for (const TorchStorage& storage : file.storages) {
       bytes_left_ += std::min(storage.range.size(), UINT64_C(1) << 42) * max_repeats;
-      bytes_left_ = std::min(bytes_left_, transfer::first_inflated_offset);
+      bytes_left_ = std::min(bytes_left_, io::max_source_bytes);
     }
   }
 
@@ -430,7 +430,7 @@ class TensorFinder {
   struct Stored {
     std::size_t number;
     DType dtype;
-    os::ByteRange range;
+    io::ByteRange range;
   };
 
   std::optional<Stored> storage_from(PickleValue value) const {
@@ -513,8 +513,10 @@ class TensorFinder {
     if (shape.size() != strides.size()) {
       refuse(fmt::format("has the shape {}, but the strides {}", shape, strides));
     }
-    Place place{
-        .offset = stored.range.begin, .big_endian = file_.is_big_endian, .storage = stored.number};
+    Place place{.offset = stored.range.begin,
+                .big_endian = file_.is_big_endian,
+                .file = file_.storages[stored.number].source,
+                .storage = stored.number};
     if (std::ranges::count(shape, 0) != 0) {
       return place;
     }
@@ -590,8 +592,7 @@ class TensorFinder {
   const Pickle& pickle_;
   TensorsOf whose_;
   // transformers asks a safetensors file which library wrote it, so a conversion must say.
-  Listing listing_{
-      .metadata = {{"format", "pt"}}, .deflated = file_.deflated, .stored = file_.stored};
+  Listing listing_{.metadata = {{"format", "pt"}}, .sources = file_.sources};
   std::vector<Mark> marks_;  // For each container.
   std::string path_;         // Each of its parts starts with a dot.
   std::set<std::string, std::less<>> reported_;

@@ -157,7 +157,7 @@ std::string entry_text(const TensorInfo& tensor, std::size_t offset) {
 
 }  // namespace
 
-Listing read_safetensors(const os::File& file) {
+Listing read_safetensors(const io::Source& file) {
   const std::size_t length = header_length(first_bytes(file), file.size());
   DataSection data(length_bytes + length, file.size());
   return data.finish(

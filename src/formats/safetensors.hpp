@@ -3,13 +3,13 @@
 #include <span>
 
 #include "formats/listing.hpp"
-#include "os/file.hpp"
+#include "io/source.hpp"
 
 namespace tonnage::formats {
 
 /// Reads the header, and checks that its tensors cover the rest of the file exactly. Throws
 /// FormatError.
-Listing read_safetensors(const os::File& file);
+Listing read_safetensors(const io::Source& file);
 
 /// Sorts by dtype as safetensors' own writer does, and keeps the order within each dtype.
 void order_as_safetensors(std::vector<const TensorInfo*>& tensors);

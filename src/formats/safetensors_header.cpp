@@ -176,7 +176,7 @@ class HeaderReader final : public JsonReader {
 }  // namespace
 
 std::optional<std::map<std::string, std::string>> parse_header(
-    const os::File& file, std::uint64_t offset, std::size_t bytes,
+    const io::Source& file, std::uint64_t offset, std::size_t bytes,
     const std::function<void(HeaderEntry)>& take) {
   HeaderReader reader(take);
   // The parser would skip a byte order mark, which the format doesn't allow.

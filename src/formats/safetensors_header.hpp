@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "os/file.hpp"
+#include "io/source.hpp"
 
 namespace tonnage::formats {
 
@@ -26,7 +26,7 @@ struct HeaderEntry {
 /// Parses a range of a file, gives each entry to `take` as soon as it is whole, and returns the
 /// metadata, if it has any. Throws FormatError. The messages don't name the file.
 std::optional<std::map<std::string, std::string>> parse_header(
-    const os::File& file, std::uint64_t offset, std::size_t bytes,
+    const io::Source& file, std::uint64_t offset, std::size_t bytes,
     const std::function<void(HeaderEntry)>& take);
 
 }  // namespace tonnage::formats

@@ -110,7 +110,7 @@ class IndexReader final : public JsonReader {
 
 }  // namespace
 
-ShardIndex read_index(const os::File& file) {
+ShardIndex read_index(const io::Source& file) {
   if (const std::string start = first_bytes(file); !start.starts_with('{')) {
     naming(file.name(), [&] { refuse_other_format(start, "an index of shards"); });
   }

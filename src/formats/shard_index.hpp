@@ -6,7 +6,7 @@
 #include <tonnage/checkpoint.hpp>
 #include <vector>
 
-#include "os/file.hpp"
+#include "io/source.hpp"
 
 namespace tonnage::formats {
 
@@ -20,7 +20,7 @@ struct ShardIndex {
 };
 
 /// Throws a FormatError that names the file.
-ShardIndex read_index(const os::File& file);
+ShardIndex read_index(const io::Source& file);
 
 /// Throws ValueError if it is too long.
 std::string index_text(const Shards& shards, std::size_t total_bytes);

@@ -13,12 +13,14 @@
 namespace tonnage::formats {
 namespace {
 
-Listing read_archive(const os::File& file) {
+Listing read_archive(const io::Source& file) {
   const Zip zip(file);
   return is_pytorch(zip) ? list_tensors(read_pytorch(zip)) : read_npz(zip);
 }
 
-Listing read_old_pytorch_file(const os::File& file) { return list_tensors(read_old_pytorch(file)); }
+Listing read_old_pytorch_file(const io::Source& file) {
+  return list_tensors(read_old_pytorch(file));
+}
 
 // A safetensors file starts with a length, which can look like any signature. So it is asked first.
 constexpr std::array<Format, 5> format_table{{
@@ -32,7 +34,7 @@ constexpr std::array<Format, 5> format_table{{
 
 }  // namespace
 
-const Format& format_of(const os::File& file) {
+const Format& format_of(const io::Source& file) {
   const std::string start = first_bytes(file);
   const std::string ending = file.path().extension().native() + ' ';
   const auto* found = std::ranges::find_if(
@@ -45,7 +47,7 @@ const Format& format_of(const os::File& file) {
   return found != format_table.end() ? *found : format_table.front();
 }
 
-Listing read_listing(const os::File& file) {
+Listing read_listing(const io::Source& file) {
   return naming(file.name(), [&] {
     Listing listing = format_of(file).read(file);
     file.check_unchanged();

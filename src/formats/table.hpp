@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "formats/listing.hpp"
-#include "os/file.hpp"
+#include "io/source.hpp"
 
 namespace tonnage::formats {
 
@@ -13,7 +13,7 @@ struct Format {
   /// Whether a file with these first bytes has this format.
   bool (*starts)(std::string_view start);
   /// Throws a FormatError, which needn't name the file.
-  Listing (*read)(const os::File& file);
+  Listing (*read)(const io::Source& file);
   /// A file that starts like no format, but has one of these endings, gets this format's error.
   std::string_view endings;
   /// Whether a save can write it.
@@ -21,9 +21,9 @@ struct Format {
 };
 
 /// A file that starts like none is taken for safetensors, whose reader says what it is instead.
-const Format& format_of(const os::File& file);
+const Format& format_of(const io::Source& file);
 
 /// Throws a FormatError that names the file.
-Listing read_listing(const os::File& file);
+Listing read_listing(const io::Source& file);
 
 }  // namespace tonnage::formats

@@ -3,11 +3,11 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
 #include <tonnage/interop/text.hpp>
 
 #include "formats/common.hpp"
 #include "formats/cursor.hpp"
+#include "io/inflate.hpp"
 
 namespace tonnage::formats {
 namespace {
@@ -62,7 +62,7 @@ struct Directory {
   }
 
   std::uint64_t entries = 0;
-  os::ByteRange range;
+  io::ByteRange range;
 };
 
 /// The cursor is past the signature of the locator, which lies at `locator`.
@@ -82,7 +82,7 @@ Directory find_zip64_directory(Cursor& cursor, std::uint64_t locator) {
 }
 
 /// The last record may be followed by a comment of up to 64 KiB, and may follow those of zip64.
-Directory find_directory(const os::File& file, Cursor& cursor) {
+Directory find_directory(const io::Source& file, Cursor& cursor) {
   constexpr std::size_t last_record_bytes = 22;
   constexpr std::size_t locator_bytes = 20;
   const std::uint64_t first =
@@ -162,7 +162,7 @@ struct Declared {
 
   /// The data follows a header of its own, in which writers put their padding. Writers fill that
   /// header's sizes and CRC in many ways, so only its name is compared.
-  os::ByteRange find_data(Cursor& cursor, std::uint64_t file_size) const {
+  io::ByteRange find_data(Cursor& cursor, std::uint64_t file_size) const {
     const std::string entry = "the entry " + quote(name);
     check_features(entry);
     expect_record(cursor, header, "PK\3\4", "the header of " + entry);
@@ -201,9 +201,9 @@ struct Declared {
 };
 
 /// With overlaps, a small file could stand for any number of bytes.
-void check_apart(std::vector<os::ByteRange> ranges) {
-  std::ranges::sort(ranges, {}, &os::ByteRange::begin);
-  const auto overlap = [](os::ByteRange one, os::ByteRange next) { return one.end > next.begin; };
+void check_apart(std::vector<io::ByteRange> ranges) {
+  std::ranges::sort(ranges, {}, &io::ByteRange::begin);
+  const auto overlap = [](io::ByteRange one, io::ByteRange next) { return one.end > next.begin; };
   if (std::ranges::adjacent_find(ranges, overlap) != ranges.end()) {
     throw FormatError("the zip archive is damaged: its entries overlap");
   }
@@ -215,7 +215,7 @@ bool starts_as_zip(std::string_view start) {
   return start.starts_with("PK\x03\x04") || start.starts_with("PK\x05\x06");
 }
 
-Zip::Zip(const os::File& file) : file_(file) {
+Zip::Zip(const io::Source& file) : file_(file) {
   if (const std::string start = first_bytes(file); !starts_as_zip(start)) {
     refuse_other_format(start, "a zip archive");
   }
@@ -227,20 +227,20 @@ Zip::Zip(const os::File& file) : file_(file) {
                                   directory.entries, max_zip_entries));
   }
   records.seek(directory.range.begin);
-  std::vector<os::ByteRange> taken{{directory.range.begin, file.size()}};
-  std::uint64_t next_inflated = transfer::first_inflated_offset;
+  std::vector<io::ByteRange> taken{{directory.range.begin, file.size()}};
+  std::vector<io::Deflated> deflated;
   for (std::uint64_t number = 0; number < directory.entries; ++number) {
     Declared entry(records);
-    os::ByteRange range = entry.find_data(headers, file.size());
+    const io::ByteRange range = entry.find_data(headers, file.size());
     taken.push_back({entry.header, range.end});
-    if (entry.method == deflate_method) {
-      deflated_.push_back(
-          {entry.name, range, {next_inflated, next_inflated + entry.bytes}, entry.crc});
-      range = deflated_.back().range;
-      next_inflated = detail::round_up(range.end + 1, 64);
+    if (entry.name.ends_with('/')) {
+      continue;
     }
-    if (!entry.name.ends_with('/')) {
-      entries_.push_back({std::move(entry.name), range, entry.crc});
+    if (entry.method == deflate_method) {
+      deflated.push_back({entry.name, range, entry.bytes, entry.crc});
+      entries_.push_back({std::move(entry.name), deflated.size(), {0, entry.bytes}, entry.crc});
+    } else {
+      entries_.push_back({std::move(entry.name), 0, range, entry.crc});
     }
   }
   if (records.offset() != directory.range.end) {
@@ -248,33 +248,26 @@ Zip::Zip(const os::File& file) : file_(file) {
                                  directory.range.size(), directory.entries));
   }
   check_apart(std::move(taken));
+  inflated_ = io::inflated(file, std::move(deflated));
 }
 
-transfer::Inflater Zip::inflater_of(const ZipEntry& entry) const {
-  const auto start = [](const transfer::Deflated& each) { return each.range.begin; };
-  return {file_, *std::ranges::lower_bound(deflated_, entry.range.begin, {}, start)};
+std::vector<io::SourcePtr> Zip::sources(io::StoredEntries stored) const {
+  std::vector<io::SourcePtr> all{io::checked(file_, std::move(stored))};
+  all.insert(all.end(), inflated_.begin(), inflated_.end());
+  return all;
 }
 
 void Zip::check(const ZipEntry& entry) const {
-  if (!entry.is_stored()) {
-    inflater_of(entry).finish();
-    return;
+  if (entry.is_stored()) {
+    io::check_entry(file_, {entry.name, entry.range, entry.crc});
+  } else {
+    read(entry, entry.range.size(), 0);
   }
-  transfer::StoredEntry stored{entry.name, entry.range, entry.crc};
-  check_entries(file_, std::array{&stored});
 }
 
 std::string Zip::read(const ZipEntry& entry, std::uint64_t offset, std::size_t bytes) const {
-  if (entry.is_stored()) {
-    return file_.read_text(entry.range.begin + offset, bytes);
-  }
-  transfer::Inflater pass = inflater_of(entry);
-  std::string text(bytes, '\0');
-  pass.read(reinterpret_cast<std::byte*>(text.data()), bytes, entry.range.begin + offset);
-  if (offset + bytes == entry.range.size()) {
-    pass.finish();
-  }
-  return text;
+  const io::Source& source = entry.is_stored() ? file_ : *inflated_[entry.source - 1];
+  return source.read_text(entry.range.begin + offset, bytes);
 }
 
 }  // namespace tonnage::formats

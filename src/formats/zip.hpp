@@ -8,19 +8,20 @@
 #include <string_view>
 #include <vector>
 
-#include "transfer/checksum.hpp"
-#include "transfer/inflate.hpp"
+#include "io/checksum.hpp"
+#include "io/source.hpp"
 
 namespace tonnage::formats {
 
 bool starts_as_zip(std::string_view start);
 
 struct ZipEntry {
-  bool is_stored() const { return range.begin < transfer::first_inflated_offset; }
+  bool is_stored() const { return source == 0; }
 
   std::string name;
-  /// In the file, or else the range of one of the archive's deflated entries.
-  os::ByteRange range;
+  /// The number of its source among the archive's, and its range in that source.
+  std::size_t source;
+  io::ByteRange range;
   std::uint32_t crc;
 };
 
@@ -29,12 +30,15 @@ class Zip {
  public:
   /// `file` must outlive the archive. The directory must agree with the records at the file's end
   /// and with the entries' own headers, and no entries may overlap.
-  explicit Zip(const os::File& file);
+  explicit Zip(const io::Source& file);
 
-  const os::File& file() const { return file_; }
+  const io::Source& file() const { return file_; }
   /// In the directory's order, without folders.
   const std::vector<ZipEntry>& entries() const { return entries_; }
-  const std::vector<transfer::Deflated>& deflated() const { return deflated_; }
+  bool has_deflated() const { return !inflated_.empty(); }
+  /// The file, in which jobs check the `stored` entries, and then each deflated entry. The file
+  /// must outlive them.
+  std::vector<io::SourcePtr> sources(io::StoredEntries stored) const;
 
   /// Some bytes of an entry. One that is deflated is checked if they are its last.
   std::string read(const ZipEntry& entry, std::uint64_t offset, std::size_t bytes) const;
@@ -42,11 +46,9 @@ class Zip {
   void check(const ZipEntry& entry) const;
 
  private:
-  transfer::Inflater inflater_of(const ZipEntry& entry) const;
-
-  const os::File& file_;
+  const io::Source& file_;
   std::vector<ZipEntry> entries_;
-  std::vector<transfer::Deflated> deflated_;
+  std::vector<io::SourcePtr> inflated_;
 };
 
 }  // namespace tonnage::formats

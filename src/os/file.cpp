@@ -51,17 +51,6 @@ void File::inspect() {
   size_ = static_cast<std::uint64_t>(opened_.st_size);
 }
 
-File File::part(std::uint64_t offset, std::uint64_t bytes) const {
-  if (offset > size_ || bytes > size_ - offset) {
-    throw FormatError(fmt::format(
-        "{} bytes should follow, but the file has {} in all; is it complete?", bytes, size_));
-  }
-  File part(Descriptor(fcntl(descriptor(), F_DUPFD_CLOEXEC, 0)), name_);
-  part.start_ = start_ + offset;
-  part.size_ = bytes;
-  return part;
-}
-
 // The time of the last change of status is no guide, as a new link to the file sets that too.
 void File::check_unchanged() const {
   struct stat now {};
@@ -79,7 +68,7 @@ void File::read(void* dst, std::size_t bytes, std::uint64_t offset) const {
   for (std::size_t done = 0; done < bytes;) {
     const ssize_t got = uninterrupted([&] {
       return pread(descriptor(), static_cast<std::byte*>(dst) + done, bytes - done,
-                   static_cast<off_t>(start_ + offset + done));
+                   static_cast<off_t>(offset + done));
     });
     if (got > 0) {
       done += static_cast<std::size_t>(got);

@@ -31,9 +31,6 @@ class File {
   explicit File(const std::filesystem::path& path, int flags = O_RDONLY);
   File(Descriptor descriptor, std::string name);
 
-  /// A range as a file of its own, to be read with `read`. Throws FormatError if this ends first.
-  File part(std::uint64_t offset, std::uint64_t bytes) const;
-
   const std::filesystem::path& path() const { return path_; }
   /// The path, fit for a message.
   const std::string& name() const { return name_; }
@@ -59,7 +56,6 @@ class File {
   std::string name_;
   Descriptor descriptor_;
   struct stat opened_ {};
-  std::uint64_t start_ = 0;
   std::uint64_t size_ = 0;
 };
 

@@ -50,7 +50,7 @@ void cache_huge_page(const File& file, std::uint64_t offset) {
   }
 }
 
-std::optional<CacheWindow> CacheWindow::map(const File& file, ByteRange range) {
+std::optional<CacheWindow> CacheWindow::map(const File& file, detail::ByteRange range) {
   const auto page = static_cast<std::size_t>(getpagesize());
   const std::uint64_t offset = range.begin - range.begin % page;
   const std::size_t bytes = detail::round_up(range.end - offset, page);

@@ -4,28 +4,16 @@
 // only gains speed: where the system refuses, plain reads serve, and name any real fault.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <optional>
 #include <span>
 
+#include "core/byte_range.hpp"
 #include "os/file.hpp"
 
 namespace tonnage::os {
-
-/// Offsets in a file.
-struct ByteRange {
-  std::uint64_t begin = 0;
-  std::uint64_t end = 0;
-
-  std::size_t size() const { return end - begin; }
-  /// With all that lies between.
-  ByteRange joined(ByteRange other) const {
-    return {std::min(begin, other.begin), std::max(end, other.end)};
-  }
-};
 
 /// Whether over a quarter of the bytes at these offsets are missing from the cache.
 bool is_cold(const File& file, std::span<const std::uint64_t> samples);
@@ -38,7 +26,7 @@ void cache_huge_page(const File& file, std::uint64_t offset);
 class CacheWindow {
  public:
   /// The range isn't empty, and is widened to whole pages.
-  static std::optional<CacheWindow> map(const File& file, ByteRange range);
+  static std::optional<CacheWindow> map(const File& file, detail::ByteRange range);
 
   std::byte* data() const { return pages_.get(); }
   std::size_t size() const { return pages_.get_deleter().bytes; }

@@ -5,6 +5,7 @@
 #include <tonnage/interop/text.hpp>
 
 #include "core/stream_state.hpp"
+#include "io/local_source.hpp"
 #include "memory/defaults.hpp"
 #include "storage/body.hpp"
 #include "transfer/run.hpp"
@@ -42,17 +43,18 @@ Storage load_range(const std::filesystem::path& path, const os::FileRange& range
                                  detail::printable(path.native()), options.device.name()));
   }
   detail::refuse_capture(options.stream, "a load from a file");
-  const os::File file(path);
-  Storage storage(os::size_within(file, range), range.dtype, options.device, options.stream);
+  const io::SourcePtr file = io::open_local(path);
+  Storage storage(os::size_within(*file->local_file(), range), range.dtype, options.device,
+                  options.stream);
   const detail::Elements src(transfer::in_file(0, range.offset, range.dtype),
                              Encoding::of(range.dtype), {{storage.size(), 1}}, false);
-  transfer::Demand demand;
+  io::Demand demand;
   demand.add(src, storage.nbytes());
-  const auto source = transfer::ByteSource::choose(file, demand, nullptr);
   transfer::Batch batch;
   batch.add(detail::Elements(storage.span()), src);
-  transfer::run(transfer::plan_here(std::move(batch)), {{options.stream}, nullptr, {source.get()}});
-  file.check_unchanged();
+  transfer::run(transfer::plan_here(std::move(batch)),
+                {{options.stream}, nullptr, {{src.side.file, file->will_need(demand, {})}}});
+  file->check_unchanged();
   return storage;
 }
 

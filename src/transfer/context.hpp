@@ -3,26 +3,29 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <map>
 #include <vector>
 
+#include "io/source.hpp"
 #include "os/new_file.hpp"
 #include "os/workers.hpp"
-#include "transfer/byte_source.hpp"
 #include "transfer/meter.hpp"
 #include "transfer/order.hpp"
 #include "transfer/plan.hpp"
 
 namespace tonnage::transfer {
 
+/// The sources that a job reads, by the `file` of the sides that name them.
+using Sources = std::map<std::uint32_t, io::SourcePtr>;
+
 struct Context {
   // NOLINTNEXTLINE(google-explicit-constructor)
-  Context(Ordering order = {}, Meter* counter = nullptr, std::vector<const ByteSource*> files = {})
+  Context(Ordering order = {}, Meter* counter = nullptr, Sources files = {})
       : ordering(std::move(order)), meter(counter), sources(std::move(files)) {}
 
   Ordering ordering;
   Meter* meter;
-  /// The files that the moves' sides name by number. The caller keeps them alive.
-  std::vector<const ByteSource*> sources;
+  Sources sources;
   std::vector<const os::NewFile*> destinations;
   /// Hears of each part of a flat move to a destination, on the thread that has it in its cache.
   std::function<void(std::uint64_t offset, std::span<const std::byte> bytes)> on_written;
@@ -37,11 +40,12 @@ struct Context {
   }
 
   bool waits_for_disk() const {
-    return std::any_of(sources.begin(), sources.end(), std::mem_fn(&ByteSource::is_cold));
+    return std::ranges::any_of(sources, [](const auto& each) { return each.second->pace().waits; });
   }
 
   bool is_sequential() const {
-    return std::any_of(sources.begin(), sources.end(), std::mem_fn(&ByteSource::is_sequential));
+    return std::ranges::any_of(sources,
+                               [](const auto& each) { return each.second->pace().is_sequential; });
   }
 
   /// Runs tasks that may read the sources, on at most `width` threads.

@@ -9,6 +9,7 @@
 #include <tonnage/interop/sizes.hpp>
 
 #include "core/profiled.hpp"
+#include "os/page_cache.hpp"
 #include "transfer/enqueue.hpp"
 #include "transfer/pipeline.hpp"
 #include "transfer/window_plan.hpp"
@@ -45,9 +46,11 @@ class PinnedWindows {
   }
 
   /// False, with nothing sent, if the file system or the driver refuses.
-  bool send(Window window, const ByteSource& source) {
+  bool send(Window window, const io::Source& source) {
     const detail::Profiled scope("pin", window.range.size());
-    std::optional<os::CacheWindow> pages = source.window(window.range);
+    const os::File* const file = source.local_file();
+    std::optional<os::CacheWindow> pages =
+        file != nullptr ? os::CacheWindow::map(*file, window.range) : std::nullopt;
     if (pages) {
       pages->populate();
     }
@@ -159,7 +162,7 @@ class FileUpload {
     if (window.range.size() < least_window_bytes) {
       return false;
     }
-    const ByteSource& source = *context_.sources[window.file - 1];
+    const io::Source& source = *context_.sources.at(window.file);
     const std::size_t first = next_;
     const std::size_t end = window.end;
     next_ =

@@ -12,7 +12,7 @@ void move_to_host(const Move& move, const Context& context, cpu::Stores stores) 
     decode_to_host(move, context, stores);
     return;
   }
-  move.src.file != 0 ? read_from_file(*context.sources[move.src.file - 1], move, stores)
+  move.src.file != 0 ? read_from_file(*context.sources.at(move.src.file), move, stores)
                      : cpu::run(move, stores);
 }
 

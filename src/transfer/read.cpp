@@ -19,13 +19,13 @@ using detail::pointer_to;
 /// Reads runs of one length, and takes those that follow each other closely in one call.
 class RunReader {
  public:
-  RunReader(const ByteSource& source, std::size_t largest_gap)
-      : source_(source), largest_gap_(largest_gap) {}
+  RunReader(const io::Source& source, std::size_t largest_gap)
+      : source_(source), step_bytes_(source.pace().step_bytes), largest_gap_(largest_gap) {}
 
   void add(std::byte* dst, std::uint64_t offset, std::size_t bytes) {
     const std::uint64_t end = runs_.empty() ? 0 : runs_.back().offset + run_bytes_;
     if (!runs_.empty() && (offset < end || offset - end > largest_gap_ ||
-                           offset + bytes - runs_.front().offset > source_.step_bytes())) {
+                           offset + bytes - runs_.front().offset > step_bytes_)) {
       finish();
     }
     run_bytes_ = bytes;
@@ -38,7 +38,7 @@ class RunReader {
       source_.read(first_dst, run_bytes_, start);
     } else {
       if (!with_gaps_) {
-        with_gaps_ = detail::scratch(source_.step_bytes());
+        with_gaps_ = detail::scratch(step_bytes_);
       }
       source_.read(with_gaps_.get(), runs_.back().offset + run_bytes_ - start, start);
       for (const auto& [dst, offset] : runs_) {
@@ -54,7 +54,8 @@ class RunReader {
     std::uint64_t offset;
   };
 
-  const ByteSource& source_;
+  const io::Source& source_;
+  std::size_t step_bytes_;
   std::size_t largest_gap_;
   std::size_t run_bytes_ = 0;
   std::vector<Run> runs_;
@@ -62,12 +63,12 @@ class RunReader {
 };
 
 /// For a move that neither converts nor permutes.
-void fetch(const ByteSource& source, const Move& move) {
+void fetch(const io::Source& source, const Move& move) {
   if (move.is_flat()) {
     source.read(pointer_to(move.dst.start), move.src_bytes(), move.src.start);
     return;
   }
-  RunReader runs(source, move.src.shares_gaps ? 0 : source.gap_bytes());
+  RunReader runs(source, move.src.shares_gaps ? 0 : source.pace().gap_bytes);
   for_each_run(move, [&](std::uintptr_t dst, std::uintptr_t src, std::size_t count) {
     runs.add(pointer_to(dst), src, count * element_size(move.src.dtype));
   });
@@ -91,7 +92,7 @@ void swap_bytes(std::byte* data, std::size_t bytes, DType dtype) {
 
 }  // namespace
 
-void read_from_file(const ByteSource& source, const Move& move, cpu::Stores stores) {
+void read_from_file(const io::Source& source, const Move& move, cpu::Stores stores) {
   // A large destination is filled through a buffer even in its own dtype, as the kernel would
   // fetch each of its lines before writing it.
   if (move.has_runs() && !move.converts() && !move.src.is_big_endian &&
@@ -101,7 +102,7 @@ void read_from_file(const ByteSource& source, const Move& move, cpu::Stores stor
   }
   // A block that is turned has short runs in the file unless it is large.
   const std::size_t block_bytes =
-      std::min(move.src_bytes(), move.permutes() ? detail::mib : source.step_bytes());
+      std::min(move.src_bytes(), move.permutes() ? detail::mib : source.pace().step_bytes);
   const detail::Scratch buffer = detail::scratch(block_bytes);
   std::byte* const data = buffer.get();
   constexpr std::size_t file_weight = 16;

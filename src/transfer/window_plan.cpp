@@ -29,7 +29,7 @@ Move as_bytes_if_plain(Move move) {
 
 Window window_at(const Stage& stage, std::size_t first, std::size_t bytes) {
   Window window{first, stage.moves[stage.chunks[first].front().move].src.file};
-  os::ByteRange range;
+  detail::ByteRange range;
   std::size_t taken = 0;
   std::vector<Tile> joined;
   for (; window.end < stage.chunks.size() && taken < bytes; ++window.end) {
@@ -41,7 +41,7 @@ Window window_at(const Stage& stage, std::size_t first, std::size_t bytes) {
       }
       const std::size_t element = element_size(move.src.dtype);
       const std::uint64_t begin = move.src.start + tile.first * element;
-      const os::ByteRange part{begin, begin + tile.size * element};
+      const detail::ByteRange part{begin, begin + tile.size * element};
       range = taken == 0 ? part : range.joined(part);
       taken += part.size();
       return true;

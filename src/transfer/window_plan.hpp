@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "os/page_cache.hpp"
+#include "core/byte_range.hpp"
 #include "transfer/plan.hpp"
 
 namespace tonnage::transfer {
@@ -17,7 +17,7 @@ struct Window {
   std::size_t end;
   /// As in `Side`.
   std::uint32_t file = 0;
-  os::ByteRange range{};
+  detail::ByteRange range{};
   /// Their sources are offsets in the file.
   std::vector<Move> moves{};
 };

@@ -7,6 +7,7 @@
 
 #include "contract/gpu.hpp"
 #include "formats/zip.hpp"
+#include "io/local_source.hpp"
 #include "support/files.hpp"
 #include "transfer/crc_tiles.hpp"
 
@@ -17,14 +18,14 @@ using Archives = GpuTest;
 
 /// The entries by their names. Each must have its CRC in its header, and be aligned.
 std::map<std::string, std::string> entries_in(const std::filesystem::path& path) {
-  const os::File file(path);
-  const formats::Zip zip(file);
+  const io::SourcePtr file = io::open_local(path);
+  const formats::Zip zip(*file);
   std::map<std::string, std::string> entries;
   std::uint64_t header = 0;
   for (const formats::ZipEntry& entry : zip.entries()) {
     const std::string& bytes = entries[entry.name] = zip.read(entry, 0, entry.range.size());
     std::uint32_t stored = 0;
-    file.read(&stored, sizeof(stored), std::exchange(header, entry.range.end) + 14);
+    file->read(&stored, sizeof(stored), std::exchange(header, entry.range.end) + 14);
     EXPECT_EQ(stored, crc32_z(0, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size()));
     EXPECT_EQ(entry.range.begin % 64, 0);
   }

@@ -5,6 +5,7 @@
 
 #include "formats/shard_index.hpp"
 #include "fuzz/checks.hpp"
+#include "io/local_source.hpp"
 
 namespace tonnage::fuzz {
 namespace {
@@ -26,7 +27,7 @@ std::map<std::string, Data> write_shards() {
 /// Runs the parser alone, which opens no shard, so that even a faulty one can't lead outside.
 bool names_shards_within_its_folder(const std::filesystem::path& index) {
   try {
-    const formats::ShardIndex parsed = formats::read_index(os::File(index));
+    const formats::ShardIndex parsed = formats::read_index(*io::open_local(index));
     for (const auto& [shard, names] : parsed.shards) {
       const std::filesystem::path path = shard;
       require(path.is_relative() && std::count(path.begin(), path.end(), "..") == 0,

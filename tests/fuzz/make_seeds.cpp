@@ -7,6 +7,7 @@
 #include <tonnage/checkpoint.hpp>
 
 #include "formats/npy.hpp"
+#include "os/file.hpp"
 #include "support/zip.hpp"
 
 namespace tonnage::fuzz {

@@ -1,19 +1,23 @@
-#include "transfer/checksum.hpp"
+#include "io/checksum.hpp"
 
 #include <fmt/format.h>
 #include <libdeflate.h>
 #include <zlib.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <map>
 #include <mutex>
+#include <span>
+#include <tonnage/error.hpp>
 #include <tonnage/interop/text.hpp>
+#include <utility>
 
 #include "core/scratch.hpp"
 #include "os/workers.hpp"
 
-namespace tonnage::transfer {
+namespace tonnage::io {
 namespace {
 
 /// A smaller piece is cheaper to read again than to keep.
@@ -25,10 +29,10 @@ bool is_sound(StoredEntry& entry) { return std::atomic_ref(entry.is_sound).load(
 /// The CRCs of some ranges of a file, which may overlap.
 class PieceCrcs {
  public:
-  explicit PieceCrcs(const os::File& file) : file_(file) {}
+  explicit PieceCrcs(const Source& file) : file_(file) {}
 
   /// Safe from any thread.
-  void add(const std::byte* data, os::ByteRange range) {
+  void add(const std::byte* data, ByteRange range) {
     const std::uint32_t crc = libdeflate_crc32(0, data, range.size());
     const std::lock_guard lock(mutex_);
     pieces_.emplace(range.begin, Piece{range.end, crc});
@@ -60,7 +64,7 @@ class PieceCrcs {
 
   /// Afterwards a chain of pieces leads from each entry's start to its end.
   void read_gaps(std::span<StoredEntry* const> entries) {
-    std::vector<os::ByteRange> gaps;
+    std::vector<ByteRange> gaps;
     std::size_t cost = 0;
     for (const StoredEntry* const entry : entries) {
       for (std::uint64_t at = entry->range.begin; at < entry->range.end;) {
@@ -76,36 +80,38 @@ class PieceCrcs {
       }
     }
     os::parallel_for(gaps.size(), 1 + cost / detail::mib, [&](std::size_t number) {
-      const os::ByteRange gap = gaps[number];
+      const ByteRange gap = gaps[number];
       const detail::Scratch buffer = detail::scratch(gap.size());
       file_.read(buffer.get(), gap.size(), gap.begin);
       add(buffer.get(), gap);
     });
   }
 
-  const os::File& file_;
+  const Source& file_;
   std::mutex mutex_;
   std::map<std::uint64_t, Piece> pieces_;  // By their first bytes.
 };
 
-/// It offers no window, since the host must see the bytes.
-class CheckingSource final : public ByteSource {
+/// The entries that end after `offset`, of some that are in the order of their offsets.
+std::span<StoredEntry> entries_from(std::vector<StoredEntry>& entries, std::uint64_t offset) {
+  return {std::ranges::upper_bound(entries, offset, {},
+                                   [](const StoredEntry& entry) { return entry.range.end; }),
+          entries.end()};
+}
+
+/// One job's source. It offers no local file to pin, since the host must see the bytes.
+class CheckingSource final : public Wrapper {
  public:
-  CheckingSource(std::unique_ptr<ByteSource> source, const os::File& file, StoredEntries& entries,
-                 Checks checks)
-      : ByteSource(source->is_cold()),
-        source_(std::move(source)),
-        entries_(entries),
-        checks_(checks),
-        pieces_(file) {}
+  CheckingSource(SourcePtr source, const Source& file, StoredEntries& entries, Checks checks)
+      : Wrapper(std::move(source)), entries_(entries), checks_(checks), pieces_(file) {}
 
-  bool is_sequential() const override { return source_->is_sequential(); }
+  Pace pace() const override { return inner().pace(); }
 
-  void read(std::byte* dst, std::size_t bytes, std::uint64_t offset) const override {
-    source_->read(dst, bytes, offset);
-    for (StoredEntry& entry : entries_.from(offset)) {
-      const os::ByteRange part{std::max(offset, entry.range.begin),
-                               std::min(offset + bytes, entry.range.end)};
+  void read(void* dst, std::size_t bytes, std::uint64_t offset) const override {
+    inner().read(dst, bytes, offset);
+    for (StoredEntry& entry : entries_from(entries_.with_tensors, offset)) {
+      const ByteRange part{std::max(offset, entry.range.begin),
+                           std::min(offset + bytes, entry.range.end)};
       if (part.begin >= part.end) {
         break;
       }
@@ -113,7 +119,7 @@ class CheckingSource final : public ByteSource {
         continue;
       }
       if (part.size() >= least_kept_piece_bytes) {
-        pieces_.add(dst + (part.begin - offset), part);
+        pieces_.add(static_cast<std::byte*>(dst) + (part.begin - offset), part);
       }
       const std::lock_guard lock(mutex_);
       bytes_read_[&entry] += part.size();
@@ -121,7 +127,7 @@ class CheckingSource final : public ByteSource {
   }
 
   void finish() const override {
-    source_->finish();
+    inner().finish();
     std::vector<StoredEntry*> due;
     for (StoredEntry& entry : entries_.descriptions) {
       if (checks_ == Checks::all && !is_sound(entry)) {
@@ -138,7 +144,6 @@ class CheckingSource final : public ByteSource {
   }
 
  private:
-  std::unique_ptr<ByteSource> source_;
   StoredEntries& entries_;
   Checks checks_;
   mutable PieceCrcs pieces_;
@@ -146,33 +151,51 @@ class CheckingSource final : public ByteSource {
   mutable std::map<StoredEntry*, std::uint64_t> bytes_read_;
 };
 
+class CheckedArchive final : public Wrapper {
+ public:
+  CheckedArchive(const Source& file, StoredEntries entries)
+      : Wrapper(borrowed(file)), entries_(std::move(entries)) {
+    std::ranges::sort(entries_.with_tensors, {},
+                      [](const StoredEntry& entry) { return entry.range.begin; });
+  }
+
+  const os::File* local_file() const override { return inner().local_file(); }
+  void read(void* dst, std::size_t bytes, std::uint64_t offset) const override {
+    inner().read(dst, bytes, offset);
+  }
+
+  SourcePtr will_need(const Demand& demand, const ReadMode& mode) const override {
+    SourcePtr source = inner().will_need(demand, mode);
+    if (mode.checks == Checks::of_a_load && !entries_.are_checked_by_loads) {
+      return source;
+    }
+    return std::make_shared<CheckingSource>(std::move(source), inner(), entries_, mode.checks);
+  }
+
+  void check_tensors_at(std::span<const std::uint64_t> offsets) const override {
+    std::vector<StoredEntry*> due;
+    for (const std::uint64_t offset : offsets) {
+      if (const auto later = entries_from(entries_.with_tensors, offset);
+          entries_.are_checked_by_loads && !later.empty() && later[0].range.begin <= offset &&
+          !is_sound(later[0])) {
+        due.push_back(later.data());
+      }
+    }
+    PieceCrcs(inner()).check(due);
+  }
+
+ private:
+  mutable StoredEntries entries_;
+};
+
 }  // namespace
 
-void StoredEntries::sort() {
-  std::ranges::sort(with_tensors, {}, [](const StoredEntry& entry) { return entry.range.begin; });
+void check_entry(const Source& file, StoredEntry entry) {
+  PieceCrcs(file).check(std::array{&entry});
 }
 
-std::span<StoredEntry> StoredEntries::from(std::uint64_t offset) {
-  return {std::ranges::upper_bound(with_tensors, offset, {},
-                                   [](const StoredEntry& entry) { return entry.range.end; }),
-          with_tensors.end()};
+SourcePtr checked(const Source& file, StoredEntries entries) {
+  return std::make_shared<CheckedArchive>(file, std::move(entries));
 }
 
-void check_entries(const os::File& file, std::span<StoredEntry* const> entries) {
-  std::vector<StoredEntry*> due;
-  std::ranges::copy_if(entries, std::back_inserter(due),
-                       [](StoredEntry* entry) { return !is_sound(*entry); });
-  PieceCrcs(file).check(due);
-}
-
-std::unique_ptr<ByteSource> checking_source(std::unique_ptr<ByteSource> source,
-                                            const os::File& file, StoredEntries& entries,
-                                            Checks checks) {
-  if ((entries.with_tensors.empty() && entries.descriptions.empty()) ||
-      (checks == Checks::of_a_load && !entries.are_checked_by_loads)) {
-    return source;
-  }
-  return std::make_unique<CheckingSource>(std::move(source), file, entries, checks);
-}
-
-}  // namespace tonnage::transfer
+}  // namespace tonnage::io

@@ -1,0 +1,44 @@
+// Checks the CRCs of an archive's stored entries.
+//
+// Threads read an entry's pieces in any order. Each takes its piece's CRC while the bytes are in
+// its cache, and the end of the job combines those, and reads only what they leave uncovered.
+//
+// A slice costs only its own bytes. But reads add up across jobs, and the job that brings them to
+// the size of the entry's array checks the whole entry. A sound entry isn't checked again.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "io/source.hpp"
+
+namespace tonnage::io {
+
+struct StoredEntry {
+  std::string name;
+  ByteRange range;
+  std::uint32_t crc;
+  /// A load checks the entry once this many of its bytes have been read.
+  std::uint64_t due_bytes = 0;
+  // Jobs share these two, and access them atomically.
+  std::uint64_t bytes_read = 0;
+  bool is_sound = false;
+};
+
+/// The stored entries of one file that have CRCs.
+struct StoredEntries {
+  std::vector<StoredEntry> with_tensors{};
+  /// Those that say what the tensors are, such as a pickle.
+  std::vector<StoredEntry> descriptions{};
+  /// Whether the format's own tool checks the CRCs when it loads.
+  bool are_checked_by_loads = false;
+};
+
+/// Reads and checks one entry. Throws a FormatError that names the file and the entry.
+void check_entry(const Source& file, StoredEntry entry);
+
+/// The same bytes as `file`, which must outlive the result. A job's `finish` checks the entries.
+SourcePtr checked(const Source& file, StoredEntries entries);
+
+}  // namespace tonnage::io

@@ -1,0 +1,31 @@
+// The local file system as a store.
+#include "io/local_source.hpp"
+#include "io/store.hpp"
+#include "os/paths.hpp"
+
+namespace tonnage::io {
+namespace {
+
+namespace fs = std::filesystem;
+
+class LocalStore final : public Store {
+ public:
+  bool has(const fs::path& path) const override { return os::has_entry(path); }
+  bool is_file(const fs::path& path) const override { return is_regular_file(os::status_of(path)); }
+  bool is_folder(const fs::path& path) const override { return os::is_folder(path); }
+  std::set<std::string> list(const fs::path& folder) const override {
+    return os::entries_in(folder, os::is_visible);
+  }
+  fs::path absolute(const fs::path& path) const override { return os::absolute_path(path); }
+
+  SourcePtr open(const fs::path& path) const override { return open_local(path); }
+  bool has_replaced(const Source& opened) const override {
+    return os::id_of(opened.path()) != opened.local_file()->id();
+  }
+};
+
+}  // namespace
+
+StorePtr store_of(const fs::path& /*path*/) { return std::make_shared<LocalStore>(); }
+
+}  // namespace tonnage::io
