@@ -1,12 +1,14 @@
 # Everything but the definition of backend(), which the tests replace with a simulated device.
 add_library(
   tonnage_common OBJECT
+  core/boxes.cpp
   core/device.cpp
   core/dtype.cpp
   core/elements.cpp
   core/encoding.cpp
   core/fence.cpp
   core/footprint.cpp
+  core/joined.cpp
   core/layout.cpp
   core/lent_stream.cpp
   core/move.cpp
@@ -108,6 +110,8 @@ add_library(
   storage/view.cpp
   formats/common.cpp
   formats/cursor.cpp
+  formats/distributed.cpp
+  formats/distributed_index.cpp
   formats/fp8_config.cpp
   formats/gguf.cpp
   formats/json.cpp
@@ -137,6 +141,7 @@ add_library(
   checkpoint/conversion.cpp
   checkpoint/decoded.cpp
   checkpoint/destination.cpp
+  checkpoint/distributed.cpp
   checkpoint/embedded.cpp
   checkpoint/file_plan.cpp
   checkpoint/left_out.cpp

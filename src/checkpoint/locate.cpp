@@ -10,6 +10,7 @@
 #include <tonnage/interop/text.hpp>
 
 #include "formats/common.hpp"
+#include "formats/distributed_index.hpp"
 #include "formats/gguf.hpp"
 #include "os/file.hpp"
 
@@ -23,6 +24,11 @@ using Entries = std::set<std::string>;
 
 [[noreturn]] void refuse_folder(std::string_view cause) {
   throw FormatError(fmt::format("this folder has {}", cause));
+}
+
+std::string warning_of_choice(const std::string& opened, const std::string& other) {
+  return fmt::format("opened {}, and not {} beside it, which may differ", quote(opened),
+                     quote(other));
 }
 
 /// The checkpoint's single file and indexes that exist, the one that readers of a folder open
@@ -105,6 +111,29 @@ std::optional<Location> pickled_model(const Entries& entries, std::string_view s
   return std::nullopt;
 }
 
+bool has_distributed_data(const Entries& entries) {
+  return std::ranges::any_of(entries, [](const std::string& entry) {
+    return entry.ends_with(formats::distributed_data_suffix);
+  });
+}
+
+/// The index of torch.distributed.checkpoint, or nothing if there is none.
+std::optional<std::string> distributed_index(const Entries& entries) {
+  if (const std::string whole(formats::distributed_index_entry); entries.contains(whole)) {
+    return whole;
+  }
+  const auto is_of_rank = [](const std::string& entry) {
+    return formats::has_form(entry, "__+([0-9]).metadata");
+  };
+  if (std::ranges::count_if(entries, is_of_rank) > 1) {
+    refuse_folder(
+        "an index for each rank, as a save with use_collectives=False writes, and their values "
+        "may differ; name one rank's, such as __0.metadata");
+  }
+  const auto found = std::ranges::find_if(entries, is_of_rank);
+  return found != entries.end() ? std::optional(*found) : std::nullopt;
+}
+
 /// For a folder that has no safetensors, and no file under a name that libraries look for.
 Location file_of_other_format(const Entries& entries) {
   if (const auto adapter = pickled_model(entries, "adapter_model", adapter_base, {})) {
@@ -126,6 +155,10 @@ Location file_of_other_format(const Entries& entries) {
       refuse_folder(fmt::format("only a variant, {}; name the file or the variant", quote(entry)));
     }
   }
+  // Lightning and Megatron put a small PyTorch file beside a distributed checkpoint.
+  if (const std::optional<std::string> index = distributed_index(entries)) {
+    return {*index, Name{std::string(transformers_base)}, true};
+  }
   const auto name = sole_checkpoint(entries, [](const std::string& entry) {
     const std::string ending = fs::path(entry).extension();
     return (ending == ".gguf" && !formats::is_later_split(entry)) || ending == ".pt" ||
@@ -136,10 +169,10 @@ Location file_of_other_format(const Entries& entries) {
       name || split != entries.end()) {
     return {name ? name->base : *split, Name{std::string(transformers_base)}, true};
   }
-  if (std::ranges::any_of(entries, [](const auto& entry) { return entry.ends_with(".distcp"); })) {
+  if (has_distributed_data(entries)) {
     refuse_folder(
-        "the files of torch.distributed.checkpoint, which dcp.load reads with "
-        "tonnage.torch.dcp.Reader");
+        "the files of torch.distributed.checkpoint, but no .metadata; did the save finish, and "
+        "was that hidden file copied?");
   }
   refuse_folder(
       "no checkpoint: no file of safetensors, PyTorch, GGUF or .npz, and no index of shards");
@@ -193,8 +226,15 @@ Location locate_in_folder(const io::Store& store, const fs::path& path,
                         !store.has(locate_file(store, path / transformers_base, variant).found);
   const fs::path folder = is_cache ? current_snapshot(store, path) : path;
   const std::string name = os::checked_name(folder);
-  const Entries entries = store.list(folder);
+  Entries entries = store.list(folder);
+  const std::string hidden_index(formats::distributed_index_entry);
+  if (has_distributed_data(entries) && store.has(folder / hidden_index)) {
+    entries.insert(hidden_index);
+  }
   Location location = formats::naming(name, [&] { return choose_checkpoint(entries, variant); });
+  if (entries.contains(hidden_index) && location.found != hidden_index) {
+    location.warnings.push_back(warning_of_choice(location.found, hidden_index));
+  }
   location.found = folder / location.found;
   for (std::string& warning : location.warnings) {
     warning = fmt::format("{}: {}", name, warning);
@@ -226,8 +266,7 @@ Location choose_checkpoint(const Entries& entries, const std::string& variant) {
   const std::vector<std::string> forms = forms_of(name, entries);
   Location choice{forms.at(0), name, true};
   if (forms.size() > 1) {
-    choice.warnings.push_back(fmt::format("opened {}, and not {} beside it, which may differ",
-                                          quote(forms[0]), quote(forms[1])));
+    choice.warnings.push_back(warning_of_choice(forms[0], forms[1]));
   }
   return choice;
 }

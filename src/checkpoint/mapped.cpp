@@ -18,7 +18,7 @@ std::vector<std::optional<Array>> CheckpointAccess::map(const Checkpoint& checkp
     const formats::Place& place = contents.places[at];
     const std::size_t element = element_size(tensor.dtype);
     const os::File* const file = contents.source(place.file).local_file();
-    if (dtypes[at] != tensor.dtype || tensor.nbytes == 0 || place.big_endian || place.layout ||
+    if (dtypes[at] != tensor.dtype || tensor.nbytes == 0 || !place.is_as_in_memory() ||
         place.offset % element != 0 || file == nullptr) {
       continue;
     }

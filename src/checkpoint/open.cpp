@@ -5,9 +5,11 @@
 #include <tonnage/interop/text.hpp>
 #include <unordered_map>
 
+#include "checkpoint/distributed.hpp"
 #include "checkpoint/left_out.hpp"
 #include "checkpoint/locate.hpp"
 #include "formats/common.hpp"
+#include "formats/distributed_index.hpp"
 #include "formats/gguf.hpp"
 #include "formats/shard_index.hpp"
 #include "formats/table.hpp"
@@ -189,22 +191,28 @@ void add_shards(Contents& contents, const io::Source& index_file) {
 
 /// Nothing if a save has replaced the index meanwhile. A save changes no shard that the current
 /// index lists, so shards that were opened under one index belong together.
-std::optional<Contents> read_contents(Location location, const io::SourcePtr& source) {
+std::optional<Contents> read_contents(Location location, const io::SourcePtr& source,
+                                      const OpenOptions& options) {
   const io::Source& file = *source;
   const io::StorePtr store = location.store;
   Contents contents;
   contents.name = file.name();
   contents.location = std::move(location);
   contents.location.found = store->absolute(file.path());
+  if (file.path().extension() == formats::distributed_data_suffix) {
+    throw FormatError(
+        fmt::format("{}: this is one rank's part of a distributed checkpoint; open its folder, {}",
+                    contents.name, quote(contents.location.found.parent_path().native())));
+  }
   contents.is_sharded = file.path().extension() == ".json" &&
                         !formats::starts_as_safetensors(formats::first_bytes(file));
-  if (!contents.is_sharded) {
+  if (!contents.is_sharded && !formats::is_distributed_index(file)) {
     add_single(contents, source);
     return contents;
   }
   const auto is_replaced = [&] { return store->has_replaced(file); };
   try {
-    add_shards(contents, file);
+    contents.is_sharded ? add_shards(contents, file) : add_distributed(contents, source, options);
   } catch (const Error&) {
     if (!is_replaced()) {
       throw;
@@ -236,9 +244,10 @@ Contents open_checkpoint(const fs::path& path, const OpenOptions& options) {
   try {
     for (int tries = 0; tries < 1000; ++tries) {
       auto [location, file] = open_first_file(path, options.variant);
-      if (std::optional<Contents> contents = read_contents(std::move(location), file)) {
+      if (std::optional<Contents> contents = read_contents(std::move(location), file, options)) {
         keep_subtree(*contents, options.key);
-        if (std::ranges::any_of(contents->places,
+        if (formats::is_distributed_index(*file) ||
+            std::ranges::any_of(contents->places,
                                 [](const auto& place) { return place.storage.has_value(); })) {
           leave_out_bad_names(*contents, options);
           check_names(*contents);

@@ -4,8 +4,11 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <tonnage/interop/text.hpp>
+
+#include "core/joined.hpp"
 
 namespace tonnage::checkpoint {
 
@@ -17,7 +20,12 @@ detail::Elements elements_in_file(const Contents& contents, std::size_t tensor,
     throw TypeError(fmt::format("{}: tensor {} is {}, which Tonnage carries, but can't decode",
                                 contents.name, detail::quote(info.name), info.encoding().name));
   }
+  if (place.is_skipped) {
+    throw StateError(fmt::format("{}: tensor {} wasn't selected when the checkpoint was opened",
+                                 contents.name, detail::quote(info.name)));
+  }
   detail::Side side = place.quantised ? side_of(*place.quantised, info.dtype, Device::cpu())
+                      : place.joined  ? place.joined->side()
                                       : transfer::in_file(place.file, place.offset, info.dtype);
   side.is_big_endian = place.big_endian;
   Layout layout = place.layout ? *place.layout : Layout::row_major(info.shape);
@@ -47,6 +55,14 @@ void check_tensors(const Contents& contents, std::span<const std::size_t> tensor
 void Demands::add(const detail::Elements& elements, std::optional<std::size_t> count) {
   const std::size_t bytes = count.value_or(elements.size) * element_size(elements.side.dtype);
   bytes_ += bytes;
+  if (elements.side.joined != nullptr) {
+    elements.side.joined->for_each_part(elements, [&](const detail::Elements& part) {
+      const double share = static_cast<double>(part.size) / static_cast<double>(elements.size);
+      by_file_[part.side.file].add(
+          part, static_cast<std::size_t>(std::ceil(share * static_cast<double>(bytes))));
+    });
+    return;
+  }
   const detail::Quantised* const weight = elements.side.quantised;
   if (weight == nullptr) {
     by_file_[elements.side.file].add(elements, bytes);

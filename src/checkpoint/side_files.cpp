@@ -42,8 +42,9 @@ bool have_same_bytes(const os::File& a, const os::File& b) {
 
 bool is_copy_of_weights(const std::string& entry, const Name& name) {
   if ((is_index(entry) && has_form(entry, "*.*.index.*")) || is_shard(entry) ||
-      has_form(entry, "*.@(onnx|onnx_data|onnx.data|gguf|tflite|mlmodel|h5|msgpack|ot|nemo)") ||
-      has_form(entry, "openvino_model.*")) {
+      has_form(entry,
+               "*.@(onnx|onnx_data|onnx.data|gguf|tflite|mlmodel|h5|msgpack|ot|nemo|distcp)") ||
+      has_form(entry, "@(openvino_model.*|__+([0-9]).metadata)")) {
     return true;
   }
   const std::string stem = fs::path(name.base).stem();

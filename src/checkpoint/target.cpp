@@ -6,6 +6,7 @@
 
 #include "checkpoint/open.hpp"
 #include "formats/common.hpp"
+#include "formats/distributed_index.hpp"
 #include "formats/model_config.hpp"
 #include "formats/table.hpp"
 #include "io/local_source.hpp"
@@ -141,6 +142,13 @@ Target choose_target(const fs::path& path, const SaveOptions& options, const Con
   const std::string file = target.name.file();
   target.is_npy = file.ends_with(".npy") && !options.drop_in;
   refuse_hub_cache(path, target.folder);
+  // Readers of the source's folder would open the result instead.
+  if (source != nullptr && formats::is_distributed_index(*source->files().front()) &&
+      ((target.form == Form::folder && lies_in(*source, target)) ||
+       file.ends_with(formats::distributed_data_suffix) ||
+       file.ends_with(formats::distributed_index_entry))) {
+    refuse(path, "this would hide or damage a distributed checkpoint; save to another folder");
+  }
   if (options.drop_in && !options.shard_bytes) {  // Its callers mean to replace one file at most.
     if (target.form == Form::folder) {
       os::fail_at(path, EISDIR);

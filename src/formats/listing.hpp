@@ -14,6 +14,9 @@ namespace tonnage::formats {
 
 /// Where and how a tensor's data lies.
 struct Place {
+  /// Whether the bytes from `offset` on are the elements, row-major and little-endian.
+  bool is_as_in_memory() const { return !layout && !big_endian && !joined && !is_skipped; }
+
   /// The first byte, in the source.
   std::uint64_t offset = 0;
   bool big_endian = false;
@@ -25,6 +28,10 @@ struct Place {
   std::optional<std::size_t> storage{};
   /// Set for a tensor that is decoded. `layout` then counts the weight's numbers.
   std::shared_ptr<const detail::Quantised> quantised{};
+  /// Set for a tensor that is made of pieces, which have places of their own.
+  std::shared_ptr<const detail::Joined> joined{};
+  /// Set if the place is unknown, because it costs time to find and the tensor wasn't selected.
+  bool is_skipped = false;
 };
 
 /// Something in a file that can't be listed as a tensor.

@@ -213,8 +213,8 @@ class Pickle::Machine {
   }
 
   std::string_view take(std::uint64_t bytes) {
-    if (bytes > max_header_bytes - pickle_.next_) {
-      refuse("goes over the limit of 100 MB");
+    if (bytes > max_header_bytes * pickle_.scale_ - pickle_.next_) {
+      refuse(fmt::format("goes over the limit of {} MB", 100 * pickle_.scale_));
     }
     while (pickle_.input_.size() - pickle_.next_ < bytes) {
       const std::string more = source_();
@@ -242,8 +242,8 @@ class Pickle::Machine {
   }
 
   void count_value() {
-    if (++pickle_.values_ > max_values) {
-      refuse(fmt::format("goes over the limit of {} values", max_values));
+    if (++pickle_.values_ > max_values * pickle_.scale_) {
+      refuse(fmt::format("goes over the limit of {} values", max_values * pickle_.scale_));
     }
   }
 
@@ -301,8 +301,8 @@ class Pickle::Machine {
   }
 
   bool push_new(Kind kind, PickleContainer container) {
-    if (pickle_.containers_.size() == max_containers) {
-      refuse(fmt::format("goes over the limit of {} containers", max_containers));
+    if (pickle_.containers_.size() == max_containers * pickle_.scale_) {
+      refuse(fmt::format("goes over the limit of {} containers", max_containers * pickle_.scale_));
     }
     pickle_.containers_.push_back(std::move(container));
     return push({kind, 0, static_cast<std::int64_t>(pickle_.containers_.size() - 1)});
@@ -354,7 +354,7 @@ class Pickle::Machine {
   // Python numbers them in order, so none is larger than the count of values.
   void remember(std::uint64_t number) {
     require_values(1);
-    if (number > pickle_.values_ + UINT8_MAX || number > max_values) {
+    if (number > pickle_.values_ + UINT8_MAX || number > max_values * pickle_.scale_) {
       refuse("is damaged: its memo has a number out of order");
     }
     memo_.resize(std::max(memo_.size(), number + 1));

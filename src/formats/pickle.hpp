@@ -59,6 +59,10 @@ class Pickle {
   /// Gives more of the input, which is nothing at its end.
   using Source = std::function<std::string()>;
 
+  Pickle() = default;
+  /// Allows `scale` times as many values, containers and bytes.
+  explicit Pickle(std::size_t scale) : scale_(scale) {}
+
   /// Parses the next of the input's pickles.
   PickleValue load(const Source& source);
 
@@ -78,6 +82,7 @@ class Pickle {
  private:
   class Machine;
 
+  std::size_t scale_ = 1;
   std::string input_;
   std::size_t next_ = 0;
   std::size_t values_ = 0;

@@ -59,6 +59,8 @@ TorchFile read_old_pytorch(const io::Source& source);
 /// be equal, and needn't be UTF-8.
 Listing list_tensors(const TorchFile& file, TensorsOf whose = TensorsOf::a_checkpoint);
 
+/// The encoding of a dtype such as "torch.float32", or null.
+const Encoding* encoding_of_global(std::string_view global);
 /// The dtype of a class such as "torch.FloatStorage", or nothing if that is no storage's class.
 std::optional<DType> dtype_of_storage(std::string_view global);
 

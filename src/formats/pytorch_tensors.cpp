@@ -27,24 +27,6 @@ constexpr std::uint64_t max_repeats = 1024;
 constexpr std::size_t max_cycle_repeats = 1000;
 constexpr std::size_t max_left_out = 1000;
 
-/// The encoding of a dtype such as "torch.float32", or null.
-const Encoding* encoding_of_global(std::string_view global) {
-  static const std::map<std::string_view, std::string_view> carried{
-      {"float4_e2m1fn_x2", "F4"},
-      {"float8_e8m0fnu", "F8_E8M0"},
-      {"float8_e4m3fnuz", "F8_E4M3FNUZ"},
-      {"float8_e5m2fnuz", "F8_E5M2FNUZ"}};
-  constexpr std::string_view module = "torch.";
-  if (!global.starts_with(module)) {
-    return nullptr;
-  }
-  global.remove_prefix(module.size());
-  const Encoding* const plain = Encoding::find(global);
-  return carried.contains(global)              ? Encoding::find(carried.at(global))
-         : plain != nullptr && plain->is_plain ? plain
-                                               : nullptr;
-}
-
 /// What a call of a global gives.
 enum class Meaning { foreign, value, dict, tensor, first_argument, subclass, other_tensor };
 
@@ -609,6 +591,23 @@ class TensorFinder {
 };
 
 }  // namespace
+
+const Encoding* encoding_of_global(std::string_view global) {
+  static const std::map<std::string_view, std::string_view> carried{
+      {"float4_e2m1fn_x2", "F4"},
+      {"float8_e8m0fnu", "F8_E8M0"},
+      {"float8_e4m3fnuz", "F8_E4M3FNUZ"},
+      {"float8_e5m2fnuz", "F8_E5M2FNUZ"}};
+  constexpr std::string_view module = "torch.";
+  if (!global.starts_with(module)) {
+    return nullptr;
+  }
+  global.remove_prefix(module.size());
+  const Encoding* const plain = Encoding::find(global);
+  return carried.contains(global)              ? Encoding::find(carried.at(global))
+         : plain != nullptr && plain->is_plain ? plain
+                                               : nullptr;
+}
 
 Listing list_tensors(const TorchFile& file, TensorsOf whose) {
   return TensorFinder(file, whose).find();

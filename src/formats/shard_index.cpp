@@ -16,18 +16,6 @@ namespace {
 
 using detail::quote;
 
-/// Judged by its text alone: a shard may be a link to anywhere, as in a Hugging Face cache.
-std::string path_within_folder(const std::string& text) {
-  if (text.empty() || text.size() >= PATH_MAX || text.find('\0') != std::string::npos) {
-    throw FormatError(fmt::format("the shard {} is not a file's name", quote(text)));
-  }
-  const std::filesystem::path path = text;
-  if (path.is_absolute() || std::count(path.begin(), path.end(), "..") != 0) {
-    throw FormatError(fmt::format("the shard {} lies outside the index's folder", quote(text)));
-  }
-  return path.lexically_normal();
-}
-
 class IndexReader final : public JsonReader {
  public:
   IndexReader() : JsonReader("the index") {}
@@ -109,6 +97,17 @@ class IndexReader final : public JsonReader {
 };
 
 }  // namespace
+
+std::string path_within_folder(const std::string& text) {
+  if (text.empty() || text.size() >= PATH_MAX || text.find('\0') != std::string::npos) {
+    throw FormatError(fmt::format("the shard {} is not a file's name", quote(text)));
+  }
+  const std::filesystem::path path = text;
+  if (path.is_absolute() || std::count(path.begin(), path.end(), "..") != 0) {
+    throw FormatError(fmt::format("the shard {} lies outside the index's folder", quote(text)));
+  }
+  return path.lexically_normal();
+}
 
 ShardIndex read_index(const io::Source& file) {
   if (const std::string start = first_bytes(file); !start.starts_with('{')) {

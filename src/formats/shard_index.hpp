@@ -19,6 +19,10 @@ struct ShardIndex {
   Metadata metadata;
 };
 
+/// A shard's path in its normal form. Throws FormatError if its text leads out of the index's
+/// folder. A shard may still be a link to anywhere, as in a Hugging Face cache.
+std::string path_within_folder(const std::string& text);
+
 /// Throws a FormatError that names the file.
 ShardIndex read_index(const io::Source& file);
 

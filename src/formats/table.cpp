@@ -4,6 +4,7 @@
 #include <array>
 
 #include "formats/common.hpp"
+#include "formats/distributed_index.hpp"
 #include "formats/gguf.hpp"
 #include "formats/npy.hpp"
 #include "formats/npz.hpp"
@@ -22,14 +23,19 @@ Listing read_old_pytorch_file(const io::Source& file) {
   return list_tensors(read_old_pytorch(file));
 }
 
+Listing refuse_lone_index(const io::Source& /*file*/) {
+  throw FormatError("this is the index of a distributed checkpoint; open its folder");
+}
+
 // A safetensors file starts with a length, which can look like any signature. So it is asked first.
-constexpr std::array<Format, 5> format_table{{
+constexpr std::array<Format, 6> format_table{{
     {starts_as_safetensors, read_safetensors, ".safetensors", true},
     {[](std::string_view start) { return start.starts_with(npy_magic); }, read_npy, ".npy", true},
     {[](std::string_view start) { return start.starts_with(gguf_magic); }, read_gguf, ".gguf",
      false},
     {starts_as_zip, read_archive, ".npz", false},
     {starts_as_old_pytorch, read_old_pytorch_file, ".pt .pth .bin .ckpt", false},
+    {starts_as_distributed_index, refuse_lone_index, ".metadata", false},
 }};
 
 }  // namespace

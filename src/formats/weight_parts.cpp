@@ -40,13 +40,18 @@ const TensorInfo& WeightParts::need(const std::string& name) const {
   return *find(name);
 }
 
+std::string WeightParts::read(const TensorInfo& part) const {
+  check_has_one_place(part);
+  return read_(number_of(part));
+}
+
 bool WeightParts::holds_only(const TensorInfo& part, int value) const {
   using namespace std::string_view_literals;
   static const std::map<DType, std::string_view> ones{{DType::float32, "\0\0\x80\x3F"sv},
                                                       {DType::float16, "\0\x3C"sv},
                                                       {DType::bfloat16, "\x80\x3F"sv}};
   const Place& place = listing_.places[number_of(part)];
-  if (part.nbytes > 64 * detail::mib || place.layout || place.big_endian ||
+  if (part.nbytes > 64 * detail::mib || !place.is_as_in_memory() ||
       (value == 1 && !ones.contains(part.dtype))) {
     return false;
   }
@@ -60,10 +65,21 @@ bool WeightParts::holds_only(const TensorInfo& part, int value) const {
   return true;
 }
 
+void WeightParts::check_has_one_place(const TensorInfo& part) const {
+  const Place& place = listing_.places[number_of(part)];
+  if (place.joined || place.is_skipped) {
+    throw FormatError(fmt::format(
+        "tensor {} belongs to a quantised weight, but {}", detail::quote(part.name),
+        place.joined ? "lies in several shards; convert the checkpoint, and dequantize the result"
+                     : "wasn't selected; give dequantize where the checkpoint is opened"));
+  }
+}
+
 Plane WeightParts::take(const TensorInfo& part, std::size_t columns, std::size_t cell_bytes,
                         std::uint32_t cell_rows, std::uint32_t cell_columns) {
   const Place& place = listing_.places[number_of(part)];
-  if (place.layout || place.big_endian) {
+  check_has_one_place(part);
+  if (!place.is_as_in_memory()) {
     refuse_part(part, "row-major and little-endian");
   }
   use(part);

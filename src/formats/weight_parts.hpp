@@ -37,7 +37,7 @@ class WeightParts {
   /// Null if there is no such tensor.
   const TensorInfo* find(const std::string& name) const;
   const TensorInfo& need(const std::string& name) const;
-  std::string read(const TensorInfo& part) const { return read_(number_of(part)); }
+  std::string read(const TensorInfo& part) const;
   /// Whether each number of a small tensor is `value`, which is -1, 0 or 1.
   bool holds_only(const TensorInfo& part, int value) const;
 
@@ -55,6 +55,8 @@ class WeightParts {
   [[noreturn]] void refuse_part(const TensorInfo& part, std::string_view wanted) const;
 
  private:
+  void check_has_one_place(const TensorInfo& part) const;
+
   const Listing& listing_;
   const ReadTensor& read_;
   std::unordered_map<std::string_view, const TensorInfo*> by_name_;

@@ -85,16 +85,21 @@ Directory find_zip64_directory(Cursor& cursor, std::uint64_t locator) {
 Directory find_directory(const io::Source& file, Cursor& cursor) {
   constexpr std::size_t last_record_bytes = 22;
   constexpr std::size_t locator_bytes = 20;
-  const std::uint64_t first =
-      file.size() - std::min<std::uint64_t>(file.size(), UINT16_MAX + last_record_bytes);
-  const std::string tail = file.read_text(first, file.size() - first);
-  const std::size_t found = tail.size() < last_record_bytes
-                                ? std::string::npos
-                                : tail.rfind("PK\5\6", tail.size() - last_record_bytes);
-  if (found == std::string::npos) {
+  const auto find_within = [&](std::uint64_t comment_bytes) -> std::optional<std::uint64_t> {
+    const std::uint64_t first =
+        file.size() - std::min(file.size(), comment_bytes + last_record_bytes);
+    const std::string tail = file.read_text(first, file.size() - first);
+    const std::size_t found = tail.size() < last_record_bytes
+                                  ? std::string::npos
+                                  : tail.rfind("PK\5\6", tail.size() - last_record_bytes);
+    return found != std::string::npos ? std::optional(first + found) : std::nullopt;
+  };
+  std::optional<std::uint64_t> found = find_within(0);  // Few archives have a comment.
+  found = found ? found : find_within(UINT16_MAX);
+  if (!found) {
     throw FormatError("this zip archive has no directory at its end; is the download complete?");
   }
-  const std::uint64_t last = first + found;
+  const std::uint64_t last = *found;
   const std::uint64_t locator = last - std::min(last, locator_bytes);
   cursor.seek(locator);
   if (cursor.take(4) == "PK\6\7") {

@@ -11,6 +11,7 @@
 #include <unordered_set>
 #include <utility>
 
+#include "core/joined.hpp"
 #include "core/overlap.hpp"
 #include "core/quantised.hpp"
 #include "core/shapes.hpp"
@@ -228,13 +229,22 @@ void Batch::add_rows(const Elements& dst, const Elements& src, Role indexed, Ind
 }
 
 void Batch::finish() {
-  if (std::ranges::any_of(moves, [](const Move& move) { return move.src.quantised != nullptr; })) {
-    for (const Move& move : std::exchange(moves, {})) {
-      move.src.quantised != nullptr ? cut_into_boxes(move, moves) : moves.push_back(move);
-    }
-  }
   if (!moves.empty() && moves.front().dst.file == 0) {
     detail::refuse_overlaps(moves, what_);
+  }
+  const auto is_from_tensor = [](const Move& move) {
+    return move.src.file == detail::Side::in_tensor;
+  };
+  if (std::ranges::any_of(moves, is_from_tensor)) {
+    for (const Move& move : std::exchange(moves, {})) {
+      if (move.src.quantised != nullptr) {
+        cut_into_boxes(move, moves);
+      } else if (move.src.joined != nullptr && move.dst.file == 0) {
+        move.src.joined->cut(move, moves);
+      } else {
+        moves.push_back(move);
+      }
+    }
   }
   if (!shifts.empty()) {
     std::erase_if(moves, [&](const Move& move) {

@@ -1,5 +1,8 @@
 #include "transfer/host.hpp"
 
+#include <vector>
+
+#include "core/joined.hpp"
 #include "cpu/permute.hpp"
 #include "os/workers.hpp"
 #include "transfer/decode.hpp"
@@ -10,6 +13,14 @@ namespace tonnage::transfer {
 void move_to_host(const Move& move, const Context& context, cpu::Stores stores) {
   if (move.src.quantised != nullptr) {
     decode_to_host(move, context, stores);
+    return;
+  }
+  if (move.src.joined != nullptr) {
+    std::vector<Move> parts;
+    move.src.joined->cut(move, parts);
+    for (const Move& part : parts) {
+      move_to_host(part, context, stores);
+    }
     return;
   }
   move.src.file != 0 ? read_from_file(*context.sources.at(move.src.file), move, stores)

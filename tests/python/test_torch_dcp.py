@@ -40,8 +40,8 @@ def test_each_reader_takes_each_writers_files(tmp_path, device, writer, reader):
     dcp.load(loaded := state_on(device, 2), storage_reader=reader(tmp_path))
     assert_same(loaded, state)
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 2.1 * 600_000 * 4
-    with pytest.raises(ValueError, match=r"dcp\.Reader"):
-        tn.open(tmp_path)
+    model = {name: torch.from_dlpack(x) for name, x in tn.load(tmp_path, key="model").items()}
+    assert_same(model, {name: x.cpu() for name, x in state["model"].items()})
 
 
 def test_the_stager_keeps_the_values_of_the_call(tmp_path, device):
@@ -184,7 +184,7 @@ RANKS = """
     import pytest, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
     from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
     from torch.distributed.fsdp import fully_shard
-    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
     import tonnage.torch
     from tonnage.torch.dcp import Reader, Writer
 
@@ -218,6 +218,11 @@ RANKS = """
         if rank == 0:
             torch.save(expected, folder / "expected.pt")
         dcp.save(state, checkpoint_id=folder / "theirs")
+        mesh, grid = init_device_mesh("cpu", (2, 2)), torch.arange(35.0).view(7, 5)
+        cuts = {"grid": (grid, [Shard(0), Shard(1)]), "row": (grid[:1], [Shard(0), Shard(0)])}
+        cuts["copies"] = grid, [Replicate(), Shard(1)]
+        parts = {name: distribute_tensor(x, mesh, by) for name, (x, by) in cuts.items()}
+        dcp.save(parts, checkpoint_id=folder / "mesh")
         saving = dcp.async_save(state, storage_writer=Writer(folder / "ours"))
         with torch.no_grad():
             model[0].weight.zero_()
@@ -280,3 +285,8 @@ RANKS = """
 def test_four_ranks_save_and_two_load(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert run(tmp_path, RANKS, tmp_path) == ""
+    format_utils = pytest.importorskip("torch.distributed.checkpoint.format_utils")
+    for name in "ours", "theirs", "mesh":
+        format_utils.dcp_to_torch_save(tmp_path / name, tmp_path / "joined.pt")
+        expected = torch_support.ours.load_file(tmp_path / "joined.pt")
+        assert_same(torch_support.ours.load_file(tmp_path / name), expected)
