@@ -81,6 +81,7 @@ class Programs:
 
     def files(self) -> None:
         self.run("bench_files", self.mib)
+        self.run("diffs.py", self.folder / "tonnage", self.mib)
         if has("torch", "safetensors"):
             self.run("torch_files.py", self.mib)
 

@@ -19,10 +19,18 @@ add_executable(
   bench/bench.cpp
   bench/gpu_rows.cpp
   bench/host_rows.cpp
+  diff/compare.cpp
+  diff/diff.cpp
+  diff/difference.cpp
+  diff/distances.cpp
+  diff/pieces.cpp
+  diff/report.cpp
   replay/plot.cpp
   replay/replay.cpp)
 # Nearly all of its code is CLI11's, which is slow to compile and parses the flags once.
 set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS "-Og;-fno-sanitize=undefined")
+# Highway includes this file once for each SIMD target, and all of them must round alike.
+set_source_files_properties(diff/distances.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS -ffp-contract=off)
 set_target_properties(tonnage_command PROPERTIES OUTPUT_NAME tonnage)
 target_compile_definitions(tonnage_command PRIVATE TONNAGE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(tonnage_command PRIVATE tonnage_tools CLI11::CLI11)

@@ -43,11 +43,37 @@ void add_open_options(CLI::App& command, OpenOptions& options, const char* of_va
   command.add_flag("--dequantize", options.dequantize, "Decode quantised weights to numbers");
 }
 
-template <class Options>
-void add_conversion_options(CLI::App& command, Options& options, std::vector<std::string>& only) {
+void add_only_option(CLI::App& command, std::vector<std::string>& only) {
   command.add_option("--only", only, "Take only tensors whose names match; repeatable")
       ->type_name("GLOB")
       ->allow_extra_args(false);
+}
+
+void add_diff_options(CLI::App& command, DiffOptions& options, const char* of_path) {
+  command.add_option("A", options.sides[0].path, of_path)->required();
+  command.add_option("B", options.sides[1].path, "The checkpoint to compare it with")->required();
+  command
+      .add_option("--tolerance", options.tolerance,
+                  "Compare numbers, not dtypes and bits, and accept differences up to this")
+      ->check(CLI::Number.description(""));
+  command
+      .add_option("--relative-tolerance", options.relative_tolerance,
+                  "The same, as a share of the larger float; the two tolerances add up")
+      ->check(CLI::Number.description(""));
+  add_only_option(command, options.only);
+  add_open_options(command, options.opening, "The variant to compare, such as fp16");
+  command.add_option("--key-a", options.sides[0].key, "--key for A alone");
+  command.add_option("--key-b", options.sides[1].key, "--key for B alone");
+  command.add_option("--variant-a", options.sides[0].variant, "--variant for A alone");
+  command.add_option("--variant-b", options.sides[1].variant, "--variant for B alone");
+  command.add_flag("--skip-objects", options.opening.skip_objects,
+                   "Compare the tensors of a PyTorch file that also holds what can't be read");
+  command.footer("Exits with 0 if the tensors agree, 1 if they differ, and 2 after an error.");
+}
+
+template <class Options>
+void add_conversion_options(CLI::App& command, Options& options, std::vector<std::string>& only) {
+  add_only_option(command, only);
   command.add_option_function<std::string>(
       "--dtype", [&](const std::string& text) { options.dtype = parse_dtype(text); },
       "A float dtype for the weights, such as bf16; scalars and quantised weights stay as they "
@@ -86,19 +112,24 @@ void add_size_option(CLI::App& command, const char* name, Bytes& value, const ch
       ->type_name("SIZE");
 }
 
-int run(int argc, char** argv) {
+/// Returns the exit status. If it throws, `failure_status` is the one to exit with.
+int run(int argc, char** argv, int& failure_status) {
   prepare_process();
   CLI::App app("Typed storage for host and GPU memory.", "tonnage");
   app.set_version_flag("--version", TONNAGE_VERSION);
   app.require_subcommand(0, 1);
 
+  int status = 0;
   bool as_json = false;
   app.add_flag("--json", as_json, "Print JSON");
   app.fallthrough();
   const auto verb = [&](const char* name, const char* description, std::function<Report()> action) {
     CLI::App* const command = app.add_subcommand(name, description);
-
-    command->callback([&as_json, action = std::move(action)] { print(action(), as_json); });
+    command->callback([&, action = std::move(action)] {
+      const Report report = action();
+      print(report, as_json);
+      status = report.status;
+    });
     return command;
   };
 
@@ -153,6 +184,12 @@ int run(int argc, char** argv) {
   add_size_option(*converting, "--shard-size", saving.shard_bytes,
                   "Write shards of at most this much data, such as 5GB or 512MiB, and their index");
 
+  DiffOptions differing;
+  CLI::App* const diff_verb =
+      verb("diff", "Compare two checkpoints' tensors", [&] { return diff(differing); });
+  diff_verb->preparse_callback([&](std::size_t) { failure_status = 2; });  // 1 means "they differ".
+  add_diff_options(*diff_verb, differing, checkpoint);
+
   std::size_t mebibytes = 1024;
   verb("bench", "Measure this machine's ceilings, beside Tonnage's speed",
        [&] { return bench(mebibytes * detail::mib); })
@@ -187,7 +224,7 @@ int run(int argc, char** argv) {
   if (app.get_subcommands().empty()) {
     throw ValueError("no verb was given; `tonnage --help` lists them");
   }
-  return 0;
+  return status;
 }
 
 }  // namespace
@@ -196,7 +233,7 @@ int run(int argc, char** argv) {
 int main(int argc, char** argv) {
   int status = 1;
   try {
-    status = tonnage::cli::run(argc, argv);
+    status = tonnage::cli::run(argc, argv, status);
   } catch (const std::bad_alloc&) {
     std::fputs("tonnage: out of host memory\n", stderr);
   } catch (const std::exception& error) {

@@ -487,6 +487,17 @@ def test_map_location_reaches_tensors_that_have_a_device_of_their_own(tmp_path, 
             assert ours == theirs
 
 
+def test_diff_skips_objects_only_if_asked_and_lists_them(saved, tmp_path):
+    w, exported = torch.arange(6.0).reshape(2, 3), tmp_path / "b.safetensors"
+    path = saved({"model": {"w": w.T}, "step": 3, "settings": argparse.Namespace()})
+    tn.save(exported, {"w": w.T.contiguous()})
+    assert command("diff", path, exported, "--key-a", "model").returncode == 0
+    assert command("diff", path, path).returncode == 2
+    report = json.loads(command("diff", path, path, "--skip-objects", "--json").stdout)
+    assert report["identical"] == 1
+    assert [each["name"] for each in report["left_out_of_a"]] == ["step", "settings"]
+
+
 def test_the_command_counts_tied_bytes_once(saved):
     weight = torch.ones(10, 4)
     path = saved({"embed": weight, "head": weight.detach(), "bias": torch.ones(4)})

@@ -1,0 +1,152 @@
+// Opens both checkpoints and pairs their tensors by name.
+#include <fmt/format.h>
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <cmath>
+#include <tonnage/interop/text.hpp>
+
+#include "diff/report.hpp"
+#include "progress_bar.hpp"
+#include "signals.hpp"
+#include "verbs.hpp"
+
+namespace tonnage::cli {
+namespace {
+
+std::optional<Tolerance> tolerance_of(const DiffOptions& options) {
+  if (!options.tolerance && !options.relative_tolerance) {
+    return std::nullopt;
+  }
+  const Tolerance tolerance{options.tolerance.value_or(0), options.relative_tolerance.value_or(0)};
+  for (const double value : {tolerance.absolute, tolerance.relative}) {
+    if (!std::isfinite(value) || value < 0) {
+      throw ValueError(fmt::format("a tolerance must be finite and at least 0, not {}", value));
+    }
+  }
+  return tolerance;
+}
+
+bool matches_pattern(const std::string& name, const std::string& pattern) {
+  return name == pattern || fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
+}
+
+/// One side of the comparison.
+class OpenedSide {
+ public:
+  OpenedSide(const DiffOptions& options, std::size_t side, const WarningHandler& on_warning)
+      : path_(options.sides[side].path),
+        opening_(opening_for(options, options.sides[side], on_warning)),
+        checkpoint_(open(options.opening)) {}
+
+  const Checkpoint& checkpoint() const { return checkpoint_; }
+
+  /// A decoded checkpoint refuses to read blocks that it can't decode, so their bytes come from
+  /// the checkpoint as it is stored.
+  const Checkpoint& source_of(const TensorInfo& tensor) {
+    if (!opening_.dequantize || !tensor.encoding().has_scales) {
+      return checkpoint_;
+    }
+    if (!stored_) {
+      stored_.emplace(path_, OpenOptions{.variant = opening_.variant, .key = opening_.key});
+    }
+    return *stored_;
+  }
+
+  bool has_match_for(const std::string& pattern) const {
+    return checkpoint_.contains(pattern) ||
+           std::ranges::any_of(checkpoint_.tensors(), [&](const TensorInfo& tensor) {
+             return matches_pattern(tensor.name, pattern);
+           });
+  }
+
+  /// What this side has that can't be compared with `other`.
+  Comparison::Side without_counterpart(const Checkpoint& other) const {
+    Comparison::Side side{.path = path_, .left_out = checkpoint_.left_out()};
+    for (const TensorInfo& tensor : checkpoint_.tensors()) {
+      if (!other.contains(tensor.name)) {
+        side.unpaired.push_back(&tensor);
+      }
+    }
+    std::erase_if(side.left_out, [&](const auto& each) {
+      return opening_.only && std::ranges::none_of(*opening_.only, [&](const std::string& pattern) {
+               return matches_pattern(each.first, pattern);
+             });
+    });
+    return side;
+  }
+
+ private:
+  static OpenOptions opening_for(const DiffOptions& options, const DiffOptions::Side& side,
+                                 const WarningHandler& on_warning) {
+    OpenOptions opening = options.opening;
+    opening.key = side.key.value_or(opening.key);
+    opening.variant = side.variant.value_or(opening.variant);
+    opening.on_warning = on_warning;
+    if (!options.only.empty()) {
+      opening.only = options.only;
+    }
+    return opening;
+  }
+
+  Checkpoint open(const OpenOptions& of_both) const {
+    try {
+      return Checkpoint(path_, opening_);
+    } catch (const FormatError&) {
+      throw;
+    } catch (const ValueError& error) {
+      if (of_both.key.empty() && of_both.variant.empty()) {
+        throw;
+      }
+      throw ValueError(fmt::format("{0}; --{1}-a and --{1}-b apply to one side alone", error.what(),
+                                   of_both.key.empty() ? "variant" : "key"));
+    }
+  }
+
+  std::string path_;
+  OpenOptions opening_;
+  Checkpoint checkpoint_;
+  std::optional<Checkpoint> stored_;
+};
+
+}  // namespace
+
+Report diff(const DiffOptions& options) {
+  const std::optional<Tolerance> tolerance = tolerance_of(options);
+  std::vector<std::string> warnings;  // They wait, so that a failure to start is one line.
+  const auto keep_warning = [&](const std::string& text) { warnings.push_back(text); };
+  OpenedSide a(options, 0, keep_warning);
+  OpenedSide b(options, 1, keep_warning);
+  for (const std::string& pattern : options.only) {
+    if (!a.has_match_for(pattern) && !b.has_match_for(pattern)) {
+      throw ValueError(fmt::format(
+          "the pattern {} matches no tensor on either side; it must match a whole name, as "
+          "\"*norm*\" can",
+          detail::quote(pattern)));
+    }
+  }
+  Comparison comparison{
+      {a.without_counterpart(b.checkpoint()), b.without_counterpart(a.checkpoint())}, tolerance};
+  if (a.checkpoint().tensors().empty() && b.checkpoint().tensors().empty() &&
+      !(comparison.sides[0].left_out.empty() && comparison.sides[1].left_out.empty())) {
+    throw ValueError("neither side has a tensor, and what else they hold can't be compared");
+  }
+  std::ranges::for_each(warnings, note);
+
+  for (const TensorInfo& tensor : a.checkpoint().tensors()) {
+    if (b.checkpoint().contains(tensor.name)) {
+      const TensorInfo& other = b.checkpoint().tensor(tensor.name);
+      comparison.pairs.push_back({{&tensor, &other}, {&a.source_of(tensor), &b.source_of(other)}});
+    }
+  }
+  ProgressBar bar;
+  defer_interrupts();
+  compare(comparison.pairs, tolerance.value_or(Tolerance()),
+          [&](std::size_t done, std::size_t total) {
+            bar.show(done, total);
+            return !is_interrupted();
+          });
+  return report_on(comparison);
+}
+
+}  // namespace tonnage::cli
