@@ -6,9 +6,9 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 seconds=${1:-1200}
 formats=("${@:2}")
-((${#formats[@]})) || formats=(safetensors index npy pytorch gguf schemes)
+((${#formats[@]})) || formats=(safetensors index npy pytorch distributed gguf schemes)
 if [[ ! $seconds =~ ^[1-9][0-9]*$ ]]; then
-  echo "usage: fuzz.sh [SECONDS_EACH [safetensors|index|npy|pytorch|gguf|schemes ...]]" >&2
+  echo "usage: fuzz.sh [SECONDS_EACH [safetensors|index|npy|pytorch|distributed|gguf|schemes ...]]" >&2
   exit 1
 fi
 build=build/fuzz

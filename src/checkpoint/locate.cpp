@@ -228,7 +228,7 @@ Location locate_in_folder(const io::Store& store, const fs::path& path,
   const std::string name = os::checked_name(folder);
   Entries entries = store.list(folder);
   const std::string hidden_index(formats::distributed_index_entry);
-  if (has_distributed_data(entries) && store.has(folder / hidden_index)) {
+  if ((entries.empty() || has_distributed_data(entries)) && store.has(folder / hidden_index)) {
     entries.insert(hidden_index);
   }
   Location location = formats::naming(name, [&] { return choose_checkpoint(entries, variant); });

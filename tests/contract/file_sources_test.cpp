@@ -1,7 +1,9 @@
 // Files that are large enough for every byte source: cached, pinned in place, cold and direct.
 #include <fstream>
+#include <numeric>
 
 #include "contract/gpu.hpp"
+#include "support/distributed.hpp"
 #include "support/large_file.hpp"
 
 namespace tonnage::test {
@@ -25,6 +27,21 @@ TEST_F(FileSources, GiveTheSameBytesAtAnyAlignmentOnDiskAndInMemory) {
     file.evict();
     EXPECT_TRUE(file.equals(load(file.path, {.direct_io = misalignment != 0})));
   }
+}
+
+TEST_F(FileSources, TheShardsOfADistributedCheckpointJoinOnTheGpu) {
+  const TemporaryFolder folder;
+  for (const auto& [name, contents] : distributed_files({quartered("w", 700, 500)})) {
+    folder.write(name, contents);
+  }
+  std::vector<int> positions(700 * 500);
+  std::iota(positions.begin(), positions.end(), 0);
+  const Checkpoint checkpoint(folder.path());
+  EXPECT_TRUE(values_of<int>(checkpoint.load({.device = gpu}).at("w")) == positions);
+  const TypedStorage<int> rows{699, 1};
+  const Array part = checkpoint.read(
+      "w", {.device = gpu, .dtype = DType::int32, .slice = Slice{1, 333, 335}, .rows = rows});
+  EXPECT_THAT(values_of<int>(part), testing::ElementsAre(349833, 349834, 833, 834));
 }
 
 TEST_F(FileSources, ConvertAndNoticeLossesAlike) {

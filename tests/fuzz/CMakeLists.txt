@@ -1,5 +1,5 @@
-set(formats gguf index npy pytorch safetensors schemes)
-set(fuzzers index_fuzzer.cpp npy_fuzzer.cpp other_formats_fuzzer.cpp safetensors_fuzzer.cpp)
+set(formats distributed gguf index npy pytorch safetensors schemes)
+set(fuzzers distributed_fuzzer.cpp index_fuzzer.cpp npy_fuzzer.cpp other_formats_fuzzer.cpp safetensors_fuzzer.cpp)
 
 function(tonnage_fuzz_objects name)
   add_library(${name} OBJECT ${ARGN})

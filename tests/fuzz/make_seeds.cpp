@@ -8,6 +8,7 @@
 
 #include "formats/npy.hpp"
 #include "os/file.hpp"
+#include "support/distributed.hpp"
 #include "support/zip.hpp"
 
 namespace tonnage::fuzz {
@@ -118,6 +119,22 @@ void seed_pytorch(Seeds seeds) {
   }
 }
 
+/// These name the data files that the fuzzer writes.
+void seed_distributed(Seeds seeds) {
+  using namespace test::pickled;
+  const std::string index = test::distributed_files(test::small_sharded_tensors()).at(".metadata");
+  seeds.add(index);
+  const std::string path = text("__1_0.distcp");
+  for (const auto& [from, to] : std::vector<std::pair<std::string, std::string>>{
+           {"TensorStorageMetadata", "BytesStorageMetadata"},
+           {"float32", "float4_e2m1fn_x2"},
+           {path, text("../" + path.substr(5))},
+           {path, path + text("transform_descriptors") + ']' + text("stream.zstd/1") + 'a'},
+           {size({3, 6}), tuple({3, 6})}}) {
+    seeds.add(std::string(index).replace(index.rfind(from), from.size(), to));
+  }
+}
+
 void seed_gguf(Seeds seeds) {
   using test::fields_of;
   const auto text = [](const std::string& value) { return fields_of(value.size()) + value; };
@@ -193,6 +210,7 @@ int main(int argc, char** argv) try {
   seed_npy(Seeds(folder / "npy"));
   seed_safetensors(Seeds(folder / "safetensors"));
   seed_pytorch(Seeds(folder / "pytorch"));
+  seed_distributed(Seeds(folder / "distributed"));
   seed_gguf(Seeds(folder / "gguf"));
   seed_schemes(Seeds(folder / "schemes"));
   return 0;

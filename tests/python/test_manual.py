@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -51,6 +52,10 @@ def make_downloads():
         model.save_pretrained(folder)
         transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
     torch.save({"state_dict": model.state_dict(), "epoch": 1}, "last.ckpt")
+    dcp = pytest.importorskip("torch.distributed.checkpoint")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is")
+        dcp.save({"model": model.state_dict(), "step": 1000}, checkpoint_id="step-1000")
     writer = gguf.GGUFWriter("smol-Q4_K_M.gguf", "llama")
     writer.add_tensor("w", np.ones((2, 144), "uint8"), raw_dtype=gguf.GGMLQuantizationType.Q4_K)
     writer.write_header_to_file()
