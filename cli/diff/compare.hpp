@@ -12,7 +12,7 @@
 
 namespace tonnage::cli {
 
-/// The tensors of one name in A and in B.
+/// A tensor of A, and its counterpart in B.
 struct TensorPair {
   /// Whether the elements pair up: the shapes are equal, and both are numbers or have one encoding.
   bool is_comparable() const;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <filesystem>
 #include <tonnage/interop/text.hpp>
 
 #include "diff/report.hpp"
@@ -60,6 +61,15 @@ class OpenedSide {
            });
   }
 
+  /// Whether the file is one array with no name of its own, which is listed under the file's.
+  bool is_bare_array() const {
+    const std::filesystem::path path = path_;
+    const std::string ending = path.extension();
+    return !opening_.only && checkpoint_.tensors().size() == 1 &&
+           checkpoint_.tensors()[0].name == path.stem().string() &&
+           (ending == ".npy" || ending == ".pt" || ending == ".pth");
+  }
+
   /// What this side has that can't be compared with `other`.
   Comparison::Side without_counterpart(const Checkpoint& other) const {
     Comparison::Side side{.path = path_, .left_out = checkpoint_.left_out()};
@@ -109,6 +119,24 @@ class OpenedSide {
   std::optional<Checkpoint> stored_;
 };
 
+void pair_tensors(OpenedSide& a, OpenedSide& b, Comparison& comparison) {
+  const auto add_pair = [&](const TensorInfo& of_a, const TensorInfo& of_b) {
+    comparison.pairs.push_back({{&of_a, &of_b}, {&a.source_of(of_a), &b.source_of(of_b)}});
+  };
+  for (const TensorInfo& tensor : a.checkpoint().tensors()) {
+    if (b.checkpoint().contains(tensor.name)) {
+      add_pair(tensor, b.checkpoint().tensor(tensor.name));
+    }
+  }
+  auto& only_in_a = comparison.sides[0].unpaired;
+  auto& only_in_b = comparison.sides[1].unpaired;
+  if ((a.is_bare_array() || b.is_bare_array()) && only_in_a.size() == 1 && only_in_b.size() == 1) {
+    add_pair(*only_in_a[0], *only_in_b[0]);
+    only_in_a.clear();
+    only_in_b.clear();
+  }
+}
+
 }  // namespace
 
 Report diff(const DiffOptions& options) {
@@ -133,12 +161,7 @@ Report diff(const DiffOptions& options) {
   }
   std::ranges::for_each(warnings, note);
 
-  for (const TensorInfo& tensor : a.checkpoint().tensors()) {
-    if (b.checkpoint().contains(tensor.name)) {
-      const TensorInfo& other = b.checkpoint().tensor(tensor.name);
-      comparison.pairs.push_back({{&tensor, &other}, {&a.source_of(tensor), &b.source_of(other)}});
-    }
-  }
+  pair_tensors(a, b, comparison);
   ProgressBar bar;
   defer_interrupts();
   compare(comparison.pairs, tolerance.value_or(Tolerance()),

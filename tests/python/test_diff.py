@@ -228,6 +228,18 @@ def test_a_key_or_a_variant_applies_to_both_sides_or_to_one():
     assert "--key-a" in refusal("training", "folder", "--key", "model")
 
 
+def test_an_array_without_a_name_pairs_with_a_lone_tensor():
+    w = np.ones(3)
+    np.save("old.npy", w)
+    np.save("new.npy", w * 2)
+    check(report("old.npy", "new.npy")["differences"]["old"], w, w * 2)
+    for path, names in ("v.safetensors", "v"), ("w.safetensors", "w"), ("two", "vw"):
+        tn.save(path, dict.fromkeys(names, w))
+    assert report("w.safetensors", "old.npy")["agree"]
+    assert not report("w.safetensors", "v.safetensors")["agree"]
+    assert not report("two", "old.npy")["agree"]
+
+
 def test_what_is_left_out_is_listed_as_not_compared():
     for path in "a.npz", "b.npz":
         np.savez(path, w=np.ones(3), note=np.array(path))
