@@ -117,6 +117,18 @@ def test_the_command_converts_one_key(saved, tmp_path):
     )
 
 
+def test_diff_compares_the_shards_with_the_joined_model(saved, tmp_path):
+    folder, expected = saved
+    assert command("diff", folder, folder.with_suffix(".pt")).returncode == 0
+    model = {name[6:]: x.clone() for name, x in expected.items() if name.startswith("model.")}
+    model["grid"][300, 699] += 1
+    ours.save_file(model, exported := tmp_path / "model.safetensors")
+    done = command("diff", folder, exported, "--key-a", "model")
+    assert done.returncode == 1
+    assert "grid  1 of 630000 unequal; largest difference 1 at [300, 699]" in done.stdout
+    assert "6 tensors: 5 identical, 1 different" in done.stdout
+
+
 def test_quantising_and_side_files(tmp_path):
     weight = {"model.layers.0.mlp.up_proj.weight": (torch.randn(256, 384), [[100], [200]])}
     save_shards(dcp.FileSystemWriter(folder := tmp_path / "step"), weight | sharded_state(), 9)
