@@ -5,7 +5,6 @@ add_library(
   core/device.cpp
   core/dtype.cpp
   core/elements.cpp
-  core/encoding.cpp
   core/fence.cpp
   core/footprint.cpp
   core/joined.cpp
@@ -13,7 +12,6 @@ add_library(
   core/lent_stream.cpp
   core/move.cpp
   core/overlap.cpp
-  core/quantised.cpp
   core/scalar.cpp
   core/shapes.cpp
   core/sizes.cpp
@@ -22,6 +20,8 @@ add_library(
   core/sure_allocator.cpp
   core/text.cpp
   core/tiles.cpp
+  encodings/encoding.cpp
+  encodings/quantised.cpp
   os/affinity.cpp
   os/cgroup.cpp
   os/file.cpp

@@ -11,7 +11,7 @@
 
 namespace tonnage {
 
-/// What the bytes of a tensor stand for, where its dtype is one that Tonnage doesn't convert.
+/// An encoding that isn't plain, by its name, and the shape of a tensor's numbers.
 struct Opaque {
   /// As safetensors names it: F4, F6_E2M3, F6_E3M2, F8_E8M0, F8_E4M3FNUZ or F8_E5M2FNUZ. Or one
   /// of GGUF's encodings, such as q4_k.
@@ -28,16 +28,22 @@ class TONNAGE_API Array {
   Array(const Shape& shape, DType dtype, Device device = Device::cpu(), const Stream& stream = {});
   /// Shares the elements. Throws ValueError unless the shape has exactly as many.
   Array(const Storage& storage, Shape shape);
-  /// Shares the bytes, as uint8. The shape is that of `opaque` with its last axis counted in bytes,
-  /// or flat where rows don't end on a byte. Throws ValueError unless the bytes match it.
-  static Array from_bytes(const Storage& bytes, Opaque opaque);
+  /// Shares the bytes, which hold numbers of that shape in that encoding. The array has the
+  /// encoding's `dtype` and `shape_in_memory`. Throws ValueError unless the bytes match those.
+  Array(const Storage& bytes, const Shape& numbers, const Encoding& encoding);
+  /// The same for an encoding that is given by its name, and isn't plain.
+  static Array from_bytes(const Storage& bytes, const Opaque& opaque) {
+    return {bytes, opaque.shape, Encoding::carried(opaque.dtype)};
+  }
 
   const Storage& storage() const& noexcept { return storage_; }
+  /// The shape of the elements in memory.
   const Shape& shape() const& noexcept { return description().shape; }
+  const Encoding& encoding() const noexcept { return *description().encoding; }
+  /// The same as `shape()` if the encoding is plain.
+  Shape shape_of_numbers() const { return opaque() ? opaque()->shape : shape(); }
+  /// The encoding's name and the shape of the numbers, or nothing if the encoding is plain.
   const std::optional<Opaque>& opaque() const& noexcept { return description().opaque; }
-  const Encoding& encoding() const {
-    return opaque() ? Encoding::carried(opaque()->dtype) : Encoding::of(dtype());
-  }
   // A temporary gives copies, which outlive it.
   Storage storage() const&& { return storage_; }
   Shape shape() const&& { return description().shape; }
@@ -51,21 +57,24 @@ class TONNAGE_API Array {
   Device device() const noexcept { return storage_.device(); }
   void* data() const noexcept { return storage_.data(); }
 
-  Array clone(const Stream& stream = {}) const { return over(storage_.clone(stream)); }
+  Array clone(const Stream& stream = {}) const {
+    return {storage_.clone(stream), shape_of_numbers(), encoding()};
+  }
   /// As `Storage::to`: the result shares the elements if nothing has to change. Throws TypeError
-  /// if opaque bytes would be converted.
+  /// if an encoding that isn't plain would be converted.
   Array to(Device device, DType dtype, const Stream& stream = {}) const;
   Array to(Device device, const Stream& stream = {}) const { return to(device, dtype(), stream); }
   Array to(DType dtype, const Stream& stream = {}) const { return to(device(), dtype, stream); }
 
  private:
   struct Description {
-    Shape shape;
-    std::optional<Opaque> opaque;
+    const Encoding* encoding;
+    Shape shape{};
+    std::optional<Opaque> opaque{};
   };
 
-  Array(const Storage& storage, Shape shape, std::optional<Opaque> opaque);
-  Array over(const Storage& storage) const;
+  /// Throws ValueError unless the shape has as many elements as the storage.
+  void describe(Description described);
   const Description& description() const noexcept;
 
   Storage storage_;

@@ -33,14 +33,19 @@ struct TensorInfo {
   DType dtype{};
   Shape shape;
   std::size_t nbytes = 0;
-  /// Set for a dtype that Tonnage doesn't convert. `dtype` and `shape` then describe its bytes.
-  std::optional<Opaque> opaque{};
+  /// Set if the encoding isn't plain. `dtype` and `shape` then describe its bytes, and `numbers` is
+  /// the shape that those stand for.
+  const Encoding* carried = nullptr;
+  Shape numbers{};
 
-  const Encoding& encoding() const {
-    return opaque ? Encoding::carried(opaque->dtype) : Encoding::of(dtype);
-  }
+  const Encoding& encoding() const { return carried != nullptr ? *carried : Encoding::of(dtype); }
   /// The shape that the file gives it.
-  const Shape& shape_of_numbers() const { return opaque ? opaque->shape : shape; }
+  const Shape& shape_of_numbers() const { return carried != nullptr ? numbers : shape; }
+  /// The encoding's name and the shape of the numbers, or nothing if the encoding is plain.
+  std::optional<Opaque> opaque() const {
+    return carried != nullptr ? std::optional(Opaque{std::string(carried->name), numbers})
+                              : std::nullopt;
+  }
 };
 
 /// Hears how many of the source's bytes are done: first none, last all, and often between. It runs
@@ -104,7 +109,7 @@ struct LoadOptions {
 };
 
 /// The indices from `begin` up to `end` on one axis, and all of the other axes. They are those of
-/// `TensorInfo::shape`, so they count bytes on the last axis of an opaque tensor.
+/// `TensorInfo::shape`, so they count bytes on the last axis unless the encoding is plain.
 struct Slice {
   std::size_t axis = 0;
   std::size_t begin = 0;

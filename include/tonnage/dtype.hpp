@@ -52,28 +52,27 @@ struct DTypeRow {
   using Type = T;
   DType dtype;
   std::string_view name;
-  std::string_view safetensors_name;  // Empty where the format has none.
 };
 
 /// The one table of dtypes, in the order of the enumeration. Kernels, sizes and names follow it.
 inline constexpr std::tuple dtype_table{
-    DTypeRow<bool>{DType::bool_, "bool", "BOOL"},
-    DTypeRow<std::uint8_t>{DType::uint8, "uint8", "U8"},
-    DTypeRow<std::int8_t>{DType::int8, "int8", "I8"},
-    DTypeRow<std::int16_t>{DType::int16, "int16", "I16"},
-    DTypeRow<std::uint16_t>{DType::uint16, "uint16", "U16"},
-    DTypeRow<std::int32_t>{DType::int32, "int32", "I32"},
-    DTypeRow<std::uint32_t>{DType::uint32, "uint32", "U32"},
-    DTypeRow<std::int64_t>{DType::int64, "int64", "I64"},
-    DTypeRow<std::uint64_t>{DType::uint64, "uint64", "U64"},
-    DTypeRow<Float8E4M3FN>{DType::float8_e4m3fn, "float8_e4m3fn", "F8_E4M3"},
-    DTypeRow<Float8E5M2>{DType::float8_e5m2, "float8_e5m2", "F8_E5M2"},
-    DTypeRow<Float16>{DType::float16, "float16", "F16"},
-    DTypeRow<BFloat16>{DType::bfloat16, "bfloat16", "BF16"},
-    DTypeRow<float>{DType::float32, "float32", "F32"},
-    DTypeRow<double>{DType::float64, "float64", "F64"},
-    DTypeRow<std::complex<float>>{DType::complex64, "complex64", "C64"},
-    DTypeRow<std::complex<double>>{DType::complex128, "complex128", ""},
+    DTypeRow<bool>{DType::bool_, "bool"},
+    DTypeRow<std::uint8_t>{DType::uint8, "uint8"},
+    DTypeRow<std::int8_t>{DType::int8, "int8"},
+    DTypeRow<std::int16_t>{DType::int16, "int16"},
+    DTypeRow<std::uint16_t>{DType::uint16, "uint16"},
+    DTypeRow<std::int32_t>{DType::int32, "int32"},
+    DTypeRow<std::uint32_t>{DType::uint32, "uint32"},
+    DTypeRow<std::int64_t>{DType::int64, "int64"},
+    DTypeRow<std::uint64_t>{DType::uint64, "uint64"},
+    DTypeRow<Float8E4M3FN>{DType::float8_e4m3fn, "float8_e4m3fn"},
+    DTypeRow<Float8E5M2>{DType::float8_e5m2, "float8_e5m2"},
+    DTypeRow<Float16>{DType::float16, "float16"},
+    DTypeRow<BFloat16>{DType::bfloat16, "bfloat16"},
+    DTypeRow<float>{DType::float32, "float32"},
+    DTypeRow<double>{DType::float64, "float64"},
+    DTypeRow<std::complex<float>>{DType::complex64, "complex64"},
+    DTypeRow<std::complex<double>>{DType::complex128, "complex128"},
 };
 
 /// An array of `project(row)` for each row of the table.

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <tonnage/dtype.hpp>
@@ -9,6 +11,10 @@
 
 namespace tonnage {
 
+namespace detail {
+enum class Codec : std::uint8_t;
+}
+
 /// How numbers are stored: in blocks of a fixed size along the last axis.
 ///
 /// A dtype is a plain encoding, with blocks of one. Tonnage carries the others, such as F4 and
@@ -16,7 +22,8 @@ namespace tonnage {
 /// `dequantize` turns them into numbers. All encodings are rows of one table, so they compare by
 /// address.
 struct TONNAGE_API Encoding {
-  /// A dtype's name, or the one that safetensors gives it, or GGUF's in lower case.
+  /// A dtype's name, or the one that safetensors gives it, or GGUF's in lower case. A NUL
+  /// follows it.
   std::string_view name;
   /// The dtype of the elements in memory.
   DType dtype;
@@ -27,13 +34,26 @@ struct TONNAGE_API Encoding {
   /// Whether each block holds its own scales, as GGUF's do. No other format has these.
   bool has_scales = false;
 
-  /// The dtypes' in their order, and then the others.
+  // What other formats call it. Each is empty where that format has no such type.
+  std::string_view safetensors_name{};
+  /// The name of PyTorch's dtype, whose element is one block.
+  std::string_view torch_name{};
+  std::optional<std::uint32_t> gguf_type{};
+
+  /// Set if `dequantize` can decode it.
+  std::optional<detail::Codec> codec{};
+
+  /// The plain encodings in the order of DType, and then the others.
   static std::span<const Encoding> all();
   static const Encoding& of(DType dtype) { return all()[static_cast<std::size_t>(dtype)]; }
   /// Null if none has that name.
   static const Encoding* find(std::string_view name);
   /// Throws ValueError unless the name is that of a carried encoding.
   static const Encoding& carried(std::string_view name);
+
+  /// The encoding that these numbers have once their elements are converted to `other`. Throws
+  /// TypeError unless this is plain, or `other` is its dtype.
+  const Encoding& converted_to(DType other) const;
 
   /// The shape of the elements that hold numbers of that shape. It is flat if their rows don't end
   /// with a block. Throws ValueError if the shape overflows, or ends within a block.

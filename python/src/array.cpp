@@ -41,15 +41,13 @@ using Strides = std::optional<nb::iterable>;
 ArrayInstance make_array(nb::handle /*cls*/, const StorageObject& storage,
                          const nb::iterable& shape, const Strides& strides) {
   const Array array(storage.get(), to_shape(shape));
-  return strides ? wrap(array.storage(), dense_layout(array, *strides), std::nullopt) : wrap(array);
+  return strides ? wrap(array.storage(), dense_layout(array, *strides)) : wrap(array);
 }
 
 ArrayInstance dequantized(const ArrayInstance& given, nb::handle device, nb::handle dtype,
                           nb::handle stream) {
   const ArrayInstance blocks = to_array(given, nb::none(), nb::none(), Order::row_major, stream);
-  const ArrayObject& held = blocks.held();
-  const Array array = held.opaque ? Array::from_bytes(held.get(), *held.opaque)
-                                  : Array(held.get(), held.layout.shape());
+  const Array array = blocks.held().array();
   const Device place = device.is_none() ? array.device() : to_device(device);
   const DType numbers = optional_dtype(dtype).value_or(DType::float32);
   const StreamArgument order(stream);
@@ -65,6 +63,18 @@ void bind_array(nb::module_& module, nb::class_<ArrayObject>& type) {
 
 They are what ggml computes in float32, rounded once to `dtype`, which is float32 by default. The
 default device is the array's own. Only the stored bytes cross a link.)");
+  module.def(
+      "_encodings",
+      [] {
+        nb::list rows;
+        for (const Encoding& row : Encoding::all()) {
+          rows.append(nb::make_tuple(to_text(row.name), row.is_plain, row.block_numbers,
+                                     to_text(row.safetensors_name), to_text(row.torch_name),
+                                     row.codec.has_value()));
+        }
+        return nb::typed<nb::list, nb::any>(rows);
+      },
+      "The rows of the library's table of encodings, as `tonnage._encodings` names their fields.");
   define_new(type, &make_array, "storage"_a, "shape"_a, "strides"_a = nb::none());
   type.def_static(
           "from_bytes",
@@ -97,14 +107,12 @@ default device is the array's own. Only the stored bytes cross a link.)");
           "size", [](const ArrayObject& self) { return self.get().size(); },
           "The number of elements.")
       .def_prop_ro(
-          "opaque", [](const ArrayObject& self) { return from_opaque(self.opaque); },
-          "If the elements are the bytes of a dtype that Tonnage only carries: its name and shape.")
+          "opaque",
+          [](const ArrayObject& self) { return from_encoding(*self.encoding, self.numbers); },
+          "None, or `encoding` with the shape of the numbers that the bytes stand for.")
       .def_prop_ro(
-          "encoding",
-          [](const ArrayObject& self) {
-            return self.opaque ? std::optional(to_text(self.opaque->dtype)) : std::nullopt;
-          },
-          R"(None, or the name in `opaque`, such as "q4_k".)")
+          "encoding", [](const ArrayObject& self) { return from_encoding(*self.encoding); },
+          R"(None for plain numbers, or the encoding that the bytes hold, such as "q4_k".)")
       .def(
           "is_contiguous", [](const ArrayObject& self) { return self.layout.is_row_major(); },
           "Whether it is row-major.")
@@ -118,8 +126,8 @@ default device is the array's own. Only the stored bytes cross a link.)");
           "clone",
           [](const ArrayObject& self, nb::handle stream) {
             const StreamArgument order(stream);
-            return wrap(unlocked([&] { return self.get().clone(order.get()); }), self.layout,
-                        self.opaque);
+            const Storage copy = unlocked([&] { return self.get().clone(order.get()); });
+            return elements_of(self).array_of(copy, self.layout);
           },
           nb::kw_only(), "stream"_a = nb::none(), "An independent copy.")
       .def(

@@ -52,7 +52,7 @@ Instance<ArrayObject> from_dlpack(nb::handle source) {
         "an Array can't share elements that have gaps, repeat or run backwards; tonnage.to copies "
         "them");
   }
-  return wrap(storage_of(elements), elements.view.layout(), elements.opaque);
+  return elements.array_of(storage_of(elements), elements.view.layout());
 }
 
 }  // namespace
@@ -165,8 +165,8 @@ Instance<ArrayObject> to_array(nb::handle source, nb::handle device, nb::handle 
   const bool keeps_layout =
       order == Order::kept ? src.view.layout().is_dense() : src.view.layout().is_row_major();
   if (asked.value_or(from) != from || to != src.dtype() || !keeps_layout) {
-    return wrap(converted(src, asked.value_or(from), to, order, ordered.get()),
-                layout_for(src, order), src.opaque);
+    return src.array_of(converted(src, asked.value_or(from), to, order, ordered.get()),
+                        layout_for(src, order));
   }
   if (Instance<ArrayObject>::check_(source)) {
     return nb::borrow<Instance<ArrayObject>>(source);
@@ -175,7 +175,7 @@ Instance<ArrayObject> to_array(nb::handle source, nb::handle device, nb::handle 
   if (ordered.get()) {
     unlocked([&] { detail::order(shared, ordered.get()); });
   }
-  return wrap(shared, src.view.layout(), std::nullopt);
+  return wrap(shared, src.view.layout());
 }
 
 void bind_copies(nb::module_& module) {

@@ -9,7 +9,13 @@
 namespace tonnage::python {
 
 Operand Elements::operand() const {
-  return opaque ? Operand(Array::from_bytes(*storage(), *opaque)) : Operand(view);
+  return view.encoding().is_plain ? Operand(view)
+                                  : Operand(Array(*storage(), numbers, view.encoding()));
+}
+
+Instance<ArrayObject> Elements::array_of(const Storage& memory, Layout layout) const {
+  return view.encoding().is_plain ? wrap(memory, std::move(layout))
+                                  : wrap(Array(memory, numbers, view.encoding()));
 }
 
 Device Elements::locate() {
@@ -27,15 +33,17 @@ Device Elements::locate() {
 
 Elements elements_of(const Storage& storage) { return {View(storage, {{storage.size(), 1}})}; }
 
+Elements elements_of(const ArrayObject& array) {
+  return {array.encoding->is_plain ? View(array.get(), array.layout) : View(array.array()),
+          array.numbers};
+}
+
 Elements elements_of(nb::handle object, Access access) {
   if (Instance<StorageObject>::check_(object)) {
     return elements_of(nb::inst_ptr<StorageObject>(object)->get());
   }
   if (Instance<ArrayObject>::check_(object)) {
-    const ArrayObject& array = *nb::inst_ptr<ArrayObject>(object);
-    return {array.opaque ? View(Array::from_bytes(array.get(), *array.opaque))
-                         : View(array.get(), array.layout),
-            array.opaque};
+    return elements_of(*nb::inst_ptr<ArrayObject>(object));
   }
   return import_array(object, access);
 }

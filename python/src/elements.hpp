@@ -14,12 +14,15 @@ struct Elements {
   const std::optional<Storage>& storage() const { return view.storage(); }
   /// With the shape of its numbers, if it has an encoding.
   Operand operand() const;
+  /// An Array of `memory`, which holds these elements or a copy of them. It keeps their encoding.
+  Instance<ArrayObject> array_of(const Storage& memory, Layout layout) const;
   /// Asks the driver whether another library's host memory is pinned. Call it once the call's
   /// other arguments have been read, which start CUDA if the call needs it.
   Device locate();
 
   View view;
-  std::optional<Opaque> opaque{};
+  /// The shape of the numbers, if the view's encoding isn't plain.
+  Shape numbers{};
   /// Another library's: what keeps them alive, and the stream on which they are ready.
   Owner owner{};
   std::optional<void*> stream{};
@@ -31,6 +34,7 @@ struct Elements {
 enum class Access { read, write, share };
 
 Elements elements_of(const Storage& storage);
+Elements elements_of(const ArrayObject& array);
 /// Throws TypeError unless the object is an array or a DLPack capsule.
 Elements elements_of(nb::handle object, Access access = Access::read);
 /// An iterable of numbers becomes elements as `from_iterable` makes them.

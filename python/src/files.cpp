@@ -136,10 +136,7 @@ void read_boxes(const Checkpoint& checkpoint, const nb::iterable& given_requests
 }
 
 nb::str safetensors_dtype(const Checkpoint& checkpoint, std::size_t tensor) {
-  constexpr auto names = detail::dtype_column([](auto row) { return row.safetensors_name; });
-  const TensorInfo& info = checkpoint.tensors().at(tensor);
-  return to_text(info.opaque ? std::string_view(info.opaque->dtype)
-                             : names.at(detail::row(info.dtype)));
+  return to_text(checkpoint.tensors().at(tensor).encoding().safetensors_name);
 }
 
 /// Whether the file holds the two tensors only once.
@@ -205,9 +202,9 @@ void bind_files(nb::module_& module) {
            [](const Checkpoint& self) {
              nb::list tensors;
              for (const TensorInfo& tensor : self.tensors()) {
-               tensors.append(nb::make_tuple(to_text(tensor.name), from_dtype(tensor.dtype),
-                                             to_tuple(tensor.shape), tensor.nbytes,
-                                             from_opaque(tensor.opaque)));
+               tensors.append(nb::make_tuple(
+                   to_text(tensor.name), from_dtype(tensor.dtype), to_tuple(tensor.shape),
+                   tensor.nbytes, from_encoding(tensor.encoding(), tensor.shape_of_numbers())));
              }
              return nb::typed<nb::list, nb::any>(tensors);
            })

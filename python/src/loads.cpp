@@ -104,7 +104,7 @@ auto map_tensors(const Checkpoint& checkpoint, const nb::list& dtypes) {
   nb::dict by_number;
   for (std::size_t at = 0; at < arrays.size(); ++at) {
     if (const std::optional<Array>& array = arrays[at]) {
-      by_number[nb::int_(at)] = wrap(array->storage(), Layout::row_major(array->shape()), {});
+      by_number[nb::int_(at)] = wrap(array->storage(), Layout::row_major(array->shape()));
     }
   }
   return nb::typed<nb::dict, int, ArrayObject>(by_number);

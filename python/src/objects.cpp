@@ -54,22 +54,32 @@ Instance<StorageObject> wrap(Storage storage) {
   return nb::steal<Instance<StorageObject>>(instance.release());
 }
 
-Instance<ArrayObject> wrap(const Storage& storage, Layout layout, std::optional<Opaque> opaque) {
+Instance<ArrayObject> wrap(const Storage& storage, Layout layout) {
   const Storage view = storage.is_view() ? storage : storage.view(storage.dtype());
   return nb::steal<Instance<ArrayObject>>(
-      nb::cast(ArrayObject{wrap(view), std::move(layout), std::move(opaque)}).release());
+      nb::cast(ArrayObject{wrap(view), std::move(layout), &Encoding::of(view.dtype()), {}})
+          .release());
 }
 
 Instance<ArrayObject> wrap(const Array& array) {
-  return wrap(array.storage(), Layout::row_major(array.shape()), array.opaque());
+  Instance<ArrayObject> instance = wrap(array.storage(), Layout::row_major(array.shape()));
+  if (!array.encoding().is_plain) {
+    instance.held().encoding = &array.encoding();
+    instance.held().numbers = array.shape_of_numbers();
+  }
+  return instance;
 }
 
-std::optional<nb::typed<nb::tuple, nb::str, Integers>> from_opaque(
-    const std::optional<Opaque>& opaque) {
-  if (!opaque) {
+std::optional<nb::str> from_encoding(const Encoding& encoding) {
+  return encoding.is_plain ? std::nullopt : std::optional(to_text(encoding.name));
+}
+
+std::optional<nb::typed<nb::tuple, nb::str, Integers>> from_encoding(const Encoding& encoding,
+                                                                     const Shape& numbers) {
+  if (encoding.is_plain) {
     return std::nullopt;
   }
-  return nb::make_tuple(to_text(opaque->dtype), to_tuple(opaque->shape));
+  return nb::make_tuple(to_text(encoding.name), to_tuple(numbers));
 }
 
 nb::class_<StorageObject> bind_storage_classes(nb::module_& module) {

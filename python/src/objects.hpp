@@ -36,10 +36,14 @@ struct StorageObject {
 /// Its axes are dense, in any order.
 struct ArrayObject {
   const Storage& get() const { return storage.held().get(); }
+  /// The layout must be row-major.
+  Array array() const { return {get(), encoding->is_plain ? layout.shape() : numbers, *encoding}; }
 
   Instance<StorageObject> storage;  // A view, which holds the elements in place.
   Layout layout;
-  std::optional<Opaque> opaque;
+  const Encoding* encoding;
+  /// The shape of the numbers if the encoding isn't plain. The layout is then row-major.
+  Shape numbers;
 };
 
 /// The names that PyTorch gives to dtypes: in a typed class, and as the method that casts.
@@ -66,7 +70,7 @@ inline constexpr std::array<TypedName, 12> typed_names{{
 
 /// An instance of the typed class for its dtype and device, or of Storage where there is none.
 Instance<StorageObject> wrap(Storage storage);
-Instance<ArrayObject> wrap(const Storage& storage, Layout layout, std::optional<Opaque> opaque);
+Instance<ArrayObject> wrap(const Storage& storage, Layout layout);
 Instance<ArrayObject> wrap(const Array& array);
 
 using Integers = nb::typed<nb::tuple, int, nb::ellipsis>;
@@ -80,8 +84,11 @@ Integers to_tuple(const std::vector<Integer>& values) {
   return nb::tuple(list);
 }
 
-std::optional<nb::typed<nb::tuple, nb::str, Integers>> from_opaque(
-    const std::optional<Opaque>& opaque);
+/// The name of an encoding, or nothing for a plain one.
+std::optional<nb::str> from_encoding(const Encoding& encoding);
+/// That name, with the shape of the numbers.
+std::optional<nb::typed<nb::tuple, nb::str, Integers>> from_encoding(const Encoding& encoding,
+                                                                     const Shape& numbers);
 
 /// Lets `make` choose the class of a new object. It takes the class that was called, and then the
 /// arguments that `extra` names.

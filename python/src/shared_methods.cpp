@@ -85,8 +85,9 @@ void bind_contents(nb::class_<T>& type) {
           [](Self self, nb::handle src, nb::handle /*non_blocking*/, nb::handle stream) {
             const StreamArgument order(stream);
             const Elements dst = elements_of(self);
-            const nb::object given =
-                dst.opaque && !is_array(src) ? nb::object(nb::tuple(src)) : nb::borrow(src);
+            const nb::object given = !dst.view.encoding().is_plain && !is_array(src)
+                                         ? nb::object(nb::tuple(src))
+                                         : nb::borrow(src);
             copy_elements(dst, elements_or_numbers(given, dtype_for(dst.view, given)), order.get());
             return self;
           },

@@ -774,12 +774,14 @@ class Array:
     @property
     def opaque(self) -> tuple[str, tuple[int, ...]] | None:
         """
-        If the elements are the bytes of a dtype that Tonnage only carries: its name and shape.
+        None, or `encoding` with the shape of the numbers that the bytes stand for.
         """
 
     @property
     def encoding(self) -> str | None:
-        """None, or the name in `opaque`, such as "q4_k"."""
+        """
+        None for plain numbers, or the encoding that the bytes hold, such as "q4_k".
+        """
 
     def is_contiguous(self) -> bool:
         """Whether it is row-major."""
@@ -809,6 +811,11 @@ def dequantize(array: Array, device: object | None = None, dtype: object | None 
 
     They are what ggml computes in float32, rounded once to `dtype`, which is float32 by default. The
     default device is the array's own. Only the stored bytes cross a link.
+    """
+
+def _encodings() -> list[Any]:
+    """
+    The rows of the library's table of encodings, as `tonnage._encodings` names their fields.
     """
 
 def copy(dst: object, src: object, stream: object | None = None) -> None:

@@ -89,6 +89,7 @@ tn_status tn_checkpoint_tensor(const tn_checkpoint* checkpoint, int64_t index,
                                tn_tensor_info* out) {
   return describing(out, [&] {
     const TensorInfo& tensor = entry_at(opened(checkpoint).tensors(), index);
+    const bool is_plain = tensor.encoding().is_plain;
     return tn_tensor_info{0,
                           tensor.name.c_str(),
                           from_size(tensor.name.size()),
@@ -96,9 +97,9 @@ tn_status tn_checkpoint_tensor(const tn_checkpoint* checkpoint, int64_t index,
                           static_cast<int32_t>(tensor.shape.size()),
                           from_dtype(tensor.dtype),
                           from_size(tensor.nbytes),
-                          tensor.opaque ? tensor.opaque->dtype.c_str() : nullptr,
-                          tensor.opaque ? tensor.opaque->shape.data() : nullptr,
-                          tensor.opaque ? from_size(tensor.opaque->shape.size()) : 0};
+                          is_plain ? nullptr : tensor.encoding().name.data(),
+                          is_plain ? nullptr : tensor.shape_of_numbers().data(),
+                          is_plain ? 0 : from_size(tensor.shape_of_numbers().size())};
   });
 }
 
@@ -190,8 +191,7 @@ tn_status tn_dequantize(const tn_storage* blocks, const char* encoding, tn_devic
                         tn_dtype dtype, const tn_stream* stream, tn_storage** out) {
   return making(out, [&] {
     const Encoding& stored_as = Encoding::carried(required(encoding, "encoding"));
-    const Array array = Array::from_bytes(
-        of(blocks), {encoding, stored_as.shape_of_numbers({of(blocks).nbytes()})});
+    const Array array(of(blocks), stored_as.shape_of_numbers({of(blocks).nbytes()}), stored_as);
     return dequantize(array, to_device(device),
                       dtype == TN_NO_DTYPE ? DType::float32 : to_dtype(dtype),
                       stream_or_none(stream))

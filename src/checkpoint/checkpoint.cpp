@@ -108,8 +108,7 @@ Array Checkpoint::read(std::string_view name, const TensorOptions& options) cons
   ReadBatch reading(contents_, 1, false);
   reading.add(number, operands.elements_of(&array), src, std::move(rows));
   reading.run({options.stream}, nullptr, false);
-  return encoding.is_plain ? array
-                           : Array::from_bytes(array, {std::string(encoding.name), numbers});
+  return {array, numbers, encoding.converted_to(array.dtype())};
 }
 
 void Checkpoint::read(std::span<const ReadRequest> requests, const ReadOptions& options) const {

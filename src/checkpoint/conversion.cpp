@@ -177,7 +177,8 @@ SavedDtypes choose_saved_dtypes(std::span<const TensorInfo> tensors, const Conte
 const TensorInfo* find_quantised(std::span<const TensorInfo> tensors) {
   const auto found = std::ranges::find_if(tensors, [](const TensorInfo& tensor) {
     const std::string_view leaf = split_name(tensor.name).leaf;
-    return tensor.opaque || (detail::is_real_float(tensor.dtype) && !is_wide_float(tensor.dtype)) ||
+    return !tensor.encoding().is_plain ||
+           (detail::is_real_float(tensor.dtype) && !is_wide_float(tensor.dtype)) ||
            (has_any(leaf, {"weight", "_blocks", "_packed"}) && is_packed(tensor, leaf)) ||
            has_any(leaf, {"weight_scale", "quant_map"});
   });

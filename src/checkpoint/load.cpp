@@ -90,7 +90,9 @@ struct Loading {
       const TensorInfo& info = source.tensors()[tensor];
       Array array(info.shape, plan.dtypes[tensor], plan.device, plan.stream);
       memory.push_back(array.data());
-      made.push_back(info.opaque ? Array::from_bytes(array, *info.opaque) : std::move(array));
+      made.push_back(info.encoding().is_plain
+                         ? std::move(array)
+                         : Array(array, info.shape_of_numbers(), info.encoding()));
     }
     for (std::size_t at = 0; at < tensors.size(); ++at) {
       arrays[tensors[at]] = std::move(made[at]);

@@ -30,8 +30,7 @@ std::vector<std::optional<Array>> CheckpointAccess::map(const Checkpoint& checkp
     const Span memory(static_cast<std::byte*>(mapping->span().writable_data()) + place.offset,
                       tensor.nbytes / element, tensor.dtype);
     const Storage storage = Storage::adopt(memory, [mapping](void*) {});
-    arrays[at] =
-        tensor.opaque ? Array::from_bytes(storage, *tensor.opaque) : Array(storage, tensor.shape);
+    arrays[at] = Array(storage, tensor.shape_of_numbers(), tensor.encoding());
     mapped.push_back(at);
   }
   check_tensors(contents, mapped);

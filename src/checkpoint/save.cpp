@@ -48,10 +48,9 @@ struct SavedArrays {
         *elements.emplace_back(operands.elements_of(detail::refer_to(operand)));
     const Array* const array = std::get_if<Array>(&operand);
     const Shape shape = each.has_shape ? each.layout.shape() : Shape{each.size};
-    tensors.push_back(formats::describe_tensor(name, *each.encoding,
-                                               array != nullptr && array->opaque()
-                                                   ? array->opaque()->shape
-                                                   : each.encoding->shape_of_numbers(shape)));
+    tensors.push_back(formats::describe_tensor(
+        name, *each.encoding,
+        array != nullptr ? array->shape_of_numbers() : each.encoding->shape_of_numbers(shape)));
     lifetimes.push_back(lifetime);
   }
 

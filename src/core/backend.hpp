@@ -14,9 +14,10 @@
 #include <tonnage/stream.hpp>
 
 #include "core/move.hpp"
-#include "core/quantised.hpp"
 
 namespace tonnage::detail {
+
+struct Decoding;
 
 struct StreamRef {
   int device;

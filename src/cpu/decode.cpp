@@ -3,9 +3,9 @@
 #include <tonnage/interop/sizes.hpp>
 #include <vector>
 
-#include "core/codecs.hpp"
 #include "core/scratch.hpp"
 #include "cpu/permute.hpp"
+#include "encodings/codecs.hpp"
 
 // clang-format off
 #undef HWY_TARGET_INCLUDE

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "core/quantised.hpp"
 #include "cpu/convert.hpp"
+#include "encodings/quantised.hpp"
 
 namespace tonnage::cpu {
 

@@ -5,9 +5,9 @@
 // transposed, each column. Where the planes allow it, it loads all eight rows first, as a patch.
 #include <algorithm>
 
-#include "core/codecs.hpp"
 #include "cuda/kernels.hpp"
 #include "cuda/watch.cuh"
+#include "encodings/codecs.hpp"
 
 namespace tonnage::cuda {
 namespace {

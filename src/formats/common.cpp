@@ -10,8 +10,6 @@
 #include <tonnage/interop/sizes.hpp>
 #include <tonnage/interop/text.hpp>
 
-#include "core/quantised.hpp"
-
 namespace tonnage::formats {
 
 std::string first_bytes(const io::Source& file) {
@@ -69,7 +67,8 @@ TensorInfo describe_tensor(const std::string& name, const Encoding& encoding, co
   tensor.nbytes =
       detail::element_count(tensor.shape, tensor.dtype).value() * element_size(tensor.dtype);
   if (!encoding.is_plain) {
-    tensor.opaque = {std::string(encoding.name), shape};
+    tensor.carried = &encoding;
+    tensor.numbers = shape;
   }
   return tensor;
 }
@@ -78,7 +77,7 @@ void refuse_blocks(const TensorInfo& tensor, std::string_view format) {
   if (tensor.encoding().has_scales) {
     throw TypeError(fmt::format("tensor {} is {}, which {} can't hold{}",
                                 detail::quote(tensor.name), tensor.encoding().name, format,
-                                detail::codec_of(tensor.encoding())
+                                tensor.encoding().codec
                                     ? "; dequantize it (--dequantize in the command)"
                                     : ", and Tonnage can't decode"));
   }

@@ -18,14 +18,6 @@ namespace {
 
 using detail::quote;
 
-/// By ggml's number for a tensor's type. Those that it has withdrawn are empty.
-constexpr std::array<std::string_view, 42> ggml_types{
-    "float32", "float16", "q4_0",   "q4_1",     "",      "",       "q5_0", "q5_1",    "q8_0",
-    "q8_1",    "q2_k",    "q3_k",   "q4_k",     "q5_k",  "q6_k",   "q8_k", "iq2_xxs", "iq2_xs",
-    "iq3_xxs", "iq1_s",   "iq4_nl", "iq3_s",    "iq2_s", "iq4_xs", "int8", "int16",   "int32",
-    "int64",   "float64", "iq1_m",  "bfloat16", "",      "",       "",     "tq1_0",   "tq2_0",
-    "",        "",        "",       "mxfp4",    "nvfp4", "q1_0"};
-
 constexpr std::uint32_t string_type = 8;
 constexpr std::uint32_t array_type = 9;
 constexpr std::size_t max_gguf_items = 1'000'000;
@@ -197,9 +189,9 @@ class GgufReader {
     Shape shape(axes);
     std::generate(shape.rbegin(), shape.rend(), [&] { return cursor_.number<std::uint64_t>(); });
     const auto type = cursor_.number<std::uint32_t>();
-    const Encoding* const encoding =
-        type < ggml_types.size() ? Encoding::find(ggml_types.at(type)) : nullptr;
-    if (encoding == nullptr) {
+    const auto encoding =
+        std::ranges::find(Encoding::all(), std::optional(type), &Encoding::gguf_type);
+    if (encoding == Encoding::all().end()) {
       throw FormatError(fmt::format("tensor {} has the unknown type {}", quote(name), type));
     }
     if (const std::size_t row = shape.empty() ? 1 : shape.back();

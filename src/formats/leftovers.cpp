@@ -34,9 +34,9 @@ bool may_be_codes(const TensorInfo& tensor, bool is_model_quantised) {
   if (element_size(tensor.dtype) != 1) {
     return is_model_quantised && (tensor.dtype == DType::int32 || tensor.dtype == DType::uint32);
   }
-  return detail::is_real_float(tensor.dtype) || tensor.opaque || leaf_of(tensor.name) == "weight" ||
-         stem_of(tensor.name).ends_with("weight.") || tensor.dtype == DType::int8 ||
-         (is_model_quantised && tensor.dtype != DType::bool_);
+  return detail::is_real_float(tensor.dtype) || !tensor.encoding().is_plain ||
+         leaf_of(tensor.name) == "weight" || stem_of(tensor.name).ends_with("weight.") ||
+         tensor.dtype == DType::int8 || (is_model_quantised && tensor.dtype != DType::bool_);
 }
 
 class LeftoverJudge {
@@ -156,7 +156,8 @@ class LeftoverJudge {
   /// Whether a tensor "scale" is DeepSeek's or llama.cpp's, and no parameter of the model's.
   bool would_multiply(const TensorInfo& scale, const TensorInfo& weight) const {
     const bool is_gguf = !parts_.listing().metadata_types.empty();
-    return is_gguf ? !weight.opaque && multiplies_weight(parts_.listing(), scale, weight.shape)
+    return is_gguf ? weight.encoding().is_plain &&
+                         multiplies_weight(parts_.listing(), scale, weight.shape)
                    : scheme_.method == Scheme::Method::fp8 && !scheme_.is_own &&
                          scale.shape.size() >= 2;
   }

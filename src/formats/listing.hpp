@@ -7,7 +7,7 @@
 #include <tonnage/checkpoint.hpp>
 #include <vector>
 
-#include "core/quantised.hpp"
+#include "encodings/quantised.hpp"
 #include "io/source.hpp"
 
 namespace tonnage::formats {

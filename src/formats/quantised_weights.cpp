@@ -39,7 +39,8 @@ void take_gguf_scale(WeightParts& parts, Quantised& weight, const Shape& shape) 
     return;
   }
   const std::size_t count = shape.size() == 3 && count_in(*scale) != 1 ? shape[0] : 1;
-  if (weight.codec != Codec::nvfp4 && !multiplies_weight(parts.listing(), *scale, shape)) {
+  if (parts.current->encoding().name != "nvfp4" &&
+      !multiplies_weight(parts.listing(), *scale, shape)) {
     return;
   }
   weight.second_scales = parts.take_floats(*scale, count);
@@ -237,7 +238,7 @@ std::optional<FoundWeight> find_weight(WeightParts& parts, const Scheme& scheme)
   const TensorInfo& codes = *parts.current;
   const std::string leaf = leaf_of(codes.name);
   if (codes.encoding().has_scales) {
-    return detail::codec_of(codes.encoding()) ? std::optional(gguf_weight(parts)) : std::nullopt;
+    return codes.encoding().codec ? std::optional(gguf_weight(parts)) : std::nullopt;
   }
   if (parts.find(codes.name + ".absmax") != nullptr ||
       parts.find(codes.name + ".quant_map") != nullptr) {

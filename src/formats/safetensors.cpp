@@ -7,7 +7,6 @@
 #include <array>
 #include <cstring>
 #include <tonnage/error.hpp>
-#include <tonnage/interop/dtype_traits.hpp>
 #include <tonnage/interop/sizes.hpp>
 #include <tonnage/interop/text.hpp>
 
@@ -21,7 +20,6 @@ namespace {
 using detail::quote;
 
 constexpr std::size_t length_bytes = 8;
-constexpr auto dtype_names = detail::dtype_column([](auto row) { return row.safetensors_name; });
 
 /// `start` is the file's first bytes.
 std::size_t header_length(std::string_view start, std::uint64_t file_size) {
@@ -46,16 +44,9 @@ std::size_t header_length(std::string_view start, std::uint64_t file_size) {
   return length;
 }
 
-std::string_view stored_name(const Encoding& encoding) {
-  if (encoding.has_scales) {
-    return {};
-  }
-  return encoding.is_plain ? dtype_names.at(detail::row(encoding.dtype)) : encoding.name;
-}
-
 const Encoding& encoding_of_entry(const HeaderEntry& entry) {
   for (const Encoding& encoding : Encoding::all()) {
-    if (!entry.dtype.empty() && entry.dtype == stored_name(encoding)) {
+    if (!entry.dtype.empty() && entry.dtype == encoding.safetensors_name) {
       return encoding;
     }
   }
@@ -141,7 +132,7 @@ class DataSection {
 
 std::string entry_text(const TensorInfo& tensor, std::size_t offset) {
   const Shape& shape = tensor.shape_of_numbers();
-  const std::string_view dtype = stored_name(tensor.encoding());
+  const std::string_view dtype = tensor.encoding().safetensors_name;
   refuse_blocks(tensor, "safetensors");
   if (dtype.empty()) {
     throw TypeError(fmt::format("tensor {} is {}, which safetensors can't hold, but .npy can",
@@ -171,7 +162,7 @@ void order_as_safetensors(std::vector<const TensorInfo*>& tensors) {
       "F16", "U16", "I16",     "F8_E5M2FNUZ", "F8_E4M3FNUZ", "F8_E8M0", "F8_E4M3", "F8_E5M2",
       "I8",  "U8",  "F6_E3M2", "F6_E2M3",     "F4",          "BOOL"};
   const auto rank = [](const TensorInfo* tensor) {
-    return std::find(order.begin(), order.end(), stored_name(tensor->encoding()));
+    return std::find(order.begin(), order.end(), tensor->encoding().safetensors_name);
   };
   std::stable_sort(tensors.begin(), tensors.end(),
                    [&](const TensorInfo* a, const TensorInfo* b) { return rank(a) < rank(b); });

@@ -66,7 +66,7 @@ class ScaledFinder {
 
   std::optional<FoundWeight> find() {
     const bool is_matrix = codes_.shape.size() >= 2;
-    const bool is_bytes = is_matrix && codes_.dtype == DType::uint8 && !codes_.opaque;
+    const bool is_bytes = is_matrix && codes_.encoding().name == "uint8";
     if (is_packed_) {
       return is_bytes ? fp4(parts_.need(name_ + "_scale")) : packed_integers();
     }
@@ -128,7 +128,7 @@ class ScaledFinder {
     if (scheme_.method == Method::comfy) {  // Its other weights may be merely cast to fp8.
       return marker_ != nullptr || (leaf_ == "weight" && !scheme_.forms_for(module()).empty());
     }
-    const bool is_float = detail::is_real_float(codes_.dtype) || codes_.opaque;
+    const bool is_float = detail::is_real_float(codes_.dtype) || !codes_.encoding().is_plain;
     return scheme_.method != Method::none &&
            (leaf_ == "weight" || leaf_.ends_with("_proj") || (is_float && !scheme_.is_own));
   }
@@ -380,7 +380,8 @@ class ScaledFinder {
     Shape shape = codes_.shape;
     shape.back() *= 2;
     const Form form = choose_form(declared_forms(), shape, scales, true, 4);
-    if (shape.back() % 8 != 0 || (codes_.opaque && shape != codes_.shape_of_numbers())) {
+    if (shape.back() % 8 != 0 ||
+        (!codes_.encoding().is_plain && shape != codes_.shape_of_numbers())) {
       parts_.refuse(fmt::format("has rows of {} numbers, which are no whole groups", shape.back()));
     }
     if (scheme_.may_be_rearranged && form.has_second_scale) {

@@ -10,7 +10,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/quantised.hpp"
+#include "encodings/quantised.hpp"
 
 namespace tonnage::formats {
 

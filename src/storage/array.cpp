@@ -5,8 +5,6 @@
 #include <tonnage/error.hpp>
 #include <tonnage/interop/sizes.hpp>
 
-#include "core/elements.hpp"
-
 namespace tonnage {
 namespace {
 
@@ -24,32 +22,32 @@ std::size_t elements_in(const Shape& shape, DType dtype) {
 Array::Array(const Shape& shape, DType dtype, Device device, const Stream& stream)
     : Array(Storage(elements_in(shape, dtype), dtype, device, stream), shape) {}
 
-Array::Array(const Storage& storage, Shape shape)
-    : Array(storage, std::move(shape), std::nullopt) {}
-
-Array::Array(const Storage& storage, Shape shape, std::optional<Opaque> opaque)
-    : storage_(storage.view(storage.dtype())) {
-  if (const std::size_t count = elements_in(shape, dtype()); count != size()) {
-    throw ValueError(
-        fmt::format("shape {} has {} elements, but the storage has {}", shape, count, size()));
-  }
-  description_ = std::make_shared<Description>(Description{std::move(shape), std::move(opaque)});
+Array::Array(const Storage& storage, Shape shape) : storage_(storage.view(storage.dtype())) {
+  describe({&Encoding::of(dtype()), std::move(shape)});
 }
 
-Array Array::from_bytes(const Storage& bytes, Opaque opaque) {
-  Shape shape = Encoding::carried(opaque.dtype).shape_in_memory(opaque.shape);
-  return {bytes.view(DType::uint8), std::move(shape), std::move(opaque)};
+Array::Array(const Storage& bytes, const Shape& numbers, const Encoding& encoding)
+    : storage_(bytes.view(encoding.dtype)) {
+  describe({&encoding, encoding.shape_in_memory(numbers),
+            encoding.is_plain ? std::nullopt
+                              : std::optional(Opaque{std::string(encoding.name), numbers})});
 }
 
 Array Array::to(Device device, DType dtype, const Stream& stream) const {
-  detail::check_encodings(Encoding::of(dtype), encoding());
-  return over(storage_.to(device, dtype, stream));
+  const Encoding& converted = encoding().converted_to(dtype);
+  return {storage_.to(device, dtype, stream), shape_of_numbers(), converted};
 }
 
-Array Array::over(const Storage& storage) const { return {storage, shape(), opaque()}; }
+void Array::describe(Description described) {
+  if (const std::size_t count = elements_in(described.shape, dtype()); count != size()) {
+    throw ValueError(fmt::format("shape {} has {} elements, but the storage has {}",
+                                 described.shape, count, size()));
+  }
+  description_ = std::make_shared<Description>(std::move(described));
+}
 
 const Array::Description& Array::description() const noexcept {
-  static const Description none;
+  static const Description none{&Encoding::of(DType::uint8)};
   return description_ ? *description_ : none;
 }
 

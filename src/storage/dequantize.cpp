@@ -4,7 +4,7 @@
 #include <tonnage/interop/dtype_traits.hpp>
 
 #include "core/profiled.hpp"
-#include "core/quantised.hpp"
+#include "encodings/quantised.hpp"
 #include "storage/operands.hpp"
 #include "transfer/run.hpp"
 
@@ -12,7 +12,7 @@ namespace tonnage {
 
 Array dequantize(const Array& array, Device device, DType dtype, const Stream& stream) {
   const Encoding& encoding = array.encoding();
-  if (!detail::codec_of(encoding)) {
+  if (!encoding.codec) {
     throw TypeError(encoding.has_scales
                         ? fmt::format("Tonnage carries {}, but can't decode it", encoding.name)
                         : fmt::format("an array of {} holds no scales; to decode such a weight, "
@@ -32,7 +32,7 @@ Array dequantize(const Array& array, Device device, DType dtype, const Stream& s
   if (array.device().is_cuda() && !detail::gpu_decodes_to(dtype)) {
     return dequantize(array, device, DType::float32, stream).to(dtype, stream);
   }
-  const Shape& shape = array.opaque()->shape;
+  const Shape shape = array.shape_of_numbers();
   const Array result(shape, dtype, device, stream);
   detail::Operands operands(stream);
   const detail::Side blocks = operands.elements_of(&array).side;

@@ -13,8 +13,8 @@
 
 #include "core/joined.hpp"
 #include "core/overlap.hpp"
-#include "core/quantised.hpp"
 #include "core/shapes.hpp"
+#include "encodings/quantised.hpp"
 #include "os/workers.hpp"
 
 namespace tonnage::transfer {

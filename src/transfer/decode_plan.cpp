@@ -2,7 +2,7 @@
 
 #include <tonnage/interop/sizes.hpp>
 
-#include "core/codecs.hpp"
+#include "encodings/codecs.hpp"
 
 namespace tonnage::transfer {
 namespace {

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "core/quantised.hpp"
+#include "encodings/quantised.hpp"
 
 namespace tonnage::transfer {
 

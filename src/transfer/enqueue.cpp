@@ -4,6 +4,7 @@
 #include <tonnage/interop/tools.hpp>
 
 #include "core/stream_state.hpp"
+#include "encodings/quantised.hpp"
 
 namespace tonnage::transfer {
 

@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <tonnage/interop/sizes.hpp>
 
-#include "core/quantised.hpp"
+#include "encodings/quantised.hpp"
 #include "transfer/staging.hpp"
 
 namespace tonnage::transfer {

@@ -6,10 +6,10 @@
 #include <vector>
 
 #include "core/profiled.hpp"
-#include "core/quantised.hpp"
 #include "core/scratch.hpp"
 #include "core/stream_state.hpp"
 #include "cpu/permute.hpp"
+#include "encodings/quantised.hpp"
 #include "memory/block.hpp"
 #include "memory/defaults.hpp"
 #include "memory/sleep.hpp"

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <tonnage/interop/sizes.hpp>
 
-#include "core/codecs.hpp"
+#include "encodings/codecs.hpp"
 #include "support/storages.hpp"
 
 namespace tonnage::test {
@@ -25,7 +25,7 @@ detail::Quantised any_weight(Codec codec, const Bytes& bytes, bool is_reordered)
                  .cell_columns = columns};
   };
   for (const Encoding& encoding : Encoding::all()) {
-    if (detail::codec_of(encoding) == codec) {
+    if (encoding.codec == codec) {
       return detail::weight_of_blocks(encoding, {5, 512}, {.start = detail::address(bytes.data())});
     }
   }

@@ -84,7 +84,8 @@ void check_read(const Checkpoint& checkpoint, const TensorInfo& tensor, std::str
   }
   const Storage stored(bytes.size() / element_size(tensor.dtype), tensor.dtype);
   std::copy(bytes.begin(), bytes.end(), static_cast<char*>(stored.data()));
-  const DType other = tensor.opaque ? tensor.dtype : all_dtypes.at(random() % all_dtypes.size());
+  const DType other =
+      !tensor.encoding().is_plain ? tensor.dtype : all_dtypes.at(random() % all_dtypes.size());
   for (const DType dtype : {tensor.dtype, other}) {
     const Storage got(stored.size(), dtype);
     checkpoint.read({{tensor.name, got, slice}});
@@ -96,7 +97,7 @@ void check_read(const Checkpoint& checkpoint, const TensorInfo& tensor, std::str
 
 void check_array(const Array& array, const TensorInfo& tensor, std::string_view bytes) {
   require(array.dtype() == tensor.dtype && array.shape() == tensor.shape &&
-              array.opaque() == tensor.opaque,
+              array.opaque() == tensor.opaque(),
           "an array is as it was listed");
   require(bytes_of(array) == bytes, "an array has the file's data");
 }

@@ -38,8 +38,7 @@ Data safetensors_data(std::string_view file, const Checkpoint& checkpoint) {
       continue;
     }
     const TensorInfo& tensor = checkpoint.tensor(key);
-    require(entry.at("shape") == (tensor.opaque ? tensor.opaque->shape : tensor.shape),
-            "a shape is the header's");
+    require(entry.at("shape") == tensor.shape_of_numbers(), "a shape is the header's");
     const std::size_t begin = entry.at("data_offsets").at(0);
     const std::size_t end = entry.at("data_offsets").at(1);
     data[key] = stored.substr(begin, end - begin);

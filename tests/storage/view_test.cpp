@@ -45,7 +45,7 @@ TEST(View, APartOfACarriedTensorKeepsItsEncoding) {
       fails_with<TypeError>("F4"));
   const auto path = folder.path() / "b.safetensors";
   save(path, std::map<std::string, View>{{"x", View(rows).slice(1, 1, 2)}});
-  EXPECT_EQ(Checkpoint(path).tensor("x").opaque, (Opaque{"F4", {2, 2}}));
+  EXPECT_EQ(Checkpoint(path).tensor("x").opaque(), (Opaque{"F4", {2, 2}}));
   EXPECT_THAT([&] { View(rows).permute({1, 0}); }, fails_with<ValueError>("blocks of F4"));
 }
 

@@ -13,7 +13,6 @@
 
 #include <array>
 #include <cstdint>
-#include <optional>
 #include <tonnage/encoding.hpp>
 #include <vector>
 
@@ -22,23 +21,9 @@
 
 namespace tonnage::detail {
 
-/// How the codes are packed, and what they stand for. `core/codecs.hpp` defines each.
+/// How a weight's codes are packed, and what they stand for. Kernels take it as a template
+/// argument. The named codecs have their scales in other planes, and `codecs.hpp` defines them.
 enum class Codec : std::uint8_t {
-  // GGUF's blocks, which hold their own scales.
-  q4_0,
-  q4_1,
-  q5_0,
-  q5_1,
-  q8_0,
-  q2_k,
-  q3_k,
-  q4_k,
-  q5_k,
-  q6_k,
-  iq4_nl,
-  iq4_xs,
-  mxfp4,
-  nvfp4,
   // A byte for each number.
   e4m3,
   e5m2,
@@ -49,12 +34,9 @@ enum class Codec : std::uint8_t {
   uint4,
   awq,     // As uint4, in another order, and with a scale for each column.
   table4,  // The high four bits come first, and pick an entry of `table`, or else of E2M1.
+  /// From here on, `table.hpp` numbers the codecs of its rows. Their blocks hold their own scales.
+  first_block,
 };
-
-inline constexpr std::size_t codec_count = static_cast<std::size_t>(Codec::table4) + 1;
-
-/// Nothing for an encoding that Tonnage can't decode.
-std::optional<Codec> codec_of(const Encoding& encoding);
 
 enum class ScaleType : std::uint8_t { float32, float16, bfloat16, e4m3, e8m0, nested };
 

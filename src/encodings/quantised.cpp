@@ -1,4 +1,4 @@
-#include "core/quantised.hpp"
+#include "encodings/quantised.hpp"
 
 #include <algorithm>
 #include <cstdlib>
@@ -7,11 +7,6 @@
 
 namespace tonnage::detail {
 namespace {
-
-/// In the order of Codec.
-constexpr std::array<std::string_view, 14> block_codecs{"q4_0",   "q4_1",   "q5_0",  "q5_1", "q8_0",
-                                                        "q2_k",   "q3_k",   "q4_k",  "q5_k", "q6_k",
-                                                        "iq4_nl", "iq4_xs", "mxfp4", "nvfp4"};
 
 void skip_numbers(std::uintptr_t& start, std::uint32_t& first, std::size_t count,
                   std::uint32_t per_cell, std::size_t stride) {
@@ -28,13 +23,6 @@ bool is_axis_of_box(const Move& move, const MoveAxis& axis) {
 }
 
 }  // namespace
-
-std::optional<Codec> codec_of(const Encoding& encoding) {
-  const auto* const found = std::ranges::find(block_codecs, encoding.name);
-  return found != block_codecs.end()
-             ? std::optional(static_cast<Codec>(found - block_codecs.begin()))
-             : std::nullopt;
-}
 
 std::size_t Plane::rows_for(std::size_t rows) const {
   return cell_rows == all ? 1 : divide_up(first_row + rows, cell_rows);
@@ -59,7 +47,7 @@ Quantised weight_of_blocks(const Encoding& encoding, const Shape& numbers, const
   const std::size_t columns = numbers.back();
   return {.rows = columns == 0 ? 0 : element_count(numbers, DType::uint8).value() / columns,
           .columns = columns,
-          .codec = codec_of(encoding).value(),
+          .codec = encoding.codec.value(),
           .codes = {.start = start.start,
                     .row_stride = columns / encoding.block_numbers * encoding.block_elements,
                     .column_stride = encoding.block_elements,
