@@ -50,6 +50,7 @@ tonnage_add_tests(
           cuda/crc_lanes_test.cpp
           cuda/permute_plan_test.cpp
           encodings/table_test.cpp
+          formats/distributed_test.cpp
           formats/gguf_test.cpp
           formats/model_config_test.cpp
           formats/npy_test.cpp

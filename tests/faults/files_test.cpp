@@ -5,6 +5,7 @@
 
 #include "faults/sweep.hpp"
 #include "support/child.hpp"
+#include "support/distributed.hpp"
 #include "support/weights.hpp"
 #include "support/zip.hpp"
 
@@ -46,6 +47,27 @@ TEST_F(Faults, LoadingAFileOrAFolderOfShards) {
       }
     });
   }
+}
+
+TEST_F(Faults, LoadingAndConvertingADistributedCheckpoint) {
+  const TemporaryFolder folder;
+  for (const auto& [name, contents] :
+       distributed_files({{"w", {2, 2}, {{{0, 0}, {2, 1}}, {{0, 1}, {2, 1}}}}})) {
+    folder.write(name, contents);
+  }
+  sweep([&](const Trial& faulty) {
+    if (Arrays arrays; faulty([&] { arrays = load(folder.path(), {.device = gpu}); })) {
+      EXPECT_THAT(values_of<int>(arrays.at("w")), testing::ElementsAre(0, 1, 2, 3));
+    }
+  });
+  const Checkpoint checkpoint(folder.path());
+  sweep([&](const Trial& faulty) {
+    const TemporaryFolder result(quick_folder());
+    const fs::path path = result.path() / "joined.safetensors";
+    if (faulty([&] { checkpoint.save(path); })) {
+      EXPECT_THAT(values_of<int>(load(path).at("w")), testing::ElementsAre(0, 1, 2, 3));
+    }
+  });
 }
 
 TEST_F(Faults, DecodingAWeightToTheGpu) {
