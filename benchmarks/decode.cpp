@@ -18,17 +18,12 @@ detail::Decoding decoding_of(const formats::Place& place, const Storage& file, c
     (weight.*member).start += detail::address(file.data());
     (weight.*member).file = 0;
   }
-  detail::Move move{detail::side_of(dst.storage().data(), dst.dtype(), dst.device()),
-                    side_of(weight, dst.dtype(), dst.device()),
-                    {}};
-  const Layout dense = Layout::row_major(dst.shape());
-  const std::ptrdiff_t element = move.dst.element_bytes();
-  for (std::size_t axis = 0; axis < dst.shape().size(); ++axis) {
-    move.axes.push_back({dense[axis].length, element * dense[axis].stride,
-                         element * place.layout.value()[axis].stride});
-  }
-  move.normalise();
-  return detail::Decoding(move);
+  std::vector<detail::Move> moves;
+  pair_up(detail::Elements(dst.storage().span()),
+          {side_of(weight, dst.dtype(), dst.device()), Encoding::of(dst.dtype()),
+           place.layout.value(), false},
+          {}, moves);
+  return detail::Decoding(moves.at(0));
 }
 
 void run_decode(const Arguments& arguments) {

@@ -27,7 +27,7 @@ void Move::normalise() {
     if (axis.length == 1) {
       continue;
     }
-    if (fewer.size() > fixed &&
+    if (fewer.size() > fixed && src.quantised == nullptr &&
         stepped(0, 1, fewer.back().dst_stride) == stepped(0, axis.length, axis.dst_stride) &&
         stepped(0, 1, fewer.back().src_stride) == stepped(0, axis.length, axis.src_stride)) {
       fewer.back() = {fewer.back().length * axis.length, axis.dst_stride, axis.src_stride};

@@ -23,14 +23,14 @@ struct Side {
   /// The `file` of a side in a quantised or a joined tensor, which lies in no memory either.
   static constexpr std::uint32_t in_tensor = UINT32_MAX;
 
-  /// The address of the element whose indices are all 0, or its offset in the file.
+  /// The address of the element whose indices are all 0, or its offset in the file or the tensor.
   std::uintptr_t start = 0;
   /// If set, index i on the first axis stands for `rows[i]`, which is in range. The array lies
   /// where this side's reader or writer can reach it.
   const std::int64_t* rows = nullptr;
-  /// If set, the side is the numbers of this weight, and `start` counts in those (quantised.hpp).
+  // If one of these is set, the side lies in that tensor, whose elements count in row-major order.
+  // `for_each_box` gives their indices on each axis (boxes.hpp).
   const Quantised* quantised = nullptr;
-  /// If set, the side lies in this tensor, and `start` is a position in it.
   const Joined* joined = nullptr;
   /// `cpu` for a file.
   Device device = Device::cpu();
@@ -98,7 +98,7 @@ struct Move {
 
   /// Gives the same move in the fewest axes, at least one. They are in the order of the
   /// destination's strides, which are positive, except that an indexed axis stays first, and
-  /// never stands alone.
+  /// never stands alone. A quantised weight's rows aren't merged, so that its tiles are boxes.
   void normalise();
 };
 

@@ -5,6 +5,8 @@
 #include <tonnage/interop/sizes.hpp>
 #include <utility>
 
+#include "core/boxes.hpp"
+
 namespace tonnage::detail {
 namespace {
 
@@ -16,10 +18,40 @@ void skip_numbers(std::uintptr_t& start, std::uint32_t& first, std::size_t count
   }
 }
 
-bool is_axis_of_box(const Move& move, const MoveAxis& axis) {
-  const auto numbers =
-      static_cast<std::size_t>(std::abs(axis.src_stride / move.src.element_bytes()));
-  return axis.length == 1 || numbers == 1 || numbers == move.src.quantised->pitch();
+/// The lengths of the weight's three axes: its matrices, their rows, and the columns.
+Shape axes_of(const Quantised& weight) {
+  const std::size_t rows = weight.matrix_rows != 0 ? weight.matrix_rows : weight.rows;
+  return {weight.rows / rows, rows, weight.columns};
+}
+
+/// A kernel decodes neighbouring rows and columns of one matrix. Any other axis of the box becomes
+/// a move for each of its indices.
+void append_moves(const Move& whole, const Box& box, std::vector<Move>& moves) {
+  for (std::size_t axis = 0; axis < box.axes.size(); ++axis) {
+    const BoxAxis& range = box.axes[axis];
+    if (range.count > 1 && (axis == 0 || range.step != 1)) {
+      for (std::size_t index = 0; index < range.count; ++index) {
+        Box part = box;
+        part.axes[axis] = {range.begin + index * range.step};
+        part.dst.start = stepped(box.dst.start, index, range.dst_stride);
+        append_moves(whole, part, moves);
+      }
+      return;
+    }
+  }
+  const Layout weight = Layout::row_major(axes_of(*whole.src.quantised));
+  Move& move = moves.emplace_back(Move{box.dst, whole.src, {}, whole.losses, whole.number});
+  move.src.start = 0;
+  move.src.rows = nullptr;
+  for (std::size_t axis = 0; axis < box.axes.size(); ++axis) {
+    const BoxAxis& range = box.axes[axis];
+    const std::ptrdiff_t stride = weight[axis].stride * move.src.element_bytes();
+    move.src.start = stepped(move.src.start, range.begin, stride);
+    if (range.count > 1) {
+      move.axes.push_back({range.count, range.dst_stride, stride});
+    }
+  }
+  move.normalise();
 }
 
 }  // namespace
@@ -67,74 +99,29 @@ void separate_matrices(Quantised& weight, std::size_t matrices, bool each_has_se
   weight.second_scales.matrix_stride = each_has_second_scale ? sizeof(float) : 0;
 }
 
-Layout layout_in(const Quantised& weight, const Shape& shape) {
-  Shape padded = shape;
-  padded.back() = weight.pitch();
-  if (weight.matrix_rows != 0) {
-    ++padded[shape.size() - 2];
-  }
-  Layout layout = Layout::row_major(padded);
-  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
-    layout[axis].length = shape[axis];
-  }
-  return layout;
-}
-
 Side side_of(const Quantised& weight, DType dtype, Device device) {
   return {.quantised = &weight, .device = device, .file = Side::in_tensor, .dtype = dtype};
 }
 
-// What is left of a gather, or of a slice on a middle axis, is a box for each index.
 void cut_into_boxes(const Move& move, std::vector<Move>& boxes) {
-  const MoveAxis* const odd =
-      move.is_indexed()
-          ? move.axes.begin()
-          : std::find_if_not(move.axes.begin(), move.axes.end(),
-                             [&](const MoveAxis& axis) { return is_axis_of_box(move, axis); });
-  if (odd == move.axes.end()) {
-    boxes.push_back(move);
-    return;
-  }
-  for (std::size_t index = 0; index < odd->length; ++index) {
-    Move one = move;
-    one.axes[static_cast<std::size_t>(odd - move.axes.begin())].length = 1;
-    for (const auto& [side, stride] :
-         {std::pair{&one.dst, odd->dst_stride}, {&one.src, odd->src_stride}}) {
-      const std::int64_t* const rows = std::exchange(side->rows, nullptr);
-      side->start = stepped(
-          side->start, rows != nullptr ? static_cast<std::size_t>(rows[index]) : index, stride);
-    }
-    one.normalise();
-    cut_into_boxes(one, boxes);
-  }
+  for_each_box(move, axes_of(*move.src.quantised),
+               [&](const Box& box) { append_moves(move, box, boxes); });
 }
 
 Decoding::Decoding(const Move& move)
-    : weight(*move.src.quantised), columns(weight.columns), dst(move.dst), losses(move.losses) {
-  std::uintptr_t start = move.src.start;
-  MoveAxis down{1, 0, 0};
-  MoveAxis across{1, dst.element_bytes(), 0};
-  for (MoveAxis axis : move.axes) {
-    if (axis.src_stride < 0) {
-      start = stepped(start, axis.length - 1, axis.src_stride);
-      dst.start = stepped(dst.start, axis.length - 1, axis.dst_stride);
-      axis = {axis.length, -axis.dst_stride, -axis.src_stride};
-    }
-    if (axis.length > 1) {
-      (axis.src_stride == move.src.element_bytes() ? across : down) = axis;
-    }
+    : weight(*move.src.quantised), columns(weight.columns), losses(move.losses) {
+  Box box;
+  for_each_box(move, axes_of(weight), [&](const Box& only) { box = only; });
+  const BoxAxis& down = box.axes[1];
+  const BoxAxis& across = box.axes[2];
+  weight.matrix_rows = 0;
+  for (const auto member : Quantised::planes) {
+    (weight.*member).start += box.axes[0].begin * (weight.*member).matrix_stride;
   }
-  const std::size_t first = start / element_size(move.src.dtype);
-  std::size_t row = first / weight.pitch();
-  if (const std::size_t rows = std::exchange(weight.matrix_rows, 0); rows != 0) {
-    for (const auto member : Quantised::planes) {
-      (weight.*member).start += row / (rows + 1) * (weight.*member).matrix_stride;
-    }
-    row %= rows + 1;
-  }
-  *this = part(row, down.length, first % weight.pitch(), across.length);
+  dst = box.dst;
+  *this = part(down.begin, down.count, across.begin, across.count);
   row_stride = down.dst_stride;
-  column_stride = across.dst_stride;
+  column_stride = across.count > 1 ? across.dst_stride : dst.element_bytes();
 }
 
 bool Decoding::turns() const {

@@ -6,9 +6,9 @@
 // plane, and is a smaller weight of the same kind. That is how a slice or a tile reads only its
 // own.
 //
-// To the planner, a weight is a side like any other, whose addresses count its numbers. A gap
-// follows each row, so that no move merges rows, and each move is a box. A stack of experts is one
-// tall matrix, unless its cells start anew with each expert. A gap then follows each expert too.
+// To the planner, a weight is a row-major tensor, and each move from it is cut into boxes
+// (core/boxes.hpp). A stack of experts is one tall matrix, unless its cells start anew with each
+// expert.
 #pragma once
 
 #include <array>
@@ -126,8 +126,6 @@ struct Quantised {
 
   /// Columns are decoded in whole multiples of this.
   std::size_t granule() const;
-  /// The numbers from one row's address to the next one's.
-  std::size_t pitch() const { return 2 * columns + 1; }
   /// The bytes in the planes.
   std::size_t stored_bytes() const;
 };
@@ -139,18 +137,17 @@ Quantised weight_of_blocks(const Encoding& encoding, const Shape& numbers, const
 /// `each_has_second_scale`.
 void separate_matrices(Quantised& weight, std::size_t matrices, bool each_has_second_scale);
 
-/// The layout of a tensor in its weight: its last axis is the columns, and the others the rows.
-Layout layout_in(const Quantised& weight, const Shape& shape);
-
-/// `dtype` only sets how many bytes the weight's numbers count as.
+/// The side of the weight's first number. `dtype` only sets how many bytes the weight's numbers
+/// count as.
 Side side_of(const Quantised& weight, DType dtype, Device device);
 
-/// Appends moves that are boxes, in place of one with a quantised source.
+/// Appends moves of neighbouring rows and columns of one matrix, in place of any move from a
+/// weight.
 void cut_into_boxes(const Move& move, std::vector<Move>& boxes);
 
 /// A box of a weight, and where its numbers go.
 struct Decoding {
-  /// The move is a box.
+  /// The move is one box of one matrix, as those of `cut_into_boxes` and their tiles are.
   explicit Decoding(const Move& move);
 
   std::size_t rows() const { return weight.rows; }

@@ -61,8 +61,7 @@ FoundWeight gguf_weight(WeightParts& parts) {
   const Shape matrix = has_rows ? shape : Shape{detail::element_count(shape, DType::uint8).value()};
   Quantised weight = detail::weight_of_blocks(blocks.encoding(), matrix, start);
   take_gguf_scale(parts, weight, matrix);
-  return {blocks.name, parts.number_of(blocks),
-          has_rows ? layout_in(weight, shape) : Layout::row_major(shape), weight};
+  return {blocks.name, parts.number_of(blocks), Layout::row_major(shape), weight};
 }
 
 /// The size of a group that gives a weight that many groups. `order` overrules it.
@@ -129,7 +128,7 @@ FoundWeight gptq_or_awq_weight(WeightParts& parts, const Scheme& scheme) {
     reorder_groups(parts, weight, *order, groups);
   }
   FoundWeight found{stem + "weight", parts.number_of(codes),
-                    layout_in(weight, {weight.rows, weight.columns}), weight};
+                    Layout::row_major({weight.rows, weight.columns}), weight};
   // An embedding is [in, out] in the model too.
   if (is_awq != has_form(stem,
                          "?(*.)@(embed_tokens*([!.])|embed_in|wte|wpe|shared|"
@@ -230,7 +229,7 @@ FoundWeight eight_bit_weight(WeightParts& parts, const TensorInfo& peaks) {
                          .last_factor = 1.0F / 127,
                          .codes = parts.take(codes, codes.shape[1], 1, 1, 1),
                          .scales = parts.take(peaks, 1, sizeof(float), 1, Plane::all)};
-  return {codes.name, parts.number_of(codes), layout_in(weight, codes.shape), weight};
+  return {codes.name, parts.number_of(codes), Layout::row_major(codes.shape), weight};
 }
 
 /// Nothing if the current tensor isn't the codes of a weight.

@@ -338,7 +338,7 @@ class ScaledFinder {
     if (has_cut_blocks_ || has_second_scales_) {
       separate_matrices(weight, matrices_, has_second_scales_);
     }
-    return {name_, parts_.number_of(codes_), layout_in(weight, shape), weight};
+    return {name_, parts_.number_of(codes_), Layout::row_major(shape), weight};
   }
 
   /// fp8 or integers, with a scale for the tensor, or for each row, group or block.

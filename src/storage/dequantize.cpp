@@ -39,7 +39,7 @@ Array dequantize(const Array& array, Device device, DType dtype, const Stream& s
   const detail::Quantised weight = detail::weight_of_blocks(encoding, shape, blocks);
   transfer::Batch batch;
   batch.add(operands.elements_of(&result), {side_of(weight, dtype, blocks.device),
-                                            Encoding::of(dtype), layout_in(weight, shape), false});
+                                            Encoding::of(dtype), Layout::row_major(shape), false});
   const detail::Profiled scope("dequantize", array.nbytes());
   transfer::run(transfer::plan_here(std::move(batch), stream), {{stream}});
   return result;

@@ -57,7 +57,7 @@ std::vector<float> decoded_by(std::int64_t target, const detail::Quantised& weig
   std::vector<detail::Move> moves;
   pair_up(detail::Elements(Span(numbers.data(), numbers.size())),
           {side_of(weight, DType::float32, Device::cpu()), Encoding::of(DType::float32),
-           layout_in(weight, {weight.rows, weight.columns}), false},
+           Layout::row_major({weight.rows, weight.columns}), false},
           {}, moves);
   cpu::decode(detail::Decoding(moves.at(0)));
   hwy::SetSupportedTargetsForTest(0);
