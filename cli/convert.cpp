@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include <tonnage/interop/checkpoint_access.hpp>
+#include <tonnage/interop/saves.hpp>
 #include <tonnage/interop/text.hpp>
 #include <utility>
 
@@ -34,8 +35,7 @@ Report convert(const std::string& in, const OpenOptions& opening, const std::str
   const Stopwatch clock;
   const Checkpoint checkpoint = selected(open_source(in, opening, only, options), only);
   std::vector<std::string> overflowed;
-  std::vector<std::string> removed;
-  std::vector<std::string> files;
+  detail::SaveResult saved;
   {
     ProgressBar bar;
     options.progress = [&](std::size_t done, std::size_t total) {
@@ -46,16 +46,12 @@ Report convert(const std::string& in, const OpenOptions& opening, const std::str
       options.on_overflow = [&](const std::string& name) { overflowed.push_back(name); };
     }
     options.on_warning = note;
-    options.on_remove = [&](const std::filesystem::path& file) { removed.push_back(file); };
-    options.protect_others = true;
     defer_interrupts();
-    for (const std::filesystem::path& file : checkpoint.save(out, options)) {
-      files.push_back(file);
-    }
+    saved = detail::convert(checkpoint, out, options);
   }
-  Job job{checkpoint, options.dtype,
-          detail::CheckpointAccess::plan_saved_dtypes(checkpoint, options), overflowed,
-          clock.seconds()};
+  const std::vector<std::string> files(saved.files.begin(), saved.files.end());
+  const std::vector<std::string> removed(saved.removed.begin(), saved.removed.end());
+  Job job{checkpoint, options.dtype, saved.dtypes, overflowed, clock.seconds()};
   if (!options.quantize.empty()) {
     job.quantised.emplace(files.back());
   }

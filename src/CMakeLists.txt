@@ -29,7 +29,6 @@ add_library(
   os/folder_lock.cpp
   os/kernel_text.cpp
   os/mapping.cpp
-  os/new_file.cpp
   os/page_buffers.cpp
   os/page_cache.cpp
   os/pages.cpp
@@ -39,9 +38,13 @@ add_library(
   os/spill_file.cpp
   os/workers.cpp
   io/checksum.cpp
+  io/checksum_sink.cpp
   io/inflate.cpp
+  io/local_sink.cpp
   io/local_source.cpp
   io/local_store.cpp
+  io/local_writer.cpp
+  io/sink.cpp
   io/source.cpp
   cpu/convert.cpp
   cpu/decode.cpp
@@ -93,6 +96,7 @@ add_library(
   transfer/staging.cpp
   transfer/window_plan.cpp
   transfer/write.cpp
+  transfer/write_in_order.cpp
   storage/allocation.cpp
   storage/array.cpp
   storage/body.cpp
@@ -141,6 +145,7 @@ add_library(
   checkpoint/conversion.cpp
   checkpoint/decoded.cpp
   checkpoint/destination.cpp
+  checkpoint/distributed_save.cpp
   checkpoint/distributed.cpp
   checkpoint/embedded.cpp
   checkpoint/file_plan.cpp

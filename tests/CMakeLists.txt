@@ -100,6 +100,7 @@ add_library(
   contract/pitched_test.cpp
   contract/pool_test.cpp
   contract/region_test.cpp
+  contract/sink_test.cpp
   contract/storage_test.cpp
   contract/view_test.cpp)
 target_link_libraries(contract PUBLIC test_support)

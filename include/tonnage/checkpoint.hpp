@@ -15,6 +15,7 @@
 #include <tonnage/array.hpp>
 #include <tonnage/copy.hpp>
 #include <tonnage/export.hpp>
+#include <tonnage/sink.hpp>
 #include <vector>
 
 namespace tonnage {
@@ -163,18 +164,10 @@ struct SaveOptions {
   /// Names the files as transformers and diffusers name this variant's, such as "fp16".
   std::string variant{};
   /// Allows a save that loses some of its source, that transformers couldn't load, or whose `keep`
-  /// matches nothing. Also lets `dtype` round the float32 tensors of a model mostly in 16 bits.
+  /// matches nothing. Also lets `dtype` round the float32 tensors of a model mostly in 16 bits, and
+  /// allows replacing a checkpoint on a mount that can't rename.
   bool force = false;
-  /// Refuses, unless forced, to replace a folder's checkpoint with another one.
-  bool protect_others = false;
-  /// Takes a file's path as safetensors' own `save_file` does: whatever its name ends in, and even
-  /// if an index lists it or would be opened instead.
-  bool drop_in = false;
-  /// Writes the header's entry for metadata even if there is none, as that call does for `{}`.
-  bool writes_empty_metadata = false;
   WarningHandler on_warning{};
-  /// Hears of each file of the old checkpoint that is gone, once the save is complete.
-  std::function<void(const std::filesystem::path&)> on_remove{};
   /// For `save_async`: the most host memory that its snapshot takes. The default is a quarter of
   /// what is free, divided among the host's ranks.
   std::optional<std::size_t> budget{};
@@ -281,6 +274,7 @@ class TONNAGE_API Checkpoint {
   /// model's folder to another folder, it takes the config, the tokenizer and the like along.
   std::vector<std::filesystem::path> save(const std::filesystem::path& path,
                                           const SaveOptions& options = {}) const;
+  void save(const Sink& sink, const SaveOptions& options = {}) const;
 
  private:
   friend struct detail::CheckpointAccess;
@@ -303,6 +297,11 @@ TONNAGE_API std::vector<std::filesystem::path> save(const std::filesystem::path&
                                                     const std::map<std::string, Array>& arrays,
                                                     const SaveOptions& options = {});
 
+/// Sends one safetensors file to a sink, from its first byte to its last, in bounded memory. After
+/// an error the sink has less than the whole file. Options that need a folder throw ValueError.
+TONNAGE_API void save(const Sink& sink, const std::map<std::string, Array>& arrays,
+                      const SaveOptions& options = {});
+
 /// Opens a checkpoint, allocates, and then reads in the background.
 TONNAGE_API LoadJob load_async(const std::filesystem::path& path, const LoadOptions& options = {});
 
@@ -318,6 +317,8 @@ namespace detail {
 TONNAGE_API std::vector<std::filesystem::path> save(const std::filesystem::path& path,
                                                     const std::map<std::string, Operand>& arrays,
                                                     const SaveOptions& options);
+TONNAGE_API void save(const Sink& sink, const std::map<std::string, Operand>& arrays,
+                      const SaveOptions& options);
 TONNAGE_API SaveJob save_async(const std::filesystem::path& path,
                                const std::map<std::string, Operand>& arrays,
                                const SaveOptions& options);
@@ -331,6 +332,13 @@ requires std::same_as<Source, View> || std::same_as<Source, Operand>
                                             const std::map<std::string, Source>& views,
                                             const SaveOptions& options = {}) {
   return detail::save(path, {views.begin(), views.end()}, options);
+}
+
+template <class Source = Operand>
+requires std::same_as<Source, View> || std::same_as<Source, Operand>
+void save(const Sink& sink, const std::map<std::string, Source>& views,
+          const SaveOptions& options = {}) {
+  detail::save(sink, {views.begin(), views.end()}, options);
 }
 
 template <class Source = Operand>

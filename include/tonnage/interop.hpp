@@ -13,6 +13,7 @@
 #include <tonnage/interop/loading.hpp>
 #include <tonnage/interop/lost_saves.hpp>
 #include <tonnage/interop/process.hpp>
+#include <tonnage/interop/saves.hpp>
 #include <tonnage/interop/sharing.hpp>
 #include <tonnage/interop/sizes.hpp>
 #include <tonnage/interop/tenant.hpp>

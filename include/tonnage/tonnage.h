@@ -427,6 +427,16 @@ typedef struct tn_save_options {
   const char* quantize; /* Null, "fp8-block" or "fp8-channel". */
 } tn_save_options;
 
+/* Where a save sends a safetensors file that has no path, such as a pipe or an upload. */
+typedef struct tn_sink {
+  size_t struct_size;
+  const char* name; /* What errors call the file, or null. */
+  void* context;
+  /* Takes all of the file's next bytes, on the thread that called the save. Returns 0, or an errno
+   * value, which ends the save with TN_ERROR_SYSTEM. The sink then has less than the whole file. */
+  int32_t (*write)(void* context, const void* bytes, int64_t size);
+} tn_sink;
+
 tn_status tn_checkpoint_open(const char* path, tn_checkpoint** out);
 tn_status tn_checkpoint_open_with(const char* path, const tn_open_options* options,
                                   tn_checkpoint** out);
@@ -456,6 +466,8 @@ tn_status tn_checkpoint_read(const tn_checkpoint* checkpoint, const tn_read_requ
                              int64_t count, const tn_read_options* options);
 tn_status tn_checkpoint_save(const tn_checkpoint* checkpoint, const char* path,
                              const tn_save_options* options);
+tn_status tn_checkpoint_save_to_sink(const tn_checkpoint* checkpoint, const tn_sink* sink,
+                                     const tn_save_options* options);
 void tn_checkpoint_release(tn_checkpoint* checkpoint);
 
 /* Decodes whole blocks of one of GGUF's encodings, such as "q4_k", to a float dtype, or to float32.
@@ -464,6 +476,8 @@ tn_status tn_dequantize(const tn_storage* blocks, const char* encoding, tn_devic
                         tn_dtype dtype, const tn_stream* stream, tn_storage** out);
 tn_status tn_save(const char* path, const tn_array* arrays, int64_t count,
                   const tn_save_options* options);
+tn_status tn_save_to_sink(const tn_sink* sink, const tn_array* arrays, int64_t count,
+                          const tn_save_options* options);
 /* Once it returns, the arrays may change. A job's observer runs on the job's thread too, and its
  * context must last until the job is both done and released. */
 tn_status tn_save_async(const char* path, const tn_array* arrays, int64_t count,

@@ -17,6 +17,7 @@
 #include <tonnage/pool.hpp>
 #include <tonnage/region.hpp>
 #include <tonnage/scalar.hpp>
+#include <tonnage/sink.hpp>
 #include <tonnage/span.hpp>
 #include <tonnage/storage.hpp>
 #include <tonnage/stream.hpp>

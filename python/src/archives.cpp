@@ -40,12 +40,17 @@ auto save_archives_with(const Save& save, nb::handle path, const nb::list& given
 detail::ArchiveOptions archive_options_of(const nb::kwargs& given) {
   const Callbacks callbacks(given.get("raised", nb::none()));
   return {to_size(given["alignment"], "an alignment"), callbacks.progress(given["progress"]),
-          callbacks.text_handler(given["on_warning"])};
+          callbacks.text_handler(given["on_warning"]), is_true(given.get("force", nb::none()))};
 }
 
 Integers save_now(nb::handle path, const nb::list& archives, const nb::kwargs& given) {
   return to_tuple(
       save_archives_with(detail::save_archives, path, archives, archive_options_of(given)));
+}
+
+Integers save_rank_file(nb::handle path, const nb::list& archives, const nb::kwargs& given) {
+  return to_tuple(
+      save_archives_with(detail::save_rank_file, path, archives, archive_options_of(given)));
 }
 
 JobObject save_later(nb::handle path, const nb::list& archives, const nb::kwargs& given) {
@@ -74,16 +79,10 @@ void check_path(nb::handle path) {
   unlocked([&] { detail::check_archive_path(file); });
 }
 
-void copy_permissions(nb::handle source, nb::handle target) {
-  const auto from = to_path(source);
-  const auto to = to_path(target);
-  unlocked([&] { detail::copy_permissions(from, to); });
-}
-
-void run_with_folder_locked(nb::handle path, nb::handle function) {
-  const auto folder = to_path(path);
-  const auto action = Callbacks().action(function);
-  unlocked([&] { detail::with_folder_locked(folder, action); });
+void commit_rank_files(nb::handle path, const nb::bytes& metadata) {
+  const auto file = to_path(path);
+  const std::string_view text(metadata.c_str(), metadata.size());
+  unlocked([&] { detail::commit_rank_files(file, text); });
 }
 
 }  // namespace
@@ -93,8 +92,8 @@ void bind_archives(nb::module_& module) {
   module.def("_save_archives_async", save_later);
   module.def("_open_embedded", open_embedded, "path"_a, "ranges"_a);
   module.def("_check_archive_path", check_path, "path"_a);
-  module.def("_copy_permissions", copy_permissions, "source"_a, "target"_a);
-  module.def("_with_folder_locked", run_with_folder_locked, "path"_a, "action"_a);
+  module.def("_save_rank_file", save_rank_file);
+  module.def("_commit_rank_files", commit_rank_files, "path"_a, "metadata"_a);
 }
 
 }  // namespace tonnage::python

@@ -75,6 +75,15 @@ std::function<void()> Callbacks::action(nb::handle function) const {
   return [callback = Callback(function, raised_)] { callback([](nb::handle call) { call(); }); };
 }
 
+std::function<void(std::span<const std::byte>)> Callbacks::writer(nb::handle function) const {
+  return [callback = Callback(function, raised_)](std::span<const std::byte> bytes) {
+    callback([&](nb::handle write) {
+      write(checked(PyBytes_FromStringAndSize(reinterpret_cast<const char*>(bytes.data()),
+                                              static_cast<Py_ssize_t>(bytes.size()))));
+    });
+  };
+}
+
 std::function<void(const std::string&)> Callbacks::text_handler(nb::handle function) const {
   if (function.is_none()) {
     return {};

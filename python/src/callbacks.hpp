@@ -21,6 +21,8 @@ class Callbacks {
   /// Empty for None.
   std::function<void(const std::string&)> text_handler(nb::handle function) const;
   std::function<void()> action(nb::handle function) const;
+  /// `function` gets a copy of the bytes, which it may keep.
+  std::function<void(std::span<const std::byte>)> writer(nb::handle function) const;
 
  private:
   nb::handle raised_;

@@ -41,8 +41,6 @@ Options options_of(const nb::kwargs& given, const Stream& stream) {
     }
     options.force = is_true(given["force"]);
     options.quantize = optional_text(given.get("quantize", nb::none()), "quantize");
-    options.drop_in = nb::cast<bool>(given["drop_in"]);
-    options.writes_empty_metadata = options.drop_in && !metadata.is_none();
     if (given.contains("budget") && !given["budget"].is_none()) {
       options.budget = to_size(given["budget"], "budget");
     }

@@ -1,6 +1,7 @@
 // Opens, reads and saves checkpoints, beneath tonnage._files.
 #include <tonnage/interop/checkpoint_access.hpp>
 #include <tonnage/interop/dtype_traits.hpp>
+#include <tonnage/interop/saves.hpp>
 
 #include "bindings.hpp"
 #include "copies.hpp"
@@ -152,8 +153,8 @@ bool are_tied(const Checkpoint& checkpoint, nb::handle first, nb::handle second)
 }
 
 /// Calls one of the library's saves. The values of `sources` are `_Source` objects.
-template <class Save>
-auto save_with(const Save& save, nb::handle path, const nb::dict& sources,
+template <class Save, class Target>
+auto save_with(const Save& save, const Target& target, const nb::dict& sources,
                const nb::kwargs& given) {
   const StreamArgument order(given["stream"]);
   std::vector<std::pair<std::string, Elements>> named;
@@ -161,7 +162,6 @@ auto save_with(const Save& save, nb::handle path, const nb::dict& sources,
     named.emplace_back(from_text(name, "an array's name"), nb::cast<const Elements&>(source));
   }
   const auto options = options_of<SaveOptions>(given, order.get());
-  const auto file = to_path(path);
   const Unlocked scope;
   Participants call(order.get());
   std::map<std::string, Operand> arrays;
@@ -169,15 +169,39 @@ auto save_with(const Save& save, nb::handle path, const nb::dict& sources,
     call.add(elements);
     arrays.emplace(name, elements.operand());
   }
-  return save(file, arrays, options);
+  return save(target, arrays, options);
 }
 
-Names save_arrays(nb::handle path, const nb::dict& sources, const nb::kwargs& given) {
-  return names_of(save_with(detail::save, path, sources, given));
+/// `target` is a path or a `_Sink`, here and below.
+Names save_arrays(nb::handle target, const nb::dict& sources, const nb::kwargs& given) {
+  const auto save = [](const auto&... arguments) { return detail::save(arguments...); };
+  if (nb::isinstance<Sink>(target)) {
+    save_with(save, nb::cast<const Sink&>(target), sources, given);
+    return names_of({});
+  }
+  return names_of(save_with(save, to_path(target), sources, given));
+}
+
+Names save_checkpoint(const Checkpoint& checkpoint, nb::handle target, const nb::kwargs& given) {
+  const StreamArgument order(given["stream"]);
+  const auto options = options_of<SaveOptions>(given, order.get());
+  if (nb::isinstance<Sink>(target)) {
+    const auto& sink = nb::cast<const Sink&>(target);
+    unlocked([&] { checkpoint.save(sink, options); });
+    return names_of({});
+  }
+  const auto file = to_path(target);
+  return names_of(unlocked([&] { return checkpoint.save(file, options); }));
+}
+
+void save_file(nb::handle path, const nb::dict& sources, const nb::kwargs& given) {
+  const bool has_metadata = !given["metadata"].is_none();
+  save_with([&](const auto&... arguments) { detail::save_file(arguments..., has_metadata); },
+            to_path(path), sources, given);
 }
 
 JobObject start_save(nb::handle path, const nb::dict& sources, const nb::kwargs& given) {
-  const SaveJob job = save_with(detail::save_async, path, sources, given);
+  const SaveJob job = save_with(detail::save_async, to_path(path), sources, given);
   return {job, [job] { return nb::object(names_of(job.result())); }};
 }
 
@@ -218,12 +242,14 @@ void bind_files(nb::module_& module) {
       .def("read_boxes", read_boxes, "requests"_a)
       .def("read", read_tensor)
       .def("read_into", read_into)
-      .def("save", [](const Checkpoint& self, nb::handle path, const nb::kwargs& given) {
-        const StreamArgument order(given["stream"]);
-        const auto options = options_of<SaveOptions>(given, order.get());
-        const auto file = to_path(path);
-        return names_of(unlocked([&] { return self.save(file, options); }));
-      });
+      .def("save", save_checkpoint);
+  nb::class_<Sink>(module, "_Sink", nb::is_final())
+      .def(
+          "__init__",
+          [](Sink* self, nb::handle name, nb::handle write) {
+            new (self) Sink{from_text(name, "a file's name"), Callbacks().writer(write)};
+          },
+          "name"_a, "write"_a);
   nb::class_<Elements>(module, "_Source", nb::is_final())
       .def(
           "__init__",
@@ -232,6 +258,7 @@ void bind_files(nb::module_& module) {
   bind_loads(module, type);
   module.def("_open_storages", open_storages, "path"_a, "dtype"_a.none(), "keep"_a);
   module.def("_save", save_arrays);
+  module.def("_save_file", save_file);
   module.def("_save_async", start_save);
 }
 

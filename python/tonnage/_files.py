@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from . import _core, _pickling
 from ._core import Array
 from ._jobs import Job, start
+from ._sinks import Writable, path_or_sink
 from ._warnings import warn
 
 AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
@@ -279,7 +280,7 @@ class Checkpoint:
 
     def save(
         self,
-        path: AnyPath,
+        path: AnyPath | Writable,
         metadata: Mapping[str, str] | None = None,
         *,
         dtype: object = None,
@@ -297,21 +298,21 @@ class Checkpoint:
         tokenizer go along. A pattern in `keep` must match a tensor, and a save that would replace
         its source with less than it held is refused; `force` allows both.
         """
-        return self._open().save(
-            path,
-            metadata=metadata,
-            dtype=dtype,
-            keep=keep,
-            quantize=quantize,
-            shard_bytes=shard_bytes,
-            stream=None,
-            progress=progress,
-            on_overflow=on_overflow,
-            variant=variant,
-            force=force,
-            drop_in=False,
-            on_warning=warn,
-        )
+        with path_or_sink(path) as target:
+            return self._open().save(
+                target,
+                metadata=metadata,
+                dtype=dtype,
+                keep=keep,
+                quantize=quantize,
+                shard_bytes=shard_bytes,
+                stream=None,
+                progress=progress,
+                on_overflow=on_overflow,
+                variant=variant,
+                force=force,
+                on_warning=warn,
+            )
 
 
 def open(
@@ -438,7 +439,7 @@ def sources_of(arrays: Mapping[str, object]) -> dict[str, _core._Source]:
 
 
 def save(
-    path: AnyPath,
+    path: AnyPath | Writable,
     arrays: Mapping[str, object],
     metadata: Mapping[str, str] | None = None,
     *,
@@ -461,23 +462,26 @@ def save(
 
     Whatever goes wrong, `path` opens the old checkpoint until the new one is whole. Returns the
     files that it wrote; the last is the one to open.
+
+    `path` may also be a binary file, which needn't seek. It gets safetensors, in order and on this
+    thread, and the result is empty. After an error it has less than the whole checkpoint.
     """
-    return _core._save(
-        path,
-        sources_of(arrays),
-        metadata=metadata,
-        dtype=dtype,
-        keep=keep,
-        quantize=quantize,
-        shard_bytes=shard_bytes,
-        variant=variant,
-        force=force,
-        drop_in=False,
-        on_warning=warn,
-        stream=stream,
-        progress=progress,
-        on_overflow=on_overflow,
-    )
+    with path_or_sink(path) as target:
+        return _core._save(
+            target,
+            sources_of(arrays),
+            metadata=metadata,
+            dtype=dtype,
+            keep=keep,
+            quantize=quantize,
+            shard_bytes=shard_bytes,
+            variant=variant,
+            force=force,
+            on_warning=warn,
+            stream=stream,
+            progress=progress,
+            on_overflow=on_overflow,
+        )
 
 
 def save_async(
@@ -515,7 +519,6 @@ def save_async(
         variant=variant,
         budget=budget,
         force=force,
-        drop_in=False,
         stream=stream,
         progress=progress,
         on_overflow=on_overflow,

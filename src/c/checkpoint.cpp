@@ -185,6 +185,11 @@ tn_status tn_checkpoint_save(const tn_checkpoint* checkpoint, const char* path,
   return guarded([&] { opened(checkpoint).save(required(path, "path"), to_options(options)); });
 }
 
+tn_status tn_checkpoint_save_to_sink(const tn_checkpoint* checkpoint, const tn_sink* sink,
+                                     const tn_save_options* options) {
+  return guarded([&] { opened(checkpoint).save(to_sink(sink), to_options(options)); });
+}
+
 void tn_checkpoint_release(tn_checkpoint* checkpoint) { delete checkpoint; }
 
 tn_status tn_dequantize(const tn_storage* blocks, const char* encoding, tn_device device,
@@ -203,6 +208,11 @@ tn_status tn_save(const char* path, const tn_array* arrays, int64_t count,
                   const tn_save_options* options) {
   return guarded(
       [&] { save(required(path, "path"), to_arrays(arrays, count), to_options(options)); });
+}
+
+tn_status tn_save_to_sink(const tn_sink* sink, const tn_array* arrays, int64_t count,
+                          const tn_save_options* options) {
+  return guarded([&] { save(to_sink(sink), to_arrays(arrays, count), to_options(options)); });
 }
 
 tn_status tn_save_async(const char* path, const tn_array* arrays, int64_t count,

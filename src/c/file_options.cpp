@@ -140,6 +140,18 @@ SaveOptions to_options(const tn_save_options* options) {
   return result;
 }
 
+Sink to_sink(const tn_sink* sink) {
+  const tn_sink given = read(sink, "sink");
+  required(given.write, "the sink's write");
+  const std::string name = given.name != nullptr ? given.name : "the sink";
+  return {
+      name, [given, name](std::span<const std::byte> bytes) {
+        if (const int error = given.write(given.context, bytes.data(), from_size(bytes.size()))) {
+          throw SystemError(detail::printable(name) + ": can't write", error);
+        }
+      }};
+}
+
 std::vector<ReadRequest> to_requests(const tn_read_request* requests, std::int64_t count) {
   std::vector<ReadRequest> result;
   for (std::size_t index = 0; index < to_size(count, "count"); ++index) {

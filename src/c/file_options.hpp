@@ -12,6 +12,7 @@ LoadOptions to_options(const tn_load_options* options);
 ReadOptions to_options(const tn_read_options* options);
 SaveOptions to_options(const tn_save_options* options);
 
+Sink to_sink(const tn_sink* sink);
 std::vector<ReadRequest> to_requests(const tn_read_request* requests, std::int64_t count);
 std::map<std::string, Operand> to_arrays(const tn_array* arrays, std::int64_t count);
 

@@ -1,80 +1,43 @@
 #include "checkpoint/archive_file.hpp"
 
 #include <fmt/format.h>
-#include <libdeflate.h>
 #include <zlib.h>
 
 #include <algorithm>
+#include <cstring>
 
 #include "storage/operands.hpp"
 #include "transfer/crc_tiles.hpp"
 
 namespace tonnage::checkpoint {
 
+constexpr formats::Format ArchiveFile::format{
+    .endings = ".pt",
+    .lay_out = [](std::vector<const TensorInfo*> pieces, const Metadata* /*metadata*/) {
+      return formats::FileLayout{.tensors = std::move(pieces)};
+    }};
+
 ArchiveFile::ArchiveFile(std::span<const detail::Archive> archives, std::size_t alignment) {
+  detail::Operands lent{Stream()};
   for (const detail::Archive& archive : archives) {
     const std::uint64_t start = end_;
     const bool is_zip = archive.size() != 1 || !archive[0].name.empty();
-    Zip zip{formats::ZipLayout(alignment)};
+    Zip zip{formats::ZipLayout(alignment), entries_.size(), archive.size()};
     for (const auto& [name, bytes, is_lent] : archive) {
-      const std::uint64_t header = end_;
-      if (is_zip) {
-        add(zip.layout.add(name, bytes.size()));
-      }
-      const std::uint64_t begin = end_;
+      Text* const header = is_zip ? add(zip.layout.add(name, bytes.size())) : nullptr;
       add(bytes, is_lent ? Lifetime::lent : Lifetime::of_the_call);
-      zip.entries.push_back({header, begin, end_});
+      entries_.push_back({bytes.extent(), {end_ - bytes.size(), end_}, header, is_lent});
       if (is_lent) {
-        lent_.push_back(zip.entries.back());
+        lent.elements_of(&bytes);  // Orders the legacy stream behind a storage's own.
       }
     }
     if (is_zip) {
-      add(zip.layout.directory(std::vector<std::uint32_t>(archive.size())));
+      zip.directory = add(zip.layout.directory(std::vector<std::uint32_t>(archive.size())));
       zips_.push_back(std::move(zip));
     }
     sizes_.push_back(end_ - start);
   }
-  take_crcs_of_lent();
-}
-
-void ArchiveFile::take_crcs_of_lent() {
-  detail::Operands operands{Stream()};
-  std::vector<Span> spans;
-  for (const auto& [bytes, lifetime] : pieces_) {
-    if (lifetime == Lifetime::lent) {
-      operands.elements_of(&bytes);  // Orders the legacy stream behind a storage's own.
-      spans.push_back(bytes.extent());
-    }
-  }
-  const std::vector<detail::CrcTile> tiles = transfer::crcs_of_tiles(spans);
-  auto tile = tiles.begin();
-  for (const Placed& entry : lent_) {
-    for (std::uint64_t offset = entry.begin; offset < entry.end; offset += tile++->size) {
-      expected_.push_back({offset, tile->size, tile->crc});
-    }
-  }
-}
-
-void ArchiveFile::check_lent() const {
-  const auto changed = std::ranges::count_if(lent_, [&](const Placed& entry) {
-    return crc_of(checked_, entry.begin, entry.end) != crc_of(expected_, entry.begin, entry.end);
-  });
-  if (changed != 0) {
-    throw StateError(fmt::format(
-        "{} of the optimizer's tensors changed outside its step before the save had copied them, "
-        "so nothing was saved or replaced; leave `optimizer` out of save_async",
-        changed));
-  }
-}
-
-std::uint32_t ArchiveFile::crc_of(const std::vector<Checked>& parts, std::uint64_t begin,
-                                  std::uint64_t end) {
-  uLong crc = 0;
-  for (auto part = std::ranges::lower_bound(parts, begin, {}, &Checked::offset);
-       part != parts.end() && part->offset < end; ++part) {
-    crc = crc32_combine(crc, part->crc, static_cast<z_off_t>(part->size));
-  }
-  return static_cast<std::uint32_t>(crc);
+  take_crcs(true);
 }
 
 void ArchiveFile::add(const View& bytes, Lifetime lifetime) {
@@ -85,29 +48,80 @@ void ArchiveFile::add(const View& bytes, Lifetime lifetime) {
   end_ += bytes.size();
 }
 
-void ArchiveFile::add(std::string text) {
-  const std::string& kept = texts_.emplace_back(std::move(text));
-  add(View(kept.data(), DType::uint8, Layout::row_major({kept.size()})), Lifetime::of_the_job);
+ArchiveFile::Text* ArchiveFile::add(std::string text) {
+  Text& kept = texts_.emplace_back(Text{end_, std::move(text)});
+  add(View(kept.bytes.data(), DType::uint8, Layout::row_major({kept.bytes.size()})),
+      Lifetime::of_the_job);
+  return &kept;
 }
 
-void ArchiveFile::note_written(std::uint64_t offset, std::span<const std::byte> bytes) {
-  const std::uint32_t crc = libdeflate_crc32(0, bytes.data(), bytes.size());
-  const std::lock_guard lock(mutex_);
-  checked_.push_back({offset, bytes.size(), crc});
+void ArchiveFile::take_crcs(bool only_of_lent) {
+  std::vector<Entry*> due;
+  std::vector<Span> spans;
+  for (Entry& entry : entries_) {
+    if (!entry.crc && (entry.is_lent || !only_of_lent)) {
+      due.push_back(&entry);
+      spans.push_back(entry.bytes);
+    }
+  }
+  const std::vector<detail::CrcTile> tiles = transfer::crcs_of_tiles(spans);
+  auto tile = tiles.begin();
+  for (Entry* const entry : due) {
+    uLong crc = 0;
+    for (std::uint64_t done = 0; done < entry->range.size(); done += tile++->size) {
+      crc = crc32_combine(crc, tile->crc, static_cast<z_off_t>(tile->size));
+    }
+    entry->crc = static_cast<std::uint32_t>(crc);
+  }
 }
 
-void ArchiveFile::finish(const os::NewFile& file) {
-  std::ranges::sort(checked_, {}, &Checked::offset);
-  check_lent();
+// The pieces point into the texts, so those change where they lie.
+void ArchiveFile::put_crcs_in_texts() {
   for (const Zip& zip : zips_) {
     std::vector<std::uint32_t> crcs;
-    for (const auto& [header, begin, end] : zip.entries) {
-      const std::uint32_t crc = crcs.emplace_back(crc_of(checked_, begin, end));
-      file.write(header + formats::ZipLayout::crc_place,
-                 {reinterpret_cast<const char*>(&crc), sizeof(crc)});
+    for (const Entry& entry : std::span(entries_).subspan(zip.first_entry, zip.entry_count)) {
+      const std::uint32_t crc = crcs.emplace_back(entry.crc.value());
+      std::memcpy(&entry.header->bytes[formats::ZipLayout::crc_place], &crc, sizeof(crc));
     }
-    if (!zip.entries.empty()) {
-      file.write(zip.entries.back().end, zip.layout.directory(crcs));
+    std::ranges::copy(zip.layout.directory(crcs), zip.directory->bytes.begin());
+  }
+}
+
+io::Sink& ArchiveFile::write_to(io::Sink& file) {
+  if (!file.takes_any_order()) {
+    take_crcs(false);
+    put_crcs_in_texts();
+  }
+  std::vector<detail::ByteRange> ranges;
+  for (const Entry& entry : entries_) {
+    ranges.push_back(entry.range);
+  }
+  return sink_.emplace(file, std::move(ranges));
+}
+
+void ArchiveFile::complete() {
+  const std::vector<std::uint32_t> written = sink_->crcs();
+  std::size_t changed = 0;
+  for (std::size_t at = 0; at < entries_.size(); ++at) {
+    Entry& entry = entries_[at];
+    if (std::exchange(entry.crc, written[at]).value_or(written[at]) == written[at]) {
+      continue;
+    }
+    if (!entry.is_lent) {
+      throw StateError("a tensor changed while it was being saved, so nothing was saved");
+    }
+    ++changed;
+  }
+  if (changed != 0) {
+    throw StateError(fmt::format(
+        "{} of the optimizer's tensors changed outside its step before the save had copied them, "
+        "so nothing was saved or replaced; leave `optimizer` out of save_async",
+        changed));
+  }
+  if (sink_->takes_any_order()) {
+    put_crcs_in_texts();
+    for (const Text& text : texts_) {
+      sink_->write(text.offset, text.bytes);
     }
   }
 }

@@ -1,19 +1,23 @@
 // A file of zip archives, as a save sees it: pieces of bytes that lie back to back.
 //
+// An entry's CRC goes before its data. Where the file takes any order, the CRCs are taken as the
+// data is written, and filled in last. Otherwise they are taken in a pass of their own, first.
+//
 // A lent entry is copied after the save's call has returned, and no hook sees every write to it. So
-// the call takes the entry's CRC, and `finish` compares that with the CRC of the bytes that went
-// into the file, which the archive needs anyway.
+// the call takes the entry's CRC, and `complete` compares that with the CRC of the bytes that went
+// into the file.
 #pragma once
 
 #include <deque>
-#include <mutex>
+#include <optional>
 #include <span>
 #include <tonnage/interop/archives.hpp>
 #include <vector>
 
 #include "checkpoint/snapshot.hpp"
+#include "formats/table.hpp"
 #include "formats/zip_layout.hpp"
-#include "os/new_file.hpp"
+#include "io/checksum_sink.hpp"
 
 namespace tonnage::checkpoint {
 
@@ -24,54 +28,53 @@ class ArchiveFile {
     Lifetime lifetime;
   };
 
+  /// Lays the pieces out as they come, since the archives' headers are among them.
+  static const formats::Format format;
+
   /// Waits for the work that is queued on the lent entries.
   ArchiveFile(std::span<const detail::Archive> archives, std::size_t alignment);
 
-  /// The headers among them live as long as this.
+  /// The headers among the pieces live as long as this object.
   std::vector<Piece> take_pieces() { return std::move(pieces_); }
   const std::vector<std::size_t>& archive_sizes() const { return sizes_; }
 
-  /// Hears of each part of a piece, while it is in the writing thread's cache.
-  void note_written(std::uint64_t offset, std::span<const std::byte> bytes);
-  /// Writes the CRCs, once all pieces have been written. Throws StateError if a lent entry has
-  /// changed.
-  void finish(const os::NewFile& file);
+  /// Returns the sink that the pieces go to, which wraps `file`. Call it while they are all alive.
+  io::Sink& write_to(io::Sink& file);
+  /// Comes after the last piece. Throws StateError if an entry has changed since its CRC was taken.
+  void complete();
 
  private:
-  struct Placed {
-    std::uint64_t header;
-    std::uint64_t begin;
-    std::uint64_t end;
+  /// A header or a directory.
+  struct Text {
+    std::uint64_t offset;
+    std::string bytes;
+  };
+  struct Entry {
+    Span bytes;
+    detail::ByteRange range;
+    Text* header;  // Null outside an archive.
+    bool is_lent;
+    std::optional<std::uint32_t> crc{};
   };
   struct Zip {
     formats::ZipLayout layout;
-    std::vector<Placed> entries{};
-  };
-  struct Checked {
-    std::uint64_t offset;
-    std::size_t size;
-    std::uint32_t crc;
+    std::size_t first_entry;
+    std::size_t entry_count;
+    Text* directory = nullptr;
   };
 
-  /// The CRC of a range of the file, from parts that are sorted and that cover it.
-  static std::uint32_t crc_of(const std::vector<Checked>& parts, std::uint64_t begin,
-                              std::uint64_t end);
-
-  void take_crcs_of_lent();
-  void check_lent() const;
   void add(const View& bytes, Lifetime lifetime);
-  void add(std::string text);
+  Text* add(std::string text);
+  void take_crcs(bool only_of_lent);
+  void put_crcs_in_texts();
 
   std::vector<Piece> pieces_;
-  std::deque<std::string> texts_;
+  std::deque<Text> texts_;
+  std::vector<Entry> entries_;
   std::vector<Zip> zips_;
   std::vector<std::size_t> sizes_;
   std::uint64_t end_ = 0;
-  std::mutex mutex_;
-  std::vector<Checked> checked_;
-  std::vector<Placed> lent_;
-  /// The lent entries' parts, as they were at the call.
-  std::vector<Checked> expected_;
+  std::optional<io::ChecksumSink> sink_;
 };
 
 }  // namespace tonnage::checkpoint

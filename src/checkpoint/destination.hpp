@@ -4,37 +4,24 @@
 // because one rename or removal switches from one to the other, and no file changes while the
 // current index lists it. So new shards that need the old ones' names take two turns: they get
 // spare names and an index of those, then the usual names and an index again.
+//
+// A folder that writes in place can't keep that promise. There the old checkpoint goes first, so
+// that a kill never leaves a mixture of the two.
 #pragma once
 
-#include <deque>
 #include <filesystem>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "checkpoint/replacement.hpp"
-#include "os/new_file.hpp"
+#include "io/folder_writer.hpp"
 
 namespace tonnage::checkpoint {
 
 struct Shard {
-  os::NewFile* file;
+  io::Sink* file;
   std::vector<std::string> tensors;
-};
-
-/// A folder that is made if it is missing, and goes again if it is left empty.
-class MadeFolder {
- public:
-  /// An empty path makes none.
-  explicit MadeFolder(std::filesystem::path path);
-  MadeFolder(const MadeFolder&) = delete;
-  MadeFolder& operator=(const MadeFolder&) = delete;
-  ~MadeFolder();
-
-  /// Returns when a new folder's name is on the disk.
-  void sync() const;
-
- private:
-  std::filesystem::path path_;  // Empty if it made none.
 };
 
 class Destination {
@@ -42,26 +29,29 @@ class Destination {
   /// `plan` is what the save would replace as the folder is now.
   Destination(const Target& target, const Replacement& plan);
 
-  const os::Folder& folder() const { return folder_; }
-  /// A file for data, with the old data's permissions, that lives as long as this.
-  os::NewFile& create(std::uint64_t size);
+  io::FolderWriter& folder() const { return *folder_; }
+  /// Comes before `create` in a folder that writes in place. Removes the old checkpoint, and
+  /// returns the plan for the commit.
+  Replacement make_room(const Replacement& plan);
+  /// A file for data, with the old data's permissions, that lives as long as this object.
+  io::Sink& create(const std::string& name, std::uint64_t size);
 
-  // Both take files that are on the disk, and a plan that was made under the folder's lock.
-  void commit(os::NewFile& file, const Replacement& plan);
+  // Both take finished files, and a plan that was made in the present turn at the folder.
+  void commit(io::Sink& file, const Replacement& plan);
   void commit(const std::vector<Shard>& shards, std::size_t total_bytes, const Replacement& plan);
 
  private:
-  os::NewFile& write_index(const std::vector<Shard>& shards, const std::vector<std::string>& names,
-                           std::size_t total_bytes);
-  void link_or_copy(const std::string& entry, const std::string& second);
+  io::Sink& write_index(const std::vector<Shard>& shards, const std::vector<std::string>& names,
+                        std::size_t total_bytes);
   void remove(const std::vector<std::string>& entries,
               const std::vector<std::string>& except = {}) const;
 
+  std::filesystem::path path_;
   Name name_;
-  MadeFolder made_;
-  os::Folder folder_;
+  std::unique_ptr<io::FolderWriter> folder_;
   std::string old_data_;  // The old single file, or an old shard.
-  std::deque<os::NewFile> files_;
+  bool overwrites_ = false;
+  std::vector<std::unique_ptr<io::Sink>> files_;
 };
 
 }  // namespace tonnage::checkpoint

@@ -4,19 +4,10 @@
 
 #include <tonnage/interop/text.hpp>
 
-#include "formats/npy.hpp"
-#include "formats/safetensors.hpp"
-
 namespace tonnage::checkpoint {
 
 std::vector<FilePlan> plan_files(std::span<const Result> tensors, const Target& target,
-                                 const Contents* source, const SaveOptions& options) {
-  if (target.is_npy && !options.metadata.empty()) {
-    throw ValueError("a .npy file can't hold metadata");
-  }
-  if (target.is_npy && tensors.size() != 1) {
-    throw ValueError(fmt::format("a .npy file holds one array, and there are {}", tensors.size()));
-  }
+                                 const Contents* source, const SaveRequest& request) {
   std::vector<FilePlan> plans(1);
   for (std::size_t at = 0; at < tensors.size(); ++at) {
     const Result& tensor = tensors[at];
@@ -30,22 +21,20 @@ std::vector<FilePlan> plan_files(std::span<const Result> tensors, const Target& 
              : plans.back().data_bytes + tensor.nbytes > target.shard_bytes.value_or(SIZE_MAX))) {
       plans.emplace_back();
     }
-    plans.back().tensors.push_back(&tensor);
+    plans.back().layout.tensors.push_back(&tensor);
     plans.back().data_bytes += tensor.nbytes;
   }
-  if (target.is_raw) {
-    return plans;
-  }
-  Metadata metadata = options.metadata;
+  Metadata metadata = request.metadata;
   if (source != nullptr) {
     metadata.insert(source->metadata.begin(), source->metadata.end());
   }
-  const bool has_metadata = !metadata.empty() || options.writes_empty_metadata;
+  const bool has_metadata = !metadata.empty() || request.has_metadata;
   for (FilePlan& plan : plans) {
-    formats::order_as_safetensors(plan.tensors);
-    plan.header = target.is_npy ? formats::npy_header(tensors.front())
-                                : formats::safetensors_header(plan.tensors,
-                                                              has_metadata ? &metadata : nullptr);
+    plan.layout =
+        target.format->lay_out(std::move(plan.layout.tensors), has_metadata ? &metadata : nullptr);
+    if (!request.metadata.empty() && !plan.layout.holds_metadata) {
+      throw ValueError(fmt::format("a {} file can't hold metadata", target.format->endings));
+    }
   }
   return plans;
 }

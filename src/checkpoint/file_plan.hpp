@@ -10,9 +10,10 @@
 namespace tonnage::checkpoint {
 
 struct FilePlan {
-  std::vector<const TensorInfo*> tensors;  // In the order of their data.
+  formats::FileLayout layout;
   std::size_t data_bytes = 0;
-  std::string header;
+
+  std::size_t size() const { return layout.header.size() + data_bytes; }
 };
 
 /// A tensor as it will be written.
@@ -24,6 +25,6 @@ struct Result : TensorInfo {
 /// The plans point into `tensors`. `source` is the checkpoint that they come from, or null. Throws
 /// ValueError or TypeError for what the format can't hold.
 std::vector<FilePlan> plan_files(std::span<const Result> tensors, const Target& target,
-                                 const Contents* source, const SaveOptions& options);
+                                 const Contents* source, const SaveRequest& request);
 
 }  // namespace tonnage::checkpoint

@@ -6,8 +6,6 @@
 #include <tonnage/interop/text.hpp>
 
 #include "formats/shard_index.hpp"
-#include "io/local_source.hpp"
-#include "os/new_file.hpp"
 #include "os/paths.hpp"
 
 namespace tonnage::checkpoint {
@@ -19,11 +17,11 @@ using Entries = std::set<std::string>;
 constexpr std::string_view force_hint = "give force (--force in the command) to do it anyway";
 
 /// None where the index is malformed, so that a save may replace it.
-Entries shards_in_index(const std::filesystem::path& index) {
+Entries shards_in_index(const io::Store& store, const std::filesystem::path& index) {
   Entries shards;
   try {
-    if (is_regular_file(os::status_of(index))) {
-      for (const formats::ShardIndex contents = formats::read_index(*io::open_local(index));
+    if (store.is_file(index)) {
+      for (const formats::ShardIndex contents = formats::read_index(*store.open(index));
            const auto& [shard, tensors] : contents.shards) {
         shards.insert(shard);
       }
@@ -91,7 +89,7 @@ void refuse_losses(const Survey& folder, const Entries& data, const Intent& inte
         fmt::format("this would replace the source and {}; save to another path, or {}",
                     intent.loss, force_hint));
   }
-  if (!others.empty() && intent.protect_others) {
+  if (!others.empty() && intent.protects_others) {
     throw ValueError(fmt::format("this would replace another checkpoint, and remove {}; {}",
                                  some_of(others), force_hint));
   }
@@ -100,7 +98,7 @@ void refuse_losses(const Survey& folder, const Entries& data, const Intent& inte
 Replacement replace_file(const Survey& folder, const Target& target, Intent intent) {
   const std::string file = target.name.file();
   const Listed listed(folder, target.name);
-  if (!intent.drop_in && (listed.is_own(file) || listed.is_others(file))) {
+  if (!intent.is_drop_in && (listed.is_own(file) || listed.is_others(file))) {
     throw ValueError(fmt::format(
         "this is a shard that {} lists; to replace the whole checkpoint, save to that index",
         quote(listed.is_own(file) ? listed.own_indexes.front() : listed.index_of_other.at(file))));
@@ -112,14 +110,14 @@ Replacement replace_file(const Survey& folder, const Target& target, Intent inte
         "{}",
         quote(listed.own_indexes.front()),
         quote(target.folder.empty() ? "./" : (target.folder / "").native()));
-    if (!intent.drop_in) {
+    if (!intent.is_drop_in) {
       throw ValueError(message);
     }
     plan.warnings.push_back(message);
   }
   std::copy_if(folder.entries.begin(), folder.entries.end(), std::back_inserter(plan.old_shards),
-               os::NewFile::is_unfinished);
-  intent.protect_others = false;  // The caller named this very file.
+               io::is_unfinished);
+  intent.protects_others = false;  // The caller named this very file.
   refuse_losses(folder, plan.has_old_file ? Entries{file} : Entries{}, intent);
   if (!intent.is_selection) {  // Readers would see all the tensors still, and the shards stay.
     intent.loss.clear();
@@ -149,7 +147,7 @@ Replacement replace_checkpoint(const Survey& folder, const Target& target, const
   Entries data = plan.has_old_file ? Entries{file} : Entries{};
   Entries unlisted;
   for (const std::string& entry : folder.entries) {
-    if (os::NewFile::is_unfinished(entry)) {
+    if (io::is_unfinished(entry)) {
       plan.old_shards.push_back(entry);
     } else if (!listed.is_others(entry) && is_shard(entry) &&
                (listed.is_own(entry) || target.name.names_shard(entry))) {
@@ -179,29 +177,29 @@ Replacement replace_checkpoint(const Survey& folder, const Target& target, const
 
 }  // namespace
 
-Survey survey(const Target& target, const Contents* source, bool drop_in) {
+Survey survey(const Target& target, const Contents* source, bool is_drop_in) {
+  const io::Store& store = *target.store;
   Survey found;
   const std::string file = target.name.file();
   std::vector<std::string> probed = target.name.indexes();
   probed.push_back(file);
   for (const std::string& entry : probed) {
-    if (os::has_entry(target.folder / entry)) {
+    if (store.has(target.folder / entry)) {
       found.entries.insert(entry);
     }
   }
   // People save many thousands of new files to one folder, so a save lists it only if it must.
-  const bool may_be_listed = !drop_in && (found.entries.contains(file) || is_shard(file));
+  const bool may_be_listed = !is_drop_in && (found.entries.contains(file) || is_shard(file));
   if ((target.form != Target::Form::file || may_be_listed) &&
-      os::is_folder(os::absolute_path(target.folder))) {
-    found.entries.merge(os::entries_in(target.folder, [](std::string_view entry) {
-      return os::is_visible(entry) ? is_index(entry) || is_shard(entry)
-                                   : os::NewFile::is_unfinished(entry);
+      store.is_folder(store.absolute(target.folder))) {
+    found.entries.merge(store.list_if(target.folder, [](std::string_view entry) {
+      return os::is_visible(entry) ? is_index(entry) || is_shard(entry) : io::is_unfinished(entry);
     }));
   }
   Entries all = found.entries;
   for (const std::string& entry : found.entries) {
     if (is_index(entry)) {
-      const Entries& shards = found.indexes[entry] = shards_in_index(target.folder / entry);
+      const Entries& shards = found.indexes[entry] = shards_in_index(store, target.folder / entry);
       all.insert(shards.begin(), shards.end());
     }
   }
@@ -222,6 +220,27 @@ Survey survey(const Target& target, const Contents* source, bool drop_in) {
 Replacement plan_replacement(const Survey& folder, const Target& target, const Intent& intent) {
   return target.form == Target::Form::file ? replace_file(folder, target, intent)
                                            : replace_checkpoint(folder, target, intent);
+}
+
+void refuse_replacing_in_place(const Survey& folder, const Target& target, const Replacement& plan,
+                               std::vector<std::string> side_files, bool force) {
+  std::vector<std::string> old = plan.old_indexes;
+  if (plan.has_old_file) {
+    old.push_back(target.name.file());
+  }
+  std::ranges::remove_copy_if(plan.old_shards, std::back_inserter(old), io::is_unfinished);
+  constexpr std::string_view cause = "this file system can't replace a file in one step";
+  if (std::ranges::any_of(old,
+                          [&](const auto& entry) { return folder.of_source.contains(entry); })) {
+    throw ValueError(fmt::format(
+        "{}, so the source would be gone before it is read; save to another path", cause));
+  }
+  std::ranges::move(side_files, std::back_inserter(old));
+  if (!old.empty() && !force) {
+    throw ValueError(
+        fmt::format("{}, so {} would be lost if the save failed; save to a new path, or {}", cause,
+                    some_of(old), force_hint));
+  }
 }
 
 }  // namespace tonnage::checkpoint

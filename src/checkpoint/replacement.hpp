@@ -23,17 +23,17 @@ struct Survey {
 };
 
 /// `source` is the checkpoint that is being saved, or null.
-Survey survey(const Target& target, const Contents* source, bool drop_in);
+Survey survey(const Target& target, const Contents* source, bool is_drop_in);
 
-/// What a save will write, and what its caller allows. The flags are those of SaveOptions.
+/// What a save will write, and what its caller allows. The flags are those of SaveRequest.
 struct Intent {
   /// 0 for a single file.
   std::size_t shard_count = 0;
   /// What the source has and the result lacks, such as "narrow it to fp8". Empty for nothing.
   std::string loss{};
   bool force = false;
-  bool protect_others = false;
-  bool drop_in = false;
+  bool protects_others = false;
+  bool is_drop_in = false;
   /// Whether the save has only some of its source's tensors.
   bool is_selection = false;
 };
@@ -58,5 +58,10 @@ struct Replacement {
 
 /// Throws a ValueError that doesn't name the path.
 Replacement plan_replacement(const Survey& folder, const Target& target, const Intent& intent);
+
+/// For a folder that writes in place, where the old files go before the new ones are whole. Throws
+/// such a ValueError if the plan or the `side_files` replace any file, unless `force` allows that.
+void refuse_replacing_in_place(const Survey& folder, const Target& target, const Replacement& plan,
+                               std::vector<std::string> side_files, bool force);
 
 }  // namespace tonnage::checkpoint

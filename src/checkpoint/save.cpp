@@ -3,8 +3,10 @@
 #include <tonnage/interop/checkpoint_access.hpp>
 #include <tonnage/interop/lost_saves.hpp>
 #include <tonnage/interop/process.hpp>
+#include <tonnage/interop/saves.hpp>
 
 #include "checkpoint/conversion.hpp"
+#include "checkpoint/distributed_save.hpp"
 #include "checkpoint/readers.hpp"
 #include "checkpoint/saving.hpp"
 #include "core/stream_state.hpp"
@@ -21,6 +23,7 @@ namespace fs = std::filesystem;
 using checkpoint::ArchiveFile;
 using checkpoint::Lifetime;
 using checkpoint::SavedElements;
+using checkpoint::SaveRequest;
 using checkpoint::Saving;
 using NamedOperands = std::map<std::string, Operand>;
 
@@ -61,17 +64,21 @@ struct SavedArrays {
   std::vector<Lifetime> lifetimes;
 };
 
-std::vector<fs::path> save_at_once(const fs::path& path, SavedArrays& saved,
-                                   const SaveOptions& options) {
-  Saving saving(path, std::move(saved.tensors), nullptr, options, saved.archives);
-  transfer::Meter meter(saving.what(), options.progress, saving.source_bytes());
+detail::SaveResult write_and_commit(Saving& saving, const SavedElements& elements) {
+  transfer::Meter meter(saving.what(), saving.options().progress, saving.source_bytes());
   meter.start();
-  saving.write(saved.elements, {{options.stream}, &meter});
+  saving.write(elements, {{saving.options().stream}, &meter});
   return saving.commit(meter);
 }
 
+std::vector<fs::path> save_at_once(const fs::path& path, SavedArrays& saved,
+                                   const SaveRequest& request) {
+  Saving saving(path, std::move(saved.tensors), nullptr, request, saved.archives);
+  return write_and_commit(saving, saved.elements).files;
+}
+
 /// The job may outlive a change of the current folder, so it has an absolute path.
-SaveJob start_save(const fs::path& path, SavedArrays& saved, const SaveOptions& options,
+SaveJob start_save(const fs::path& path, SavedArrays& saved, const SaveRequest& options,
                    const detail::ArchiveOptions& more) {
   const auto saving =
       std::make_shared<Saving>(path.empty() ? path : os::absolute_path(path),
@@ -80,8 +87,9 @@ SaveJob start_save(const fs::path& path, SavedArrays& saved, const SaveOptions& 
       options.budget.value_or(SIZE_MAX),
       options.budget ? *options.budget : detail::spare_host_bytes() / snapshot_share,
       more.gpu_budgets};
-  auto snapshot = std::make_shared<checkpoint::Snapshot>(
-      std::move(saved.elements), std::move(saved.lifetimes), budget, options.stream);
+  auto snapshot =
+      std::make_shared<checkpoint::Snapshot>(std::move(saved.elements), std::move(saved.lifetimes),
+                                             saving->required_order(), budget, options.stream);
   transfer::Meter meter(saving->what(), options.progress, saving->source_bytes());
   meter.start();
   saving->write(snapshot->take(Lifetime::of_the_call), {{options.stream}, &meter});
@@ -104,14 +112,14 @@ SaveJob start_save(const fs::path& path, SavedArrays& saved, const SaveOptions& 
     }
     saving->write(snapshot->take(Lifetime::of_the_job), context);
     snapshot.reset();
-    *files = saving->commit(rest);
+    *files = saving->commit(rest).files;
   };
   return {transfer::start_job({saving->what(), std::move(preparation), so_far, saving->identity()},
                               std::move(write_the_rest)),
           files};
 }
 
-SaveJob save_in_background(const fs::path& path, SavedArrays& saved, const SaveOptions& options,
+SaveJob save_in_background(const fs::path& path, SavedArrays& saved, const SaveRequest& options,
                            const detail::ArchiveOptions& more) {
   const SaveJob job = [&]() -> SaveJob {
     try {
@@ -124,29 +132,33 @@ SaveJob save_in_background(const fs::path& path, SavedArrays& saved, const SaveO
   return job;
 }
 
-SaveOptions as_save_options(const detail::ArchiveOptions& options) {
-  return {.progress = options.progress,
-          .drop_in = true,
-          .on_warning = options.on_warning,
-          .budget = options.budget};
+SaveRequest request_for(const detail::ArchiveOptions& options) {
+  SaveRequest request{{.progress = options.progress,
+                       .force = options.force,
+                       .on_warning = options.on_warning,
+                       .budget = options.budget}};
+  request.is_drop_in = true;
+  request.format = &ArchiveFile::format;
+  return request;
 }
 
-}  // namespace
-
-std::vector<fs::path> Checkpoint::save(const fs::path& path, const SaveOptions& options) const {
+/// `target` is a path or a Sink.
+template <class PathOrSink>
+detail::SaveResult save_contents(const checkpoint::Contents& contents, const PathOrSink& target,
+                                 const SaveRequest& options) {
   detail::refuse_capture(options.stream, "a save");
-  if (contents_->whole && tensors().empty()) {
-    throw ValueError(contents_->name + ": no tensor is selected, so there is nothing to save");
+  if (contents.whole && contents.tensors.empty()) {
+    throw ValueError(contents.name + ": no tensor is selected, so there is nothing to save");
   }
-  detail::check_keep(contents_->name, contents_->all_tensors(), options.keep, options.force,
+  detail::check_keep(contents.name, contents.all_tensors(), options.keep, options.force,
                      options.on_warning);
-  checkpoint::Demands demands(*contents_);
+  checkpoint::Demands demands(contents);
   SavedElements elements;
-  for (std::size_t at = 0; at < tensors().size(); ++at) {
-    demands.add(*elements.emplace_back(elements_in_file(*contents_, at)));
+  for (std::size_t at = 0; at < contents.tensors.size(); ++at) {
+    demands.add(*elements.emplace_back(elements_in_file(contents, at)));
   }
   const checkpoint::Readers readers(demands, true, io::Checks::all);
-  Saving saving(path, tensors(), contents_.get(), options);
+  Saving saving(target, contents.tensors, &contents, options);
   transfer::Meter meter(saving.what(), options.progress, saving.source_bytes());
   meter.start();
   saving.write(elements, {{options.stream}, &meter, readers.all()});
@@ -154,45 +166,87 @@ std::vector<fs::path> Checkpoint::save(const fs::path& path, const SaveOptions& 
   return saving.commit(meter);
 }
 
-std::vector<DType> detail::CheckpointAccess::plan_saved_dtypes(const Checkpoint& checkpoint,
-                                                               const SaveOptions& options) {
-  return checkpoint::choose_saved_dtypes(checkpoint.tensors(), checkpoint.contents_.get(), options)
-      .dtypes;
+}  // namespace
+
+std::vector<fs::path> Checkpoint::save(const fs::path& path, const SaveOptions& options) const {
+  return save_contents(*contents_, path, {options}).files;
+}
+
+void Checkpoint::save(const Sink& sink, const SaveOptions& options) const {
+  save_contents(*contents_, sink, {options});
+}
+
+detail::SaveResult detail::convert(const Checkpoint& checkpoint, const fs::path& path,
+                                   const SaveOptions& options) {
+  SaveRequest request{options};
+  request.protects_others = true;
+  return save_contents(*CheckpointAccess::contents_of(checkpoint), path, request);
 }
 
 std::vector<fs::path> detail::save(const fs::path& path, const NamedOperands& arrays,
                                    const SaveOptions& options) {
   SavedArrays saved(arrays, options.stream);
-  return save_at_once(path, saved, options);
+  return save_at_once(path, saved, {options});
+}
+
+void detail::save(const Sink& sink, const NamedOperands& arrays, const SaveOptions& options) {
+  SavedArrays saved(arrays, options.stream);
+  Saving saving(sink, std::move(saved.tensors), nullptr, {options});
+  write_and_commit(saving, saved.elements);
+}
+
+void detail::save_file(const fs::path& path, const NamedOperands& arrays,
+                       const SaveOptions& options, bool has_metadata) {
+  SavedArrays saved(arrays, options.stream);
+  SaveRequest request{options};
+  request.is_drop_in = true;
+  request.has_metadata = has_metadata;
+  request.format = &formats::default_format();
+  save_at_once(path, saved, request);
 }
 
 SaveJob detail::save_async(const fs::path& path, const NamedOperands& arrays,
                            const SaveOptions& options) {
   SavedArrays saved(arrays, options.stream);
-  return save_in_background(path, saved, options, {});
+  return save_in_background(path, saved, {options}, {});
 }
 
 std::vector<std::size_t> detail::save_archives(const fs::path& path,
                                                std::span<const Archive> archives,
                                                const ArchiveOptions& options) {
   SavedArrays saved(archives, options.alignment);
-  save_at_once(path, saved, as_save_options(options));
+  save_at_once(path, saved, request_for(options));
+  return saved.archives->archive_sizes();
+}
+
+std::vector<std::size_t> detail::save_rank_file(const fs::path& path,
+                                                std::span<const Archive> archives,
+                                                const ArchiveOptions& options) {
+  SavedArrays saved(archives, options.alignment);
+  SaveRequest request = request_for(options);
+  request.like = checkpoint::earlier_rank_file(path);
+  save_at_once(path, saved, request);
   return saved.archives->archive_sizes();
 }
 
 SaveJob detail::save_archives_async(const fs::path& path, std::span<const Archive> archives,
                                     const ArchiveOptions& options) {
   SavedArrays saved(archives, options.alignment);
-  return save_in_background(path, saved, as_save_options(options), options);
+  return save_in_background(path, saved, request_for(options), options);
 }
 
 void detail::check_archive_path(const fs::path& path) {
-  checkpoint::choose_target(path, as_save_options({}), nullptr);
+  checkpoint::choose_target(path, request_for({}), nullptr);
 }
 
 std::vector<fs::path> save(const fs::path& path, const std::map<std::string, Array>& arrays,
                            const SaveOptions& options) {
   return detail::save(path, {arrays.begin(), arrays.end()}, options);
+}
+
+void save(const Sink& sink, const std::map<std::string, Array>& arrays,
+          const SaveOptions& options) {
+  detail::save(sink, {arrays.begin(), arrays.end()}, options);
 }
 
 SaveJob save_async(const fs::path& path, const std::map<std::string, Array>& arrays,

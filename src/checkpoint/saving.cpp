@@ -9,7 +9,6 @@
 #include "core/profiled.hpp"
 #include "formats/common.hpp"
 #include "formats/model_config.hpp"
-#include "os/folder_lock.hpp"
 #include "os/paths.hpp"
 #include "transfer/job.hpp"
 #include "transfer/quantise.hpp"
@@ -69,22 +68,28 @@ std::vector<fs::path> removed_files(const Target& target, const Replacement& pla
   return paths;
 }
 
+void refuse_quantising_in_order(const std::string& name, const SaveOptions& options) {
+  if (!options.quantize.empty()) {
+    throw ValueError(
+        name + ": quantize needs a file that can be written in any order; save to a local path");
+  }
+}
+
+Target loadable_target(const fs::path& path, const SaveRequest& request, const Contents* source) {
+  Target target = choose_target(path, request, source);
+  naming<ValueError>(os::checked_name(path), [&] { check_loadable(source, target, request); });
+  return target;
+}
+
 }  // namespace
 
-Saving::Saving(const fs::path& path, std::vector<TensorInfo> tensors, const Contents* source,
-               SaveOptions options, std::shared_ptr<ArchiveFile> archives)
-    : name_(os::checked_name(path)),
+Saving::Saving(std::string name, Target target, std::vector<TensorInfo> tensors,
+               const Contents* source, SaveRequest request)
+    : name_(std::move(name)),
       tensors_(std::move(tensors)),
       source_(source),
-      options_(std::move(options)),
-      archives_(std::move(archives)),
-      target_([&] {
-        Target target = choose_target(path, options_, source);
-        target.is_raw = archives_ != nullptr;
-        naming<ValueError>(name_, [&] { check_loadable(source, target, options_); });
-        return target;
-      }()),
-      identity_(os::real_path(target_.folder / "") / target_.name.file()),
+      options_(std::move(request)),
+      target_(std::move(target)),
       dtypes_(choose_dtypes()),
       quantisation_(choose_quantisation()),
       results_(describe_results()),
@@ -98,38 +103,82 @@ Saving::Saving(const fs::path& path, std::vector<TensorInfo> tensors, const Cont
       intent_{target_.has_shards() && !results_.empty() ? files_.size() : 0,
               quantisation_ ? "quantise it" : loss_of(source, dtypes_),
               options_.force,
-              options_.protect_others,
-              options_.drop_in,
+              options_.protects_others,
+              options_.is_drop_in,
               source != nullptr && source->whole != nullptr},
       loss_watch_(tensors_) {
+  if (source != nullptr && !source->metadata.empty() && !files_.front().layout.holds_metadata) {
+    warnings_.push_back(
+        fmt::format("a {} file can't hold metadata, so that is left out", target_.format->endings));
+  }
+}
+
+Saving::Saving(const fs::path& path, std::vector<TensorInfo> tensors, const Contents* source,
+               const SaveRequest& request, std::shared_ptr<ArchiveFile> archives)
+    : Saving(os::checked_name(path), loadable_target(path, request, source), std::move(tensors),
+             source, request) {
+  archives_ = std::move(archives);
+  identity_ = os::real_path(target_.folder / "") / target_.name.file();
   const Replacement plan = decide();
   const std::string quantization = quantisation_ ? quantisation_->config : "";
   side_files_.emplace(source, target_, plan, options_,
                       SideFiles::Weights{tensors_, dtypes_, quantization});
-  warn(plan);
+  warnings_.insert(warnings_.end(), plan.warnings.begin(), plan.warnings.end());
+  warn();
   destination_.emplace(target_, plan);
-  create_files();
+  if (destination_->folder().writes_in_place()) {
+    prepare_to_write_in_place();
+  }
+  for (const FilePlan& file : files_) {
+    const bool has_own_name = fixed_plan_ && !plan.shards.empty();
+    Shard& shard = shards_.emplace_back(
+        Shard{&destination_->create(
+                  has_own_name ? plan.shards[shards_.size()] : target_.name.file(), file.size()),
+              {}});
+    for (const TensorInfo* tensor : file.layout.tensors) {
+      shard.tensors.push_back(tensor->name);
+    }
+    begin_file(*shard.file);
+  }
+}
+
+Saving::Saving(const Sink& sink, std::vector<TensorInfo> tensors, const Contents* source,
+               const SaveRequest& request)
+    : Saving(name_of(sink), choose_target(sink, request, source), std::move(tensors), source,
+             request) {
+  refuse_quantising_in_order(name_, options_);
+  warn();
+  begin_file(*own_sinks_.emplace_back(io::callback_sink(sink)));
 }
 
 std::size_t Saving::source_bytes() const { return bytes_of(tensors_); }
+
+std::vector<std::size_t> Saving::required_order() const {
+  std::vector<std::size_t> order;
+  if (!sinks_.front()->takes_any_order()) {
+    for (const FilePlan& file : files_) {
+      for (const TensorInfo* result : file.layout.tensors) {
+        order.push_back(static_cast<const Result*>(result)->origin);
+      }
+    }
+  }
+  return order;
+}
 
 void Saving::write(std::span<const std::optional<detail::Elements>> tensors,
                    transfer::Context context) {
   std::vector<detail::Side> places(results_.size());
   std::vector<std::size_t> order;
   for (std::size_t file = 0; file < files_.size(); ++file) {
-    context.destinations.push_back(shards_[file].file);
-    std::uint64_t offset = files_[file].header.size();
-    for (const TensorInfo* result : files_[file].tensors) {
+    std::uint64_t offset = files_[file].layout.header.size();
+    for (const TensorInfo* result : files_[file].layout.tensors) {
       order.push_back(
           static_cast<std::size_t>(static_cast<const Result*>(result) - results_.data()));
       places[order.back()] =
           transfer::in_file(file, std::exchange(offset, offset + result->nbytes), result->dtype);
     }
   }
-  if (archives_) {
-    context.on_written = std::bind_front(&ArchiveFile::note_written, archives_.get());
-  }
+  context.destinations = sinks_;
   transfer::Batch batch;
   std::vector<transfer::Quantising> weights;
   for (const std::size_t at : order) {
@@ -154,32 +203,36 @@ void Saving::write(std::span<const std::optional<detail::Elements>> tensors,
   transfer::quantise(weights, context);
 }
 
-std::vector<fs::path> Saving::commit(const transfer::Meter& meter) {
+detail::SaveResult Saving::commit(const transfer::Meter& meter) {
   check_losses(name_, tensors_, dtypes_, loss_watch_.losses(), options_.on_overflow);
   if (archives_) {
-    archives_->finish(*shards_.front().file);
+    archives_->complete();
   }
-  for (const Shard& shard : shards_) {
-    shard.file->sync();
+  // Readers see a file that is written in order as soon as it is finished, so cancelling comes
+  // first.
+  const bool is_seen_at_once = !sinks_.front()->takes_any_order();
+  if (is_seen_at_once) {
+    meter.finish();
   }
-  const auto waiting = [&] { meter.finish(); };
-  meter.finish();
-  transfer::wait_for_earlier_saves(identity_, waiting);
-  std::vector<fs::path> written;
-  std::vector<fs::path> removed;
-  {
-    const os::FolderLock turn(destination_->folder(), waiting);
-    const Replacement plan = decide();  // Another save may have had its turn meanwhile.
-    written = new_files(target_, plan);
-    removed = removed_files(target_, plan);
+  std::ranges::for_each(sinks_, &io::Sink::finish);
+  detail::SaveResult result{.removed = removed_, .dtypes = dtypes_};
+  const auto replace = [&](const Replacement& plan) {
+    result.files = new_files(target_, plan);
+    std::ranges::move(removed_files(target_, plan), std::back_inserter(result.removed));
     intent_.shard_count != 0 ? destination_->commit(shards_, bytes_of(results_), plan)
                              : destination_->commit(*shards_.front().file, plan);
     side_files_->write();
+  };
+  if (fixed_plan_) {
+    replace(*fixed_plan_);
+  } else if (destination_) {
+    const auto waiting = [&] { meter.finish(); };
+    meter.finish();
+    transfer::wait_for_earlier_saves(identity_, waiting);
+    // Another save may have had its turn meanwhile, so the plan is made again.
+    destination_->folder().take_turn(waiting, [&] { replace(decide()); });
   }
-  if (options_.on_remove) {
-    std::for_each(removed.begin(), removed.end(), options_.on_remove);
-  }
-  return written;
+  return result;
 }
 
 std::vector<DType> Saving::choose_dtypes() {
@@ -220,35 +273,42 @@ std::vector<Result> Saving::describe_results() const {
 }
 
 Replacement Saving::decide() const {
-  const Survey folder = survey(target_, source_, options_.drop_in);
+  const Survey folder = survey(target_, source_, options_.is_drop_in);
   return naming<ValueError>(name_, [&] { return plan_replacement(folder, target_, intent_); });
 }
 
-void Saving::warn(const Replacement& plan) const {
+void Saving::warn() const {
   if (!options_.on_warning) {
     return;
   }
-  for (const std::vector<std::string>* const warnings : {&warnings_, &plan.warnings}) {
-    for (const std::string& warning : *warnings) {
-      options_.on_warning(fmt::format("{}: {}", name_, warning));
-    }
+  for (const std::string& warning : warnings_) {
+    options_.on_warning(fmt::format("{}: {}", name_, warning));
   }
-  std::for_each(side_files_->warnings().begin(), side_files_->warnings().end(),
-                options_.on_warning);
-  if (target_.is_npy && source_ != nullptr && !source_->metadata.empty()) {
-    options_.on_warning(name_ + ": a .npy file can't hold metadata, so that is left out");
+  if (side_files_) {
+    std::ranges::for_each(side_files_->warnings(), options_.on_warning);
   }
 }
 
-void Saving::create_files() {
-  for (const FilePlan& plan : files_) {
-    Shard& shard = shards_.emplace_back(
-        Shard{&destination_->create(plan.header.size() + plan.data_bytes), {}});
-    shard.file->write(0, plan.header);
-    for (const TensorInfo* tensor : plan.tensors) {
-      shard.tensors.push_back(tensor->name);
-    }
-  }
+void Saving::prepare_to_write_in_place() {
+  refuse_quantising_in_order(name_, options_);
+  const transfer::Meter meter(what(), options_.progress, source_bytes());
+  transfer::wait_for_earlier_saves(identity_, [&] { meter.start(); });
+  const Survey folder = survey(target_, source_, options_.is_drop_in);
+  naming<ValueError>(name_, [&] {
+    const Replacement plan = plan_replacement(folder, target_, intent_);
+    refuse_replacing_in_place(folder, target_, plan, side_files_->replaced(), options_.force);
+    removed_ = removed_files(target_, plan);
+    fixed_plan_ = destination_->make_room(plan);
+  });
+}
+
+void Saving::begin_file(io::Sink& file) {
+  const FilePlan& plan = files_[sinks_.size()];
+  io::Sink& sink = file.takes_any_order()
+                       ? file
+                       : *own_sinks_.emplace_back(io::withholding_sink(file, plan.size()));
+  sink.write(0, plan.layout.header);
+  sinks_.push_back(archives_ ? &archives_->write_to(sink) : &sink);
 }
 
 }  // namespace tonnage::checkpoint

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <filesystem>
+#include <memory>
 #include <optional>
 #include <span>
+#include <tonnage/interop/saves.hpp>
 #include <vector>
 
 #include "checkpoint/archive_file.hpp"
@@ -16,31 +18,39 @@
 
 namespace tonnage::checkpoint {
 
-/// Until `commit`, its files have no names, and it has changed nothing.
+/// Until `commit`, a save has changed nothing, except in a folder that writes in place.
 class Saving {
  public:
   /// Decides what to write and to replace, refuses what it must, and makes the files. `source` is
-  /// the checkpoint that the tensors come from, which outlives this, or null. With `archives`, the
-  /// tensors are its pieces.
+  /// the checkpoint that the tensors come from, which must outlive the save, or null. With
+  /// `archives`, the tensors are its pieces.
   Saving(const std::filesystem::path& path, std::vector<TensorInfo> tensors, const Contents* source,
-         SaveOptions options, std::shared_ptr<ArchiveFile> archives = nullptr);
+         const SaveRequest& request, std::shared_ptr<ArchiveFile> archives = nullptr);
+  Saving(const Sink& sink, std::vector<TensorInfo> tensors, const Contents* source,
+         const SaveRequest& request);
 
   /// Starts the save's messages.
   std::string what() const { return name_ + ": the save"; }
   /// The same for all saves of one checkpoint.
   const std::string& identity() const { return identity_; }
   const SaveOptions& options() const { return options_; }
-  /// Of all the tensors, in their own dtypes.
+  /// The size of all the tensors, in their own dtypes.
   std::size_t source_bytes() const;
 
+  /// The tensors in the only order in which the files take them. Empty if any order will do.
+  std::vector<std::size_t> required_order() const;
   /// Writes the tensors that have elements here. Each is written once, in one call or another.
   void write(std::span<const std::optional<detail::Elements>> tensors, transfer::Context context);
 
-  /// Puts the files in the old checkpoint's place, and returns their paths. `meter` hears that all
+  /// Puts the files in the old checkpoint's place. `meter` hears that all
   /// is done, and can still cancel while the save waits for its turn.
-  std::vector<std::filesystem::path> commit(const transfer::Meter& meter);
+  detail::SaveResult commit(const transfer::Meter& meter);
 
  private:
+  /// Lays the files out, and touches none.
+  Saving(std::string name, Target target, std::vector<TensorInfo> tensors, const Contents* source,
+         SaveRequest request);
+
   std::vector<DType> choose_dtypes();
   /// Its config goes into the metadata.
   std::optional<Quantisation> choose_quantisation();
@@ -49,13 +59,15 @@ class Saving {
   }
   std::vector<Result> describe_results() const;
   Replacement decide() const;
-  void warn(const Replacement& plan) const;
-  void create_files();
+  void warn() const;
+  void prepare_to_write_in_place();
+  /// Takes the sink of the next file, and writes its header.
+  void begin_file(io::Sink& file);
 
   std::string name_;
   std::vector<TensorInfo> tensors_;
   const Contents* source_;
-  SaveOptions options_;
+  SaveRequest options_;
   std::shared_ptr<ArchiveFile> archives_;
   Target target_;
   std::string identity_;
@@ -68,7 +80,13 @@ class Saving {
   Intent intent_;
   std::optional<SideFiles> side_files_;
   std::optional<Destination> destination_;
+  /// In a folder that writes in place, the plan is made once, before the files.
+  std::optional<Replacement> fixed_plan_;
   std::vector<Shard> shards_;
+  std::vector<std::unique_ptr<io::Sink>> own_sinks_;
+  /// Where each file's bytes go, which may wrap the file's own sink.
+  std::vector<io::Sink*> sinks_;
+  std::vector<std::filesystem::path> removed_;
   LossWatch loss_watch_;
 };
 

@@ -7,13 +7,13 @@
 #include <tonnage/interop/text.hpp>
 
 #include "checkpoint/conversion.hpp"
-#include "checkpoint/destination.hpp"
 #include "checkpoint/model_folder.hpp"
 #include "checkpoint/read.hpp"
 #include "formats/common.hpp"
 #include "formats/model_config.hpp"
 #include "formats/quantization_config.hpp"
 #include "formats/table.hpp"
+#include "io/local_source.hpp"
 #include "os/paths.hpp"
 
 namespace tonnage::checkpoint {
@@ -54,11 +54,11 @@ bool is_copy_of_weights(const std::string& entry, const Name& name) {
 }
 
 SideFiles::SideFiles(const Contents* source, const Target& target, const Replacement& plan,
-                     const SaveOptions& options, const Weights& weights)
-    : to_(target.folder) {
+                     const SaveRequest& options, const Weights& weights)
+    : store_(target.store), to_(target.folder) {
   list_copies(source, target, plan, options, weights);
   if ((target.name.base == transformers_base || target.name.base == diffusers_base) &&
-      !options.drop_in && is_regular_file(os::status_of(to_ / config_entry))) {
+      !options.is_drop_in && is_regular_file(os::status_of(to_ / config_entry))) {
     check_config(source, target, options, weights);
   }
 }
@@ -78,7 +78,7 @@ void SideFiles::check_config(const Contents* source, const Target& target,
   const bool is_rewritten = std::ranges::count(copies_, config_entry, &Copy::entry) != 0;
   const bool source_stays = source != nullptr && !source->files().empty() &&
                             lies_in(*source, target) &&
-                            !formats::format_of(*source->files().front()).is_writable;
+                            formats::format_of(*source->files().front()).lay_out == nullptr;
   if (is_rewritten && !source_stays) {
     return;
   }
@@ -285,20 +285,30 @@ bool SideFiles::is_there_already(const Copy& copy) const {
                    : have_same_bytes(old, os::File(from_ / copy.entry));
 }
 
+std::vector<std::string> SideFiles::replaced() const {
+  std::vector<std::string> entries;
+  for (const Copy& copy : copies_) {
+    if (store_->has(to_ / copy.entry)) {
+      entries.push_back(copy.entry);
+    }
+  }
+  return entries;
+}
+
 void SideFiles::write() const {
   for (const auto& [path, text] : copies_) {
-    const fs::path parent = to_ / path.parent_path();
-    const MadeFolder made(parent);
-    made.sync();
-    const os::Folder folder(parent);
-    const os::File original(from_ / path);
+    const auto folder = store_->write_to(to_ / path.parent_path(), io::MissingFolder::make);
+    const io::SourcePtr original = text ? nullptr : io::open_local(from_ / path);
     const std::string entry = path.filename();
-    os::NewFile file(folder, entry, entry, text ? text->size() : original.size());
-    file.limit_access_to(os::Folder(from_), path);
-    text ? file.write(0, *text) : file.copy(original);
-    file.sync();
-    file.publish(entry);
-    folder.sync();
+    const auto file = folder->create({.name = entry,
+                                      .size = text ? text->size() : original->size(),
+                                      .like = entry,
+                                      .original = from_ / path,
+                                      .overwrites = true});
+    text ? file->write(0, *text) : file->write_all_of(*original);
+    file->finish();
+    folder->commit(*file, entry);
+    folder->sync();
   }
 }
 

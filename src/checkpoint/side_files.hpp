@@ -32,9 +32,11 @@ class SideFiles {
   /// file of the user's would be replaced, and `plan` replaces no checkpoint that it belongs to.
   /// Also throws if the save would leave a config that misdescribes `weights`.
   SideFiles(const Contents* source, const Target& target, const Replacement& plan,
-            const SaveOptions& options, const Weights& weights);
+            const SaveRequest& options, const Weights& weights);
 
   const std::vector<std::string>& warnings() const { return warnings_; }
+  /// The files in the target's folder that `write` will replace.
+  std::vector<std::string> replaced() const;
   /// Each file appears whole or not at all, and the config comes last. A copy is no more readable
   /// than its source.
   void write() const;
@@ -64,6 +66,7 @@ class SideFiles {
   void list_subfolder(const std::string& subfolder);
   bool is_there_already(const Copy& copy) const;
 
+  io::StorePtr store_;
   std::filesystem::path from_;
   std::filesystem::path to_;
   std::vector<Copy> copies_;

@@ -1,5 +1,6 @@
 #include "checkpoint/snapshot.hpp"
 
+#include <numeric>
 #include <set>
 #include <tonnage/interop/sizes.hpp>
 
@@ -43,12 +44,12 @@ std::vector<CopyPlace> plan_snapshot(std::span<const SnapshotSource> sources,
   return places;
 }
 
-Snapshot::Snapshot(SavedElements sources, std::vector<Lifetime> lifetimes, SnapshotBudget budget,
-                   const Stream& stream)
-    : elements_(std::move(sources)), lifetimes_(std::move(lifetimes)) {
+Snapshot::Snapshot(SavedElements sources, std::vector<Lifetime> lifetimes,
+                   std::vector<std::size_t> order, SnapshotBudget budget, const Stream& stream)
+    : elements_(std::move(sources)), lifetimes_(std::move(lifetimes)), order_(std::move(order)) {
   transfer::Batch batch;
   for (bool is_allocated = false; !is_allocated;) {
-    places_ = plan_snapshot(describe(), budget);
+    places_ = plan(budget);
     const std::optional<Device> full = allocate_on_gpus(batch);
     is_allocated = !full;
     if (full) {
@@ -59,13 +60,25 @@ Snapshot::Snapshot(SavedElements sources, std::vector<Lifetime> lifetimes, Snaps
   transfer::run(transfer::plan_here(std::move(batch), stream), {{stream}});
 }
 
-std::vector<SnapshotSource> Snapshot::describe() const {
+// What doesn't fit is written at once, with all that precedes it. So the file's end is copied
+// first.
+std::vector<CopyPlace> Snapshot::plan(const SnapshotBudget& budget) const {
+  std::vector<std::size_t> turns(order_.rbegin(), order_.rend());
+  if (turns.empty()) {
+    turns.resize(elements_.size());
+    std::iota(turns.begin(), turns.end(), 0);
+  }
   std::vector<SnapshotSource> sources;
-  for (std::size_t at = 0; at < elements_.size(); ++at) {
+  for (const std::size_t at : turns) {
     const detail::Elements& source = elements_[at].value();
     sources.push_back({bytes_in(source), source.side.device, lifetimes_[at]});
   }
-  return sources;
+  const std::vector<CopyPlace> in_turn = plan_snapshot(sources, budget);
+  std::vector<CopyPlace> places(turns.size());
+  for (std::size_t turn = 0; turn < turns.size(); ++turn) {
+    places[turns[turn]] = in_turn[turn];
+  }
+  return places;
 }
 
 // A pool of its own stays out of the program's figures and limits, and a block with addresses of
@@ -139,6 +152,12 @@ transfer::Preparation Snapshot::prepare_for_lent() const {
 }
 
 SavedElements Snapshot::take(Lifetime lifetime) {
+  bool is_due = false;
+  for (std::size_t turn = order_.size(); turn-- > 0;) {
+    Lifetime& own = lifetimes_[order_[turn]];
+    is_due = is_due || own == lifetime;
+    own = is_due ? lifetime : own;
+  }
   SavedElements taken(elements_.size());
   for (std::size_t at = 0; at < elements_.size(); ++at) {
     if (lifetimes_[at] == lifetime) {

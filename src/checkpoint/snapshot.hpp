@@ -50,19 +50,21 @@ std::vector<CopyPlace> plan_snapshot(std::span<const SnapshotSource> sources,
 class Snapshot {
  public:
   /// Makes the copies on the GPUs, and those of the sources that last only for the call.
-  Snapshot(SavedElements sources, std::vector<Lifetime> lifetimes, SnapshotBudget budget,
-           const Stream& stream);
+  /// `order` is empty, or lists the sources in the only order in which they can be written.
+  Snapshot(SavedElements sources, std::vector<Lifetime> lifetimes, std::vector<std::size_t> order,
+           SnapshotBudget budget, const Stream& stream);
 
   /// Makes the other copies.
   void copy_lent(const transfer::Context& context);
   /// The sources that are lent are ready on their GPUs' legacy streams.
   transfer::Preparation prepare_for_lent() const;
 
-  /// Gives up the sources that have that lifetime. A copy lasts as long as the job.
+  /// Gives up the sources that have that lifetime, and all that must be written before them. A copy
+  /// lasts as long as the job.
   SavedElements take(Lifetime lifetime);
 
  private:
-  std::vector<SnapshotSource> describe() const;
+  std::vector<CopyPlace> plan(const SnapshotBudget& budget) const;
   /// Returns a GPU that lacks the memory after all.
   std::optional<Device> allocate_on_gpus(transfer::Batch& batch);
   void add_host_copies(Lifetime lifetime, transfer::Batch& batch);
@@ -70,6 +72,7 @@ class Snapshot {
 
   SavedElements elements_;
   std::vector<Lifetime> lifetimes_;
+  std::vector<std::size_t> order_;
   std::vector<CopyPlace> places_;
   std::vector<Storage> on_host_;
   std::map<int, memory::Block> on_gpus_;

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <tonnage/interop/text.hpp>
 
 #include "checkpoint/open.hpp"
 #include "formats/common.hpp"
@@ -32,24 +33,25 @@ bool names_folder(const fs::path& path, bool writes_several) {
   if (entry.empty() || is_folder(path)) {
     return true;
   }
-  return writes_several && !entry.ends_with(".npy") && !entry.ends_with(".json") &&
-         !entry.ends_with(safetensors_suffix) && !formats::is_foreign_name(path) &&
+  return writes_several && formats::format_to_write(entry) == nullptr &&
+         !entry.ends_with(".json") && !formats::is_foreign_name(path) &&
          !exists(os::status_of(path));
 }
 
-bool holds(const fs::path& folder, const Name& name) {
+bool holds(const Target& target, const Name& name) {
   const std::vector<std::string> indexes = name.indexes();
-  return os::has_entry(folder / name.file()) ||
-         std::any_of(indexes.begin(), indexes.end(),
-                     [&](const std::string& index) { return os::has_entry(folder / index); });
+  return target.store->has(target.folder / name.file()) ||
+         std::any_of(indexes.begin(), indexes.end(), [&](const std::string& index) {
+           return target.store->has(target.folder / index);
+         });
 }
 
 /// The checkpoint that a folder stands for: the one that its readers will look for.
 Name name_in_folder(const Target& target, const std::string& variant, const Contents* source) {
   Name name{std::string(transformers_base)};
   if (const Name for_diffusers{std::string(diffusers_base)};
-      !holds(target.folder, name) && (holds(target.folder, for_diffusers) ||
-                                      holds(target.folder, for_diffusers.with_variant(variant)))) {
+      !holds(target, name) &&
+      (holds(target, for_diffusers) || holds(target, for_diffusers.with_variant(variant)))) {
     name = for_diffusers;
   }
   if (source == nullptr) {
@@ -96,13 +98,13 @@ void refuse_special(const fs::path& path) {
 /// Whether something lies there that neither its name nor its content shows to be a checkpoint
 /// of a format that a save writes.
 bool is_other_file(const fs::path& path) {
-  if (path.native().ends_with(safetensors_suffix) || path.native().ends_with(".npy") ||
-      !is_regular_file(os::status_of(path)) || os::File(path).size() == 0) {
+  if (formats::format_to_write(path.native()) != nullptr || !is_regular_file(os::status_of(path)) ||
+      os::File(path).size() == 0) {
     return false;
   }
   try {
     open_checkpoint(path, {});
-    return !formats::format_of(*io::open_local(path)).is_writable;
+    return formats::format_of(*io::open_local(path)).lay_out == nullptr;
   } catch (const FormatError&) {
     return true;
   }
@@ -115,24 +117,25 @@ bool lies_in(const Contents& source, const Target& target) {
   return id && id == os::id_of(source.location.found.parent_path());
 }
 
-Target choose_target(const fs::path& path, const SaveOptions& options, const Contents* source) {
+Target choose_target(const fs::path& path, const SaveRequest& request, const Contents* source) {
   if (os::checked_name(path).empty()) {
     throw ValueError("the path to save to is empty");
   }
   const bool from_folder = source != nullptr && source->location.by_folder;
   const bool names_index = is_index(path.filename().native());
-  Target target{.shard_bytes = options.shard_bytes};
-  if (!names_index && names_folder(path, options.shard_bytes || from_folder)) {
+  Target target{
+      .store = io::store_of(path), .shard_bytes = request.shard_bytes, .like = request.like};
+  if (!names_index && names_folder(path, request.shard_bytes || from_folder)) {
     target.folder = path;
     target.form = Form::folder;
-    target.name = name_in_folder(target, options.variant, source);
+    target.name = name_in_folder(target, request.variant, source);
   } else {
     target.folder = path.parent_path();
-    target.form = names_index || options.shard_bytes ? Form::shards : Form::file;
-    target.name = Name::of(path.filename().native()).with_variant(options.variant);
+    target.form = names_index || request.shard_bytes ? Form::shards : Form::file;
+    target.name = Name::of(path.filename().native()).with_variant(request.variant);
   }
   target.keeps_shards =
-      !options.shard_bytes && source != nullptr && source->is_sharded &&
+      !request.shard_bytes && source != nullptr && source->is_sharded &&
       !target.name.is_adapter() &&
       (names_index ? lies_in(*source, target) : from_folder && target.form == Form::folder);
   if (names_index && !target.has_shards()) {
@@ -140,7 +143,10 @@ Target choose_target(const fs::path& path, const SaveOptions& options, const Con
   }
 
   const std::string file = target.name.file();
-  target.is_npy = file.ends_with(".npy") && !options.drop_in;
+  if (const formats::Format* const format =
+          request.format != nullptr ? request.format : formats::format_to_write(file)) {
+    target.format = format;
+  }
   refuse_hub_cache(path, target.folder);
   // Readers of the source's folder would open the result instead.
   if (source != nullptr && formats::is_distributed_index(*source->files().front()) &&
@@ -149,7 +155,8 @@ Target choose_target(const fs::path& path, const SaveOptions& options, const Con
        file.ends_with(formats::distributed_index_entry))) {
     refuse(path, "this would hide or damage a distributed checkpoint; save to another folder");
   }
-  if (options.drop_in && !options.shard_bytes) {  // Its callers mean to replace one file at most.
+  if (request.is_drop_in &&
+      !request.shard_bytes) {  // Its callers mean to replace one file at most.
     if (target.form == Form::folder) {
       os::fail_at(path, EISDIR);
     }
@@ -157,26 +164,41 @@ Target choose_target(const fs::path& path, const SaveOptions& options, const Con
       refuse(path, "that name stands for an index; to save shards, give shard_bytes");
     }
   }
-  if (!options.drop_in &&
-      ((formats::is_foreign_name(file) && !options.any_name) || file.ends_with(".json"))) {
+  if (!request.is_drop_in &&
+      ((formats::is_foreign_name(file) && !request.any_name) || file.ends_with(".json"))) {
     refuse(path, "that name stands for another format; end it in .safetensors or .npy");
   }
   refuse_special(target.folder / file);
-  if (options.protect_others && !options.force && is_other_file(target.folder / file)) {
+  if (request.protects_others && !request.force && is_other_file(target.folder / file)) {
     refuse(path,
            "this would replace a file that is no checkpoint; give force (--force in the command) "
            "to do it anyway");
   }
   if (target.has_shards()) {
-    if (options.shard_bytes == 0) {
+    if (request.shard_bytes == 0) {
       refuse(path, "a shard can't be 0 bytes");
     }
-    if (target.is_npy || is_shard(file)) {
+    if (target.format != &formats::default_format() || is_shard(file)) {
       refuse(path, "neither a .npy file nor a shard can have shards");
     }
     refuse_special(target.folder / target.name.index());
   }
   return target;
+}
+
+Target choose_target(const Sink& sink, const SaveRequest& request, const Contents* /*source*/) {
+  if (!sink.write) {
+    throw ValueError(name_of(sink) + ": there is no function to write with");
+  }
+  if (request.shard_bytes || !request.variant.empty()) {
+    throw ValueError(fmt::format("{}: {} needs a folder, and this is one file; save to a path",
+                                 name_of(sink), request.shard_bytes ? "shard_bytes" : "variant"));
+  }
+  return {};
+}
+
+std::string name_of(const Sink& sink) {
+  return sink.name.empty() ? "the sink" : detail::printable(sink.name);
 }
 
 }  // namespace tonnage::checkpoint

@@ -65,4 +65,13 @@ struct Listing {
   std::vector<io::SourcePtr> sources{};
 };
 
+/// A new file: its header, and then its tensors' data, row-major and back to back.
+struct FileLayout {
+  std::string header{};
+  /// In the order of their data.
+  std::vector<const TensorInfo*> tensors{};
+  /// False if the format has no place for metadata.
+  bool holds_metadata = false;
+};
+
 }  // namespace tonnage::formats

@@ -139,7 +139,11 @@ Listing read_npy(const io::Source& file) {
   return read_npy_bytes({file.size(), max_header_bytes, read}, file.path().stem());
 }
 
-std::string npy_header(const TensorInfo& tensor) {
+FileLayout lay_out_npy(std::vector<const TensorInfo*> tensors, const Metadata* /*metadata*/) {
+  if (tensors.size() != 1) {
+    throw ValueError(fmt::format("a .npy file holds one array, and there are {}", tensors.size()));
+  }
+  const TensorInfo& tensor = *tensors.front();
   const std::string code = code_of(tensor.dtype);
   refuse_blocks(tensor, ".npy");
   if (code.empty() || !tensor.encoding().is_plain) {
@@ -154,9 +158,10 @@ std::string npy_header(const TensorInfo& tensor) {
                   tensor.shape.size() == 1 ? "," : "");
   const std::size_t length = detail::round_up(begin + text.size() + 1, 64) - begin;
   text.resize(length - 1, ' ');
-  return std::string(npy_magic) +
-         std::string{1, 0, static_cast<char>(length % 256), static_cast<char>(length / 256)} +
-         text + '\n';
+  return {std::string(npy_magic) +
+              std::string{1, 0, static_cast<char>(length % 256), static_cast<char>(length / 256)} +
+              text + '\n',
+          std::move(tensors)};
 }
 
 }  // namespace tonnage::formats

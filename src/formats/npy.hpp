@@ -19,8 +19,8 @@ Listing read_npy_bytes(const NpyBytes& bytes, const std::string& tensor);
 /// The same, under the stem of the file's name.
 Listing read_npy(const io::Source& file);
 
-/// All that comes before the data, in a multiple of 64 bytes. Throws TypeError for a dtype that
-/// NumPy lacks.
-std::string npy_header(const TensorInfo& tensor);
+/// The header is a multiple of 64 bytes. Throws ValueError unless there is one tensor, and
+/// TypeError for a dtype that NumPy lacks.
+FileLayout lay_out_npy(std::vector<const TensorInfo*> tensors, const Metadata* metadata);
 
 }  // namespace tonnage::formats

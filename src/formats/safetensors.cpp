@@ -156,7 +156,7 @@ Listing read_safetensors(const io::Source& file) {
 }
 
 // Wider dtypes come first, which keeps each tensor aligned in a format that allows no padding.
-void order_as_safetensors(std::vector<const TensorInfo*>& tensors) {
+FileLayout lay_out_safetensors(std::vector<const TensorInfo*> tensors, const Metadata* metadata) {
   static constexpr std::array<std::string_view, 22> order{
       "U64", "I64", "F64",     "C64",         "F32",         "U32",     "I32",     "BF16",
       "F16", "U16", "I16",     "F8_E5M2FNUZ", "F8_E4M3FNUZ", "F8_E8M0", "F8_E4M3", "F8_E5M2",
@@ -166,10 +166,6 @@ void order_as_safetensors(std::vector<const TensorInfo*>& tensors) {
   };
   std::stable_sort(tensors.begin(), tensors.end(),
                    [&](const TensorInfo* a, const TensorInfo* b) { return rank(a) < rank(b); });
-}
-
-std::string safetensors_header(std::span<const TensorInfo* const> tensors,
-                               const Metadata* metadata) {
   std::vector<std::string> entries;
   if (metadata != nullptr) {
     std::vector<std::string> pairs;
@@ -191,7 +187,7 @@ std::string safetensors_header(std::span<const TensorInfo* const> tensors,
         "the names and metadata need a header of {} bytes, over the limit of 100 MB", length));
   }
   std::memcpy(header.data(), &length, length_bytes);
-  return header;
+  return {std::move(header), std::move(tensors), true};
 }
 
 }  // namespace tonnage::formats

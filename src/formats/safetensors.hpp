@@ -1,6 +1,6 @@
 #pragma once
 
-#include <span>
+#include <vector>
 
 #include "formats/listing.hpp"
 #include "io/source.hpp"
@@ -11,12 +11,8 @@ namespace tonnage::formats {
 /// FormatError.
 Listing read_safetensors(const io::Source& file);
 
-/// Sorts by dtype as safetensors' own writer does, and keeps the order within each dtype.
-void order_as_safetensors(std::vector<const TensorInfo*>& tensors);
-
-/// All that comes before the data of these tensors, in a multiple of 8 bytes. Throws ValueError or
-/// TypeError for what the format can't hold. Null `metadata` gets no entry.
-std::string safetensors_header(std::span<const TensorInfo* const> tensors,
-                               const Metadata* metadata);
+/// Sorts by dtype as safetensors' own writer does, and keeps the order within each dtype. The
+/// header is a multiple of 8 bytes.
+FileLayout lay_out_safetensors(std::vector<const TensorInfo*> tensors, const Metadata* metadata);
 
 }  // namespace tonnage::formats

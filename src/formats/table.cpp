@@ -29,16 +29,25 @@ Listing refuse_lone_index(const io::Source& /*file*/) {
 
 // A safetensors file starts with a length, which can look like any signature. So it is asked first.
 constexpr std::array<Format, 6> format_table{{
-    {starts_as_safetensors, read_safetensors, ".safetensors", true},
-    {[](std::string_view start) { return start.starts_with(npy_magic); }, read_npy, ".npy", true},
-    {[](std::string_view start) { return start.starts_with(gguf_magic); }, read_gguf, ".gguf",
-     false},
-    {starts_as_zip, read_archive, ".npz", false},
-    {starts_as_old_pytorch, read_old_pytorch_file, ".pt .pth .bin .ckpt", false},
-    {starts_as_distributed_index, refuse_lone_index, ".metadata", false},
+    {starts_as_safetensors, read_safetensors, ".safetensors", lay_out_safetensors},
+    {[](std::string_view start) { return start.starts_with(npy_magic); }, read_npy, ".npy",
+     lay_out_npy},
+    {[](std::string_view start) { return start.starts_with(gguf_magic); }, read_gguf, ".gguf"},
+    {starts_as_zip, read_archive, ".npz"},
+    {starts_as_old_pytorch, read_old_pytorch_file, ".pt .pth .bin .ckpt"},
+    {starts_as_distributed_index, refuse_lone_index, ".metadata"},
 }};
 
 }  // namespace
+
+const Format& default_format() { return format_table.front(); }
+
+const Format* format_to_write(std::string_view name) {
+  const auto* const found = std::ranges::find_if(format_table, [&](const Format& format) {
+    return format.lay_out != nullptr && name.ends_with(format.endings);
+  });
+  return found != format_table.end() ? found : nullptr;
+}
 
 const Format& format_of(const io::Source& file) {
   const std::string start = first_bytes(file);
@@ -50,7 +59,7 @@ const Format& format_of(const io::Source& file) {
       return (std::string(format.endings) + ' ').find(ending) != std::string::npos;
     });
   }
-  return found != format_table.end() ? *found : format_table.front();
+  return found != format_table.end() ? *found : default_format();
 }
 
 Listing read_listing(const io::Source& file) {

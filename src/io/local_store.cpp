@@ -1,5 +1,6 @@
 // The local file system as a store.
 #include "io/local_source.hpp"
+#include "io/local_writer.hpp"
 #include "io/store.hpp"
 #include "os/paths.hpp"
 
@@ -13,14 +14,21 @@ class LocalStore final : public Store {
   bool has(const fs::path& path) const override { return os::has_entry(path); }
   bool is_file(const fs::path& path) const override { return is_regular_file(os::status_of(path)); }
   bool is_folder(const fs::path& path) const override { return os::is_folder(path); }
-  std::set<std::string> list(const fs::path& folder) const override {
-    return os::entries_in(folder, os::is_visible);
+  std::set<std::string> list_if(
+      const fs::path& folder,
+      const std::function<bool(std::string_view)>& is_wanted) const override {
+    return os::entries_in(folder, is_wanted);
   }
   fs::path absolute(const fs::path& path) const override { return os::absolute_path(path); }
 
   SourcePtr open(const fs::path& path) const override { return open_local(path); }
   bool has_replaced(const Source& opened) const override {
     return os::id_of(opened.path()) != opened.local_file()->id();
+  }
+
+  std::unique_ptr<FolderWriter> write_to(const fs::path& folder,
+                                         MissingFolder missing) const override {
+    return local_writer(folder, missing);
   }
 };
 

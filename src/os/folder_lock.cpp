@@ -8,7 +8,6 @@
 #include <mutex>
 #include <optional>
 #include <thread>
-#include <tonnage/interop/archives.hpp>
 #include <utility>
 #include <vector>
 
@@ -135,10 +134,3 @@ bool FolderLock::try_lock_file() {
 }
 
 }  // namespace tonnage::os
-
-void tonnage::detail::with_folder_locked(const std::filesystem::path& folder,
-                                         const std::function<void()>& action) {
-  const os::Folder opened(folder);
-  const os::FolderLock turn(opened, [] {});
-  action();
-}

@@ -10,7 +10,6 @@
 
 #include <cerrno>
 #include <cstring>
-#include <tonnage/interop/archives.hpp>
 
 #include "os/paths.hpp"
 
@@ -109,13 +108,3 @@ bool Permissions::limit(int descriptor) const {
 }
 
 }  // namespace tonnage::os
-
-void tonnage::detail::copy_permissions(const std::filesystem::path& from,
-                                       const std::filesystem::path& to) {
-  if (const auto old = os::Permissions::of(os::Folder(from.parent_path()), from.filename())) {
-    const os::Descriptor file(open(to.c_str(), O_RDONLY | O_CREAT | O_CLOEXEC, 0600));
-    if (file.get() < 0 || !old->give_to(file.get())) {
-      os::fail_at(to, errno, "can't keep the permissions");
-    }
-  }
-}

@@ -6,8 +6,8 @@
 #include <map>
 #include <vector>
 
+#include "io/sink.hpp"
 #include "io/source.hpp"
-#include "os/new_file.hpp"
 #include "os/workers.hpp"
 #include "transfer/meter.hpp"
 #include "transfer/order.hpp"
@@ -26,9 +26,8 @@ struct Context {
   Ordering ordering;
   Meter* meter;
   Sources sources;
-  std::vector<const os::NewFile*> destinations;
-  /// Hears of each part of a flat move to a destination, on the thread that has it in its cache.
-  std::function<void(std::uint64_t offset, std::span<const std::byte> bytes)> on_written;
+  /// The sinks that the moves' destinations name by number. All take any order, or none does.
+  std::vector<io::Sink*> destinations;
   /// The most threads for each step.
   std::size_t max_threads = SIZE_MAX;
 

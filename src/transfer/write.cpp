@@ -6,6 +6,7 @@
 #include "core/scratch.hpp"
 #include "transfer/host.hpp"
 #include "transfer/pipeline.hpp"
+#include "transfer/write_in_order.hpp"
 
 namespace tonnage::transfer {
 namespace {
@@ -21,16 +22,8 @@ void write_window(const Stage& stage, std::span<const Tile> tiles, const Context
   }
   const detail::Side start = moves.front().dst;
   const std::size_t bytes = tiles.back().offset + moves.back().dst_bytes();
-  context.destinations[start.file - 1]->write(start.start, bytes, [&](std::byte* window) {
-    for (Move& move : moves) {
-      move.dst =
-          detail::side_of(window + (move.dst.start - start.start), move.dst.dtype, Device::cpu());
-    }
-    fill_buffer(std::move(moves), context);
-    for (std::size_t at = 0; context.on_written && at < tiles.size(); ++at) {
-      const std::size_t end = at + 1 < tiles.size() ? tiles[at + 1].offset : bytes;
-      context.on_written(start.start + tiles[at].offset, {window + tiles[at].offset, window + end});
-    }
+  context.destinations[start.file - 1]->fill(start.start, bytes, [&](std::byte* window) {
+    fill_window(window, start.start, std::move(moves), context);
   });
 }
 
@@ -60,7 +53,19 @@ void fill_buffer(std::vector<Move> moves, const Context& context) {
   }
 }
 
+void fill_window(std::byte* window, std::uint64_t offset, std::vector<Move> moves,
+                 const Context& context) {
+  for (Move& move : moves) {
+    move.dst = detail::side_of(window + (move.dst.start - offset), move.dst.dtype, Device::cpu());
+  }
+  fill_buffer(std::move(moves), context);
+}
+
 void write(const Stage& stage, const Context& context) {
+  if (!context.destinations.front()->takes_any_order()) {
+    write_in_order(stage, context);
+    return;
+  }
   context.share_out(stage.chunks.size(), max_writers, [&](std::size_t chunk) {
     const std::span<const Tile> tiles = stage.chunks[chunk];
     stage.moves[tiles[0].move].is_flat()

@@ -1,4 +1,6 @@
 /* Calls every function of the C interface, on the device that its argument names. */
+#include <errno.h>
+
 #include "check.h"
 
 #define OK(call) CHECK((call) == TN_OK)
@@ -230,6 +232,22 @@ static void count_overflow(void* context, const char* name, int64_t length) {
   ++*(int*)context;
 }
 
+typedef struct Received {
+  char bytes[256];
+  size_t size;
+  size_t room;
+} Received;
+
+static int32_t receive(void* context, const void* bytes, int64_t size) {
+  Received* const received = context;
+  if ((size_t)size > received->room - received->size) {
+    return ENOSPC;
+  }
+  memcpy(received->bytes + received->size, bytes, (size_t)size);
+  received->size += (size_t)size;
+  return 0;
+}
+
 static void checkpoints_are_saved_and_read_in_slices(void) {
   const TemporaryFile file = file_with("", 0);
   int32_t values[] = {1, 2, 3, 100000};
@@ -260,6 +278,14 @@ static void checkpoints_are_saved_and_read_in_slices(void) {
   tn_checkpoint* checkpoint = NULL;
   OK(tn_checkpoint_open(file.path, &checkpoint));
   OK(tn_checkpoint_save(checkpoint, file.path, NULL));
+  Received received = {.room = sizeof received.bytes};
+  tn_sink sink = {sizeof sink, "upload", &received, receive};
+  OK(tn_checkpoint_save_to_sink(checkpoint, &sink, NULL));
+  CHECK(file_holds(&file, received.bytes, received.size));
+  received.room = received.size;
+  FAILS(tn_save_to_sink(&sink, arrays, 2, NULL), TN_ERROR_SYSTEM, "upload: can't write: No space");
+  sink.write = NULL;
+  FAILS(tn_save_to_sink(&sink, arrays, 2, NULL), TN_ERROR_VALUE, "write");
   tn_checkpoint_release(checkpoint);
   OK(tn_checkpoint_open(file.path, &checkpoint));
   int64_t index = -1;

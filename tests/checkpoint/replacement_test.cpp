@@ -1,5 +1,6 @@
 // A save removes only what it was asked to replace.
 #include <numeric>
+#include <tonnage/interop/saves.hpp>
 
 #include "checkpoint/saved_model.hpp"
 
@@ -38,6 +39,11 @@ class Replacing : public SavedModel {
                                              "model-00002-of-00002.safetensors", index};
 };
 
+void drop_in(const fs::path& path, const std::map<std::string, Array>& arrays,
+             const SaveOptions& options = {}) {
+  detail::save_file(path, {arrays.begin(), arrays.end()}, options, false);
+}
+
 TEST_F(Replacing, ShardsAlwaysEndUnderTheUsualNames) {
   save(path, model(0));
   for (const float round : {1.0F, 2.0F, 3.0F}) {
@@ -47,9 +53,9 @@ TEST_F(Replacing, ShardsAlwaysEndUnderTheUsualNames) {
   }
   EXPECT_EQ(save(folder.path() / index, model(4), {.shard_bytes = 1}).size(), 4);
   EXPECT_EQ(folder.entries().size(), 4);
-  std::vector<fs::path> removed;
-  save(folder.path(), model(5),
-       {.on_remove = [&](const fs::path& file) { removed.push_back(file); }});
+  const TemporaryFolder other;
+  const Checkpoint source(save(other.path(), model(5)).back());
+  const auto removed = detail::convert(source, folder.path(), {.force = true}).removed;
   EXPECT_THAT(folder.entries(), ElementsAre("model.safetensors"));
   EXPECT_EQ(removed.size(), 4);
   EXPECT_EQ(value(), 5);
@@ -61,7 +67,7 @@ TEST_F(Replacing, AFileLeavesTheShardsBesideIt) {
     Checkpoint(folder.path()).save(path, {.dtype = DType::float16});
   }
   save(path, model(2));
-  save(path, model(3), {.drop_in = true});
+  drop_in(path, model(3));
   EXPECT_EQ(value(), 3);
   EXPECT_EQ(value(index), 1);
   EXPECT_EQ(load(folder.path() / index).at("c").dtype(), DType::float32);
@@ -73,7 +79,7 @@ TEST_F(Replacing, AFileThatAnIndexWouldHideIsRefusedAndOnlyADropInWarns) {
   save(file, model(1), {.shard_bytes = two_shards});
   expect_refused([&] { save(file, model(2)); }, "save to its folder");
   std::string warning;
-  save(file, model(2), {.drop_in = true, .on_warning = [&](const auto& line) { warning = line; }});
+  drop_in(file, model(2), {.on_warning = [&](const auto& line) { warning = line; }});
   EXPECT_THAT(warning, HasSubstr("readers would open"));
   EXPECT_EQ(value(), 1);
   save(folder.path(), model(3));
@@ -92,7 +98,7 @@ TEST_F(Replacing, AListedShardIsRefusedExceptToADropIn) {
     expect_refused([&] { shard.save(target); }, "more than the source");
   }
   expect_refused([&] { shard.save(files[0], {.shard_bytes = 1}); }, "a shard");
-  save(files[0], {{"a", model(2).at("a")}}, {.drop_in = true});
+  drop_in(files[0], {{"a", model(2).at("a")}});
   EXPECT_TRUE(holds_only(load(folder.path()).at("a"), 2));
 }
 
@@ -107,10 +113,10 @@ TEST_F(Replacing, ShardsThatASecondIndexListsAreNeverChanged) {
 TEST_F(Replacing, AnotherCheckpointIsProtectedOnRequest) {
   save(path, model(1));
   const Checkpoint adapter(save(folder.path() / "adapter_model.safetensors", model(2)).back());
-  expect_refused([&] { adapter.save(folder.path(), {.protect_others = true}); },
+  expect_refused([&] { detail::convert(adapter, folder.path(), {}); },
                  "remove \"model.safetensors\"");
-  Checkpoint(path).save(folder.path(), {.protect_others = true});
-  adapter.save(folder.path(), {.force = true, .protect_others = true});
+  detail::convert(Checkpoint(path), folder.path(), {});
+  detail::convert(adapter, folder.path(), {.force = true});
   EXPECT_EQ(value(), 2);
 }
 
@@ -148,8 +154,7 @@ TEST_F(Replacing, NothingInAHuggingFaceCacheIsReplaced) {
   fs::create_directory_symlink(snapshot, folder.path() / "link");
   for (const fs::path& target : {blob, snapshot, snapshot / "x.safetensors", snapshot / "new/",
                                  folder.path() / "link", folder.path() / "models--a--b"}) {
-    expect_refused([&] { save(target, model(1), {.force = true, .drop_in = true}); },
-                   "Hugging Face cache");
+    expect_refused([&] { drop_in(target, model(1), {.force = true}); }, "Hugging Face cache");
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 #include <optional>
+#include <tonnage/interop/archives.hpp>
 
 #include "faults/sweep.hpp"
 #include "support/child.hpp"
@@ -213,6 +214,91 @@ TEST_F(Faults, SavingShardsOverShardsWithoutHardLinks) {
   lacks_hard_links = true;
   sweep_save({.shard_bytes = 16}, {.shard_bytes = 16}, cpu);
   lacks_hard_links = false;
+}
+
+TEST_F(Faults, SavingToASink) {
+  const Arrays arrays = arrays_of(2, gpu);
+  const TemporaryFolder folder(quick_folder());
+  const Checkpoint source(save(folder.path() / "source.safetensors", arrays).back());
+  for (const bool from_file : {false, true}) {
+    sweep([&](const Trial& faulty) {
+      std::string received;
+      const Sink sink{"pipe", [&](std::span<const std::byte> bytes) {
+                        received.append(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+                      }};
+      const SaveOptions options{.dtype = DType::float16};
+      const bool saved =
+          faulty([&] { from_file ? source.save(sink, options) : save(sink, arrays, options); });
+      const fs::path file = folder.write("received", received);
+      if (saved) {
+        EXPECT_TRUE(hold(load(file), 2));
+      } else {
+        EXPECT_THROW(load(file), FormatError);
+      }
+    });
+  }
+}
+
+/// Runs a forced save through `faulty`, over shards in a folder that writes in place. What opens
+/// afterwards is never a mixture.
+template <class Faulty>
+bool check_save_in_place(const Faulty& faulty) {
+  const SaveOptions shards{.shard_bytes = 16, .force = true};
+  const Arrays arrays = arrays_of(2, Device::cpu());
+  const TemporaryFolder folder(quick_folder());
+  save(folder.path(), arrays_of(1, Device::cpu()), shards);
+  writes_only_in_order = true;
+  const bool saved = faulty([&] { save(folder.path(), arrays, shards); });
+  const fs::path index = folder.path() / "model.safetensors.index.json";
+  if (saved || (fs::exists(index) && fs::file_size(index) != 0)) {
+    EXPECT_THAT(whole_value(folder.path()), testing::AnyOf(2, saved ? 2 : 1));
+  }
+  const std::size_t written = save(folder.path(), arrays, shards).size();
+  EXPECT_EQ(folder.entries().size(), written);
+  writes_only_in_order = false;
+  return saved;
+}
+
+/// The same for a rank's save in a folder of torch.distributed.checkpoint. The metadata always
+/// lists a whole file.
+template <class Faulty>
+bool check_distributed_save(const Faulty& faulty) {
+  const TemporaryFolder folder(quick_folder());
+  const auto save_as = [&](const std::string& name) {
+    const std::vector<detail::Archive> archives{
+        {{"", View(name.data(), DType::uint8, Layout::row_major({name.size()}))}}};
+    detail::save_rank_file(folder.path() / name, archives, {});
+    detail::commit_rank_files(folder.path() / ".metadata", name);
+  };
+  save_as("__0_0.distcp");
+  const std::string name = "__0_0_0123456789ab.distcp";
+  const bool saved = faulty([&] { save_as(name); });
+  const std::string listed = read_file(folder.path() / ".metadata");
+  EXPECT_EQ(read_file(folder.path() / listed), listed);
+  EXPECT_TRUE(!saved || (listed == name && !fs::exists(folder.path() / "__0_0.distcp")));
+  return saved;
+}
+
+/// Runs `check` with each call failing in turn, and then with a kill at each.
+template <class Check>
+void sweep_and_kill(const Check& check) {
+  sweep([&](const Trial& faulty) { check(faulty); });
+  std::size_t calls = 0;
+  const auto until_killed = [&](const auto& step) {
+    return static_cast<bool>(passes_in_a_fork([&] { Trial(Source::kill, calls, false)(step); }));
+  };
+  while (!testing::Test::HasFailure() && calls < 1000 && !check(until_killed)) {
+    calls = next_trial(calls);
+  }
+  EXPECT_THAT(calls, testing::AllOf(testing::Gt(20), testing::Lt(1000)));
+}
+
+TEST_F(Faults, SavingWhereFilesAreWrittenOnlyInOrder) {
+  sweep_and_kill([](const auto& faulty) { return check_save_in_place(faulty); });
+}
+
+TEST_F(Faults, CommittingADistributedCheckpoint) {
+  sweep_and_kill([](const auto& faulty) { return check_distributed_save(faulty); });
 }
 
 TEST_F(Faults, OneShardNeverReplacesItsCheckpoint) {

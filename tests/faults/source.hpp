@@ -12,4 +12,7 @@ bool must_fail(Source source) noexcept;
 /// While this is set, no file with a name gets another, as on FAT and in most object stores.
 inline bool lacks_hard_links = false;
 
+/// Imitates a mounted bucket, which has no rename and writes a file only at its end.
+inline bool writes_only_in_order = false;
+
 }  // namespace tonnage::test

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include <cerrno>
+#include <cstdio>
 #include <string_view>
 
 #include "faults/source.hpp"
@@ -11,6 +12,20 @@ namespace {
 
 // On 64-bit Linux, all these calls' arguments and results travel in integer registers.
 using Call = long (*)(long, long, long, long, long, long);
+
+/// The error that the file system being imitated gives for a call, or 0.
+int refusal_of(std::string_view call, long descriptor, long fourth, long fifth) {
+  if (tonnage::test::lacks_hard_links && call == "linkat" && static_cast<int>(fifth) == 0) {
+    return EPERM;
+  }
+  if (tonnage::test::writes_only_in_order && call == "renameat") {
+    return ENOSYS;
+  }
+  const bool is_out_of_order =
+      tonnage::test::writes_only_in_order && call == "pwrite" &&
+      fourth != reinterpret_cast<Call>(dlsym(RTLD_NEXT, "lseek"))(descriptor, 0, SEEK_END, 0, 0, 0);
+  return is_out_of_order ? EINVAL : 0;
+}
 
 }  // namespace
 
@@ -23,9 +38,8 @@ using Call = long (*)(long, long, long, long, long, long);
       errno = EIO;                                                                 \
       return failure;                                                              \
     }                                                                              \
-    if (tonnage::test::lacks_hard_links && std::string_view(#name) == "linkat" &&  \
-        static_cast<int>(e) == 0) {                                                \
-      errno = EPERM;                                                               \
+    if (const int error = refusal_of(#name, a, d, e)) {                            \
+      errno = error;                                                               \
       return failure;                                                              \
     }                                                                              \
     return reinterpret_cast<Call>(dlsym(RTLD_NEXT, #name))(a, b, c, d, e, f);      \

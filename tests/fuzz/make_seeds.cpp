@@ -111,7 +111,8 @@ void seed_pytorch(Seeds seeds) {
     seeds.add("\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19.M\xe9\3.}." + whole +
               "]U\0011a." + test::fields_of(std::uint64_t{6}) + std::string(24, 'x'));
   }
-  const std::string array = formats::npy_header({"", DType::int16, {2, 3}}) + "123456789012";
+  const TensorInfo six_numbers{"", DType::int16, {2, 3}};
+  const std::string array = formats::lay_out_npy({&six_numbers}, nullptr).header + "123456789012";
   for (const bool deflates : {false, true}) {
     seeds.add(test::zip_of({{"a.npy", array}, {"b/", ""}, {"c.txt", "text"}}, deflates));
     seeds.add(test::zip_of(

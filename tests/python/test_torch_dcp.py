@@ -1,6 +1,5 @@
 """Our reader and writer for torch.distributed.checkpoint, and models of DTensors."""
 
-import fcntl
 import os
 import re
 import subprocess
@@ -98,43 +97,6 @@ def test_a_save_without_collectives_replaces_one_with_them(tmp_path):
         dcp.load(loaded := state_on("cpu", 9), storage_reader=ours.Reader(tmp_path))
         assert_same(loaded, state_on("cpu", seed))
         assert len(list(tmp_path.iterdir())) == 2
-
-
-def test_the_metadata_is_on_the_disk_before_the_old_data_goes(tmp_path, monkeypatch):
-    dcp.save(state_on("cpu", 1), storage_writer=ours.Writer(tmp_path))
-    [old], synced = tmp_path.glob("*.distcp"), []
-
-    def note(descriptor):
-        status = os.fstat(descriptor)
-        synced.append((status.st_ino, status.st_size, old.exists()))
-
-    monkeypatch.setattr(os, "fsync", note)
-    dcp.save(state_on("cpu", 2), storage_writer=ours.Writer(tmp_path, sync_files=False))
-    metadata, folder = (tmp_path / ".metadata").stat(), tmp_path.stat()
-    assert synced[0] == (metadata.st_ino, metadata.st_size, True)
-    assert (synced[1][0], synced[1][2], old.exists()) == (folder.st_ino, True, False)
-
-
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_child_that_is_forked_during_a_save_keeps_no_lock(tmp_path, monkeypatch):
-    (waiting, release), children, finish = os.pipe(), [], dcp.FileSystemWriter.finish
-
-    def fork_and_finish(*args, **kwargs):
-        if not (child := os.fork()):
-            os._exit(len(os.read(waiting, 1)))
-        children.append(child)
-        finish(*args, **kwargs)
-
-    monkeypatch.setattr(dcp.FileSystemWriter, "finish", fork_and_finish)
-    folder = os.open(tmp_path, os.O_RDONLY)
-    try:
-        dcp.save(state_on("cpu", 1), storage_writer=ours.Writer(tmp_path))
-        fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    finally:
-        os.write(release, b".")
-        for descriptor in folder, waiting, release:
-            os.close(descriptor)
-    assert os.waitstatus_to_exitcode(os.waitpid(*children, 0)[1]) == 1
 
 
 def test_new_files_get_the_old_ones_permissions(tmp_path):

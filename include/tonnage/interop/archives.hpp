@@ -8,6 +8,7 @@
 #include <functional>
 #include <map>
 #include <span>
+#include <string_view>
 #include <tonnage/checkpoint.hpp>
 #include <vector>
 
@@ -31,6 +32,8 @@ struct ArchiveOptions {
   std::size_t alignment = 64;
   Progress progress{};
   WarningHandler on_warning{};
+  /// Allows replacing a file where the file system can't do that in one step.
+  bool force = false;
 
   // For a save in the background.
 
@@ -55,14 +58,14 @@ TONNAGE_API SaveJob save_archives_async(const std::filesystem::path& path,
 /// Throws ValueError for a path that those saves refuse, such as one in a Hugging Face cache.
 TONNAGE_API void check_archive_path(const std::filesystem::path& path);
 
-/// Gives the file `to` the permissions of `from`, as if it had replaced that, and makes it empty if
-/// it is missing. Does nothing if `from` is missing.
-TONNAGE_API void copy_permissions(const std::filesystem::path& from,
-                                  const std::filesystem::path& to);
+/// `save_archives` for one rank's data file in a folder of torch.distributed.checkpoint, under a
+/// new name. The file takes the permissions of the old checkpoint's data.
+TONNAGE_API std::vector<std::size_t> save_rank_file(const std::filesystem::path& path,
+                                                    std::span<const Archive> archives,
+                                                    const ArchiveOptions& options);
 
-/// Runs `action` during a turn at the folder, such as a save takes to replace files there. `action`
-/// must not save to that folder.
-TONNAGE_API void with_folder_locked(const std::filesystem::path& folder,
-                                    const std::function<void()>& action);
+/// Writes such a folder's metadata to `path`, which puts the data files that it lists in the old
+/// checkpoint's place. Then removes the old checkpoint, and what failed saves left an hour ago.
+TONNAGE_API void commit_rank_files(const std::filesystem::path& path, std::string_view metadata);
 
 }  // namespace tonnage::detail

@@ -75,9 +75,6 @@ struct TONNAGE_API CheckpointAccess {
   /// What a load makes of each tensor.
   static std::vector<DType> plan_dtypes(const Checkpoint& checkpoint, std::optional<DType> dtype,
                                         const std::vector<std::string>& keep);
-  /// What a save makes of each tensor, before it quantises any.
-  static std::vector<DType> plan_saved_dtypes(const Checkpoint& checkpoint,
-                                              const SaveOptions& options);
   /// For each tensor whose memory a load shares with an earlier one's, the number of that one.
   static std::map<std::size_t, std::size_t> ties(const Checkpoint& checkpoint,
                                                  std::span<const DType> dtypes);

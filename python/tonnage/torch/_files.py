@@ -142,7 +142,7 @@ def save_file(
     _check_tensors(tensors)
     with raising_also(safetensor_error(), ValueError, OSError):
         arrays = {name: _as_saved(tensor) for name, tensor in tensors.items()}
-        _core._save(
+        _core._save_file(
             filename,
             sources_of(arrays),
             metadata=metadata,
@@ -151,7 +151,6 @@ def save_file(
             shard_bytes=shard_bytes,
             variant=variant,
             force=force,
-            drop_in=True,
             stream=None,
             progress=None,
             on_overflow=on_overflow,

@@ -91,13 +91,15 @@ def save(
     _use_new_zipfile_serialization: bool = True,
     _disable_byteorder_record: bool = False,
     *,
+    force: bool = False,
     progress: Progress | None = None,
 ) -> None:
     """Saves an object as torch.save does, in PyTorch's own format.
 
     Whatever goes wrong, the path holds the old file until the new one is whole and on the disk.
     `progress` is that of `tonnage.load`. A file object, and the format from before zip, are written
-    by PyTorch itself, without that promise.
+    by PyTorch itself, without that promise. A mount that can't rename, such as a bucket's, can't
+    keep it either, so only `force` replaces a file there.
     """
     forms = _use_new_zipfile_serialization, _disable_byteorder_record
     with raising_also(RuntimeError, OSError):  # PyTorch's class for a file that it can't write.
@@ -107,7 +109,12 @@ def save(
         if is_ours:
             entries = entries_of(obj, pickle_module, pickle_protocol, not _disable_byteorder_record)
             _core._save_archives(
-                path, [entries], alignment=alignment(), progress=progress, on_warning=warn
+                path,
+                [entries],
+                alignment=alignment(),
+                force=force,
+                progress=progress,
+                on_warning=warn,
             )
     if not is_ours:
         torch.save(obj, f, pickle_module, pickle_protocol, *forms)
@@ -124,6 +131,7 @@ def save_async(
     gpu_budget: int | None = None,
     pickle_module: Any = pickle,
     pickle_protocol: int = serialization.DEFAULT_PROTOCOL,
+    force: bool = False,
     progress: Progress | None = None,
 ) -> Job[None]:
     """Does `save` in the background. The file holds the values of the moment of the call.
@@ -157,6 +165,7 @@ def save_async(
         path,
         [entries],
         alignment=alignment(),
+        force=force,
         budget=budget,
         gpu_budgets=gpu_budgets(_gpus_of(entries), gpu_budget, is_saving),
         on_copied=loan.end if any(each.is_lent for each in entries) else None,

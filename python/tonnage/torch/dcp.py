@@ -4,12 +4,8 @@ import collections
 import contextlib
 import copy
 import dataclasses
-import errno
 import io
-import itertools
 import os
-import re
-import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -33,9 +29,6 @@ from ._pickled import Entry, alignment, entries_of
 from ._tensors import apart, converts_alike, is_plain
 
 __all__ = ["Reader", "Stager", "Writer"]
-
-_DATA_FILE = re.compile(rb"__[0-9]+_[0-9]+(_[0-9a-f]{12})?\.distcp")
-_LONGEST_SAVE_SECONDS = 3600  # An older file that no metadata lists is what a failed save has left.
 
 
 def _finished(value: object) -> Any:
@@ -81,62 +74,23 @@ class Stager(BlockingAsyncStager):
         return copy.deepcopy(state_dict, staged)
 
 
-class _ReplacingFileSystem(filesystem.FileSystem):
-    """PyTorch removes the old metadata before it names the new. A kill in between loses both."""
+class _CommittingFileSystem(filesystem.FileSystem):
+    """Gives the library the metadata that PyTorch would write to a temporary file and rename."""
+
+    _metadata = b""
 
     @contextlib.contextmanager
     def create_stream(self, path: Any, mode: str) -> Iterator[Any]:
-        """PyTorch's own `fsync` comes while the metadata is still in Python's buffer."""
-        with super().create_stream(path, mode) as stream:
-            if stream.writable():
-                _core._copy_permissions(os.fspath(path).removesuffix(".tmp"), path)
+        with io.BytesIO() as stream:
             yield stream
-            if stream.writable():
-                stream.flush()
-                os.fsync(stream.fileno())
+            self._metadata = stream.getvalue()
 
     def rm_file(self, path: Any) -> None:
-        pass
+        """PyTorch removes the old metadata before it names the new. A kill would lose both."""
 
     def rename(self, path: Any, new_path: Any) -> None:
-        Path(path).replace(new_path)
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # Some file systems have nothing to do for a folder.
-            raise
-    finally:
-        os.close(descriptor)
-
-
-@contextlib.contextmanager
-def _with_old_permissions(path: Path, prefix: str) -> Iterator[None]:
-    """Gives a save an empty file to replace, which has the old data's permissions.
-
-    PyTorch's writer keeps them by writing over the old files.
-    """
-    for old in itertools.chain(*(path.parent.glob(f"{x}*.distcp") for x in (prefix, "__0_"))):
-        with contextlib.suppress(FileNotFoundError):
-            if old.stat().st_size != 0:  # Or it is another rank's empty file.
-                _core._copy_permissions(old, path)
-                break
-    try:
-        yield
-    except BaseException:
-        path.unlink(missing_ok=True)
-        raise
-
-
-def _listed_files(folder: Path) -> set[str]:
-    """The metadata is only searched, since unpickling it could run code."""
-    texts = [
-        path.read_bytes() for path in (*folder.glob(".metadata"), *folder.glob("__*.metadata"))
-    ]
-    return {match[0].decode() for text in texts for match in _DATA_FILE.finditer(text)}
+        metadata, self._metadata = self._metadata, b""
+        _core._commit_rank_files(new_path, metadata)
 
 
 def _alone(x: torch.Tensor) -> torch.Tensor:
@@ -159,7 +113,8 @@ class Writer(filesystem.FileSystemWriter):
     def __init__(self, path: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         """Takes FileSystemWriter's options. Those that only tune its speed change nothing."""
         super().__init__(_local_folder(path), *args, **kwargs)
-        self.fs = _ReplacingFileSystem()
+        self.fs = _CommittingFileSystem()
+        self.sync_files = False  # The library always flushes, and PyTorch would flush every disk.
         if self.transforms.extensions or self.serialization_format.name != "TORCH_SAVE":
             raise ValueError("Tonnage writes only the default format, with no extensions")
 
@@ -182,37 +137,15 @@ class Writer(filesystem.FileSystemWriter):
             )
         if not archives:
             return _finished([])
-        with _with_old_permissions(path := Path(self.path, name), plan.storage_data.prefix):
-            sizes = _core._save_archives(
-                path, archives, alignment=alignment(), progress=None, on_warning=warn
-            )
+        sizes = _core._save_rank_file(
+            Path(self.path, name), archives, alignment=alignment(), progress=None, on_warning=warn
+        )
         results, offset = [], 0
         for item, size in zip(plan.items, sizes, strict=True):
             place = filesystem._StorageInfo(name, offset, size)
             results.append(WriteResult(item.index, size, place))
             offset += size
         return _finished(results)
-
-    def finish(self, metadata: Any, results: Any) -> None:
-        _core._with_folder_locked(self.path, lambda: self._replace_checkpoint(metadata, results))
-
-    def _replace_checkpoint(self, metadata: Any, results: Any) -> None:
-        folder = Path(self.path)
-        is_whole = getattr(self, "use_collectives", True)
-        before = _listed_files(folder)
-        super().finish(metadata, results)
-        _sync_folder(folder)
-        if others := list(folder.glob("__*.metadata" if is_whole else ".metadata")):
-            for path in others:
-                path.unlink()  # A reader might take the old checkpoint for the new one.
-            _sync_folder(folder)
-        listed = _listed_files(folder)
-        for path in folder.iterdir():
-            if _DATA_FILE.fullmatch(os.fsencode(path.name)) and path.name not in listed:
-                with contextlib.suppress(FileNotFoundError):
-                    age = time.time() - path.stat().st_mtime
-                    if path.name in before or age > _LONGEST_SAVE_SECONDS:
-                        path.unlink()
 
 
 class Reader(filesystem.FileSystemReader):

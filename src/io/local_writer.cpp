@@ -1,0 +1,88 @@
+#include "io/local_writer.hpp"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+
+#include "io/local_sink.hpp"
+#include "io/local_source.hpp"
+#include "os/file.hpp"
+#include "os/folder_lock.hpp"
+
+namespace tonnage::io {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// A folder that is made if it is missing, and goes again if it is left empty.
+struct MadeFolder {
+  MadeFolder(fs::path wanted, MissingFolder missing) {
+    if (missing == MissingFolder::refuse || wanted.empty()) {
+      return;
+    }
+    if (mkdir(wanted.c_str(), 0777) == 0) {
+      path = std::move(wanted);
+    } else if (errno != EEXIST) {
+      os::fail_at(wanted, errno);
+    }
+  }
+  MadeFolder(const MadeFolder&) = delete;
+  MadeFolder& operator=(const MadeFolder&) = delete;
+  // This fails, as it should, once there are files in the folder.
+  ~MadeFolder() { static_cast<void>(rmdir(path.c_str())); }
+
+  fs::path path;  // Empty if no folder was made.
+};
+
+class LocalWriter final : public FolderWriter {
+ public:
+  LocalWriter(const fs::path& path, MissingFolder missing)
+      : made_(path, missing), folder_(path), in_place_(needs_writing_in_place(folder_)) {
+    if (!made_.path.empty()) {
+      os::Folder(made_.path / "..").sync();
+    }
+  }
+
+  bool writes_in_place() const override { return in_place_; }
+  bool has(const std::string& name) const override { return folder_.has(name); }
+  std::unique_ptr<Sink> create(const NewFile& file) override {
+    return std::make_unique<LocalSink>(folder_, file, in_place_);
+  }
+  void commit(Sink& file, const std::string& name) override {
+    dynamic_cast<LocalSink&>(file).publish(name);
+  }
+  void copy(const std::string& name, const std::string& second) override {
+    if (!folder_.link(name, second)) {
+      const SourcePtr original = open_local(folder_.path() / name);
+      LocalSink file(folder_, {second, original->size(), name}, in_place_);
+      file.write_all_of(*original);
+      file.finish();
+      file.publish(second);
+    }
+  }
+  void remove(const std::string& name) override { folder_.remove(name); }
+  void sync() override { folder_.sync(); }
+  void take_turn(const std::function<void()>& waiting,
+                 const std::function<void()>& action) override {
+    if (in_place_) {  // There the lock's file couldn't be opened twice, and perhaps not removed.
+      action();
+      return;
+    }
+    const os::FolderLock turn(folder_, waiting);
+    action();
+  }
+
+ private:
+  MadeFolder made_;
+  os::Folder folder_;
+  bool in_place_;
+};
+
+}  // namespace
+
+std::unique_ptr<FolderWriter> local_writer(const fs::path& folder, MissingFolder missing) {
+  return std::make_unique<LocalWriter>(folder, missing);
+}
+
+}  // namespace tonnage::io

@@ -1,0 +1,47 @@
+// Where a new file's bytes go.
+//
+// A sink either takes its ranges in any order, from many threads at once, or takes them from first
+// to last, from the one thread that runs the save. Each byte is written before `finish`.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string_view>
+#include <tonnage/sink.hpp>
+
+namespace tonnage::io {
+
+class Source;
+
+class Sink {
+ public:
+  /// Writes a range's bytes to memory that is aligned as the range's offset is, up to 16 bytes.
+  using Filler = std::function<void(std::byte* memory)>;
+
+  Sink() = default;
+  Sink(const Sink&) = delete;
+  Sink& operator=(const Sink&) = delete;
+  virtual ~Sink() = default;
+
+  virtual bool takes_any_order() const = 0;
+  virtual void write(std::uint64_t offset, std::string_view bytes) = 0;
+  /// Writes bytes that don't exist yet. A sink that can map the range saves their copy.
+  virtual void fill(std::uint64_t offset, std::size_t size, const Filler& filler);
+  /// Returns when the bytes are as safe as the sink can make them: for a file, on the disk.
+  virtual void finish() = 0;
+
+  /// Writes a whole file. Throws FormatError if the source changes meanwhile.
+  void write_all_of(const Source& source);
+};
+
+/// Sends the bytes, in order, to a caller's function.
+std::unique_ptr<Sink> callback_sink(tonnage::Sink callback);
+
+/// Wraps a sink whose readers see the bytes as they are written, and keeps the last of its `size`
+/// bytes until `finish`. So a save that fails late, as on an overflow, never leaves a whole file.
+/// `sink` must outlive the result.
+std::unique_ptr<Sink> withholding_sink(Sink& sink, std::uint64_t size);
+
+}  // namespace tonnage::io

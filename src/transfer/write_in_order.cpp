@@ -1,0 +1,154 @@
+#include "transfer/write_in_order.hpp"
+
+#include <algorithm>
+#include <thread>
+#include <tonnage/error.hpp>
+#include <tonnage/interop/sizes.hpp>
+#include <utility>
+#include <vector>
+
+#include "core/scratch.hpp"
+#include "transfer/write.hpp"
+
+namespace tonnage::transfer {
+namespace {
+
+/// Two rounds are in memory at a time.
+constexpr std::size_t windows_in_a_round = 8;
+
+/// A range of one file, and the parts of moves that fill it.
+struct FileWindow {
+  std::uint32_t file = 0;
+  detail::ByteRange range{};
+  std::vector<Move> moves{};
+  std::size_t covered_bytes = 0;
+  std::size_t source_bytes = 0;
+  detail::Scratch buffer{};
+
+  /// Aligned as the range is, so that each element is.
+  std::byte* data() const { return buffer.get() + range.begin % alignof(std::max_align_t); }
+};
+
+/// The bytes from the first that a move writes to its last, on the axes from `first` on.
+std::uint64_t written_span(const Move& move, std::size_t first = 0) {
+  std::uint64_t bytes = element_size(move.dst.dtype);
+  for (std::size_t axis = first; axis < move.axes.size(); ++axis) {
+    bytes += (move.axes[axis].length - 1) * static_cast<std::size_t>(move.axes[axis].dst_stride);
+  }
+  return bytes;
+}
+
+/// Adds the boxes of a move that lie in the window. The axes before `axis` have one index each.
+void add_boxes_within(FileWindow& window, const Move& move, std::size_t axis = 0) {
+  const auto [length, dst_stride, src_stride] = move.axes[axis];
+  const std::uint64_t row_bytes = written_span(move, axis + 1);
+  const auto rows_that_start_before = [&, length = length, stride = dst_stride](std::uint64_t end) {
+    return std::min(length, detail::divide_up(end - std::min(end, move.dst.start),
+                                              static_cast<std::size_t>(stride)));
+  };
+  const auto rows_that_end_by = [&](std::uint64_t end) {
+    return rows_that_start_before(end + 1 - std::min(end + 1, row_bytes));
+  };
+  const std::size_t whole_rows_end = rows_that_end_by(window.range.end);
+  const std::size_t end = rows_that_start_before(window.range.end);
+  for (std::size_t row = rows_that_end_by(window.range.begin); row < end;) {
+    Move box = move;
+    box.dst.start = detail::stepped(move.dst.start, row, dst_stride);
+    box.src.start = detail::stepped(move.src.start, row, src_stride);
+    const bool is_whole = box.dst.start >= window.range.begin && row < whole_rows_end;
+    box.axes[axis].length = is_whole ? whole_rows_end - row : 1;
+    row += box.axes[axis].length;
+    if (is_whole) {
+      box.normalise();
+      window.covered_bytes += box.dst_bytes();
+      window.source_bytes += box.src_bytes();
+      window.moves.push_back(std::move(box));
+    } else {
+      add_boxes_within(window, box, axis + 1);  // No element crosses a window's edge.
+    }
+  }
+}
+
+/// Cuts the ranges that some moves cover into windows, from first to last.
+class FileWindows {
+ public:
+  explicit FileWindows(const std::vector<Move>& moves) {
+    for (const Move& move : moves) {
+      waiting_.push_back(&move);
+    }
+    std::ranges::sort(waiting_, std::greater(),
+                      [](const Move* move) { return std::pair(move->dst.file, move->dst.start); });
+  }
+
+  /// Empty after the last window.
+  std::vector<FileWindow> next_round() {
+    std::vector<FileWindow> round;
+    while (round.size() < windows_in_a_round && !(begun_.empty() && waiting_.empty())) {
+      round.push_back(next());
+    }
+    return round;
+  }
+
+ private:
+  static std::uint64_t end_of(const Move* move) { return move->dst.start + written_span(*move); }
+
+  FileWindow next() {
+    if (begun_.empty()) {
+      file_ = waiting_.back()->dst.file;
+      offset_ = waiting_.back()->dst.start;
+    }
+    const std::uint64_t limit = detail::round_up(offset_ + 1, detail::page_bytes);
+    for (; !waiting_.empty() && waiting_.back()->dst.file == file_ &&
+           waiting_.back()->dst.start < limit;
+         waiting_.pop_back()) {
+      begun_.push_back(waiting_.back());
+    }
+    const std::uint64_t end = std::min(limit, end_of(std::ranges::max(begun_, {}, end_of)));
+    FileWindow window{file_, {std::exchange(offset_, end), end}};
+    for (const Move* const move : begun_) {
+      add_boxes_within(window, *move);
+    }
+    if (window.covered_bytes != window.range.size()) {
+      throw StateError("a file that is written in order can't have gaps");
+    }
+    std::erase_if(begun_, [&](const Move* move) { return end_of(move) <= end; });
+    return window;
+  }
+
+  std::vector<const Move*> waiting_;  // The next is last.
+  std::vector<const Move*> begun_;
+  std::uint32_t file_ = 0;
+  std::uint64_t offset_ = 0;
+};
+
+}  // namespace
+
+void write_in_order(const Stage& stage, const Context& context) {
+  const std::thread::id caller = std::this_thread::get_id();
+  std::vector<FileWindow> filled;
+  const auto write_filled = [&] {
+    for (const FileWindow& window : std::exchange(filled, {})) {
+      context.destinations[window.file - 1]->write(
+          window.range.begin, {reinterpret_cast<const char*>(window.data()), window.range.size()});
+      if (context.meter != nullptr) {
+        context.meter->add(window.source_bytes);
+      }
+    }
+  };
+  FileWindows windows(stage.moves);
+  do {
+    std::vector<FileWindow> round = windows.next_round();
+    context.share_out(round.size(), windows_in_a_round, [&](std::size_t number) {
+      FileWindow& window = round[number];
+      window.buffer = detail::scratch(alignof(std::max_align_t) + window.range.size());
+      fill_window(window.data(), window.range.begin, std::move(window.moves), context);
+      if (std::this_thread::get_id() == caller) {
+        write_filled();
+      }
+    });
+    write_filled();  // If the workers took all the tasks.
+    filled = std::move(round);
+  } while (!filled.empty());
+}
+
+}  // namespace tonnage::transfer
