@@ -2,7 +2,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <tonnage/interop/checkpoint_access.hpp>
 #include <tonnage/interop/text.hpp>
 
 #include "verbs.hpp"
@@ -16,13 +15,12 @@ Report inspect(const std::string& path, OpenOptions opening) {
   const Checkpoint checkpoint(path, opening);
   constexpr std::size_t widest_column = 72;
   const std::vector<TensorInfo>& tensors = checkpoint.tensors();
-  const auto ties = detail::CheckpointAccess::ties(
-      checkpoint, detail::CheckpointAccess::plan_dtypes(checkpoint, std::nullopt, {}));
+  const std::vector<std::size_t> ties = checkpoint.ties();
   std::size_t column = 0;
   std::size_t bytes = 0;
   for (std::size_t at = 0; at < tensors.size(); ++at) {
     column = std::clamp(tensors[at].name.size(), column, widest_column);
-    bytes += ties.contains(at) ? 0 : tensors[at].nbytes;
+    bytes += ties[at] != at ? 0 : tensors[at].nbytes;
   }
 
   Report report{{{"file", path},
@@ -59,9 +57,9 @@ Report inspect(const std::string& path, OpenOptions opening) {
         {{"name", tensor.name}, {"dtype", dtype}, {"shape", shape}, {"bytes", tensor.nbytes}});
     report.text += fmt::format("{:{}}  {:13}  {:>10}  {}", printable(tensor.name), column, dtype,
                                format_bytes(tensor.nbytes), shape);
-    if (const auto tie = ties.find(at); tie != ties.end()) {
-      report.json["tensors"].back()["tied_to"] = tensors[tie->second].name;
-      report.text += "  tied to " + printable(tensors[tie->second].name);
+    if (ties[at] != at) {
+      report.json["tensors"].back()["tied_to"] = tensors[ties[at]].name;
+      report.text += "  tied to " + printable(tensors[ties[at]].name);
     }
     report.text += '\n';
   }

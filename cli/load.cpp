@@ -40,8 +40,7 @@ Report load(const std::string& path, const OpenOptions& opening,
     const auto arrays = checkpoint.load(options);
     seconds += loading.seconds();
   }
-  Job job{checkpoint, options.dtype,
-          detail::CheckpointAccess::plan_dtypes(checkpoint, options.dtype, options.keep),
+  Job job{checkpoint, options.dtype, checkpoint.loaded_dtypes(options.dtype, options.keep),
           overflowed, seconds};
   job.shares_ties = true;
   Report report = tally(job, path, " on " + device.name());

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <cstdio>
-#include <tonnage/interop/checkpoint_access.hpp>
 #include <tonnage/interop/text.hpp>
 
 namespace tonnage::cli {
@@ -17,9 +16,8 @@ Report tally(const Job& job, const std::string& file, std::string_view where) {
   }
   const std::vector<TensorInfo>& tensors = job.checkpoint.tensors();
   const std::vector<DType>& dtypes = job.dtypes;
-  const auto ties = job.shares_ties ? detail::CheckpointAccess::ties(job.checkpoint, dtypes)
-                                    : std::map<std::size_t, std::size_t>();
-  std::size_t bytes_read = detail::CheckpointAccess::stored_bytes(job.checkpoint);
+  const std::vector<std::size_t> ties = job.checkpoint.ties(dtypes);
+  std::size_t bytes_read = job.checkpoint.stored_bytes();
   std::size_t converted = 0;
   std::size_t quantised = 0;
   std::size_t bytes = 0;
@@ -27,13 +25,13 @@ Report tally(const Job& job, const std::string& file, std::string_view where) {
     const TensorInfo& tensor = tensors[at];
     const DType to = job.quantised ? job.quantised->tensor(tensor.name).dtype : dtypes[at];
     (to != dtypes[at] ? quantised : converted) += to != tensor.dtype ? 1 : 0;
-    if (ties.contains(at)) {
+    if (job.shares_ties && ties[at] != at) {
       bytes_read -= tensor.nbytes;
     } else {
       bytes += tensor.nbytes / element_size(tensor.dtype) * element_size(to);
     }
   }
-  bytes = job.quantised ? detail::CheckpointAccess::stored_bytes(*job.quantised) : bytes;
+  bytes = job.quantised ? job.quantised->stored_bytes() : bytes;
   const std::size_t count = tensors.size();
   const double speed = static_cast<double>(bytes_read) / job.seconds / 1e9;
   return {
@@ -69,8 +67,7 @@ Checkpoint open_for(const std::string& path, OpenOptions opening,
 }
 
 Checkpoint selected(const Checkpoint& checkpoint, const std::vector<std::string>& only) {
-  return only.empty() ? checkpoint
-                      : detail::CheckpointAccess::select(checkpoint, only, false, note);
+  return only.empty() ? checkpoint : checkpoint.select(only);
 }
 
 // A failure to print a note doesn't fail the work.

@@ -28,6 +28,7 @@ add_library(
   os/folder.cpp
   os/folder_lock.cpp
   os/kernel_text.cpp
+  os/malloc_pages.cpp
   os/mapping.cpp
   os/page_buffers.cpp
   os/page_cache.cpp
@@ -147,10 +148,12 @@ add_library(
   checkpoint/destination.cpp
   checkpoint/distributed_save.cpp
   checkpoint/distributed.cpp
+  checkpoint/driver.cpp
   checkpoint/embedded.cpp
   checkpoint/file_plan.cpp
   checkpoint/left_out.cpp
   checkpoint/load.cpp
+  checkpoint/loader.cpp
   checkpoint/locate.cpp
   checkpoint/losses.cpp
   checkpoint/mapped.cpp
@@ -158,14 +161,15 @@ add_library(
   checkpoint/module_patterns.cpp
   checkpoint/names.cpp
   checkpoint/open.cpp
-  checkpoint/parts.cpp
   checkpoint/patterns.cpp
   checkpoint/quantisation.cpp
   checkpoint/read.cpp
+  checkpoint/read_ahead.cpp
   checkpoint/readers.cpp
   checkpoint/replacement.cpp
   checkpoint/save.cpp
   checkpoint/saving.cpp
+  checkpoint/shared_load.cpp
   checkpoint/side_files.cpp
   checkpoint/snapshot.cpp
   checkpoint/storages.cpp

@@ -117,14 +117,23 @@ struct Slice {
   std::size_t end = 0;
 };
 
+/// `count` indices on one axis, from `begin` on and `step` apart.
+struct Steps {
+  std::size_t begin = 0;
+  std::size_t count = 0;
+  std::size_t step = 1;
+};
+
 struct ReadRequest {
   std::string name;
   /// Takes the elements in row-major order, converted to its dtype. It may have any layout.
   Operand dst;
   /// Without one, the whole tensor.
   std::optional<Slice> slice{};
-  /// Indices on the first axis of the tensor or its slice, as `gather` takes them.
+  /// Indices on the first axis of the tensor, its slice or its box, as `gather` takes them.
   std::optional<Operand> rows{};
+  /// Takes only these indices on the first axes of the tensor or its slice.
+  std::vector<Steps> box{};
 };
 
 /// What to read of one tensor, and where to put it.
@@ -145,6 +154,9 @@ struct ReadOptions {
   Progress progress{};
   OverflowHandler on_overflow{};
   bool direct_io = false;
+  /// Hears the index of each request, in order, once its destination is filled and may be used. The
+  /// read then goes in steps of 64 MiB, and waits for this callback between them.
+  std::function<void(std::size_t request)> on_read{};
 };
 
 struct SaveOptions {
@@ -242,17 +254,47 @@ class TONNAGE_API Checkpoint {
   TensorInfo tensor(std::string_view name) const&& { return tensor(name); }
   Metadata metadata() const&& { return metadata(); }
   bool contains(std::string_view name) const noexcept;
+  /// Whether the files have an entry for metadata, even an empty one.
+  bool has_metadata() const noexcept;
   /// For GGUF, the type of each value of the metadata, such as "uint32" or "string[]". A value that
   /// isn't a "string" is JSON. Empty for the other formats, which have only strings.
   Metadata metadata_types() const;
   /// What the files hold besides tensors: the name of each, and what it is.
   std::vector<std::pair<std::string, std::string>> left_out() const;
+  /// The bytes that the tensors take in the files. A decoded weight counts as its codes and scales.
+  std::size_t stored_bytes() const;
+  /// Text that differs between two opens of a path if its files have changed in between.
+  std::string version() const;
+
+  /// The same files with only the tensors that match a pattern, as the option `only` gives them. A
+  /// pattern that matches nothing is a ValueError, unless there is an `on_warning` to tell.
+  Checkpoint select(const std::vector<std::string>& only,
+                    const WarningHandler& on_warning = {}) const;
+  /// The same files as the option `dequantize` gives them.
+  Checkpoint dequantized() const;
+
+  // These take or give one item for each tensor. Without `dtypes`, each tensor keeps its own.
+
+  /// The dtypes that a load with these two options gives.
+  std::vector<DType> loaded_dtypes(std::optional<DType> dtype,
+                                   const std::vector<std::string>& keep = {}) const;
+  /// The index of the first tensor whose memory a load shares with each: its own unless it is tied.
+  std::vector<std::size_t> ties(std::span<const DType> dtypes = {}) const;
+  /// The arrays that the option `mmap` gives without a copy, and nothing for the other tensors.
+  std::vector<std::optional<Array>> map(std::span<const DType> dtypes = {}) const;
 
   /// Loads every tensor into memory of its own, which only a PyTorch file's tied tensors share.
   /// After an error all of it is freed.
   std::map<std::string, Array> load(const LoadOptions& options = {}) const;
   /// Allocates, and then reads in the background.
   LoadJob load_async(const LoadOptions& options = {}) const;
+
+  /// Loads every tensor into the caller's memory, and doesn't tie or map any. On the calling
+  /// thread, `allocate` gets each tensor as the options make it, and gives a new destination of
+  /// that dtype and size on their device. Once the call has returned or thrown, nothing writes to
+  /// that memory.
+  void load_into(const std::function<Operand(const TensorInfo& tensor)>& allocate,
+                 const LoadOptions& options = {}) const;
 
   /// Loads the tensors as they are asked for, in the order of the files.
   Items items(const LoadOptions& options = {}) const;
@@ -267,6 +309,13 @@ class TONNAGE_API Checkpoint {
   void read(std::span<const ReadRequest> requests, const ReadOptions& options = {}) const;
   void read(std::initializer_list<ReadRequest> requests, const ReadOptions& options = {}) const {
     read(std::span(requests.begin(), requests.size()), options);
+  }
+  /// Checks the requests as `read` does, and then reads in the background. The callbacks run on the
+  /// job's thread. Later work on any stream doesn't wait for the job.
+  Job read_async(std::span<const ReadRequest> requests, const ReadOptions& options = {}) const;
+  Job read_async(std::initializer_list<ReadRequest> requests,
+                 const ReadOptions& options = {}) const {
+    return read_async(std::span(requests.begin(), requests.size()), options);
   }
 
   /// Streams the tensors and the metadata to `path`, in bounded memory, as `tonnage::save` does.

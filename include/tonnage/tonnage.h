@@ -453,6 +453,12 @@ tn_status tn_checkpoint_load(const tn_checkpoint* checkpoint, const tn_load_opti
 tn_status tn_checkpoint_load_async(const tn_checkpoint* checkpoint, const tn_load_options* options,
                                    tn_job** out);
 tn_status tn_job_storages(const tn_job* job, tn_storage** out, int64_t count);
+/* Loads into your own memory. On the calling thread, `allocate` gets each tensor as the options
+ * make it, valid for that call. It gives `nbytes` of new memory on the options' device, or null if
+ * it has none. Once this returns, with any status, nothing writes to that memory. */
+tn_status tn_checkpoint_load_into(const tn_checkpoint* checkpoint, const tn_load_options* options,
+                                  void* (*allocate)(void* context, const tn_tensor_info* tensor),
+                                  void* context);
 /* Loads the tensors one at a time, and reads ahead. tn_items_next gives a tensor's index and its
  * storage, or after the last one -1 and null. */
 tn_status tn_checkpoint_items(const tn_checkpoint* checkpoint, const tn_load_options* options,
@@ -464,6 +470,12 @@ tn_status tn_checkpoint_find(const tn_checkpoint* checkpoint, const char* name, 
                              int64_t* out);
 tn_status tn_checkpoint_read(const tn_checkpoint* checkpoint, const tn_read_request* requests,
                              int64_t count, const tn_read_options* options);
+/* The same in the background, once it has checked the requests. `on_read` may be null. On the job's
+ * thread, it gets the index of each request whose destination is filled. */
+tn_status tn_checkpoint_read_async(const tn_checkpoint* checkpoint, const tn_read_request* requests,
+                                   int64_t count, const tn_read_options* options,
+                                   void (*on_read)(void* context, int64_t request), void* context,
+                                   tn_job** out);
 tn_status tn_checkpoint_save(const tn_checkpoint* checkpoint, const char* path,
                              const tn_save_options* options);
 tn_status tn_checkpoint_save_to_sink(const tn_checkpoint* checkpoint, const tn_sink* sink,

@@ -11,6 +11,7 @@
 #include <tonnage/error.hpp>
 #include <tonnage/job.hpp>
 #include <tonnage/layout.hpp>
+#include <tonnage/loader.hpp>
 #include <tonnage/local_memory.hpp>
 #include <tonnage/memory_resource.hpp>
 #include <tonnage/pinning.hpp>

@@ -20,6 +20,8 @@ void bind_shared_methods(nb::class_<StorageObject>& storage, nb::class_<ArrayObj
 void bind_copies(nb::module_& module);
 void bind_jobs(nb::module_& module);
 void bind_files(nb::module_& module);
+/// The fields of a tonnage.TensorInfo.
+nb::tuple row_of(const TensorInfo& tensor);
 void bind_loads(nb::module_& module, nb::class_<Checkpoint>& type);
 void bind_archives(nb::module_& module);
 void bind_memory(nb::module_& module);

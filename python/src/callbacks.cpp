@@ -68,6 +68,15 @@ Progress Callbacks::progress(nb::handle function) const {
   };
 }
 
+std::function<void(std::size_t)> Callbacks::index_handler(nb::handle function) const {
+  if (function.is_none()) {
+    return {};
+  }
+  return [callback = Callback(function, raised_)](std::size_t index) {
+    callback([&](nb::handle handler) { handler(index); });
+  };
+}
+
 std::function<void()> Callbacks::action(nb::handle function) const {
   if (function.is_none()) {
     return {};

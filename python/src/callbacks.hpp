@@ -20,6 +20,7 @@ class Callbacks {
   Progress progress(nb::handle function) const;
   /// Empty for None.
   std::function<void(const std::string&)> text_handler(nb::handle function) const;
+  std::function<void(std::size_t)> index_handler(nb::handle function) const;
   std::function<void()> action(nb::handle function) const;
   /// `function` gets a copy of the bytes, which it may keep.
   std::function<void(std::span<const std::byte>)> writer(nb::handle function) const;

@@ -74,65 +74,83 @@ Instance<ArrayObject> read_tensor(const Checkpoint& checkpoint, nb::handle name,
   }));
 }
 
-/// Reads whose requests are each a name, a destination, a third part, and None or indices.
+/// Requests that are each a name, a destination, a part of the tensor, and None or indices.
 struct Requests {
-  ReadRequest add(nb::handle request) {
-    arrays.emplace_back(written.add(request[1]), optional_indices(request[3]));
-    return {from_text(request[0], "a tensor's name"), arrays.back().first.view};
-  }
+  /// A part is None or a slice's three numbers. A box has a begin, a count and a step for each of
+  /// the first axes.
+  enum class Form { slices, boxes };
+  using Arrays = std::vector<std::pair<Elements, std::optional<Elements>>>;
 
-  /// It needs no GIL.
-  void ready(std::size_t index, ReadRequest& request, Participants& call) {
-    auto& [dst, rows] = arrays[index];
-    request.dst = call.add(dst);
-    if (rows) {
-      request.rows = call.add(*rows);
+  Requests(const nb::iterable& given, Form form) {
+    for (const nb::handle each : given) {
+      arrays->emplace_back(written.add(each[1]), optional_indices(each[3]));
+      requests.push_back({from_text(each[0], "a tensor's name"), arrays->back().first.view});
+      if (form == Form::slices) {
+        requests.back().slice = slice_of(each[2]);
+        continue;
+      }
+      for (const nb::handle axis : nb::list(each[2])) {
+        requests.back().box.push_back(
+            {to_size(axis[0], "a begin"), to_size(axis[1], "a count"), to_size(axis[2], "a step")});
+      }
     }
   }
 
-  std::vector<std::pair<Elements, std::optional<Elements>>> arrays;
+  /// Calls `read` with the requests, without the GIL, once their arrays are ready.
+  template <class Read>
+  void run(const Stream& stream, const Read& read) {
+    written.write([&] {
+      const Unlocked scope;
+      Participants call(stream);
+      for (std::size_t index = 0; index < requests.size(); ++index) {
+        auto& [dst, rows] = (*arrays)[index];
+        requests[index].dst = call.add(dst);
+        if (rows) {
+          requests[index].rows = call.add(*rows);
+        }
+      }
+      read(requests);
+    });
+  }
+
+  std::shared_ptr<Arrays> arrays = std::make_shared<Arrays>();
   Destinations written;
+  std::vector<ReadRequest> requests;
 };
 
-/// The third part is None or a slice's three numbers.
-void read_into(const Checkpoint& checkpoint, const nb::iterable& given_requests,
-               const nb::kwargs& given) {
-  const StreamArgument order(given["stream"]);
-  Requests parsed;
-  std::vector<ReadRequest> requests;
-  for (const nb::handle request : given_requests) {
-    requests.emplace_back(parsed.add(request)).slice = slice_of(request[2]);
-  }
-  const auto options = options_of<ReadOptions>(given, order.get());
-  parsed.written.write([&] {
-    const Unlocked scope;
-    Participants call(order.get());
-    for (std::size_t index = 0; index < requests.size(); ++index) {
-      parsed.ready(index, requests[index], call);
-    }
-    checkpoint.read(requests, options);
-  });
+ReadOptions read_options_of(const nb::kwargs& given, const Stream& stream) {
+  auto options = options_of<ReadOptions>(given, stream);
+  options.on_read = Callbacks(given.get("raised", nb::none())).index_handler(given["on_read"]);
+  return options;
 }
 
-/// The third part has a begin, a count and a step for each of the first axes.
-void read_boxes(const Checkpoint& checkpoint, const nb::iterable& given_requests) {
-  Requests parsed;
-  std::vector<detail::BoxRequest> requests;
-  for (const nb::handle request : given_requests) {
-    requests.push_back({parsed.add(request), {}});
-    for (const nb::handle axis : nb::list(request[2])) {
-      requests.back().box.push_back(
-          {to_size(axis[0], "a begin"), to_size(axis[1], "a count"), to_size(axis[2], "a step")});
-    }
-  }
-  parsed.written.write([&] {
-    const Unlocked scope;
-    const Stream none;
-    Participants call(none);
-    for (std::size_t index = 0; index < requests.size(); ++index) {
-      parsed.ready(index, requests[index].request, call);
-    }
-    CheckpointAccess::read_boxes(checkpoint, requests);
+void read_into(const Checkpoint& checkpoint, const nb::iterable& requests,
+               const nb::kwargs& given) {
+  const StreamArgument order(given["stream"]);
+  Requests parsed(requests, Requests::Form::slices);
+  const ReadOptions options = read_options_of(given, order.get());
+  parsed.run(order.get(), [&](const auto& ready) { checkpoint.read(ready, options); });
+}
+
+JobObject start_read(const Checkpoint& checkpoint, const nb::iterable& requests,
+                     const nb::kwargs& given) {
+  const StreamArgument order(given["stream"]);
+  Requests parsed(requests, Requests::Form::slices);
+  ReadOptions options = read_options_of(given, order.get());
+  // The job keeps its callbacks until it is done, and with this one the other libraries' arrays.
+  options.progress = [report = options.progress, arrays = parsed.arrays](std::size_t done,
+                                                                         std::size_t total) {
+    return !report || report(done, total);
+  };
+  std::optional<Job> job;
+  parsed.run(order.get(), [&](const auto& ready) { job = checkpoint.read_async(ready, options); });
+  job->report_to(Callbacks(given["raised"]).text_handler(given["on_warning"]));
+  return {*job};
+}
+
+void read_boxes(const Checkpoint& checkpoint, const nb::iterable& requests) {
+  Requests(requests, Requests::Form::boxes).run({}, [&](const auto& ready) {
+    checkpoint.read(ready);
   });
 }
 
@@ -142,12 +160,11 @@ nb::str safetensors_dtype(const Checkpoint& checkpoint, std::size_t tensor) {
 
 /// Whether the file holds the two tensors only once.
 bool are_tied(const Checkpoint& checkpoint, nb::handle first, nb::handle second) {
-  const auto ties =
-      CheckpointAccess::ties(checkpoint, CheckpointAccess::plan_dtypes(checkpoint, {}, {}));
+  const std::vector<std::size_t> ties = checkpoint.ties();
   const auto source_of = [&](nb::handle name) {
     const auto number = static_cast<std::size_t>(
         &checkpoint.tensor(from_text(name, "a tensor's name")) - checkpoint.tensors().data());
-    return ties.contains(number) ? ties.at(number) : number;
+    return ties[number];
   };
   return source_of(first) == source_of(second);
 }
@@ -207,6 +224,11 @@ JobObject start_save(nb::handle path, const nb::dict& sources, const nb::kwargs&
 
 }  // namespace
 
+nb::tuple row_of(const TensorInfo& tensor) {
+  return nb::make_tuple(to_text(tensor.name), from_dtype(tensor.dtype), to_tuple(tensor.shape),
+                        tensor.nbytes, from_encoding(tensor.encoding(), tensor.shape_of_numbers()));
+}
+
 void bind_files(nb::module_& module) {
   nb::class_<Checkpoint> type(module, "_Checkpoint", nb::is_final());
   type.def(
@@ -226,22 +248,21 @@ void bind_files(nb::module_& module) {
            [](const Checkpoint& self) {
              nb::list tensors;
              for (const TensorInfo& tensor : self.tensors()) {
-               tensors.append(nb::make_tuple(
-                   to_text(tensor.name), from_dtype(tensor.dtype), to_tuple(tensor.shape),
-                   tensor.nbytes, from_encoding(tensor.encoding(), tensor.shape_of_numbers())));
+               tensors.append(row_of(tensor));
              }
              return nb::typed<nb::list, nb::any>(tensors);
            })
       .def("metadata", [](const Checkpoint& self) { return dict_of(self.metadata()); })
       .def("metadata_types", [](const Checkpoint& self) { return dict_of(self.metadata_types()); })
       .def("left_out", [](const Checkpoint& self) { return dict_of(self.left_out()); })
-      .def("has_metadata", CheckpointAccess::has_metadata)
-      .def("stamp", [](const Checkpoint& self) { return to_text(CheckpointAccess::stamp(self)); })
+      .def("has_metadata", &Checkpoint::has_metadata)
+      .def("stamp", [](const Checkpoint& self) { return to_text(self.version()); })
       .def("safetensors_dtype", safetensors_dtype, "tensor"_a)
       .def("are_tied", are_tied, "first"_a, "second"_a)
       .def("read_boxes", read_boxes, "requests"_a)
       .def("read", read_tensor)
       .def("read_into", read_into)
+      .def("read_async", start_read)
       .def("save", save_checkpoint);
   nb::class_<Sink>(module, "_Sink", nb::is_final())
       .def(

@@ -1,15 +1,16 @@
 // Loads checkpoints: into Arrays, and into memory that another library allocates.
 #include <tonnage/interop/checkpoint_access.hpp>
-#include <tonnage/interop/process.hpp>
+#include <tonnage/loader.hpp>
 
 #include "bindings.hpp"
+#include "copies.hpp"
 #include "file_options.hpp"
 #include "jobs.hpp"
 
 namespace tonnage::python {
 namespace {
 
-using LoadSteps = detail::CheckpointAccess;
+using SharedLoad = detail::CheckpointAccess;
 
 /// One of the library's objects that reads ahead, with the stream that it uses meanwhile.
 template <class Reader>
@@ -36,15 +37,39 @@ LoadOptions load_options_of(const nb::kwargs& given, const Stream& stream) {
   return options;
 }
 
+auto in_order(const std::map<std::string, Array>& arrays, std::span<const TensorInfo> tensors) {
+  nb::dict loaded;
+  for (const TensorInfo& tensor : tensors) {
+    if (const auto found = arrays.find(tensor.name); found != arrays.end()) {
+      loaded[to_text(tensor.name)] = wrap(found->second);
+    }
+  }
+  return nb::typed<nb::dict, nb::str, ArrayObject>(loaded);
+}
+
 auto load_all(const Checkpoint& checkpoint, const nb::kwargs& given) {
   const StreamArgument order(given["stream"]);
   const LoadOptions options = load_options_of(given, order.get());
-  nb::dict loaded;
-  for (const auto& [name, array] :
-       unlocked([&] { return LoadSteps::load_in_order(checkpoint, options); })) {
-    loaded[to_text(name)] = wrap(array);
-  }
-  return nb::typed<nb::dict, nb::str, ArrayObject>(loaded);
+  const Checkpoint listed =
+      options.dequantize ? unlocked([&] { return checkpoint.dequantized(); }) : checkpoint;
+  return in_order(unlocked([&] { return listed.load(options); }), listed.tensors());
+}
+
+/// `allocate` takes a tensor's row, and gives an array that it keeps.
+void load_into(const Checkpoint& checkpoint, nb::handle allocate, const nb::kwargs& given) {
+  const StreamArgument order(given["stream"]);
+  const LoadOptions options = load_options_of(given, order.get());
+  Destinations written;
+  std::vector<Elements> made;
+  const auto allocate_view = [&](const TensorInfo& tensor) -> Operand {
+    {
+      const Locked scope;
+      made.push_back(written.add(allocate(row_of(tensor))));
+    }
+    made.back().outlives_the_work = true;
+    return Participants(order.get()).add(made.back());
+  };
+  written.write([&] { unlocked([&] { checkpoint.load_into(allocate_view, options); }); });
 }
 
 JobObject start_load(nb::handle path, const nb::kwargs& given) {
@@ -53,17 +78,7 @@ JobObject start_load(nb::handle path, const nb::kwargs& given) {
   const auto file = to_path(path);
   std::vector<TensorInfo> tensors;
   const LoadJob job = unlocked([&] { return detail::load_async(file, options, tensors); });
-  const auto in_order = [job, tensors] {
-    const std::map<std::string, Array> arrays = job.result();
-    nb::dict loaded;
-    for (const TensorInfo& tensor : tensors) {
-      if (const auto found = arrays.find(tensor.name); found != arrays.end()) {
-        loaded[to_text(tensor.name)] = wrap(found->second);
-      }
-    }
-    return nb::object(loaded);
-  };
-  return {job, in_order};
+  return {job, [job, tensors] { return nb::object(in_order(job.result(), tensors)); }};
 }
 
 Streaming<Items>* start_items(const Checkpoint& checkpoint, const nb::kwargs& given) {
@@ -92,15 +107,15 @@ std::vector<DType> dtypes_of(const Checkpoint& checkpoint, const nb::list& names
 
 Names plan_dtypes(const Checkpoint& checkpoint, nb::handle dtype, nb::handle keep) {
   nb::list names;
-  for (const DType each :
-       LoadSteps::plan_dtypes(checkpoint, optional_dtype(dtype), patterns_of(keep))) {
+  for (const DType each : checkpoint.loaded_dtypes(optional_dtype(dtype), patterns_of(keep))) {
     names.append(from_dtype(each));
   }
   return names;
 }
 
 auto map_tensors(const Checkpoint& checkpoint, const nb::list& dtypes) {
-  const auto arrays = LoadSteps::map(checkpoint, dtypes_of(checkpoint, dtypes));
+  const std::vector<DType> wanted = dtypes_of(checkpoint, dtypes);
+  const auto arrays = unlocked([&] { return checkpoint.map(wanted); });
   nb::dict by_number;
   for (std::size_t at = 0; at < arrays.size(); ++at) {
     if (const std::optional<Array>& array = arrays[at]) {
@@ -110,58 +125,59 @@ auto map_tensors(const Checkpoint& checkpoint, const nb::list& dtypes) {
   return nb::typed<nb::dict, int, ArrayObject>(by_number);
 }
 
-detail::LoadPlan plan_of(const Checkpoint& checkpoint, const nb::list& tensors,
-                         const nb::list& dtypes, nb::handle device, const Stream& stream) {
-  detail::LoadPlan plan{
-      {}, dtypes_of(checkpoint, dtypes), detail::resolve(to_device(device)), stream};
+/// `dtypes` has a name for each of the checkpoint's tensors, and `tensors` the numbers of some.
+std::vector<LoadRequest> requests_of(const Checkpoint& checkpoint, const nb::iterable& tensors,
+                                     const nb::list& dtypes) {
+  const std::vector<DType> loaded = dtypes_of(checkpoint, dtypes);
+  std::vector<LoadRequest> requests;
   for (const nb::handle tensor : tensors) {
-    plan.tensors.push_back(to_size(tensor, "a tensor's number"));
+    const std::size_t number = to_size(tensor, "a tensor's number");
+    requests.push_back({number, loaded.at(number)});
   }
-  return plan;
+  return requests;
 }
 
-/// `function` takes a list of tensors' numbers, gives their addresses, and keeps their memory.
-detail::Allocate allocate_with(nb::handle function) {
-  return [function, owner = own(function)](std::span<const std::size_t> tensors) {
+nb::list numbers_of(std::span<const LoadRequest> requests) {
+  nb::list numbers;
+  for (const LoadRequest& request : requests) {
+    numbers.append(request.tensor);
+  }
+  return numbers;
+}
+
+/// `results` is a tonnage._frameworks.Results, whose arrays are plain, so their addresses say all.
+Streaming<Loader>* make_loader(const Checkpoint& checkpoint, const nb::iterable& tensors,
+                               const nb::list& dtypes, nb::handle results,
+                               const nb::kwargs& given) {
+  auto loader = std::make_unique<Streaming<Loader>>(given["stream"]);
+  const Device device = to_device(given["device"]);
+  const Owner owner = own(results);
+  const auto allocate = [checkpoint, device, results,
+                         owner](std::span<const LoadRequest> requests) {
     const Locked scope;
-    nb::list numbers;
-    for (const std::size_t tensor : tensors) {
-      numbers.append(tensor);
-    }
-    std::vector<void*> memory;
-    for (const nb::handle address : function(numbers)) {
-      memory.push_back(to_pointer(address));
+    const nb::list addresses(results.attr("allocate")(numbers_of(requests)));
+    std::vector<Operand> memory;
+    memory.reserve(requests.size());
+    for (const auto& [number, dtype] : requests) {
+      const TensorInfo& tensor = checkpoint.tensors()[number];
+      memory.emplace_back(Span(to_pointer(addresses[memory.size()]),
+                               tensor.nbytes / element_size(tensor.dtype), dtype, device));
     }
     return memory;
   };
+  const auto drop = [results, owner](std::span<const LoadRequest> requests) {
+    const Locked scope;
+    results.attr("drop")(numbers_of(requests));
+  };
+  loader->reader.emplace(
+      checkpoint, requests_of(checkpoint, tensors, dtypes), allocate,
+      LoaderOptions{device, loader->order.get(), Callbacks().progress(given["progress"]),
+                    Callbacks().text_handler(given["on_overflow"]), false, drop});
+  return loader.release();
 }
 
-void load_planned(const Checkpoint& checkpoint, const nb::list& tensors, const nb::list& dtypes,
-                  nb::handle device, nb::handle stream, nb::handle allocate, nb::handle progress,
-                  nb::handle on_overflow) {
-  const StreamArgument order(stream);
-  const detail::LoadPlan plan = plan_of(checkpoint, tensors, dtypes, device, order.get());
-  const detail::Allocate make = allocate_with(allocate);
-  const Progress report = Callbacks().progress(progress);
-  const OverflowHandler handler = Callbacks().text_handler(on_overflow);
-  unlocked([&] {
-    LoadSteps::require_room(checkpoint, plan);
-    detail::load_planned(checkpoint, plan, make, report, handler);
-  });
-}
-
-Streaming<detail::ReadAhead>* read_ahead(const Checkpoint& checkpoint, const nb::list& tensors,
-                                         const nb::list& dtypes, nb::handle device,
-                                         nb::handle stream, nb::handle allocate) {
-  auto ahead = std::make_unique<Streaming<detail::ReadAhead>>(stream);
-  ahead->reader.emplace(checkpoint,
-                        plan_of(checkpoint, tensors, dtypes, device, ahead->order.get()),
-                        allocate_with(allocate));
-  return ahead.release();
-}
-
-/// Reads to contiguous memory that the caller has made, and returns the losses for `judge`. Each
-/// part is a tensor's number, an address, and None or a slice's three numbers.
+/// Reads to contiguous memory that the caller has made, and returns the losses for `check_losses`.
+/// Each part is a tensor's number, an address, and None or a slice's three numbers.
 nb::bytes read_share(const Checkpoint& checkpoint, const nb::list& parts, const nb::list& dtypes,
                      nb::handle device, nb::handle stream) {
   const StreamArgument order(stream);
@@ -180,7 +196,7 @@ nb::bytes read_share(const Checkpoint& checkpoint, const nb::list& parts, const 
   }
   const ReadOptions options{.stream = order.get(), .progress = Callbacks().progress(nb::none())};
   const auto losses =
-      unlocked([&] { return LoadSteps::read_watched(checkpoint, requests, options); });
+      unlocked([&] { return SharedLoad::read_watched(checkpoint, requests, options); });
   return nb::bytes(losses.data(), losses.size() * sizeof(detail::ConversionLosses));
 }
 
@@ -189,12 +205,12 @@ void check_tensors(const Checkpoint& checkpoint, const nb::list& numbers) {
   for (const nb::handle number : numbers) {
     tensors.push_back(to_size(number, "a tensor's number"));
   }
-  unlocked([&] { LoadSteps::check(checkpoint, tensors); });
+  unlocked([&] { SharedLoad::check(checkpoint, tensors); });
 }
 
 /// `reads` holds what `read_share` returned, in this process or in others.
-void judge(const Checkpoint& checkpoint, const nb::list& dtypes, const nb::list& reads,
-           nb::handle on_overflow) {
+void check_losses(const Checkpoint& checkpoint, const nb::list& dtypes, const nb::list& reads,
+                  nb::handle on_overflow) {
   std::vector<detail::ConversionLosses> losses(checkpoint.tensors().size());
   for (const nb::handle read : reads) {
     const auto bytes = nb::cast<nb::bytes>(read);
@@ -204,35 +220,34 @@ void judge(const Checkpoint& checkpoint, const nb::list& dtypes, const nb::list&
   }
   const std::vector<DType> loaded = dtypes_of(checkpoint, dtypes);
   const OverflowHandler handler = Callbacks().text_handler(on_overflow);
-  unlocked([&] { LoadSteps::check_losses(checkpoint, loaded, losses, handler); });
+  unlocked([&] { SharedLoad::check_losses(checkpoint, loaded, losses, handler); });
 }
 
 }  // namespace
 
 void bind_loads(nb::module_& module, nb::class_<Checkpoint>& type) {
   nb::class_<Streaming<Items>>(module, "_Items", nb::is_final()).def("next", next_item);
-  nb::class_<Streaming<detail::ReadAhead>>(module, "_ReadAhead", nb::is_final())
-      .def("next", [](Streaming<detail::ReadAhead>& self) {
-        unlocked([&] { self.reader.value().next(); });
+  nb::class_<Streaming<Loader>>(module, "_Loader", nb::is_final())
+      .def("load", [](Streaming<Loader>& self) { unlocked([&] { self.reader.value().load(); }); })
+      .def("take", [](Streaming<Loader>& self, std::size_t request) {
+        unlocked([&] { self.reader.value().take(request); });
       });
   type.def("load", load_all)
+      .def("load_into", load_into)
       .def("items", start_items)
+      .def("loader", make_loader)
       .def("plan_dtypes", plan_dtypes, "dtype"_a.none(), "keep"_a)
       .def("map", map_tensors, "dtypes"_a)
       .def(
           "require_room",
-          [](const Checkpoint& self, const nb::list& tensors, const nb::list& dtypes,
+          [](const Checkpoint& self, const nb::iterable& tensors, const nb::list& dtypes,
              nb::handle device) {
-            LoadSteps::require_room(self, plan_of(self, tensors, dtypes, device, {}));
+            SharedLoad::require_room(self, requests_of(self, tensors, dtypes), to_device(device));
           },
           "tensors"_a, "dtypes"_a, "device"_a)
-      .def("load_planned", load_planned, "tensors"_a, "dtypes"_a, "device"_a, "stream"_a.none(),
-           "allocate"_a, "progress"_a.none(), "on_overflow"_a.none())
-      .def("read_ahead", read_ahead, "tensors"_a, "dtypes"_a, "device"_a, "stream"_a.none(),
-           "allocate"_a)
       .def("read_share", read_share, "parts"_a, "dtypes"_a, "device"_a, "stream"_a.none())
       .def("check", check_tensors, "tensors"_a)
-      .def("judge", judge, "dtypes"_a, "reads"_a, "on_overflow"_a.none());
+      .def("check_losses", check_losses, "dtypes"_a, "reads"_a, "on_overflow"_a.none());
   module.def("_load_async", start_load);
 }
 

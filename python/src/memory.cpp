@@ -1,4 +1,5 @@
 // The pools and regions.
+#include <tonnage/interop/malloc_pages.hpp>
 #include <tonnage/interop/process.hpp>
 #include <tonnage/interop/tenant.hpp>
 #include <tonnage/region.hpp>
@@ -79,6 +80,15 @@ A limit below what it holds only stops it from taking more: `trim` gives memory 
             device, stream.is_none() ? std::nullopt : std::optional(to_pointer(stream)));
       },
       "device"_a, "stream"_a.none());
+  module.def("_use_huge_pages", [](const nb::iterable& addresses_and_sizes) {
+    std::vector<Span> blocks;
+    for (const nb::handle block : addresses_and_sizes) {
+      blocks.emplace_back(to_pointer(block[0]), to_size(block[1], "a size"), DType::uint8);
+    }
+    unlocked([&] { detail::use_huge_pages(blocks); });
+  });
+  module.def("_count_freed_bytes",
+             [](std::size_t bytes) { unlocked([&] { detail::count_freed_bytes(bytes); }); });
   module.def("_spare_host_bytes", detail::spare_host_bytes);
   module.def("_open_to_tenants_gpus", [](nb::handle device) {
     with_pool(device, [](Pool& pool) { detail::open_to_tenants_gpus(pool.device()); });

@@ -6,7 +6,7 @@ import json
 import os
 import types
 from collections.abc import Callable, Iterable, Iterator, KeysView, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from . import _core, _pickling
 from ._core import Array
@@ -18,6 +18,7 @@ AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Patterns = str | Iterable[str]
 Progress = Callable[[int, int], object] | bool
 OverflowHandler = Callable[[str], object]
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -194,6 +195,42 @@ class Checkpoint:
             direct_io=direct_io,
         )
 
+    def load_into(
+        self,
+        allocate: Callable[[TensorInfo], T],
+        device: object = "cpu",
+        dtype: object = None,
+        keep: Patterns = (),
+        *,
+        only: Patterns | None = None,
+        dequantize: bool = False,
+        stream: object = None,
+        progress: Progress | None = None,
+        on_overflow: OverflowHandler | None = None,
+        direct_io: bool = False,
+    ) -> dict[str, T]:
+        """Does `load` into arrays of any library, and returns them.
+
+        `allocate` gets each tensor as the options make it, and gives a new array of that dtype and
+        shape on `device`. The first tensors are read while the later ones are being allocated.
+        """
+        arrays: dict[str, T] = {}
+        self._open().load_into(
+            lambda row: arrays.setdefault(row[0], allocate(TensorInfo(*row))),
+            device=device,
+            dtype=dtype,
+            keep=keep,
+            only=only,
+            mmap=False,
+            dequantize=dequantize,
+            stream=stream,
+            progress=progress,
+            on_overflow=on_overflow,
+            on_warning=warn,
+            direct_io=direct_io,
+        )
+        return arrays
+
     def items(
         self,
         device: object = "cpu",
@@ -251,6 +288,13 @@ class Checkpoint:
             self._info(name).name, device=device, dtype=dtype, slice=slice, rows=rows, stream=stream
         )
 
+    def _requests(self, requests: Mapping[str, object] | Iterable[Request]) -> list[Any]:
+        listed = requests.items() if isinstance(requests, Mapping) else requests
+        whole = [(self._info(name).name, *rest) for name, *rest in listed]
+        if any(not 2 <= len(request) <= 4 for request in whole):
+            raise ValueError("a request is a name, a destination, and optionally a slice and rows")
+        return [(*request, None, None) for request in whole]
+
     def read_into(
         self,
         requests: Mapping[str, object] | Iterable[Request],
@@ -258,23 +302,47 @@ class Checkpoint:
         stream: object = None,
         progress: Progress | None = None,
         on_overflow: OverflowHandler | None = None,
+        on_read: Callable[[int], object] | None = None,
         direct_io: bool = False,
     ) -> None:
         """Reads tensors into arrays of any library, converted to their dtypes, as one job.
 
         A request is a name, a destination of the same shape or with some axes merged, and
         optionally a Slice or None, and then `rows`. All are checked before anything is written. An
-        overflow is no error.
+        overflow is no error. `on_read` gets the index of each request, in order, once its
+        destination is filled.
         """
-        listed = requests.items() if isinstance(requests, Mapping) else requests
-        whole = [(self._info(name).name, *rest) for name, *rest in listed]
-        if any(not 2 <= len(request) <= 4 for request in whole):
-            raise ValueError("a request is a name, a destination, and optionally a slice and rows")
         self._open().read_into(
-            [(*request, None, None) for request in whole],
+            self._requests(requests),
             stream=stream,
             progress=progress,
             on_overflow=on_overflow,
+            on_read=on_read,
+            direct_io=direct_io,
+        )
+
+    def read_async(
+        self,
+        requests: Mapping[str, object] | Iterable[Request],
+        *,
+        stream: object = None,
+        progress: Progress | None = None,
+        on_overflow: OverflowHandler | None = None,
+        on_read: Callable[[int], object] | None = None,
+        direct_io: bool = False,
+    ) -> Job[None]:
+        """Does `read_into` in the background, once it has checked the requests.
+
+        A destination may be used once the job is done, or `on_read` has had its request's index.
+        The callbacks run in another thread.
+        """
+        return start(
+            self._open().read_async,
+            self._requests(requests),
+            stream=stream,
+            progress=progress,
+            on_overflow=on_overflow,
+            on_read=on_read,
             direct_io=direct_io,
         )
 

@@ -6,12 +6,13 @@ import importlib
 import operator
 import os
 import pathlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
+from . import _core
 from ._core import Array
 from ._errors import also, raising_also, safetensor_error
-from ._files import AnyPath, Checkpoint, Row
+from ._files import AnyPath, Checkpoint, OverflowHandler, Progress, Row
 
 
 def check_backend(backend: str) -> None:
@@ -38,8 +39,12 @@ class Framework(abc.ABC):
     """Where the arrays are filled."""
 
     @abc.abstractmethod
-    def empty(self, shapes: list[tuple[int, ...]], dtypes: list[str]) -> list[Any]:
+    def make(self, shapes: list[tuple[int, ...]], dtypes: list[str]) -> list[Any]:
         """New, contiguous arrays."""
+
+    def empty(self, shapes: list[tuple[int, ...]], dtypes: list[str]) -> list[Any]:
+        """The same for a read, which doesn't know that they are new, as a loader does."""
+        return self.make(shapes, dtypes)
 
     @abc.abstractmethod
     def address(self, array: Any) -> int: ...
@@ -76,7 +81,7 @@ class NumPy(Framework):
         with contextlib.suppress(ImportError):
             importlib.import_module("ml_dtypes")  # It teaches NumPy bfloat16 and fp8.
 
-    def empty(self, shapes: list[tuple[int, ...]], dtypes: list[str]) -> list[Any]:
+    def make(self, shapes: list[tuple[int, ...]], dtypes: list[str]) -> list[Any]:
         return [self._numpy.empty(*each) for each in zip(shapes, map(str, dtypes), strict=True)]
 
     def address(self, array: Any) -> int:
@@ -115,9 +120,31 @@ class Results:
         self._framework, self._rows, self._dtypes = framework, rows, dtypes
         self.arrays: dict[int, Any] = {}
 
+    def loader(
+        self,
+        files: _core._Checkpoint,
+        numbers: Iterable[int],
+        progress: Progress | None = None,
+        on_overflow: OverflowHandler | None = None,
+    ) -> _core._Loader:
+        """Loads those tensors into `arrays`, by way of `allocate` and `drop`."""
+        return files.loader(
+            numbers,
+            self._dtypes,
+            self,
+            device=self._framework.device,
+            stream=self._framework.stream(),
+            progress=progress,
+            on_overflow=on_overflow,
+        )
+
+    def drop(self, numbers: list[int]) -> None:
+        for number in numbers:
+            del self.arrays[number]
+
     def allocate(self, numbers: list[int]) -> list[int]:
         """Makes and keeps those tensors' arrays, and gives their addresses."""
         shapes, dtypes = [self._rows[n][2] for n in numbers], [self._dtypes[n] for n in numbers]
-        made = self._framework.empty(shapes, dtypes)
+        made = self._framework.make(shapes, dtypes)
         self.arrays.update(zip(numbers, made, strict=True))
         return list(map(self._framework.address, made))

@@ -1,13 +1,15 @@
 """A drop-in for safetensors.safe_open."""
 
 import importlib
+import os
 import threading
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
+from . import _core
 from ._errors import also, raising_also, safetensor_error
 from ._files import AnyPath
 from ._frameworks import Framework, NumPy, Results, check_backend, open_checkpoint
-from ._in_order import InOrder
 from ._indexing import Selection, select
 
 
@@ -23,6 +25,13 @@ def _framework(name: str, device: object) -> Framework:
     raise also(ValueError(fault), safetensor_error())
 
 
+class _Loading(NamedTuple):
+    loader: _core._Loader
+    results: Results
+    context: Hashable
+    """The process, and the state of the framework, that its arrays are made for."""
+
+
 class _Tensors:
     """What an open file and its slices share. Slices outlast the file's `with` block."""
 
@@ -33,16 +42,41 @@ class _Tensors:
         self.dtypes = [row[1] for row in self.rows]
         self.framework = framework
         self.mapped = self.files.map(self.dtypes) if maps else {}
-        self.in_order = None if maps else InOrder(self.files, self.rows, framework)
+        self._loading: _Loading | None = None
+        # A program that keeps changing its stream would spend its time on making loaders.
+        self._loaders_left = 0 if maps else 16
         self._turn = threading.Lock()
+
+    def stop_reading_ahead(self) -> None:
+        self._loaders_left, self._loading = 0, None
+
+    def _take(self, number: int) -> Any:
+        """The filled array of that tensor, or None if the caller must read it."""
+        context, loading = (os.getpid(), self.framework.context()), self._loading
+        if loading is None or loading.context != context:
+            self._loading = None
+            if self._loaders_left <= 0:
+                return None
+            self._loaders_left -= 1
+            results = Results(self.framework, self.rows, self.dtypes)
+            loader = results.loader(self.files, range(len(self.rows)))
+            self._loading = loading = _Loading(loader, results, context)
+        try:
+            loading.loader.take(number)
+        except BaseException as error:
+            self._loading = None
+            if not isinstance(error, Exception):
+                raise
+            return None  # The fault may be a later tensor's. If not, the caller's read meets it.
+        return loading.results.arrays.pop(number)
 
     def whole(self, number: int) -> Any:
         array = None
         if number in self.mapped:
             array = self.framework.share(self.mapped[number])
-        elif (in_order := self.in_order) and self._turn.acquire(blocking=False):
+        elif self._turn.acquire(blocking=False):
             try:
-                array = in_order.take(number)
+                array = self._take(number)
             finally:
                 self._turn.release()
         if array is None:
@@ -96,7 +130,7 @@ class safe_open:
     """Opens anything that `tonnage.open` takes, as safetensors.safe_open does a file.
 
     `framework` is "pt" or "np". While tensors are asked for in the order of `keys` or of
-    `offset_keys`, it reads ahead, by at most 256 MiB. Any thread may use it.
+    `offset_keys`, and few are skipped, it reads ahead by at most 256 MiB. Any thread may use it.
 
     Results have memory of their own, unless `backend` is "mmap" and `device` the host.
     """
@@ -114,7 +148,7 @@ class safe_open:
 
     def __exit__(self, *_: object) -> None:
         if self._tensors is not None:
-            self._tensors.in_order = None
+            self._tensors.stop_reading_ahead()
         self._tensors = None
 
     def _open(self) -> _Tensors:
@@ -158,9 +192,6 @@ class safe_open:
         results = Results(framework, rows, tensors.dtypes)
         results.arrays = {number: framework.share(x) for number, x in tensors.mapped.items()}
         numbers = [number for number in range(len(rows)) if number not in results.arrays]
-        place = framework.device, framework.stream()
         with raising_also(safetensor_error(), ValueError):
-            tensors.files.load_planned(
-                numbers, tensors.dtypes, *place, results.allocate, None, None
-            )
+            results.loader(tensors.files, numbers).load()
         return {row[0]: framework.finished(results.arrays[n], row) for n, row in enumerate(rows)}

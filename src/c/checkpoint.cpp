@@ -1,5 +1,7 @@
 #include <fmt/format.h>
 
+#include <tonnage/interop/text.hpp>
+
 #include "c/file_options.hpp"
 
 using namespace tonnage;
@@ -29,6 +31,21 @@ const Entry& entry_at(const std::vector<Entry>& entries, int64_t index) {
     throw IndexError(fmt::format("index {} is out of range for {} entries", index, entries.size()));
   }
   return entries[to_index(index)];
+}
+
+/// The result points into `tensor`.
+tn_tensor_info describe(const TensorInfo& tensor) {
+  const bool is_plain = tensor.encoding().is_plain;
+  return tn_tensor_info{0,
+                        tensor.name.c_str(),
+                        from_size(tensor.name.size()),
+                        tensor.shape.data(),
+                        static_cast<int32_t>(tensor.shape.size()),
+                        from_dtype(tensor.dtype),
+                        from_size(tensor.nbytes),
+                        is_plain ? nullptr : tensor.encoding().name.data(),
+                        is_plain ? nullptr : tensor.shape_of_numbers().data(),
+                        is_plain ? 0 : from_size(tensor.shape_of_numbers().size())};
 }
 
 using Storages = std::vector<std::optional<Storage>>;
@@ -87,20 +104,7 @@ tn_status tn_checkpoint_get_info(const tn_checkpoint* checkpoint, tn_checkpoint_
 
 tn_status tn_checkpoint_tensor(const tn_checkpoint* checkpoint, int64_t index,
                                tn_tensor_info* out) {
-  return describing(out, [&] {
-    const TensorInfo& tensor = entry_at(opened(checkpoint).tensors(), index);
-    const bool is_plain = tensor.encoding().is_plain;
-    return tn_tensor_info{0,
-                          tensor.name.c_str(),
-                          from_size(tensor.name.size()),
-                          tensor.shape.data(),
-                          static_cast<int32_t>(tensor.shape.size()),
-                          from_dtype(tensor.dtype),
-                          from_size(tensor.nbytes),
-                          is_plain ? nullptr : tensor.encoding().name.data(),
-                          is_plain ? nullptr : tensor.shape_of_numbers().data(),
-                          is_plain ? 0 : from_size(tensor.shape_of_numbers().size())};
-  });
+  return describing(out, [&] { return describe(entry_at(opened(checkpoint).tensors(), index)); });
 }
 
 tn_status tn_checkpoint_metadata(const tn_checkpoint* checkpoint, int64_t index, tn_metadata* out) {
@@ -134,6 +138,27 @@ tn_status tn_checkpoint_load_async(const tn_checkpoint* checkpoint, const tn_loa
     const LoadJob job = opened(checkpoint).load_async(to_options(options));
     return tn_job{
         job, [job, source = checkpoint->value] { return storages_in_order(source, job.result()); }};
+  });
+}
+
+tn_status tn_checkpoint_load_into(const tn_checkpoint* checkpoint, const tn_load_options* options,
+                                  void* (*allocate)(void* context, const tn_tensor_info* tensor),
+                                  void* context) {
+  return guarded([&] {
+    required(allocate, "allocate");
+    const LoadOptions given = to_options(options);
+    const auto allocate_span = [&](const TensorInfo& tensor) {
+      tn_tensor_info info = describe(tensor);
+      info.struct_size = sizeof info;
+      void* const data = allocate(context, &info);
+      if (data == nullptr && tensor.nbytes != 0) {
+        throw OutOfMemoryError(fmt::format("allocate gave no memory for the {} of tensor {}",
+                                           detail::format_bytes(tensor.nbytes),
+                                           detail::quote(tensor.name)));
+      }
+      return Span(data, tensor.nbytes / element_size(tensor.dtype), tensor.dtype, given.device);
+    };
+    opened(checkpoint).load_into(allocate_span, given);
   });
 }
 
@@ -178,6 +203,19 @@ tn_status tn_checkpoint_read(const tn_checkpoint* checkpoint, const tn_read_requ
                              int64_t count, const tn_read_options* options) {
   return guarded(
       [&] { opened(checkpoint).read(to_requests(requests, count), to_options(options)); });
+}
+
+tn_status tn_checkpoint_read_async(const tn_checkpoint* checkpoint, const tn_read_request* requests,
+                                   int64_t count, const tn_read_options* options,
+                                   void (*on_read)(void* context, int64_t request), void* context,
+                                   tn_job** out) {
+  return making(out, [&] {
+    ReadOptions given = to_options(options);
+    if (on_read != nullptr) {
+      given.on_read = [=](std::size_t request) { on_read(context, from_size(request)); };
+    }
+    return opened(checkpoint).read_async(to_requests(requests, count), given);
+  });
 }
 
 tn_status tn_checkpoint_save(const tn_checkpoint* checkpoint, const char* path,

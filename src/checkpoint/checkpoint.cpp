@@ -3,12 +3,11 @@
 
 #include <algorithm>
 #include <tonnage/checkpoint.hpp>
-#include <tonnage/interop/checkpoint_access.hpp>
 
 #include "checkpoint/decoded.hpp"
+#include "checkpoint/driver.hpp"
 #include "checkpoint/open.hpp"
 #include "checkpoint/patterns.hpp"
-#include "checkpoint/read.hpp"
 #include "core/stream_state.hpp"
 #include "formats/common.hpp"
 #include "storage/operands.hpp"
@@ -18,33 +17,7 @@ namespace {
 
 namespace fs = std::filesystem;
 using checkpoint::Contents;
-using checkpoint::ReadBatch;
-
-/// Gets the losses for each of the checkpoint's tensors, once all data has moved.
-using Judge = std::function<void(std::span<const detail::ConversionLosses>)>;
-
-/// Without a judge, nothing watches for losses.
-void read_requests(const std::shared_ptr<const Contents>& contents,
-                   std::span<const ReadRequest> requests, const ReadOptions& options,
-                   const Judge& judge) {
-  detail::refuse_capture(options.stream, "a read from a file");
-  detail::Operands operands(options.stream);
-  ReadBatch reading(contents, requests.size(), static_cast<bool>(judge));
-  for (const auto& [name, dst, slice, rows] : requests) {
-    const std::size_t tensor = contents->number_of(name);
-    reading.add(tensor, operands.elements_of(detail::refer_to(dst)),
-                elements_in_file(*contents, tensor, slice),
-                rows ? std::optional(operands.read_indices(*rows)) : std::nullopt);
-  }
-  reading.plan();
-  transfer::Meter meter(contents->name + ": the read", options.progress, reading.bytes());
-  meter.start();
-  reading.run({options.stream}, &meter, options.direct_io);
-  if (judge) {
-    judge(reading.losses());
-  }
-  meter.finish();
-}
+using checkpoint::Driver;
 
 }  // namespace
 
@@ -58,7 +31,7 @@ Checkpoint::Checkpoint(const fs::path& path, const OpenOptions& options)
     contents_ = decoded(contents_);
   }
   if (options.only) {
-    *this = detail::CheckpointAccess::select(*this, *options.only, true, options.on_warning);
+    *this = select(*options.only, checkpoint::or_ignored(options.on_warning));
   }
 }
 
@@ -90,7 +63,8 @@ Array Checkpoint::read(std::string_view name, const TensorOptions& options) cons
   const TensorInfo& info = tensors()[number];
   const Encoding& encoding = info.encoding();
   detail::Operands operands(options.stream);
-  auto rows = options.rows ? std::optional(operands.read_indices(*options.rows)) : std::nullopt;
+  const auto rows =
+      options.rows ? std::optional(operands.read_indices(*options.rows)) : std::nullopt;
   const detail::Elements src = elements_in_file(*contents_, number, options.slice);
   Shape shape = src.layout.shape();
   if (rows && !shape.empty()) {
@@ -105,99 +79,56 @@ Array Checkpoint::read(std::string_view name, const TensorOptions& options) cons
   const Shape numbers =
       options.slice || rows ? encoding.shape_of_numbers(shape) : info.shape_of_numbers();
   const Array array(shape, options.dtype.value_or(info.dtype), options.device, options.stream);
-  ReadBatch reading(contents_, 1, false);
-  reading.add(number, operands.elements_of(&array), src, std::move(rows));
-  reading.run({options.stream}, nullptr, false);
+  read({{info.name, array, options.slice,
+         rows ? std::optional<Operand>(Span(rows->data(), rows->size())) : std::nullopt}},
+       {.stream = options.stream});
   return {array, numbers, encoding.converted_to(array.dtype())};
 }
 
 void Checkpoint::read(std::span<const ReadRequest> requests, const ReadOptions& options) const {
-  const auto tell = [&](std::span<const detail::ConversionLosses> losses) {
-    for (std::size_t tensor = 0; tensor < losses.size(); ++tensor) {
-      if (losses[tensor].overflowed != 0) {
-        options.on_overflow(tensors()[tensor].name);
-      }
-    }
-  };
-  read_requests(contents_, requests, options, options.on_overflow ? Judge(tell) : nullptr);
+  Driver(contents_, requests, options).run();
 }
 
-namespace detail {
+Job Checkpoint::read_async(std::span<const ReadRequest> requests,
+                           const ReadOptions& options) const {
+  return Driver::start(std::make_shared<Driver>(contents_, requests, options));
+}
 
-Checkpoint CheckpointAccess::select(Checkpoint checkpoint, const std::vector<std::string>& only,
-                                    bool force, const WarningHandler& on_warning) {
-  for (const formats::LeftOut& other : checkpoint.contents_->left_out) {
+Checkpoint Checkpoint::select(const std::vector<std::string>& only,
+                              const WarningHandler& on_warning) const {
+  for (const formats::LeftOut& other : contents_->left_out) {
     const TensorInfo named{other.name, {}, {}};
     if (other.kind == formats::LeftOut::Kind::entry &&
         checkpoint::match({&named, 1}, only).tensors[0]) {
-      checkpoint.contents_->refuse(other);
+      contents_->refuse(other);
     }
   }
-  const checkpoint::Matches matches = checkpoint::match(checkpoint.tensors(), only);
-  matches.check(checkpoint.contents_->name, "to select", force, on_warning);
-  checkpoint.contents_ = narrowed(checkpoint.contents_, matches.tensors);
-  return checkpoint;
+  const checkpoint::Matches matches = checkpoint::match(tensors(), only);
+  matches.check(contents_->name, "to select", static_cast<bool>(on_warning), on_warning);
+  return Checkpoint(narrowed(contents_, matches.tensors));
 }
 
-Checkpoint CheckpointAccess::decode(const Checkpoint& checkpoint) {
-  return Checkpoint(decoded(checkpoint.contents_));
-}
+Checkpoint Checkpoint::dequantized() const { return Checkpoint(decoded(contents_)); }
 
-std::size_t CheckpointAccess::stored_bytes(const Checkpoint& checkpoint) {
+std::size_t Checkpoint::stored_bytes() const {
   std::size_t bytes = 0;
-  for (std::size_t at = 0; at < checkpoint.tensors().size(); ++at) {
-    const auto& weight = checkpoint.contents_->places[at].quantised;
-    bytes += weight ? weight->stored_bytes() : checkpoint.tensors()[at].nbytes;
+  for (std::size_t at = 0; at < tensors().size(); ++at) {
+    const auto& weight = contents_->places[at].quantised;
+    bytes += weight ? weight->stored_bytes() : tensors()[at].nbytes;
   }
   return bytes;
 }
 
-bool CheckpointAccess::has_metadata(const Checkpoint& checkpoint) {
-  return checkpoint.contents_->has_metadata || !checkpoint.metadata().empty();
+bool Checkpoint::has_metadata() const noexcept {
+  return contents_->has_metadata || !metadata().empty();
 }
 
-std::string CheckpointAccess::stamp(const Checkpoint& checkpoint) {
-  std::string stamp;
-  for (const io::SourcePtr& file : checkpoint.contents_->files()) {
-    stamp += file->version() + ';';
+std::string Checkpoint::version() const {
+  std::string versions;
+  for (const io::SourcePtr& file : contents_->files()) {
+    versions += file->version() + ';';
   }
-  return stamp;
+  return versions;
 }
 
-std::vector<ConversionLosses> CheckpointAccess::read_watched(const Checkpoint& checkpoint,
-                                                             std::span<const ReadRequest> requests,
-                                                             const ReadOptions& options) {
-  std::vector<ConversionLosses> found;
-  read_requests(checkpoint.contents_, requests, options,
-                [&](auto losses) { found.assign(losses.begin(), losses.end()); });
-  return found;
-}
-
-void CheckpointAccess::read_boxes(const Checkpoint& checkpoint,
-                                  std::span<const BoxRequest> requests) {
-  Operands operands{Stream()};
-  ReadBatch reading(checkpoint.contents_, requests.size(), false);
-  for (const auto& [request, box] : requests) {
-    const std::size_t tensor = checkpoint.contents_->number_of(request.name);
-    Elements src = elements_in_file(*checkpoint.contents_, tensor, request.slice);
-    for (std::size_t at = 0; at < box.size(); ++at) {
-      const auto [begin, count, step] = box[at];
-      const std::size_t length = at < src.layout.rank() ? src.layout[at].length : 0;
-      if (at >= src.layout.rank() || step == 0 ||
-          (count != 0 && (begin >= length || count - 1 > (length - 1 - begin) / step))) {
-        throw IndexError(fmt::format("{}: a read goes outside axis {} of its tensor",
-                                     checkpoint.contents_->name, at));
-      }
-      Axis& axis = src.layout[at];
-      src.side.start = stepped(src.side.start, begin, axis.stride);
-      axis = {count, count > 1 ? axis.stride * static_cast<std::ptrdiff_t>(step) : axis.stride};
-    }
-    src.size = src.layout.size();
-    reading.add(tensor, operands.elements_of(refer_to(request.dst)), src,
-                request.rows ? std::optional(operands.read_indices(*request.rows)) : std::nullopt);
-  }
-  reading.run({}, nullptr, false);
-}
-
-}  // namespace detail
 }  // namespace tonnage

@@ -145,6 +145,13 @@ std::vector<DType> choose_dtypes(std::span<const TensorInfo> tensors, std::optio
   return dtypes;
 }
 
+void check_dtype_count(const Contents& contents, std::span<const DType> dtypes) {
+  if (!dtypes.empty() && dtypes.size() != contents.tensors.size()) {
+    throw ValueError(fmt::format("{}: {} dtypes are given for {} tensors", contents.name,
+                                 dtypes.size(), contents.tensors.size()));
+  }
+}
+
 SavedDtypes choose_saved_dtypes(std::span<const TensorInfo> tensors, const Contents* source,
                                 const SaveOptions& options) {
   const Contents* const model = source != nullptr && source->whole ? source->whole.get() : source;

@@ -18,6 +18,9 @@ std::vector<DType> choose_dtypes(std::span<const TensorInfo> tensors, std::optio
                                  const std::vector<std::string>& keep,
                                  std::span<const TensorInfo> all);
 
+/// Throws ValueError unless there is a dtype for each tensor, or none at all.
+void check_dtype_count(const Contents& contents, std::span<const DType> dtypes);
+
 struct SavedDtypes {
   /// For each tensor.
   std::vector<DType> dtypes;

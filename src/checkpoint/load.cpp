@@ -1,18 +1,17 @@
-// The public loads: at once, in the background, and tensor by tensor.
+// The public loads: at once, in the background, tensor by tensor, and into the caller's memory.
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <tonnage/checkpoint.hpp>
 #include <tonnage/interop/checkpoint_access.hpp>
-#include <tonnage/interop/sizes.hpp>
+#include <tonnage/interop/process.hpp>
+#include <tuple>
 
 #include "checkpoint/conversion.hpp"
-#include "checkpoint/parts.hpp"
-#include "core/stream_state.hpp"
+#include "checkpoint/patterns.hpp"
+#include "checkpoint/read_ahead.hpp"
 #include "memory/defaults.hpp"
-#include "memory/host_budget.hpp"
 #include "memory/pool.hpp"
-#include "transfer/job.hpp"
 
 namespace tonnage {
 
@@ -22,45 +21,44 @@ namespace checkpoint {
 
 namespace {
 
-Checkpoint as_loaded(Checkpoint checkpoint, const LoadOptions& options) {
-  if (options.dequantize) {
-    checkpoint = CheckpointAccess::decode(checkpoint);
-  }
-  return options.only
-             ? CheckpointAccess::select(checkpoint, *options.only, true, options.on_warning)
-             : checkpoint;
+Checkpoint as_loaded(const Checkpoint& checkpoint, const LoadOptions& options) {
+  const Checkpoint all = options.dequantize ? checkpoint.dequantized() : checkpoint;
+  return options.only ? all.select(*options.only, or_ignored(options.on_warning)) : all;
+}
+
+LoaderOptions loader_options(const LoadOptions& options) {
+  return {options.device, options.stream, options.progress, options.on_overflow, options.direct_io};
 }
 
 }  // namespace
 
-/// The plan of one load, and the arrays that it has made so far.
+/// The arrays of one load, and the driver that fills those that are neither mapped nor tied.
 struct Loading {
   /// A load that hands its arrays out one at a time can't keep any for a tie.
   enum class Ties { shared, copied };
 
-  Loading(const Checkpoint& from, const LoadOptions& given, Ties tied = Ties::shared)
-      : source(as_loaded(from, given)),
-        options(given),
-        plan{{},
-             CheckpointAccess::plan_dtypes(source, given.dtype, given.keep),
-             detail::resolve(given.device),
-             given.stream,
-             given.direct_io} {
-    detail::refuse_capture(options.stream, "a load from a file");
-    if (options.mmap && plan.device != Device::cpu()) {
+  Loading(const Checkpoint& from, const LoadOptions& options, Ties tied = Ties::shared)
+      : source(as_loaded(from, options)) {
+    const std::vector<DType> dtypes = source.loaded_dtypes(options.dtype, options.keep);
+    if (const Device device = detail::resolve(options.device);
+        options.mmap && device != Device::cpu()) {
       throw ValueError(fmt::format("{}: mmap gives arrays on cpu, and can't load to {}",
-                                   contents().name, plan.device.name()));
+                                   contents().name, device.name()));
     }
-    arrays = options.mmap ? CheckpointAccess::map(source, plan.dtypes)
-                          : std::vector<std::optional<Array>>(plan.dtypes.size());
+    arrays = options.mmap ? source.map(dtypes) : std::vector<std::optional<Array>>(dtypes.size());
     if (tied == Ties::shared) {
-      ties = CheckpointAccess::ties(source, plan.dtypes);
+      ties = source.ties(dtypes);
     }
+    std::vector<LoadRequest> requests;
     for (std::size_t tensor = 0; tensor < arrays.size(); ++tensor) {
-      if (!arrays[tensor] && !ties.contains(tensor)) {
-        plan.tensors.push_back(tensor);
+      if (!arrays[tensor] && (ties.empty() || ties[tensor] == tensor)) {
+        requests.push_back({tensor, dtypes[tensor]});
       }
     }
+    driver.emplace(
+        CheckpointAccess::contents_of(source), std::move(requests),
+        [this](std::span<const LoadRequest> some) { return allocate(some); },
+        loader_options(options));
   }
   Loading(const Loading&) = delete;
   Loading& operator=(const Loading&) = delete;
@@ -68,63 +66,54 @@ struct Loading {
 
   const checkpoint::Contents& contents() const { return *CheckpointAccess::contents_of(source); }
 
-  void map_ahead(std::span<const std::size_t> tensors) const {
-    const auto pool =
-        std::dynamic_pointer_cast<memory::PagePool>(memory::borrow_default_allocator(plan.device));
-    if (pool && plan.device.is_cuda()) {
+  void map_ahead(std::span<const LoadRequest> requests) const {
+    const LoaderOptions& options = driver->options();
+    const auto pool = std::dynamic_pointer_cast<memory::PagePool>(
+        memory::borrow_default_allocator(options.device));
+    if (pool && options.device.is_cuda()) {
       std::vector<std::size_t> sizes;
-      for (const std::size_t tensor : tensors) {
-        sizes.push_back(checkpoint::loaded_bytes(source.tensors()[tensor], plan.dtypes[tensor]));
+      for (const auto& [tensor, dtype] : requests) {
+        sizes.push_back(loaded_bytes(source.tensors()[tensor], dtype));
       }
-      pool->map_ahead(sizes, contents().bytes, plan.stream);
+      pool->map_ahead(sizes, contents().bytes, options.stream);
     }
   }
 
-  /// It makes all of the arrays, or none.
-  std::vector<void*> allocate(std::span<const std::size_t> tensors) {
-    map_ahead(tensors);
+  /// Makes all of the arrays, or none.
+  std::vector<Operand> allocate(std::span<const LoadRequest> requests) {
+    map_ahead(requests);
+    const LoaderOptions& options = driver->options();
     std::vector<Array> made;
-    std::vector<void*> memory;
-    made.reserve(tensors.size());
-    for (const std::size_t tensor : tensors) {
+    std::vector<Operand> memory;
+    made.reserve(requests.size());
+    memory.reserve(requests.size());
+    for (const auto& [tensor, dtype] : requests) {
       const TensorInfo& info = source.tensors()[tensor];
-      Array array(info.shape, plan.dtypes[tensor], plan.device, plan.stream);
-      memory.push_back(array.data());
+      Array array(info.shape, dtype, options.device, options.stream);
+      memory.emplace_back(Span(array.data(), array.size(), dtype, options.device));
       made.push_back(info.encoding().is_plain
                          ? std::move(array)
                          : Array(array, info.shape_of_numbers(), info.encoding()));
     }
-    for (std::size_t at = 0; at < tensors.size(); ++at) {
-      arrays[tensors[at]] = std::move(made[at]);
+    for (std::size_t at = 0; at < requests.size(); ++at) {
+      arrays[requests[at].tensor] = std::move(made[at]);
     }
     return memory;
   }
 
-  detail::Allocate allocator() {
-    return [this](std::span<const std::size_t> tensors) { return allocate(tensors); };
-  }
-
-  Item take(std::size_t tensor) {
-    return {source.tensors()[tensor].name, std::exchange(arrays[tensor], std::nullopt).value()};
-  }
-
-  std::vector<Item> take_all() {
-    for (const auto& [tensor, first] : ties) {
-      arrays[tensor] = arrays[first];
+  std::map<std::string, Array> by_name() const {
+    std::map<std::string, Array> named;
+    for (std::size_t tensor = 0; tensor < arrays.size(); ++tensor) {
+      named.emplace(source.tensors()[tensor].name, arrays[ties[tensor]].value());
     }
-    std::vector<Item> items;
-    items.reserve(arrays.size());
-    while (items.size() < arrays.size()) {
-      items.push_back(take(items.size()));
-    }
-    return items;
+    return named;
   }
 
   Checkpoint source;
-  LoadOptions options;
-  detail::LoadPlan plan;
   std::vector<std::optional<Array>> arrays;
-  std::map<std::size_t, std::size_t> ties;
+  /// Empty if ties are copied.
+  std::vector<std::size_t> ties;
+  std::optional<Driver> driver;
 };
 
 }  // namespace checkpoint
@@ -133,11 +122,7 @@ using checkpoint::Loading;
 
 namespace {
 
-std::map<std::string, Array> by_name(std::vector<Item> items) {
-  return {std::move_iterator(items.begin()), std::move_iterator(items.end())};
-}
-
-/// The options then lack what the open has done.
+/// Opens the checkpoint, and clears `options.only`, which is now applied.
 Checkpoint open_for(const std::filesystem::path& path, LoadOptions& options) {
   return Checkpoint(path,
                     {options.variant, options.on_warning, std::exchange(options.only, std::nullopt),
@@ -146,69 +131,95 @@ Checkpoint open_for(const std::filesystem::path& path, LoadOptions& options) {
 
 }  // namespace
 
-std::vector<Item> CheckpointAccess::load_in_order(const Checkpoint& checkpoint,
-                                                  const LoadOptions& options) {
-  Loading loading(checkpoint, options);
-  require_room(loading.source, loading.plan);
-  load_planned(loading.source, loading.plan, loading.allocator(), options.progress,
-               options.on_overflow);
-  return loading.take_all();
+std::vector<DType> Checkpoint::loaded_dtypes(std::optional<DType> dtype,
+                                             const std::vector<std::string>& keep) const {
+  return checkpoint::choose_dtypes(tensors(), dtype, keep, contents_->all_tensors());
+}
+
+// Tied tensors are the same view of the same storage.
+std::vector<std::size_t> Checkpoint::ties(std::span<const DType> dtypes) const {
+  checkpoint::check_dtype_count(*contents_, dtypes);
+  std::vector<std::size_t> ties;
+  std::map<std::tuple<std::size_t, std::uint64_t, std::size_t>, std::size_t> first_at;
+  for (std::size_t at = 0; at < tensors().size(); ++at) {
+    const formats::Place& place = contents_->places[at];
+    const TensorInfo& tensor = tensors()[at];
+    const std::size_t first =
+        place.storage ? first_at.emplace(std::tuple(place.file, place.offset, tensor.nbytes), at)
+                            .first->second
+                      : at;
+    const TensorInfo& other = tensors()[first];
+    const bool is_tied = first != at && place.layout == contents_->places[first].layout &&
+                         tensor.shape == other.shape && &tensor.encoding() == &other.encoding() &&
+                         (dtypes.empty() || dtypes[at] == dtypes[first]);
+    ties.push_back(is_tied ? first : at);
+  }
+  return ties;
 }
 
 std::map<std::string, Array> Checkpoint::load(const LoadOptions& options) const {
-  return by_name(CheckpointAccess::load_in_order(*this, options));
+  Loading loading(*this, options);
+  loading.driver->run();
+  return loading.by_name();
 }
 
 LoadJob Checkpoint::load_async(const LoadOptions& options) const {
   const auto loading = std::make_shared<Loading>(*this, options);
-  CheckpointAccess::require_room(loading->source, loading->plan);
-  detail::Operands operands(options.stream, detail::Operands::Use::background);
-  const auto reading =
-      checkpoint::prepare_part(loading->source.contents_, loading->plan, loading->plan.tensors,
-                               loading->allocator(), operands);
   const auto arrays = std::make_shared<std::map<std::string, Array>>();
-  const auto read = [loading, reading, arrays](const transfer::Report& to_job) {
-    const LoadOptions& given = loading->options;
-    const transfer::Report report = transfer::report_to_both(to_job, given.progress);
-    transfer::Meter meter(loading->contents().name + ": the read", report, reading->bytes());
-    meter.start();
-    reading->run({.is_detached = true}, &meter, given.direct_io);
-    CheckpointAccess::check_losses(loading->source, loading->plan.dtypes, reading->losses(),
-                                   given.on_overflow);
-    meter.finish();
-    *arrays = by_name(loading->take_all());
-  };
-  const Job job = transfer::start_job(
-      {contents_->name + ": the load", std::move(operands.preparation), {0, reading->bytes()}},
-      read);
+  const Job job = checkpoint::Driver::start({loading, &*loading->driver},
+                                            [loading, arrays] { *arrays = loading->by_name(); });
   job.report_to(options.on_warning);
   return {job, arrays};
+}
+
+void Checkpoint::load_into(const std::function<Operand(const TensorInfo&)>& allocate,
+                           const LoadOptions& options) const {
+  if (options.mmap || !allocate) {
+    throw ValueError(contents_->name +
+                     ": load_into needs a function that allocates, and can't take mmap");
+  }
+  const Checkpoint source = checkpoint::as_loaded(*this, options);
+  std::vector<LoadRequest> requests;
+  for (const DType dtype : source.loaded_dtypes(options.dtype, options.keep)) {
+    requests.push_back({requests.size(), dtype});
+  }
+  const auto allocate_each = [&](std::span<const LoadRequest> some) {
+    std::vector<Operand> made;
+    for (const auto& [tensor, dtype] : some) {
+      TensorInfo loaded = source.tensors()[tensor];
+      loaded.nbytes = checkpoint::loaded_bytes(loaded, dtype);
+      loaded.dtype = dtype;
+      made.push_back(allocate(loaded));
+    }
+    return made;
+  };
+  Loader(source, std::move(requests), allocate_each, checkpoint::loader_options(options)).load();
 }
 
 struct Items::State {
   State(const Checkpoint& checkpoint, const LoadOptions& options)
       : loading(checkpoint, options, Loading::Ties::copied),
-        meter(loading.contents().name + ": the read", loading.options.progress,
+        meter(loading.contents().name + ": the read", loading.driver->options().progress,
               loading.contents().bytes),
-        ahead(loading.source, loading.plan, loading.allocator()) {}
+        ahead(*loading.driver, checkpoint::ReadAhead::Orders::of_requests) {}
 
   Item next() {
     const std::size_t tensor = taken++;
-    const std::span<const TensorInfo> info(&loading.source.tensors()[tensor], 1);
-    if (const std::vector<std::size_t>& planned = loading.plan.tensors;
-        std::binary_search(planned.begin(), planned.end(), tensor)) {
-      const detail::ConversionLosses losses = ahead.next();
-      checkpoint::check_losses(loading.contents().name, info, {&loading.plan.dtypes[tensor], 1},
-                               {&losses, 1}, loading.options.on_overflow);
+    if (const auto requests = loading.driver->requests();
+        read < requests.size() && requests[read].tensor == tensor) {
+      ahead.take(read++);
     }
-    done += info[0].nbytes;
-    return loading.take(tensor);
+    const TensorInfo& info = loading.source.tensors()[tensor];
+    done += info.nbytes;
+    return {info.name, std::exchange(loading.arrays[tensor], std::nullopt).value()};
   }
 
   Loading loading;
   transfer::Meter meter;
-  detail::ReadAhead ahead;  // It ends first, as its jobs write the arrays.
+  checkpoint::ReadAhead ahead;  // It ends first, as its jobs write the arrays.
+  /// The tensors that have been handed out, those of them that were read, and all their bytes.
   std::size_t taken = 0;
+  std::size_t read = 0;
   std::size_t done = 0;
 };
 
@@ -266,62 +277,6 @@ LoadJob load_async(const std::filesystem::path& path, const LoadOptions& options
   } catch (const FormatError&) {
     return failed();
   }
-}
-
-std::vector<DType> CheckpointAccess::plan_dtypes(const Checkpoint& checkpoint,
-                                                 std::optional<DType> dtype,
-                                                 const std::vector<std::string>& keep) {
-  return checkpoint::choose_dtypes(checkpoint.tensors(), dtype, keep,
-                                   checkpoint.contents_->all_tensors());
-}
-
-// Tied tensors are the same view of the same storage.
-std::map<std::size_t, std::size_t> CheckpointAccess::ties(const Checkpoint& checkpoint,
-                                                          std::span<const DType> dtypes) {
-  const checkpoint::Contents& contents = *checkpoint.contents_;
-  std::map<std::size_t, std::size_t> ties;
-  std::map<std::tuple<std::size_t, std::uint64_t, std::size_t>, std::size_t> first_at;
-  for (std::size_t at = 0; at < dtypes.size(); ++at) {
-    const formats::Place& place = contents.places[at];
-    const TensorInfo& tensor = contents.tensors[at];
-    if (!place.storage) {
-      continue;
-    }
-    const std::size_t first =
-        first_at.emplace(std::tuple(place.file, place.offset, tensor.nbytes), at).first->second;
-    const TensorInfo& other = contents.tensors[first];
-    if (first != at && place.layout == contents.places[first].layout &&
-        tensor.shape == other.shape && &tensor.encoding() == &other.encoding() &&
-        dtypes[at] == dtypes[first]) {
-      ties.emplace(at, first);
-    }
-  }
-  return ties;
-}
-
-void CheckpointAccess::check(const Checkpoint& checkpoint, std::span<const std::size_t> tensors) {
-  check_tensors(*checkpoint.contents_, tensors);
-}
-
-// The host gives pages only as they are written, and answers a lack of them with a kill.
-void CheckpointAccess::require_room(const Checkpoint& checkpoint, const LoadPlan& plan) {
-  if (plan.device.is_cuda()) {
-    return;
-  }
-  std::size_t bytes = 0;
-  for (const std::size_t tensor : plan.tensors) {
-    bytes = std::min(
-        bytes + checkpoint::loaded_bytes(checkpoint.tensors()[tensor], plan.dtypes[tensor]),
-        max_bytes);
-  }
-  memory::require_host_memory(bytes, checkpoint.contents_->name + ": the load");
-}
-
-void CheckpointAccess::check_losses(const Checkpoint& checkpoint, std::span<const DType> dtypes,
-                                    std::span<const ConversionLosses> losses,
-                                    const OverflowHandler& on_overflow) {
-  checkpoint::check_losses(checkpoint.contents_->name, checkpoint.tensors(), dtypes, losses,
-                           on_overflow);
 }
 
 }  // namespace detail

@@ -1,15 +1,16 @@
 // Arrays that are a checkpoint's own pages in the page cache.
-#include <tonnage/interop/checkpoint_access.hpp>
+#include <tonnage/checkpoint.hpp>
 
+#include "checkpoint/conversion.hpp"
 #include "checkpoint/readers.hpp"
 #include "os/mapping.hpp"
 
-namespace tonnage::detail {
+namespace tonnage {
 
 // Each call maps anew, so that writes to one load's arrays don't show in another's.
-std::vector<std::optional<Array>> CheckpointAccess::map(const Checkpoint& checkpoint,
-                                                        std::span<const DType> dtypes) {
-  const checkpoint::Contents& contents = *checkpoint.contents_;
+std::vector<std::optional<Array>> Checkpoint::map(std::span<const DType> dtypes) const {
+  const checkpoint::Contents& contents = *contents_;
+  check_dtype_count(contents, dtypes);
   std::vector<std::shared_ptr<os::Mapping>> mappings(contents.opened->sources.size());
   std::vector<std::optional<Array>> arrays(contents.tensors.size());
   std::vector<std::size_t> mapped;
@@ -18,8 +19,8 @@ std::vector<std::optional<Array>> CheckpointAccess::map(const Checkpoint& checkp
     const formats::Place& place = contents.places[at];
     const std::size_t element = element_size(tensor.dtype);
     const os::File* const file = contents.source(place.file).local_file();
-    if (dtypes[at] != tensor.dtype || tensor.nbytes == 0 || !place.is_as_in_memory() ||
-        place.offset % element != 0 || file == nullptr) {
+    if ((!dtypes.empty() && dtypes[at] != tensor.dtype) || tensor.nbytes == 0 ||
+        !place.is_as_in_memory() || place.offset % element != 0 || file == nullptr) {
       continue;
     }
     std::shared_ptr<os::Mapping>& mapping = mappings[place.file];
@@ -37,4 +38,4 @@ std::vector<std::optional<Array>> CheckpointAccess::map(const Checkpoint& checkp
   return arrays;
 }
 
-}  // namespace tonnage::detail
+}  // namespace tonnage

@@ -25,4 +25,9 @@ struct Matches {
 /// with brackets in it.
 Matches match(std::span<const TensorInfo> tensors, const std::vector<std::string>& patterns);
 
+/// For `Checkpoint::select` under the option `only`, where an unused pattern is never an error.
+inline WarningHandler or_ignored(const WarningHandler& on_warning) {
+  return on_warning ? on_warning : [](const std::string& /*message*/) {};
+}
+
 }  // namespace tonnage::checkpoint

@@ -16,7 +16,7 @@ ReadBatch::ReadBatch(std::shared_ptr<const Contents> contents, std::size_t count
     : contents_(std::move(contents)),
       watches_(watches),
       batch_(count, "request"),
-      loss_watch_(contents_->tensors),
+      loss_watch_(count),
       demands_(*contents_) {}
 
 void ReadBatch::add(std::size_t tensor, const detail::Elements& dst, const detail::Elements& src,
@@ -27,11 +27,12 @@ void ReadBatch::add(std::size_t tensor, const detail::Elements& dst, const detai
                     detail::quote(contents_->tensors[tensor].name), src.size, dst.size));
   }
   detail::ConversionLosses* const losses =
-      watches_ ? loss_watch_.watch(tensor, dst.side.dtype, src.side, dst.side.device.is_cuda())
+      watches_ ? loss_watch_.watch(added_, dst.side.dtype, src.side, dst.side.device.is_cuda())
                : nullptr;
   rows ? batch_.add_rows(dst, src, detail::Role::src, std::move(*rows), losses)
        : batch_.add(dst, src, losses);
   demands_.add(src, dst.size);
+  ++added_;
 }
 
 void ReadBatch::plan() {

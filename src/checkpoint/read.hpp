@@ -11,7 +11,7 @@
 
 namespace tonnage::checkpoint {
 
-/// One job that reads from a checkpoint.
+/// Requests that are read together: the one place where a request becomes moves.
 class ReadBatch {
  public:
   /// `count` requests will be added. Unless it `watches`, the losses stay empty.
@@ -30,12 +30,13 @@ class ReadBatch {
   /// Reads in the files' order. `meter` may be null.
   void run(const transfer::Ordering& ordering, transfer::Meter* meter, bool direct_io);
 
-  /// One for each of the checkpoint's tensors, after `run`.
+  /// What the conversion of each request has lost, after `run`.
   std::vector<detail::ConversionLosses> losses() const { return loss_watch_.losses(); }
 
  private:
   std::shared_ptr<const Contents> contents_;
   bool watches_;
+  std::size_t added_ = 0;
   transfer::Batch batch_;
   std::optional<transfer::Plan> plan_;
   LossWatch loss_watch_;

@@ -106,7 +106,7 @@ Saving::Saving(std::string name, Target target, std::vector<TensorInfo> tensors,
               options_.protects_others,
               options_.is_drop_in,
               source != nullptr && source->whole != nullptr},
-      loss_watch_(tensors_) {
+      loss_watch_(tensors_.size()) {
   if (source != nullptr && !source->metadata.empty() && !files_.front().layout.holds_metadata) {
     warnings_.push_back(
         fmt::format("a {} file can't hold metadata, so that is left out", target_.format->endings));

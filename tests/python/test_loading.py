@@ -1,8 +1,11 @@
 """Loads of some tensors, tensor by tensor and by mapping; pickled checkpoints; the progress bar."""
 
+import mmap
 import multiprocessing
 import os
 import pickle
+import threading
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -48,10 +51,11 @@ def test_only_takes_patterns_and_names(path, device, load):
         assert values(load(path, device, only=["mlp", "*.1.*"])) == expected("1")
 
 
-def test_only_reads_nothing_else(tmp_path):
-    def bytes_read():
-        return int(Path("/proc/self/io").read_text().split()[1])
+def bytes_read():
+    return int(Path("/proc/self/io").read_text().split()[1])
 
+
+def test_only_reads_nothing_else(tmp_path):
     tn.save(tmp_path, {name: np.ones(1 << 20) for name in ("a", "b[0]", "b0")})
     before = bytes_read()
     assert list(tn.load(tmp_path, only="b[0]")) == ["b[0]"]
@@ -69,6 +73,88 @@ def test_a_selected_scale_is_known_by_the_weight_that_is_left_out(tmp_path):
     assert tn.load(tmp_path, dtype="bf16", only="a.scale")["a.scale"].dtype == "float32"
     tn.open(tmp_path, only="a.scale").save(tmp_path / "part.safetensors", dtype="bf16")
     assert tn.load(tmp_path / "part.safetensors")["a.scale"].dtype == "float32"
+
+
+def test_a_load_fills_the_arrays_that_the_caller_makes(path, device):
+    asked = []
+
+    def allocate(tensor):
+        asked.append((tensor.name, tensor.dtype, tensor.nbytes))
+        return tn.to(np.zeros(tensor.shape, str(tensor.dtype)), device)
+
+    loaded = tn.open(path).load_into(allocate, device, "float64", "*.0.*", only="*.[01].mlp")
+    assert values(loaded) == expected("0.mlp", "1.mlp")
+    assert asked == [("layer.0.mlp", "float32", 12), ("layer.1.mlp", "float64", 48)]
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="none here")
+def test_the_callers_new_host_memory_gets_huge_pages(tmp_path):
+    tn.save(tmp_path, {"w": np.ones(4 << 20, "uint8")})
+    memory = mmap.mmap(-1, 4 << 20, mmap.MAP_PRIVATE)
+    loaded = tn.open(tmp_path).load_into(lambda _: np.frombuffer(memory, "uint8"))["w"]
+    mapping = Path("/proc/self/smaps").read_text().partition(f"\n{loaded.ctypes.data:x}-")[2]
+    assert "hg" in mapping.partition("VmFlags:")[2].partition("\n")[0].split()
+
+
+def test_a_load_into_the_callers_arrays_has_the_errors_of_a_load_and_the_callers_own(tmp_path):
+    tn.save(tmp_path, {"a": np.full((2, 3), 1e9)})
+    load_into = tn.open(tmp_path).load_into
+    turned = load_into(lambda tensor: np.empty(tensor.shape[::-1]).T)
+    assert turned["a"].tolist() == [[1e9] * 3] * 2
+    with pytest.raises(ValueError, match='"a" has values that overflow'):
+        load_into(lambda tensor: np.empty(tensor.shape, "float16"), dtype="fp16")
+    with pytest.raises(ValueError, match="loaded as float64 to cpu, but allocate gave int8"):
+        load_into(lambda tensor: np.empty(tensor.shape, "int8"))
+    with pytest.raises(TypeError, match="NoneType"):
+        load_into(lambda tensor: None)
+    with pytest.raises(ZeroDivisionError):
+        load_into(lambda tensor: 1 / 0)
+
+
+def test_a_read_in_the_background_reports_each_request_once_it_is_filled(tmp_path):
+    tn.save(tmp_path, {"w": np.arange(2, dtype="int8").repeat(5 << 20).reshape(2, -1) + 1})
+    rows, seen = np.zeros((2, 5 << 20)), []  # They are too large for one step.
+    job = tn.open(tmp_path).read_async(
+        [("w", rows[at], tn.Slice(0, at, at + 1)) for at in range(2)],
+        on_read=lambda request: seen.append((request, rows[:, -1].tolist())),
+    )
+    assert job.result() is None and job.progress == (10 << 20, 10 << 20)
+    assert seen == [(0, [1, 0]), (1, [1, 2])]
+
+
+def test_a_read_in_the_background_holds_its_arrays_until_it_ends(path):
+    may_go_on, dst = threading.Event(), np.zeros(3)
+    alive = weakref.ref(dst)
+    job = tn.open(path).read_async({"layer.0.mlp": dst}, progress=lambda *_: may_go_on.wait())
+    del dst
+    assert alive() is not None
+    job.cancel()
+    may_go_on.set()
+    with pytest.raises(RuntimeError, match="cancelled"):
+        job.result()
+    assert alive() is None
+
+
+def test_a_read_in_the_background_is_checked_at_once_and_keeps_a_callbacks_error(path):
+    checkpoint, dst = tn.open(path), np.zeros(3)
+    with pytest.raises(ValueError, match="overlaps"):
+        checkpoint.read_async({"layer.0.mlp": dst, "layer.0.attn": dst}, on_read=print)
+    with pytest.raises(ZeroDivisionError):
+        checkpoint.read_async({"layer.0.mlp": dst}, on_read=lambda index: 1 / index).result()
+
+
+@pytest.mark.parametrize("order", ["keys", "offset_keys"])
+@pytest.mark.parametrize(("taken", "skipped"), [(69, 1), (1, 1), (5, 700), (1, 9)])
+def test_safe_open_in_order_reads_each_byte_once_whatever_it_skips(tmp_path, order, taken, skipped):
+    dtypes = ["float32"] * 9 + ["int16"]  # So the order of the data isn't that of the names.
+    arrays = {f"w{n:04}": np.full(1024, n, dtypes[n % 10]) for n in range(1500)}
+    tn.save(tmp_path, arrays)
+    with tn.safe_open(tmp_path, "np") as file:
+        before = bytes_read()
+        for at, name in enumerate(getattr(file, order)()):
+            if at % (taken + skipped) < taken:
+                assert file.get_tensor(name)[-1] == int(name[1:])
+    assert bytes_read() - before < sum(x.nbytes for x in arrays.values()) + 1000
 
 
 def test_items_give_what_a_load_does_in_its_order(path, device):

@@ -43,13 +43,17 @@ def saved(tmp_path_factory):
 @pytest.fixture
 def reads(monkeypatch):
     """The names of the tensors in each of Tonnage's jobs."""
-    jobs, read_into = [], tn.Checkpoint.read_into
+    jobs = []
 
-    def spy(checkpoint, requests, **options):
-        jobs.extend([list(requests)] if requests else [])
-        read_into(checkpoint, requests, **options)
+    def spying_on(read):
+        def spy(checkpoint, requests, **options):
+            jobs.extend([list(requests)] if requests else [])
+            return read(checkpoint, requests, **options)
 
-    monkeypatch.setattr(tn.Checkpoint, "read_into", spy)
+        return spy
+
+    for name in "read_into", "read_async":
+        monkeypatch.setattr(tn.Checkpoint, name, spying_on(getattr(tn.Checkpoint, name)))
     return jobs
 
 

@@ -13,7 +13,7 @@ from .._peers import dtype_name
 from .._warnings import warn
 from . import _ranks
 from ._framework import CARRIED, PyTorch, carried_dtype, checked_device
-from ._tensors import DTYPES, aliases
+from ._tensors import DTYPES, aliases, use_huge_pages
 
 
 def _check_tensors(tensors: Mapping[str, torch.Tensor]) -> None:
@@ -55,15 +55,15 @@ def _read_together(
     on_overflow: OverflowHandler | None,
 ) -> None:
     """The tensors are new and plain, so their addresses say all."""
-    files, device, findings = checkpoint._open(), framework.device, []
+    files, device, losses = checkpoint._open(), framework.device, []
     numbers = {name: number for number, name in enumerate(dsts)}
 
     def read_share(share: list[_ranks.Request]) -> None:
         parts = [(numbers[name], x.data_ptr(), rows) for name, x, rows in share]
-        findings.append(files.read_share(parts, dtypes, device, framework.stream()))
+        losses.append(files.read_share(parts, dtypes, device, framework.stream()))
 
     _ranks.read(checkpoint, dsts, group, device, read_share)
-    files.judge(dtypes, _ranks.from_all(findings[0], group, device), on_overflow)
+    files.check_losses(dtypes, _ranks.from_all(losses[0], group, device), on_overflow)
 
 
 def load_file(
@@ -109,6 +109,7 @@ def load_file(
         if group is not None:
             files.require_room(numbers, dtypes, framework.device)
             results.allocate(numbers)
+            use_huge_pages(results.arrays.values())
             dsts = {row[0]: results.arrays[number] for number, row in enumerate(rows)}
             facts += _ranks.facts_of(checkpoint, dsts)
     if group is not None:
@@ -117,8 +118,7 @@ def load_file(
         if backend == "mmap" and device.type == "cpu":
             results.arrays = {n: framework.share(x) for n, x in files.map(dtypes).items()}
             numbers = [number for number in numbers if number not in results.arrays]
-        place = framework.device, framework.stream()
-        files.load_planned(numbers, dtypes, *place, results.allocate, progress, on_overflow)
+        results.loader(files, numbers, progress, on_overflow).load()
     return {row[0]: framework.finished(results.arrays.pop(n), row) for n, row in enumerate(rows)}
 
 

@@ -9,8 +9,7 @@ from .._core import Array, Storage, dequantize
 from .._errors import also, raising_also, safetensor_error
 from .._files import Row
 from .._frameworks import Framework
-from ._pages import give_back_when_dropped, use_huge_pages
-from ._tensors import DTYPES, as_device
+from ._tensors import DTYPES, as_device, give_back_when_dropped, use_huge_pages
 
 # The dtypes that Tonnage only carries: PyTorch's name, and the values in one of its elements.
 CARRIED = {
@@ -61,14 +60,17 @@ class PyTorch(Framework):
         self.device = self._asked if self._is_gpu else torch.device("cpu")
         self._moves_on = self._asked != self.device
 
-    def empty(self, shapes: list[tuple[int, ...]], dtypes: list[str]) -> list[Any]:
+    def make(self, shapes: list[tuple[int, ...]], dtypes: list[str]) -> list[Any]:
         made = [
             torch.empty(shape, dtype=_BY_NAME[dtype], device=self.device)
             for shape, dtype in zip(shapes, dtypes, strict=True)
         ]
         if not self._is_gpu:
-            use_huge_pages(made)
             give_back_when_dropped(made)
+        return made
+
+    def empty(self, shapes: list[tuple[int, ...]], dtypes: list[str]) -> list[Any]:
+        use_huge_pages(made := self.make(shapes, dtypes))
         return made
 
     def address(self, array: Any) -> int:

@@ -98,10 +98,7 @@ class _Storages:
             mapped = self._files.map(self._dtypes)
             results.arrays = {n: framework.share(mapped[n]) for n in numbers if n in mapped}
         unread = [number for number in numbers if number not in results.arrays]
-        place = framework.device, framework.stream()
-        self._files.load_planned(
-            unread, self._dtypes, *place, results.allocate, progress, on_overflow
-        )
+        results.loader(self._files, unread, progress, on_overflow).load()
         return results.arrays
 
     def persistent_load(self, saved: tuple[Any, ...]) -> Any:

@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from ._pages import use_huge_pages
-from ._tensors import extent, is_dense, is_strided
+from ._tensors import extent, is_dense, is_strided, use_huge_pages
 
 
 def on_meta(model: torch.nn.Module, recurse: bool = True) -> dict[str, torch.Tensor]:

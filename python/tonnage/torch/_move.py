@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _core
-from ._pages import use_huge_pages
 from ._tensors import (
     DTYPES,
     as_device,
@@ -14,6 +13,7 @@ from ._tensors import (
     is_dense,
     is_plain,
     overlapping,
+    use_huge_pages,
 )
 
 Pair = tuple[torch.Tensor, torch.Tensor]

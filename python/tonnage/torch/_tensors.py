@@ -1,9 +1,12 @@
 """Tells which tensors Tonnage can handle, and which share memory."""
 
-from collections.abc import Container, Mapping
+import weakref
+from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+
+from .. import _core
 
 Key = TypeVar("Key")
 
@@ -128,3 +131,16 @@ def aliases(tensors: Mapping[str, Any], preferred: Container[str] = ()) -> dict[
                 kept = min(whole, key=lambda name: (name not in preferred, name))
                 found.update({name: kept for name in sorted(group) if name != kept})
     return found
+
+
+def use_huge_pages(fresh: Iterable[torch.Tensor]) -> None:
+    """Takes all the new dense tensors of a call at once, so that neighbours share pages."""
+    if blocks := [(x.data_ptr(), x.nbytes) for x in fresh if x.is_cpu]:
+        _core._use_huge_pages(blocks)
+
+
+def give_back_when_dropped(loaded: Iterable[torch.Tensor]) -> None:
+    """Makes malloc return its free pages as these tensors die, as a mapped file's would go."""
+    for x in loaded:
+        if x.is_cpu and x.nbytes >= 64 << 10:  # A smaller one isn't worth a finalizer.
+            weakref.finalize(x.untyped_storage(), _core._count_freed_bytes, x.nbytes).atexit = False

@@ -24,9 +24,8 @@ from .. import _core
 from .._warnings import warn
 from ._containers import leaves
 from ._dcp_future import watch_future
-from ._pages import give_back_when_dropped, use_huge_pages
 from ._pickled import Entry, alignment, entries_of
-from ._tensors import apart, converts_alike, is_plain
+from ._tensors import apart, converts_alike, give_back_when_dropped, is_plain, use_huge_pages
 
 __all__ = ["Reader", "Stager", "Writer"]
 

@@ -4,13 +4,13 @@ The dtype that transformers will ask for is only a guess then. A tensor for whic
 is read again.
 """
 
-import concurrent.futures
-import threading
+import contextlib
 
 import torch
 
 from .. import _core
 from .._files import Checkpoint
+from .._jobs import Job
 from ..torch._framework import PyTorch
 from ..torch._tensors import DTYPES, converts_alike
 
@@ -37,8 +37,7 @@ class HeadStart:
 
     def __init__(self) -> None:
         self._tensors: dict[str, torch.Tensor] = {}
-        self._reading: concurrent.futures.Future[None] | None = None
-        self._is_wanted = True
+        self._reading: Job[None] | None = None
 
     @property
     def has_started(self) -> bool:
@@ -54,20 +53,9 @@ class HeadStart:
         if device.type == "cuda":
             # PyTorch cuts the tensors from this block, and spares a cudaMalloc for each.
             torch.empty(sum(sizes) + 512 * len(sizes), dtype=torch.uint8, device=device)
-            torch.cuda.current_stream(device).synchronize()  # The thread has another stream.
         shapes, names = [stored[n].shape for n in guesses], [DTYPES[x] for x in guesses.values()]
         self._tensors = dict(zip(guesses, PyTorch(device).empty(shapes, names), strict=True))
-        is_under_way = threading.Event()
-
-        def goes_on(*_: int) -> bool:
-            is_under_way.set()
-            return self._is_wanted
-
-        threads = concurrent.futures.ThreadPoolExecutor(1)
-        self._reading = threads.submit(checkpoint.read_into, dict(self._tensors), progress=goes_on)
-        self._reading.add_done_callback(lambda _: is_under_way.set())
-        threads.shutdown(wait=False)
-        is_under_way.wait()  # Until then, the thread would have to fight for the GIL.
+        self._reading = checkpoint.read_async(self._tensors)
 
     def take(
         self, name: str, device: torch.device, dtype: torch.dtype | None
@@ -83,6 +71,8 @@ class HeadStart:
 
     def close(self) -> None:
         """Drops what nobody has taken, and stops the read if it is still running."""
-        self._is_wanted = False
         self._tensors.clear()
-        concurrent.futures.wait([self._reading] if self._reading else [])
+        if self._reading is not None:
+            self._reading.cancel()
+            with contextlib.suppress(Exception):  # Whoever needs the values has called `wait`.
+                self._reading.result()

@@ -9,9 +9,15 @@ import torch
 from ... import _core
 from ..._files import Checkpoint
 from ..._warnings import warn
-from .._pages import give_back_when_dropped, use_huge_pages
 from .._scales import find_unused_scales
-from .._tensors import extent, is_plain, is_strided, overlapping
+from .._tensors import (
+    extent,
+    give_back_when_dropped,
+    is_plain,
+    is_strided,
+    overlapping,
+    use_huge_pages,
+)
 from .._ties import are_equal, same_bits
 
 _BLOCK_BYTES = 512  # PyTorch's allocator rounds sizes up to this.

@@ -1,0 +1,176 @@
+#include "checkpoint/read_ahead.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <numeric>
+#include <tonnage/interop/process.hpp>
+#include <tonnage/interop/sizes.hpp>
+
+namespace tonnage::checkpoint {
+namespace {
+
+/// The room at first. With less, nothing is read ahead.
+constexpr std::size_t least_bytes_ahead = 8 * detail::mib;
+constexpr std::size_t max_bytes_ahead = 256 * detail::mib;
+/// With several parts in flight, the link works while one of them starts or ends.
+constexpr std::size_t parts_ahead = 4;
+// The room that a byte gains if it is taken, and costs if it is dropped. So reading ahead goes on
+// while the caller skips less than a third.
+constexpr std::size_t room_gained = 2;
+constexpr std::size_t room_lost = 4;
+
+}  // namespace
+
+ReadAhead::Order::Order(std::vector<std::size_t> in_order)
+    : requests(std::move(in_order)), places(requests.size()) {
+  for (std::size_t place = 0; place < requests.size(); ++place) {
+    places[requests[place]] = place;
+  }
+}
+
+bool ReadAhead::Order::follows(std::optional<std::size_t> last, std::size_t request) const {
+  return places[request] == (last ? places[*last] + 1 : 0);
+}
+
+// One or two cores have no time for a job beside the caller, and do better by pinning.
+ReadAhead::ReadAhead(Driver& driver, Orders orders)
+    : driver_(driver),
+      process_(getpid()),
+      use_(driver.options().device.is_cuda() && detail::thread_count() <= 2
+               ? Driver::Use::blocking
+               : Driver::Use::background),
+      room_(least_bytes_ahead) {
+  std::vector<std::size_t> numbers(driver.requests().size());
+  std::iota(numbers.begin(), numbers.end(), std::size_t{0});
+  orders_.emplace_back(numbers);
+  const auto name_of = [&](std::size_t number) -> const std::string& {
+    return driver.contents().tensors[driver.requests()[number].tensor].name;
+  };
+  if (orders == Orders::of_requests_or_names && !std::ranges::is_sorted(numbers, {}, name_of)) {
+    std::ranges::sort(numbers, {}, name_of);
+    orders_.emplace_back(std::move(numbers));
+  }
+  order_ = orders_.data();
+}
+
+ReadAhead::~ReadAhead() {
+  for (const Launched& launched : parts_) {
+    launched.part->cancel();
+  }
+}
+
+void ReadAhead::take(std::size_t request) {
+  if (process_ != getpid()) {
+    throw StateError(
+        driver_.contents().name +
+        ": the process that this one was forked from is reading these tensors; ask for them again");
+  }
+  const RequestNumbers alone(&request, 1);
+  const std::optional<std::size_t> last = std::exchange(last_taken_, request);
+  if (const std::size_t place = order_->places[request]; place >= taken_ && place < launched_) {
+    drop_until(place);
+  } else if (!move_window(last, request)) {
+    driver_.land(*driver_.launch(alone, Driver::Use::blocking));
+    driver_.check_losses_of(alone);
+    return;
+  }
+  launch_parts();
+  if (parts_.empty()) {
+    launch_part(0, Driver::Use::blocking);
+  }
+  driver_.land(*parts_.front().part);
+  const std::size_t weight = driver_.weight_of(request);
+  held_ -= weight;
+  room_ = std::min(max_bytes_ahead, room_ + room_gained * std::min(weight, max_bytes_ahead));
+  if (++taken_ == parts_.front().end) {
+    parts_.pop_front();
+  }
+  // Only now is there room beside a large tensor.
+  if (use_ == Driver::Use::background && room_ == max_bytes_ahead) {
+    launch_parts();
+  }
+  driver_.check_losses_of(alone);
+}
+
+/// Starts the window anew at `request`, if that follows `last` in one of the orders.
+bool ReadAhead::move_window(std::optional<std::size_t> last, std::size_t request) {
+  const Order& other = order_ == &orders_.front() ? orders_.back() : orders_.front();
+  const bool follows_own = order_->follows(last, request);
+  const bool follows_other = &other != order_ && other.follows(last, request);
+  if (!follows_own && !follows_other) {
+    return false;
+  }
+  drop_until(launched_);
+  is_sure_ = is_sure_ || follows_own != follows_other;
+  order_ = follows_own ? order_ : &other;
+  taken_ = launched_ = order_->places[request];
+  end_ = order_->requests.size();
+  if (!is_sure_) {  // Only what comes next in both orders is sure to be wanted.
+    const auto own = std::span(order_->requests).subspan(taken_);
+    const auto theirs = std::span(other.requests).subspan(other.places[request]);
+    end_ = taken_ + static_cast<std::size_t>(std::ranges::mismatch(own, theirs).in1 - own.begin());
+  }
+  return true;
+}
+
+/// Gives up the requests of the window that come before `place`.
+void ReadAhead::drop_until(std::size_t place) {
+  if (place == taken_) {
+    return;
+  }
+  for (const Launched& launched : parts_) {
+    if (launched.end <= place) {
+      launched.part->cancel();
+    }
+  }
+  while (!parts_.empty() && parts_.front().end <= place) {
+    parts_.pop_front();
+  }
+  if (!parts_.empty()) {
+    driver_.land(*parts_.front().part);  // It may be writing some of those that are dropped.
+  }
+  std::vector<LoadRequest> dropped;
+  for (; taken_ < place; ++taken_) {
+    const std::size_t request = order_->requests[taken_];
+    const std::size_t weight = driver_.weight_of(request);
+    held_ -= weight;
+    room_ -= std::min(room_, room_lost * std::min(weight, max_bytes_ahead));
+    dropped.push_back(driver_.requests()[request]);
+  }
+  if (driver_.options().on_dropped) {
+    driver_.options().on_dropped(dropped);
+  }
+}
+
+/// False if the next requests don't fit beside those that are held.
+bool ReadAhead::launch_part(std::size_t bytes, Driver::Use use) {
+  const RequestNumbers numbers =
+      driver_.leading(std::span(order_->requests).subspan(launched_, end_ - launched_), bytes,
+                      bytes != 0 ? max_bytes_ahead : 0);
+  std::size_t weight = 0;
+  for (const std::size_t number : numbers) {
+    weight += driver_.weight_of(number);
+  }
+  if (!parts_.empty() && held_ + weight > room_) {
+    return false;
+  }
+  parts_.push_back({driver_.launch(numbers, use), launched_ + numbers.size()});
+  launched_ += numbers.size();
+  held_ += weight;
+  return true;
+}
+
+/// Fills the room. A lack of memory is no error here, since the caller may not need these requests.
+void ReadAhead::launch_parts() {
+  const std::size_t bytes = use_ == Driver::Use::blocking ? room_ : room_ / parts_ahead;
+  try {
+    while (room_ >= least_bytes_ahead && launched_ < end_ && held_ + bytes <= room_ &&
+           launch_part(bytes, use_)) {
+    }
+  } catch (const OutOfMemoryError&) {
+    room_ = 0;
+  }
+}
+
+}  // namespace tonnage::checkpoint

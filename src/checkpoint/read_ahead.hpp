@@ -1,0 +1,74 @@
+// The driver's schedule for a caller who takes requests one at a time.
+//
+// While the caller follows an order, a window of the next requests is allocated and read in jobs.
+// The room for that window grows with each request that is taken from it, and shrinks with each
+// that was read in vain. So a caller who stops early, or skips much, wastes little. A single
+// request out of order is read by itself, and leaves the window as it is.
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstddef>
+#include <deque>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "checkpoint/driver.hpp"
+
+namespace tonnage::checkpoint {
+
+class ReadAhead {
+ public:
+  /// The orders that the caller may follow.
+  enum class Orders { of_requests, of_requests_or_names };
+
+  /// `driver` must outlive this.
+  ReadAhead(Driver& driver, Orders orders);
+  ReadAhead(const ReadAhead&) = delete;
+  ReadAhead& operator=(const ReadAhead&) = delete;
+  /// Cancels the window's jobs, and waits for them.
+  ~ReadAhead();
+
+  /// Returns once that request has landed. After an error, only the destructor may run.
+  void take(std::size_t request);
+
+ private:
+  struct Order {
+    explicit Order(std::vector<std::size_t> in_order);
+    bool follows(std::optional<std::size_t> last, std::size_t request) const;
+
+    std::vector<std::size_t> requests;
+    /// Each request's place in that list.
+    std::vector<std::size_t> places;
+  };
+  struct Launched {
+    std::unique_ptr<Part> part;
+    /// The place after its last request.
+    std::size_t end;
+  };
+
+  bool move_window(std::optional<std::size_t> last, std::size_t request);
+  void drop_until(std::size_t place);
+  bool launch_part(std::size_t bytes, Driver::Use use);
+  void launch_parts();
+
+  Driver& driver_;
+  pid_t process_;
+  Driver::Use use_;
+  std::vector<Order> orders_;
+  const Order* order_ = nullptr;
+  /// Whether the caller has followed `order_` where the other order differs.
+  bool is_sure_ = false;
+  std::optional<std::size_t> last_taken_;
+  // Places in `order_`. The window is from `taken_` up to `launched_`, and may grow up to `end_`.
+  std::size_t taken_ = 0;
+  std::size_t launched_ = 0;
+  std::size_t end_ = 0;
+  // The weight that the window has, and that it may have.
+  std::size_t held_ = 0;
+  std::size_t room_;
+  std::deque<Launched> parts_;
+};
+
+}  // namespace tonnage::checkpoint
