@@ -1,6 +1,7 @@
 #include "transfer/write_in_order.hpp"
 
 #include <algorithm>
+#include <array>
 #include <thread>
 #include <tonnage/error.hpp>
 #include <tonnage/interop/sizes.hpp>
@@ -23,10 +24,7 @@ struct FileWindow {
   std::vector<Move> moves{};
   std::size_t covered_bytes = 0;
   std::size_t source_bytes = 0;
-  detail::Scratch buffer{};
-
-  /// Aligned as the range is, so that each element is.
-  std::byte* data() const { return buffer.get() + range.begin % alignof(std::max_align_t); }
+  std::byte* data = nullptr;
 };
 
 /// The bytes from the first that a move writes to its last, on the axes from `first` on.
@@ -129,25 +127,32 @@ void write_in_order(const Stage& stage, const Context& context) {
   const auto write_filled = [&] {
     for (const FileWindow& window : std::exchange(filled, {})) {
       context.destinations[window.file - 1]->write(
-          window.range.begin, {reinterpret_cast<const char*>(window.data()), window.range.size()});
+          window.range.begin, {reinterpret_cast<const char*>(window.data), window.range.size()});
       if (context.meter != nullptr) {
         context.meter->add(window.source_bytes);
       }
     }
   };
   FileWindows windows(stage.moves);
+  std::array<detail::Scratch, windows_in_a_round> buffers;
+  std::array<detail::Scratch, windows_in_a_round> buffers_of_filled;
   do {
     std::vector<FileWindow> round = windows.next_round();
     context.share_out(round.size(), windows_in_a_round, [&](std::size_t number) {
       FileWindow& window = round[number];
-      window.buffer = detail::scratch(alignof(std::max_align_t) + window.range.size());
-      fill_window(window.data(), window.range.begin, std::move(window.moves), context);
+      if (!buffers[number]) {
+        buffers[number] = detail::scratch(alignof(std::max_align_t) + detail::page_bytes);
+      }
+      // The memory is aligned as the range is, so that each element is.
+      window.data = buffers[number].get() + window.range.begin % alignof(std::max_align_t);
+      fill_window(window.data, window.range.begin, std::move(window.moves), context);
       if (std::this_thread::get_id() == caller) {
         write_filled();
       }
     });
     write_filled();  // If the workers took all the tasks.
     filled = std::move(round);
+    buffers.swap(buffers_of_filled);
   } while (!filled.empty());
 }
 
