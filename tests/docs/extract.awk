@@ -30,6 +30,12 @@ FNR == 1 {
 
 language == "" { next }
 
+# C has no local functions, so a block that defines one goes to the top too.
+$0 == "```" && block ~ /^#line[^\n]*\nstatic [^=\n]*\) \{\n/ {
+  includes[language] = includes[language] block
+  block = ""
+}
+
 $0 == "```" {
   code[language] = code[language] block
   language = ""

@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 #include <tonnage/tonnage.h>
 
+#include <atomic>
 #include <cassert>
 #include <filesystem>
 #include <tonnage/tonnage.hpp>
