@@ -341,6 +341,13 @@ static void views_turn_gather_and_scatter(void) {
   tn_storage_release(result);
 }
 
+static void* give_own_memory(void* context, const tn_tensor_info* tensor) {
+  CHECK(strcmp(tensor->name, "w") == 0 && tensor->dtype == TN_INT8 && tensor->nbytes == 3);
+  return context;
+}
+
+static void note_request(void* context, int64_t request) { *(int64_t*)context = request; }
+
 static void jobs_copy_save_and_load(void) {
   const TemporaryFile file = file_with("", 0);
   tn_storage* const digits = with_digits("123", TN_INT32);
@@ -379,6 +386,18 @@ static void jobs_copy_save_and_load(void) {
   const tn_read_request request = {
       .struct_size = sizeof request, .name = "w", .dst = &picked, .rows = &rows};
   OK(tn_checkpoint_read(checkpoint, &request, 1, NULL));
+  CHECK(value == 3);
+  value = 0;
+  int64_t reported = -1;
+  OK(tn_checkpoint_read_async(checkpoint, &request, 1, NULL, note_request, &reported, &job));
+  OK(tn_job_result(job));
+  tn_job_release(job);
+  int8_t own[3] = {0};
+  FAILS(tn_checkpoint_load_into(checkpoint, NULL, NULL, own), TN_ERROR_VALUE, "allocate");
+  FAILS(tn_checkpoint_load_into(checkpoint, NULL, give_own_memory, NULL), TN_ERROR_OUT_OF_MEMORY,
+        "no memory");
+  OK(tn_checkpoint_load_into(checkpoint, NULL, give_own_memory, own));
+  CHECK(reported == 0 && memcmp(own, "\1\2\3", 3) == 0);
   OK(tn_checkpoint_load_async(checkpoint, NULL, &job));
   tn_checkpoint_release(checkpoint);
   OK(tn_job_storages(job, &copied, 1));

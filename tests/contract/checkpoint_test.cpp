@@ -1,10 +1,12 @@
 #include <fcntl.h>
 
 #include <numeric>
+#include <tonnage/interop/process.hpp>
 
 #include "contract/gpu.hpp"
 #include "os/file.hpp"
 #include "support/files.hpp"
+#include "transfer/window_plan.hpp"
 
 namespace tonnage::test {
 namespace {
@@ -194,6 +196,136 @@ TEST_F(ReadOnTheGpu, OneBadRequestMeansThatNothingIsWritten) {
   EXPECT_THAT(with({"norm", Span(static_cast<const int*>(other.data()), width, gpu)}),
               fails_with<ValueError>("read-only"));
   EXPECT_TRUE(holds_only(first, 9));
+}
+
+TEST_F(ReadOnTheGpu, ABoxTakesStepsOnEachAxisAndStaysInsideItsTensor) {
+  const Checkpoint checkpoint = layer();
+  const Storage dst(4, DType::int32, gpu);
+  checkpoint.read({{.name = "q", .dst = dst, .box = {{1, 2, 2}, {5, 2, 3}}}});
+  EXPECT_THAT(values_of<int>(dst), ElementsAre(width + 5, width + 8, 3 * width + 5, 3 * width + 8));
+  EXPECT_THAT(
+      [&] {
+        checkpoint.read({{.name = "norm", .dst = dst, .box = {{0, 4, width / 3}}}});
+      },
+      fails_with<IndexError>("outside axis 0"));
+}
+
+TEST_F(ReadOnTheGpu, AJobFollowsItsStreamKeepsItsDestinationsAndReportsEachRequest) {
+  const Stream stream(gpu);
+  const Storage row(width, DType::int32, gpu, stream);
+  Gate gate(stream);
+  row.fill(9, stream);
+  std::vector<std::size_t> reported;
+  const Job job = layer().read_async(
+      {{"k", row, Slice{0, 2, 3}}, {"norm", Storage(width, DType::float32, gpu, stream)}},
+      {.stream = stream, .on_read = [&](std::size_t request) { reported.push_back(request); }});
+  EXPECT_FALSE(job.done());
+  gate.open();
+  job.result();
+  EXPECT_THAT(reported, ElementsAre(0, 1));
+  EXPECT_EQ(job.progress().done, 8 * width);
+  EXPECT_EQ(values_of<int>(row), values_of<int>(numbered({width}, step + 2 * width)));
+}
+
+TEST_F(ReadOnTheGpu, AJobRefusesABadRequestAtOnce) {
+  const Storage dst(width, DType::int32, gpu);
+  EXPECT_THAT(
+      [&] {
+        layer().read_async({{"norm", dst}, {"q", dst, Slice{0, 0, 1}}});
+      },
+      fails_with<ValueError>("overlaps"));
+  layer().read_async({}, {.on_read = [](std::size_t) { ADD_FAILURE(); }}).result();
+}
+
+TEST_F(ReadOnTheGpu, ALoadFillsTheCallersMemoryAfterTheWorkThatItsAllocatorQueues) {
+  const Stream stream(gpu);
+  std::map<std::string, Array> arrays;
+  layer().load_into(
+      [&](const TensorInfo& tensor) {
+        const Array array(tensor.shape, tensor.dtype, gpu, stream);
+        foreign_fill(array.data(), tensor.nbytes, 7, stream);
+        arrays.emplace(tensor.name, array);
+        return Span(array.data(), array.size(), array.dtype(), gpu);
+      },
+      {.device = gpu, .stream = stream, .only = {{"k", "norm"}}});
+  ASSERT_EQ(arrays.size(), 2);
+  EXPECT_EQ(bytes_of(arrays.at("k")), bytes_of(numbered({width, width}, step)));
+  EXPECT_EQ(bytes_of(arrays.at("norm")), bytes_of(numbered({width}, 4 * step)));
+}
+
+TEST_F(ReadOnTheGpu, ALargeLoadIsAllocatedInFourGrowingParts) {
+  const Stream stream(gpu);
+  std::vector<Storage> made;
+  std::vector<std::size_t> counts;
+  const auto allocate = [&](std::span<const LoadRequest> requests) {
+    counts.push_back(requests.size());
+    std::vector<Operand> part;
+    while (part.size() < requests.size()) {
+      const Storage& storage = made.emplace_back(width * width, DType::int32, gpu, stream);
+      foreign_fill(storage.data(), 4, 7, stream);  // The part's job must come after this.
+      part.emplace_back(Span(storage.data(), storage.size(), storage.dtype(), gpu));
+    }
+    return part;
+  };
+  Loader(layer().select({"k"}), std::vector(32, LoadRequest{0, DType::int32}), allocate,
+         {.device = gpu, .stream = stream})
+      .load();
+  const bool is_whole = transfer::SpeedEstimates(detail::thread_count()).favour_pinning();
+  EXPECT_EQ(counts,
+            (is_whole ? std::vector<std::size_t>{32} : std::vector<std::size_t>{1, 2, 8, 21}));
+  for (const Storage& storage : made) {
+    EXPECT_EQ(cast<int>(storage.get(0)), step);
+  }
+}
+
+TEST_F(ReadOnTheGpu, ALoadRefusesMemoryOfAnotherKindThanItAskedFor) {
+  const Checkpoint checkpoint = layer().select({"norm"});
+  const auto into = [&](const Storage& dst) {
+    return [&, dst] { checkpoint.load_into([&](const auto&) { return dst; }, {.device = gpu}); };
+  };
+  EXPECT_THAT(into(Storage(width, DType::int32)), fails_with<ValueError>("gave int32 on cpu"));
+  EXPECT_THAT(into(Storage(width, DType::int8, gpu)), fails_with<ValueError>("gave int8"));
+  EXPECT_THAT(into(Storage(5, DType::int32, gpu)), fails_with<ValueError>("destination has 5"));
+  Loader loader(checkpoint, {{0, DType::int32}}, [](auto) { return std::vector<Operand>(); });
+  EXPECT_THAT([&] { loader.take(0); }, fails_with<ValueError>("0 destinations for 1"));
+  EXPECT_THAT([&] { loader.load(); }, fails_with<StateError>("has failed"));
+  EXPECT_THAT(
+      [&] {
+        Loader(checkpoint, {{1, DType::int32}}, [](auto) { return std::vector<Operand>(); });
+      },
+      fails_with<IndexError>("no tensor 1"));
+}
+
+TEST_F(ReadOnTheGpu, ALoaderGivesAnyOrderAndTellsWhatItReadInVain) {
+  constexpr std::size_t count = 2000;
+  std::map<std::string, Array> saved;
+  std::vector<LoadRequest> requests;
+  for (std::size_t at = 0; at < count; ++at) {
+    saved.emplace(std::to_string(count + at), numbered({1}, static_cast<int>(at)));
+    requests.push_back({at, DType::int64});
+  }
+  std::map<std::size_t, Storage> held;
+  const auto allocate = [&](std::span<const LoadRequest> wanted) {
+    std::vector<Operand> made;
+    for (const auto& [tensor, dtype] : wanted) {
+      const auto [entry, is_new] = held.emplace(tensor, Storage(1, dtype, gpu));
+      EXPECT_TRUE(is_new) << tensor;
+      made.emplace_back(entry->second);
+    }
+    return made;
+  };
+  const auto drop = [&](std::span<const LoadRequest> dropped) {
+    for (const LoadRequest& request : dropped) {
+      EXPECT_EQ(held.erase(request.tensor), 1);
+    }
+  };
+  Loader loader(Checkpoint(save(folder.path(), saved).back()), requests, allocate,
+                {.device = gpu, .on_dropped = drop});
+  for (const std::size_t request : {0, 1, 3, 3, 1999, 200, 0, 1, 1500, 1501, 1502}) {
+    loader.take(request);
+    EXPECT_THAT(values_of<std::size_t>(held.extract(request).mapped()), ElementsAre(request));
+  }
+  EXPECT_TRUE(held.empty());  // So much was read in vain that it no longer reads ahead.
 }
 
 using SaveFromTheGpu = GpuTest;

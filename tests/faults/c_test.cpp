@@ -32,11 +32,27 @@ TEST_F(Faults, CallsFromC) {
     tn_allocator* pool = nullptr;
     tn_checkpoint* checkpoint = nullptr;
     std::array<tn_storage*, 4> storages{};
+    std::array<char, 2> own{};
+    tn_span dst{};
+    dst.struct_size = sizeof dst;
+    dst.data = own.data();
+    dst.size = 1;
+    dst.dtype = TN_UINT8;
+    const tn_read_request request{sizeof request, "b", 0, &dst, 0, 0, 0, 0, nullptr};
+    tn_job* job = nullptr;
     faulty([&] {
       require(tn_stream_new(TN_CUDA, &stream));
       require(tn_allocator_new_pool(TN_CUDA, nullptr, &pool));
       require(tn_checkpoint_open(path.c_str(), &checkpoint));
       require(tn_checkpoint_load(checkpoint, nullptr, storages.data(), 2));
+      require(tn_checkpoint_load_into(
+          checkpoint, nullptr,
+          [](void* both, const tn_tensor_info* tensor) -> void* {
+            return static_cast<char*>(both) + (tensor->name[0] - 'a');
+          },
+          own.data()));
+      require(tn_checkpoint_read_async(checkpoint, &request, 1, nullptr, nullptr, nullptr, &job));
+      require(tn_job_result(job));
       require(tn_storage_new_with_allocator(1, TN_FLOAT32, pool, stream, &storages[2]));
       require(tn_storage_copy(storages[2], storages[0], stream));
       require(tn_storage_to(storages[2], TN_CPU, TN_INT8, stream, &storages[3]));
@@ -48,6 +64,7 @@ TEST_F(Faults, CallsFromC) {
       for (tn_storage* const storage : storages) {
         tn_storage_release(storage);
       }
+      tn_job_release(job);
       tn_checkpoint_release(checkpoint);
       tn_allocator_release(pool);
       tn_stream_release(stream);

@@ -71,6 +71,50 @@ TEST_F(Faults, LoadingAndConvertingADistributedCheckpoint) {
   });
 }
 
+TEST_F(Faults, LoadingIntoTheCallersMemoryAtOnceAndOneByOne) {
+  const TemporaryFolder folder;
+  const Checkpoint checkpoint(save(folder.path(), arrays_of(1, cpu)).back());
+  sweep([&](const Trial& faulty) {
+    const Arrays whole = arrays_of(0, gpu);
+    const Arrays taken = arrays_of(0, gpu);
+    if (faulty([&] {
+          checkpoint.load_into([&](const TensorInfo& tensor) { return whole.at(tensor.name); },
+                               {.device = gpu});
+          const std::vector<TensorInfo>& tensors = checkpoint.tensors();
+          const auto allocate = [&](std::span<const LoadRequest> requests) {
+            std::vector<Operand> made;
+            for (const LoadRequest& request : requests) {
+              made.emplace_back(taken.at(tensors[request.tensor].name));
+            }
+            return made;
+          };
+          Loader loader(checkpoint, {{0, tensors[0].dtype}, {1, tensors[1].dtype}}, allocate,
+                        {.device = gpu});
+          loader.take(0);
+          loader.take(1);
+        })) {
+      EXPECT_TRUE(hold(whole, 1) && hold(taken, 1));
+    }
+  });
+}
+
+TEST_F(Faults, ReadingInTheBackground) {
+  const TemporaryFolder folder;
+  const Checkpoint checkpoint(save(folder.path(), arrays_of(1, cpu)).back());
+  sweep([&](const Trial& faulty) {
+    const Arrays arrays = arrays_of(0, gpu);
+    std::size_t reported = 0;
+    if (faulty([&] {
+          checkpoint
+              .read_async({{"a", arrays.at("a")}, {"b", arrays.at("b")}},
+                          {.on_read = [&](std::size_t /*request*/) { ++reported; }})
+              .result();
+        })) {
+      EXPECT_TRUE(hold(arrays, 1) && reported == 2);
+    }
+  });
+}
+
 TEST_F(Faults, DecodingAWeightToTheGpu) {
   const TemporaryFolder folder;
   const QuantisedModel model = write_gguf_model(folder, 2, 32);

@@ -504,3 +504,12 @@ def test_the_command_counts_tied_bytes_once(saved):
     report = json.loads(command("inspect", "--json", path).stdout)
     assert [each.get("tied_to") for each in report["tensors"]] == [None, "embed", None]
     assert report["bytes"] == json.loads(command("load", "--json", path).stdout)["bytes"] == 176
+
+
+def test_items_read_the_columns_of_one_storage_together(tmp_path):
+    matrix = torch.arange(3 << 20, dtype=torch.int32).view(-1, 12)
+    torch.save({f"c{at:02}": column for at, column in enumerate(matrix.T)}, tmp_path / "a.pt")
+    items = tn.open(tmp_path / "a.pt").items()
+    next(items)
+    os.truncate(tmp_path / "a.pt", 0)  # The first job has read them all.
+    assert torch.equal(torch.from_dlpack(dict(items)["c11"]), matrix[:, 11])
