@@ -9,7 +9,8 @@
 
 #include "checkpoint/destination.hpp"
 #include "formats/common.hpp"
-#include "os/paths.hpp"
+#include "formats/distributed_index.hpp"
+#include "os/file.hpp"
 
 namespace tonnage {
 namespace checkpoint {
@@ -18,8 +19,7 @@ namespace {
 namespace fs = std::filesystem;
 
 /// A save without collectives writes "__0.metadata" and so on instead, one for each rank.
-constexpr std::string_view joint_metadata = ".metadata";
-constexpr std::string_view rank_file_ending = ".distcp";
+constexpr std::string_view joint_metadata = formats::distributed_index_entry;
 /// An older data file that no metadata lists is what a failed save has left.
 constexpr std::chrono::hours longest_save(1);
 
@@ -35,8 +35,9 @@ bool is_rank_file(std::string_view entry) {
 std::set<std::string> rank_files_in(std::string_view metadata) {
   std::set<std::string> names;
   for (std::size_t begin = 0, end = 0;
-       (end = metadata.find(rank_file_ending, begin)) != std::string_view::npos; begin = end) {
-    end += rank_file_ending.size();
+       (end = metadata.find(formats::distributed_data_suffix, begin)) != std::string_view::npos;
+       begin = end) {
+    end += formats::distributed_data_suffix.size();
     const std::string_view text = metadata.substr(begin, end - begin);
     const std::string_view name = text.substr(std::min(text.rfind("__"), text.size()));
     if (is_rank_file(name)) {
