@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <numeric>
 #include <tonnage/interop/process.hpp>
 #include <tonnage/interop/sizes.hpp>
@@ -19,6 +20,8 @@ constexpr std::size_t parts_ahead = 4;
 // while the caller skips less than a third.
 constexpr std::size_t room_gained = 2;
 constexpr std::size_t room_lost = 4;
+/// So many steps that skip in one order, and not in the other, decide for the other.
+constexpr int deciding_steps = 8;
 
 }  // namespace
 
@@ -29,8 +32,9 @@ ReadAhead::Order::Order(std::vector<std::size_t> in_order)
   }
 }
 
-bool ReadAhead::Order::follows(std::optional<std::size_t> last, std::size_t request) const {
-  return places[request] == (last ? places[*last] + 1 : 0);
+ReadAhead::Step ReadAhead::Order::step(std::optional<std::size_t> last, std::size_t request) const {
+  const std::size_t next = last ? places[*last] + 1 : 0;
+  return places[request] == next ? Step::next : places[request] > next ? Step::skip : Step::back;
 }
 
 // One or two cores have no time for a job beside the caller, and do better by pinning.
@@ -52,6 +56,7 @@ ReadAhead::ReadAhead(Driver& driver, Orders orders)
     orders_.emplace_back(std::move(numbers));
   }
   order_ = orders_.data();
+  likely_ = orders_.size() == 1 ? order_ : nullptr;
 }
 
 ReadAhead::~ReadAhead() {
@@ -68,6 +73,7 @@ void ReadAhead::take(std::size_t request) {
   }
   const RequestNumbers alone(&request, 1);
   const std::optional<std::size_t> last = std::exchange(last_taken_, request);
+  weigh_orders(last, request);
   if (const std::size_t place = order_->places[request]; place >= taken_ && place < launched_) {
     drop_until(place);
   } else if (!move_window(last, request)) {
@@ -93,20 +99,33 @@ void ReadAhead::take(std::size_t request) {
   driver_.check_losses_of(alone);
 }
 
-/// Starts the window anew at `request`, if that follows `last` in one of the orders.
+/// A step that goes back in only one of the orders decides for the other at once.
+void ReadAhead::weigh_orders(std::optional<std::size_t> last, std::size_t request) {
+  const Step first = orders_.front().step(last, request);
+  const Step second = orders_.back().step(last, request);
+  if (first == second) {
+    return;
+  }
+  const int weight = std::min(first, second) == Step::back ? 2 * deciding_steps : 1;
+  evidence_ =
+      std::clamp(evidence_ + (second > first ? weight : -weight), -deciding_steps, deciding_steps);
+  if (std::abs(evidence_) == deciding_steps) {
+    likely_ = evidence_ > 0 ? &orders_.back() : &orders_.front();
+  }
+}
+
+/// Starts the window anew at `request`, if that comes next after `last`.
 bool ReadAhead::move_window(std::optional<std::size_t> last, std::size_t request) {
-  const Order& other = order_ == &orders_.front() ? orders_.back() : orders_.front();
-  const bool follows_own = order_->follows(last, request);
-  const bool follows_other = &other != order_ && other.follows(last, request);
-  if (!follows_own && !follows_other) {
+  const Order* const order = likely_ != nullptr ? likely_ : &orders_.front();
+  if (order->step(last, request) != Step::next) {
     return false;
   }
   drop_until(launched_);
-  is_sure_ = is_sure_ || follows_own != follows_other;
-  order_ = follows_own ? order_ : &other;
+  order_ = order;
   taken_ = launched_ = order_->places[request];
   end_ = order_->requests.size();
-  if (!is_sure_) {  // Only what comes next in both orders is sure to be wanted.
+  if (likely_ == nullptr) {
+    const Order& other = orders_.back();
     const auto own = std::span(order_->requests).subspan(taken_);
     const auto theirs = std::span(other.requests).subspan(other.places[request]);
     end_ = taken_ + static_cast<std::size_t>(std::ranges::mismatch(own, theirs).in1 - own.begin());

@@ -4,6 +4,10 @@
 // The room for that window grows with each request that is taken from it, and shrinks with each
 // that was read in vain. So a caller who stops early, or skips much, wastes little. A single
 // request out of order is read by itself, and leaves the window as it is.
+//
+// Where the caller may follow either of two orders, the window takes only what comes next in both,
+// until its steps have shown which. So a caller who keeps to one, whatever it skips, has no request
+// read twice.
 #pragma once
 
 #include <sys/types.h>
@@ -34,9 +38,10 @@ class ReadAhead {
   void take(std::size_t request);
 
  private:
+  enum class Step { back, skip, next };
   struct Order {
     explicit Order(std::vector<std::size_t> in_order);
-    bool follows(std::optional<std::size_t> last, std::size_t request) const;
+    Step step(std::optional<std::size_t> last, std::size_t request) const;
 
     std::vector<std::size_t> requests;
     /// Each request's place in that list.
@@ -48,6 +53,7 @@ class ReadAhead {
     std::size_t end;
   };
 
+  void weigh_orders(std::optional<std::size_t> last, std::size_t request);
   bool move_window(std::optional<std::size_t> last, std::size_t request);
   void drop_until(std::size_t place);
   bool launch_part(std::size_t bytes, Driver::Use use);
@@ -57,9 +63,11 @@ class ReadAhead {
   pid_t process_;
   Driver::Use use_;
   std::vector<Order> orders_;
+  /// The window's order, and the one that the caller has been seen to follow, if any.
   const Order* order_ = nullptr;
-  /// Whether the caller has followed `order_` where the other order differs.
-  bool is_sure_ = false;
+  const Order* likely_ = nullptr;
+  /// Positive if the caller's latest steps speak for the second order, and negative for the first.
+  int evidence_ = 0;
   std::optional<std::size_t> last_taken_;
   // Places in `order_`. The window is from `taken_` up to `launched_`, and may grow up to `end_`.
   std::size_t taken_ = 0;

@@ -144,10 +144,11 @@ def test_a_read_in_the_background_is_checked_at_once_and_keeps_a_callbacks_error
 
 
 @pytest.mark.parametrize("order", ["keys", "offset_keys"])
-@pytest.mark.parametrize(("taken", "skipped"), [(69, 1), (1, 1), (5, 700), (1, 9)])
+@pytest.mark.parametrize(("taken", "skipped"), [(69, 1), (1, 1), (5, 700), (1, 9), (9, 1), (3, 7)])
 def test_safe_open_in_order_reads_each_byte_once_whatever_it_skips(tmp_path, order, taken, skipped):
-    dtypes = ["float32"] * 9 + ["int16"]  # So the order of the data isn't that of the names.
-    arrays = {f"w{n:04}": np.full(1024, n, dtypes[n % 10]) for n in range(1500)}
+    # The narrower dtype lies last, so the order of the data isn't that of the names.
+    dtypes = np.random.default_rng(0).choice(["float32", "int16"], 1500)
+    arrays = {f"w{n:04}": np.full(1024, n, dtype) for n, dtype in enumerate(dtypes)}
     tn.save(tmp_path, arrays)
     with tn.safe_open(tmp_path, "np") as file:
         before = bytes_read()
