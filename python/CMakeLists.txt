@@ -20,6 +20,7 @@ nanobind_add_module(
   src/elements.cpp
   src/errors.cpp
   src/exports.cpp
+  src/file_objects.cpp
   src/file_options.cpp
   src/files.cpp
   src/imports.cpp

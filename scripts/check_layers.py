@@ -5,7 +5,19 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-LAYERS = ["core", "encodings", "os", "io", "cpu", "cuda", "memory", "transfer", "storage", "formats", "checkpoint"]
+LAYERS = [
+    "core",
+    "encodings",
+    "os",
+    "io",
+    "cpu",
+    "cuda",
+    "memory",
+    "transfer",
+    "storage",
+    "formats",
+    "checkpoint",
+]
 CUDA = re.compile(r"cuda|cub/|thrust/|nvtx")
 THIRD_PARTY = re.compile(r"fmt/|hwy/|zlib|libdeflate|nlohmann/|CLI/|nanobind/")
 FOR_THRUST_USERS = Path("include/tonnage/thrust.hpp")

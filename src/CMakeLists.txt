@@ -38,6 +38,7 @@ add_library(
   os/pinnable_pages.cpp
   os/spill_file.cpp
   os/workers.cpp
+  io/callers_source.cpp
   io/checksum.cpp
   io/checksum_sink.cpp
   io/inflate.cpp
@@ -87,6 +88,7 @@ add_library(
   transfer/enqueue.cpp
   transfer/file_upload.cpp
   transfer/host.cpp
+  transfer/interleaved.cpp
   transfer/job.cpp
   transfer/order.cpp
   transfer/pipeline.cpp

@@ -16,6 +16,7 @@
 #include <tonnage/copy.hpp>
 #include <tonnage/export.hpp>
 #include <tonnage/sink.hpp>
+#include <tonnage/source.hpp>
 #include <vector>
 
 namespace tonnage {
@@ -238,6 +239,8 @@ class TONNAGE_API Checkpoint {
   /// Takes a model's folder, an index of shards, or a file of safetensors, PyTorch, GGUF, .npy or
   /// .npz, and reads and checks the headers alone. Throws SystemError or FormatError.
   explicit Checkpoint(const std::filesystem::path& path, const OpenOptions& options = {});
+  /// Takes one such file that has no path, and so no shards, variants or config beside it.
+  explicit Checkpoint(const Source& source, const OpenOptions& options = {});
 
   // A move is a copy, so that no handle is ever null.
   Checkpoint(const Checkpoint&) = default;
@@ -328,6 +331,7 @@ class TONNAGE_API Checkpoint {
  private:
   friend struct detail::CheckpointAccess;
 
+  Checkpoint(checkpoint::Contents&& opened, const OpenOptions& options);
   explicit Checkpoint(std::shared_ptr<const checkpoint::Contents> contents)
       : contents_(std::move(contents)) {}
 
@@ -336,6 +340,8 @@ class TONNAGE_API Checkpoint {
 
 /// Opens a checkpoint and loads all of it.
 TONNAGE_API std::map<std::string, Array> load(const std::filesystem::path& path,
+                                              const LoadOptions& options = {});
+TONNAGE_API std::map<std::string, Array> load(const Source& source,
                                               const LoadOptions& options = {});
 
 /// Writes arrays from any devices as safetensors, or one array as .npy if `path` ends so. A file's
@@ -375,24 +381,24 @@ TONNAGE_API SaveJob save_async(const std::filesystem::path& path,
 }  // namespace detail
 
 /// These take views or any operands. The file is row-major, and no whole copy is made for that.
-template <class Source = Operand>
-requires std::same_as<Source, View> || std::same_as<Source, Operand>
+template <class Value = Operand>
+requires std::same_as<Value, View> || std::same_as<Value, Operand>
     std::vector<std::filesystem::path> save(const std::filesystem::path& path,
-                                            const std::map<std::string, Source>& views,
+                                            const std::map<std::string, Value>& views,
                                             const SaveOptions& options = {}) {
   return detail::save(path, {views.begin(), views.end()}, options);
 }
 
-template <class Source = Operand>
-requires std::same_as<Source, View> || std::same_as<Source, Operand>
-void save(const Sink& sink, const std::map<std::string, Source>& views,
+template <class Value = Operand>
+requires std::same_as<Value, View> || std::same_as<Value, Operand>
+void save(const Sink& sink, const std::map<std::string, Value>& views,
           const SaveOptions& options = {}) {
   detail::save(sink, {views.begin(), views.end()}, options);
 }
 
-template <class Source = Operand>
-requires std::same_as<Source, View> || std::same_as<Source, Operand> SaveJob
-save_async(const std::filesystem::path& path, const std::map<std::string, Source>& views,
+template <class Value = Operand>
+requires std::same_as<Value, View> || std::same_as<Value, Operand> SaveJob
+save_async(const std::filesystem::path& path, const std::map<std::string, Value>& views,
            const SaveOptions& options = {}) {
   return detail::save_async(path, {views.begin(), views.end()}, options);
 }

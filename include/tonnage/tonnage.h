@@ -437,9 +437,25 @@ typedef struct tn_sink {
   int32_t (*write)(void* context, const void* bytes, int64_t size);
 } tn_sink;
 
+/* One checkpoint file that has no path: `size` bytes at `data`, or else those that `read` gives.
+ * Either must stay valid and unchanged until the checkpoint, its items and its jobs are released.
+ */
+typedef struct tn_source {
+  size_t struct_size;
+  const char* name; /* For messages. It may be null. */
+  int64_t size;
+  const void* data;
+  void* context;
+  /* Fills all of `dst`, and returns 0 or an errno value. It runs on any thread, one at a time. */
+  int32_t (*read)(void* context, int64_t offset, void* dst, int64_t size);
+  int64_t is_thread_safe; /* Lets several threads run `read` at once. */
+} tn_source;
+
 tn_status tn_checkpoint_open(const char* path, tn_checkpoint** out);
 tn_status tn_checkpoint_open_with(const char* path, const tn_open_options* options,
                                   tn_checkpoint** out);
+tn_status tn_checkpoint_open_source(const tn_source* source, const tn_open_options* options,
+                                    tn_checkpoint** out);
 tn_status tn_checkpoint_get_info(const tn_checkpoint* checkpoint, tn_checkpoint_info* out);
 tn_status tn_checkpoint_tensor(const tn_checkpoint* checkpoint, int64_t index, tn_tensor_info* out);
 tn_status tn_checkpoint_metadata(const tn_checkpoint* checkpoint, int64_t index, tn_metadata* out);

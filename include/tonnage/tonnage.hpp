@@ -19,6 +19,7 @@
 #include <tonnage/region.hpp>
 #include <tonnage/scalar.hpp>
 #include <tonnage/sink.hpp>
+#include <tonnage/source.hpp>
 #include <tonnage/span.hpp>
 #include <tonnage/storage.hpp>
 #include <tonnage/stream.hpp>

@@ -38,6 +38,10 @@ void set_error(PyObject* type, const nb::object& value) {
 void translate(const std::exception_ptr& exception, void* /*unused*/) {
   try {
     std::rethrow_exception(exception);
+  } catch (const RaisedInPython& error) {
+    if (!error.restore()) {
+      set_error(PyExc_RuntimeError, message_of(error));
+    }
   } catch (const IndexError& error) {
     set_error(PyExc_IndexError, message_of(error));
   } catch (const ValueError& error) {

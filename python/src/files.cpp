@@ -5,6 +5,7 @@
 
 #include "bindings.hpp"
 #include "copies.hpp"
+#include "file_objects.hpp"
 #include "file_options.hpp"
 #include "jobs.hpp"
 
@@ -33,11 +34,11 @@ nb::typed<nb::dict, nb::str, nb::str> dict_of(const Pairs& pairs) {
 /// The storages as a checkpoint, the pickle, its globals, its end, and a key, a location and a
 /// dtype for each storage.
 Parts open_storages(nb::handle path, nb::handle dtype, nb::handle keep) {
-  const auto file = to_path(path);
   const std::optional<DType> wanted = optional_dtype(dtype);
   const std::vector<std::string> patterns = patterns_of(keep);
-  const auto opened =
-      unlocked([&] { return CheckpointAccess::open_storages(file, wanted, patterns); });
+  const auto opened = with_source(path, [&](const auto& from) {
+    return CheckpointAccess::open_storages(from, wanted, patterns);
+  });
   const auto as_bytes = [](const std::string& text) { return nb::bytes(text.data(), text.size()); };
   nb::list globals;
   for (const std::string& global : opened.globals) {
@@ -234,16 +235,16 @@ void bind_files(nb::module_& module) {
   type.def(
           "__init__",
           [](Checkpoint* self, nb::handle path, const nb::kwargs& given) {
-            const auto file = to_path(path);
             const OpenOptions options{optional_text(given["variant"], "variant"),
                                       Callbacks().text_handler(given["on_warning"]),
                                       only_of(given["only"]),
                                       optional_text(given["key"], "key"),
                                       is_true(given["dequantize"]),
                                       is_true(given["skip_objects"])};
-            new (self) Checkpoint(unlocked([&] { return Checkpoint(file, options); }));
+            new (self) Checkpoint(
+                with_source(path, [&](const auto& from) { return Checkpoint(from, options); }));
           },
-          "path"_a.none(), "options"_a)
+          "source"_a.none(), "options"_a)
       .def("tensors",
            [](const Checkpoint& self) {
              nb::list tensors;
@@ -277,7 +278,7 @@ void bind_files(nb::module_& module) {
           [](Elements* self, nb::handle array) { new (self) Elements(elements_of(array)); },
           "array"_a.none());
   bind_loads(module, type);
-  module.def("_open_storages", open_storages, "path"_a, "dtype"_a.none(), "keep"_a);
+  module.def("_open_storages", open_storages, "source"_a, "dtype"_a.none(), "keep"_a);
   module.def("_save", save_arrays);
   module.def("_save_file", save_file);
   module.def("_save_async", start_save);

@@ -91,6 +91,29 @@ Owner own(nb::handle object, bool always_later) {
 Postponing::Postponing() { ++postponements; }
 Postponing::~Postponing() { --postponements; }
 
+RaisedInPython::RaisedInPython(const std::string& name, const nb::python_error& error)
+    : Error(name + " raised " + nb::repr(error.value()).c_str()) {
+  nb::list box;
+  box.append(error.value());
+  box_ = box;
+  owner_ = own(box);
+}
+
+bool RaisedInPython::restore() const {
+  if (nb::len(box_) == 0) {
+    return false;
+  }
+  const nb::object value = box_.attr("pop")();
+  PyErr_SetObject(value.type().ptr(), value.ptr());
+  return true;
+}
+
+void require_python() {
+  if (released_thread == nullptr && Py_IsInitialized() == 0) {
+    throw StateError("Python has ended");
+  }
+}
+
 Peers& peers() {
   static Peers functions;
   return functions;

@@ -8,6 +8,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <tonnage/error.hpp>
 
 namespace tonnage::python {
 
@@ -69,6 +70,37 @@ class Postponing {
   Postponing& operator=(const Postponing&) = delete;
   ~Postponing();
 };
+
+/// One of Python's exceptions, on its way through threads and jobs that don't have the GIL.
+class RaisedInPython : public Error {
+ public:
+  /// `name` is that of the object that raised it.
+  RaisedInPython(const std::string& name, const nb::python_error& error);
+
+  /// Raises the exception itself the first time, and then lets go of it: its traceback soon refers
+  /// to whatever holds this error, and Python couldn't collect that cycle. False afterwards.
+  bool restore() const;
+
+ private:
+  nb::handle box_;  // A list with the exception.
+  Owner owner_;
+};
+
+/// Throws StateError if the calling thread would wait for the GIL for good.
+void require_python();
+
+/// Runs `call` with the GIL. Python's exceptions become RaisedInPython.
+template <class Call>
+auto from_any_thread(const std::string& name, const Call& call) {
+  require_python();
+  const Locked scope;
+  const nb::error_scope keep_the_error;
+  try {
+    return call();
+  } catch (const nb::python_error& error) {
+    throw RaisedInPython(name, error);
+  }
+}
 
 /// Takes the result of a call to Python's C interface, and throws if it is null.
 template <class Object = nb::object>

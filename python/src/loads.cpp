@@ -4,6 +4,7 @@
 
 #include "bindings.hpp"
 #include "copies.hpp"
+#include "file_objects.hpp"
 #include "file_options.hpp"
 #include "jobs.hpp"
 
@@ -75,9 +76,9 @@ void load_into(const Checkpoint& checkpoint, nb::handle allocate, const nb::kwar
 JobObject start_load(nb::handle path, const nb::kwargs& given) {
   const StreamArgument order(given["stream"]);
   const LoadOptions options = load_options_of(given, order.get());
-  const auto file = to_path(path);
   std::vector<TensorInfo> tensors;
-  const LoadJob job = unlocked([&] { return detail::load_async(file, options, tensors); });
+  const LoadJob job = with_source(
+      path, [&](const auto& from) { return detail::load_async(from, options, tensors); });
   return {job, [job, tensors] { return nb::object(in_order(job.result(), tensors)); }};
 }
 

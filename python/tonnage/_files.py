@@ -12,9 +12,10 @@ from . import _core, _pickling
 from ._core import Array
 from ._jobs import Job, start
 from ._sinks import Writable, path_or_sink
+from ._sources import AnyPath as AnyPath
+from ._sources import AnySource, source_of
 from ._warnings import warn
 
-AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Patterns = str | Iterable[str]
 Progress = Callable[[int, int], object] | bool
 OverflowHandler = Callable[[str], object]
@@ -64,7 +65,7 @@ class Checkpoint:
 
     def __init__(
         self,
-        path: AnyPath,
+        path: AnySource,
         *,
         variant: str | None = None,
         only: Patterns | None = None,
@@ -72,7 +73,8 @@ class Checkpoint:
         dequantize: bool = False,
         skip_objects: bool = False,
     ) -> None:
-        self._path = os.fsdecode(path)
+        source = source_of(path)
+        self._path = source if isinstance(source, str) else source.name
         options = {
             "variant": variant,
             "only": only if only is None or isinstance(only, str) else list(only),
@@ -80,15 +82,21 @@ class Checkpoint:
             "dequantize": dequantize,
             "skip_objects": skip_objects,
         }
-        self._files: _core._Checkpoint | None = _core._Checkpoint(path, on_warning=warn, **options)
-        # On Ubuntu 24.04, making a Path imports a module, which fails while Python exits.
-        folder = "" if self._path.startswith("/") else os.getcwd()  # noqa: PTH109
-        self._opened_by = os.path.join(folder, self._path), options  # noqa: PTH118
+        self._files: _core._Checkpoint | None = _core._Checkpoint(
+            source, on_warning=warn, **options
+        )
+        self._opened_by = None
+        if isinstance(source, str):
+            # On Ubuntu 24.04, making a Path imports a module, which fails while Python exits.
+            folder = "" if source.startswith("/") else os.getcwd()  # noqa: PTH109
+            self._opened_by = os.path.join(folder, source), options  # noqa: PTH118
         self._metadata = self._files.metadata()
         self._metadata_types = self._files.metadata_types()
         self._left_out = self._files.left_out()
 
     def __reduce__(self) -> tuple[object, ...]:
+        if self._opened_by is None:
+            raise TypeError(f"can't pickle the checkpoint {self._path}, as it has no path")
         return _pickling.restore_checkpoint, (
             _pickling.VERSION,
             *self._opened_by,
@@ -384,7 +392,7 @@ class Checkpoint:
 
 
 def open(
-    path: AnyPath,
+    path: AnySource,
     *,
     variant: str | None = None,
     only: Patterns | None = None,
@@ -393,6 +401,8 @@ def open(
     skip_objects: bool = False,
 ) -> Checkpoint:
     """Opens a model's folder, an index, or a file of safetensors, PyTorch, GGUF, .npy or .npz.
+
+    In place of a path, one such file may be its bytes, or a binary file that can seek.
 
     `variant`, such as "fp16", picks the files that transformers and diffusers name so. With `key`,
     the checkpoint is what lies under that key, such as "state_dict". With `only`, it has just the
@@ -408,7 +418,7 @@ def open(
 
 
 def load(
-    path: AnyPath,
+    path: AnySource,
     device: object = "cpu",
     dtype: object = None,
     keep: Patterns = (),
@@ -456,7 +466,7 @@ def load(
 
 
 def load_async(
-    path: AnyPath,
+    path: AnySource,
     device: object = "cpu",
     dtype: object = None,
     keep: Patterns = (),
@@ -477,7 +487,7 @@ def load_async(
     """
     return start(
         _core._load_async,
-        path,
+        source_of(path),
         device=device,
         dtype=dtype,
         keep=keep,

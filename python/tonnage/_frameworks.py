@@ -24,7 +24,7 @@ def check_backend(backend: str) -> None:
 def open_checkpoint(filename: AnyPath, **options: Any) -> Checkpoint:
     """Its errors also have the classes of safetensors' own."""
     try:
-        return Checkpoint(filename, **options)
+        return Checkpoint(os.fsdecode(filename), **options)
     except NotADirectoryError as error:
         raise also(error, FileNotFoundError) from None
     except ValueError as error:

@@ -74,6 +74,27 @@ void check_room(tn_storage** out, int64_t count, std::size_t tensors) {
   }
 }
 
+Source to_source(const tn_source& given) {
+  if ((given.data == nullptr) == (given.read == nullptr)) {
+    throw ValueError("a source has either data or a function that reads");
+  }
+  const std::size_t size = to_size(given.size, "a source's size");
+  Source source = given.data != nullptr
+                      ? Source::of_bytes({static_cast<const std::byte*>(given.data), size})
+                      : Source{.size = size, .is_thread_safe = given.is_thread_safe != 0};
+  source.name = given.name != nullptr ? given.name : source.name;
+  if (given.read != nullptr) {
+    source.read = [given, name = detail::printable(source.name)](std::uint64_t offset,
+                                                                 std::span<std::byte> dst) {
+      if (const int error =
+              given.read(given.context, from_size(offset), dst.data(), from_size(dst.size()))) {
+        throw SystemError(fmt::format("{}: can't read at byte {}", name, offset), error);
+      }
+    };
+  }
+  return source;
+}
+
 /// Writes all of the handles, or none.
 void hand_out(const Storages& storages, tn_storage** out) {
   std::vector<std::unique_ptr<tn_storage>> handles;
@@ -93,6 +114,12 @@ tn_status tn_checkpoint_open(const char* path, tn_checkpoint** out) {
 tn_status tn_checkpoint_open_with(const char* path, const tn_open_options* options,
                                   tn_checkpoint** out) {
   return making(out, [&] { return Checkpoint(required(path, "path"), to_options(options)); });
+}
+
+tn_status tn_checkpoint_open_source(const tn_source* source, const tn_open_options* options,
+                                    tn_checkpoint** out) {
+  return making(
+      out, [&] { return Checkpoint(to_source(c::read(source, "source")), to_options(options)); });
 }
 
 tn_status tn_checkpoint_get_info(const tn_checkpoint* checkpoint, tn_checkpoint_info* out) {

@@ -10,6 +10,7 @@
 #include "checkpoint/patterns.hpp"
 #include "core/stream_state.hpp"
 #include "formats/common.hpp"
+#include "io/callers_source.hpp"
 #include "storage/operands.hpp"
 
 namespace tonnage {
@@ -22,7 +23,13 @@ using checkpoint::Driver;
 }  // namespace
 
 Checkpoint::Checkpoint(const fs::path& path, const OpenOptions& options)
-    : contents_(std::make_shared<const Contents>(checkpoint::open_checkpoint(path, options))) {
+    : Checkpoint(checkpoint::open_checkpoint(path, options), options) {}
+
+Checkpoint::Checkpoint(const Source& source, const OpenOptions& options)
+    : Checkpoint(checkpoint::open_checkpoint(io::open_callers(source), options), options) {}
+
+Checkpoint::Checkpoint(Contents&& opened, const OpenOptions& options)
+    : contents_(std::make_shared<const Contents>(std::move(opened))) {
   if (options.on_warning) {
     const std::vector<std::string>& warnings = contents_->location.warnings;
     std::for_each(warnings.begin(), warnings.end(), options.on_warning);

@@ -5,6 +5,7 @@
 #include <tonnage/checkpoint.hpp>
 #include <tonnage/interop/checkpoint_access.hpp>
 #include <tonnage/interop/process.hpp>
+#include <tonnage/interop/text.hpp>
 #include <tuple>
 
 #include "checkpoint/conversion.hpp"
@@ -123,7 +124,8 @@ using checkpoint::Loading;
 namespace {
 
 /// Opens the checkpoint, and clears `options.only`, which is now applied.
-Checkpoint open_for(const std::filesystem::path& path, LoadOptions& options) {
+template <class PathOrSource>
+Checkpoint open_for(const PathOrSource& path, LoadOptions& options) {
   return Checkpoint(path,
                     {options.variant, options.on_warning, std::exchange(options.only, std::nullopt),
                      options.key, options.dequantize});
@@ -253,6 +255,11 @@ std::map<std::string, Array> load(const std::filesystem::path& path, const LoadO
   return open_for(path, rest).load(rest);
 }
 
+std::map<std::string, Array> load(const Source& source, const LoadOptions& options) {
+  LoadOptions rest = options;
+  return open_for(source, rest).load(rest);
+}
+
 LoadJob load_async(const std::filesystem::path& path, const LoadOptions& options) {
   std::vector<TensorInfo> tensors;
   return detail::load_async(path, options, tensors);
@@ -260,10 +267,11 @@ LoadJob load_async(const std::filesystem::path& path, const LoadOptions& options
 
 namespace detail {
 
-LoadJob load_async(const std::filesystem::path& path, const LoadOptions& options,
-                   std::vector<TensorInfo>& tensors) {
+template <class PathOrSource>
+static LoadJob open_and_start(const PathOrSource& path, const std::string& name,
+                              const LoadOptions& options, std::vector<TensorInfo>& tensors) {
   const auto failed = [&] {
-    const LoadJob job(failed_job(os::checked_name(path) + ": the load"), nullptr);
+    const LoadJob job(failed_job(name + ": the load"), nullptr);
     job.report_to(options.on_warning);
     return job;
   };
@@ -277,6 +285,16 @@ LoadJob load_async(const std::filesystem::path& path, const LoadOptions& options
   } catch (const FormatError&) {
     return failed();
   }
+}
+
+LoadJob load_async(const std::filesystem::path& path, const LoadOptions& options,
+                   std::vector<TensorInfo>& tensors) {
+  return open_and_start(path, os::checked_name(path), options, tensors);
+}
+
+LoadJob load_async(const Source& source, const LoadOptions& options,
+                   std::vector<TensorInfo>& tensors) {
+  return open_and_start(source, printable(source.name), options, tensors);
 }
 
 }  // namespace detail

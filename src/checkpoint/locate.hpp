@@ -20,7 +20,7 @@ struct Location {
   bool by_folder = false;
   bool variant_was_asked = false;
   std::vector<std::string> warnings{};
-  /// The store in which `found` lies.
+  /// The store in which `found` lies. Null for a caller's source, which has nothing beside it.
   io::StorePtr store{};
 };
 

@@ -48,8 +48,16 @@ void check_names(const Contents& contents) {
   }
 }
 
+/// Throws for a caller's source, which `is` something that names other files.
+void require_store(const Contents& contents, std::string_view is) {
+  if (!contents.location.store) {
+    throw FormatError(fmt::format("{}: this is {}, so give its path", contents.name, is));
+  }
+}
+
 /// Any file of a split GGUF model stands for all of them.
 void add_splits(Contents& contents, const fs::path& opened, const formats::Split& own) {
+  require_store(contents, "one split of a model");
   const io::Store& store = *contents.location.store;
   for (const std::string& name : own.names(opened.filename())) {
     const fs::path path = opened.parent_path() / name;
@@ -198,11 +206,12 @@ std::optional<Contents> read_contents(Location location, const io::SourcePtr& so
   Contents contents;
   contents.name = file.name();
   contents.location = std::move(location);
-  contents.location.found = store->absolute(file.path());
+  contents.location.found = store ? store->absolute(file.path()) : fs::path();
   if (file.path().extension() == formats::distributed_data_suffix) {
     throw FormatError(
         fmt::format("{}: this is one rank's part of a distributed checkpoint; open its folder, {}",
-                    contents.name, quote(contents.location.found.parent_path().native())));
+                    contents.name,
+                    quote((store ? contents.location.found : file.path()).parent_path().native())));
   }
   contents.is_sharded = file.path().extension() == ".json" &&
                         !formats::starts_as_safetensors(formats::first_bytes(file));
@@ -210,6 +219,7 @@ std::optional<Contents> read_contents(Location location, const io::SourcePtr& so
     add_single(contents, source);
     return contents;
   }
+  require_store(contents, "an index of other files");
   const auto is_replaced = [&] { return store->has_replaced(file); };
   try {
     contents.is_sharded ? add_shards(contents, file) : add_distributed(contents, source, options);
@@ -237,13 +247,12 @@ std::pair<Location, io::SourcePtr> open_first_file(const fs::path& path,
   }
 }
 
-}  // namespace
-
-Contents open_checkpoint(const fs::path& path, const OpenOptions& options) {
-  const std::string name = os::checked_name(path);
+/// `find` gives the first file, and is asked again if a save has replaced that meanwhile.
+template <class Find>
+Contents open_found(const std::string& name, const OpenOptions& options, const Find& find) {
   try {
     for (int tries = 0; tries < 1000; ++tries) {
-      auto [location, file] = open_first_file(path, options.variant);
+      auto [location, file] = find();
       if (std::optional<Contents> contents = read_contents(std::move(location), file, options)) {
         keep_subtree(*contents, options.key);
         if (formats::is_distributed_index(*file) ||
@@ -261,6 +270,25 @@ Contents open_checkpoint(const fs::path& path, const OpenOptions& options) {
     throw OutOfMemoryError(name + ": the host has too little memory for its header");
   }
   throw StateError(name + ": other saves keep replacing this checkpoint while it is being opened");
+}
+
+}  // namespace
+
+Contents open_checkpoint(const fs::path& path, const OpenOptions& options) {
+  return open_found(os::checked_name(path), options,
+                    [&] { return open_first_file(path, options.variant); });
+}
+
+Contents open_checkpoint(const io::SourcePtr& file, const OpenOptions& options) {
+  if (!options.variant.empty()) {
+    throw ValueError(file->name() + ": a source that has no path has no variants");
+  }
+  try {
+    return open_found(file->name(), options, [&] { return std::pair(Location(), file); });
+  } catch (const FormatError&) {
+    file->check_unchanged();  // A change is the likelier cause.
+    throw;
+  }
 }
 
 }  // namespace tonnage::checkpoint

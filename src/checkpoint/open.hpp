@@ -8,5 +8,7 @@ namespace tonnage::checkpoint {
 /// save, even while other saves replace it. Of the options, it takes `variant`, `key` and
 /// `skip_objects`.
 Contents open_checkpoint(const std::filesystem::path& path, const OpenOptions& options);
+/// Opens a checkpoint that is one file, and lies in no store.
+Contents open_checkpoint(const io::SourcePtr& file, const OpenOptions& options);
 
 }  // namespace tonnage::checkpoint

@@ -180,6 +180,7 @@ void Saving::write(std::span<const std::optional<detail::Elements>> tensors,
   }
   context.destinations = sinks_;
   transfer::Batch batch;
+  batch.writes_in_order = !sinks_.front()->takes_any_order();
   std::vector<transfer::Quantising> weights;
   for (const std::size_t at : order) {
     const Result& result = results_[at];

@@ -6,6 +6,7 @@
 #include "checkpoint/conversion.hpp"
 #include "formats/common.hpp"
 #include "formats/pytorch.hpp"
+#include "io/callers_source.hpp"
 
 namespace tonnage::detail {
 namespace {
@@ -35,20 +36,16 @@ void plan_conversion(const formats::TorchFile& file, DType dtype,
   }
 }
 
-}  // namespace
-
-PickledStorages CheckpointAccess::open_storages(const std::filesystem::path& path,
-                                                std::optional<DType> dtype,
-                                                const std::vector<std::string>& keep) {
+PickledStorages list_storages(const io::SourcePtr& source, std::optional<DType> dtype,
+                              const std::vector<std::string>& keep) {
   const auto contents = std::make_shared<checkpoint::Contents>();
-  const io::SourcePtr source = io::store_of(path)->open(path);
   const io::Source& opened = *source;
   contents->name = opened.name();
   return formats::naming(opened.name(), [&] {
     formats::TorchFile file = read_either_form(opened);
     opened.check_unchanged();
     PickledStorages result{
-        Checkpoint(contents),
+        CheckpointAccess::checkpoint_of(contents),
         std::string(file.pickle.parsed().substr(file.pickled.begin, file.pickled.size())),
         file.pickle.globals(), file.end};
     std::vector<std::string> names;
@@ -73,6 +70,19 @@ PickledStorages CheckpointAccess::open_storages(const std::filesystem::path& pat
     contents->opened->add(source, listing);
     return result;
   });
+}
+
+}  // namespace
+
+PickledStorages CheckpointAccess::open_storages(const std::filesystem::path& path,
+                                                std::optional<DType> dtype,
+                                                const std::vector<std::string>& keep) {
+  return list_storages(io::store_of(path)->open(path), dtype, keep);
+}
+
+PickledStorages CheckpointAccess::open_storages(const Source& source, std::optional<DType> dtype,
+                                                const std::vector<std::string>& keep) {
+  return list_storages(io::open_callers(source), dtype, keep);
 }
 
 }  // namespace tonnage::detail

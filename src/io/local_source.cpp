@@ -98,7 +98,7 @@ class DirectSource final : public Wrapper {
 
 class LocalSource final : public Source {
  public:
-  explicit LocalSource(const std::filesystem::path& path) : file_(path) {}
+  explicit LocalSource(os::File file) : file_(std::move(file)) {}
 
   const std::string& name() const override { return file_.name(); }
   const std::filesystem::path& path() const override { return file_.path(); }
@@ -132,8 +132,8 @@ class LocalSource final : public Source {
 
 }  // namespace
 
-SourcePtr open_local(const std::filesystem::path& path) {
-  return std::make_shared<LocalSource>(path);
-}
+SourcePtr open_local(const std::filesystem::path& path) { return local_source(os::File(path)); }
+
+SourcePtr local_source(os::File file) { return std::make_shared<LocalSource>(std::move(file)); }
 
 }  // namespace tonnage::io

@@ -15,5 +15,6 @@ namespace tonnage::io {
 
 /// Throws SystemError, or ValueError for a pipe or a device.
 SourcePtr open_local(const std::filesystem::path& path);
+SourcePtr local_source(os::File file);
 
 }  // namespace tonnage::io

@@ -32,8 +32,8 @@ File::File(const std::filesystem::path& path, int flags)
   inspect();
 }
 
-File::File(Descriptor descriptor, std::string name)
-    : name_(std::move(name)), descriptor_(std::move(descriptor)) {
+File::File(Descriptor descriptor, std::string name, std::filesystem::path path)
+    : path_(std::move(path)), name_(std::move(name)), descriptor_(std::move(descriptor)) {
   inspect();
 }
 

@@ -29,7 +29,7 @@ class File {
  public:
   /// `flags` are those of `open`. Throws SystemError, or ValueError for a pipe or a device.
   explicit File(const std::filesystem::path& path, int flags = O_RDONLY);
-  File(Descriptor descriptor, std::string name);
+  File(Descriptor descriptor, std::string name, std::filesystem::path path = {});
 
   const std::filesystem::path& path() const { return path_; }
   /// The path, fit for a message.

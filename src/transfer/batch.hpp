@@ -47,6 +47,8 @@ class Batch {
   std::vector<Shift> shifts;
   /// What the moves' `rows` point into.
   std::vector<Indices> indices;
+  /// Set if the destinations are sinks that take their bytes only from first to last.
+  bool writes_in_order = false;
 
  private:
   template <class Step>

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <iterator>
 #include <tonnage/interop/sizes.hpp>
 
 #include "encodings/quantised.hpp"
+#include "transfer/interleaved.hpp"
 #include "transfer/staging.hpp"
 
 namespace tonnage::transfer {
@@ -47,21 +49,6 @@ constexpr std::size_t short_download_bytes = 4 * mib;
 constexpr ChunkRule short_download_chunks{slot_bytes / 4, slot_bytes / 4, link_dtype, Role::dst,
                                           host_weight};
 
-/// The bytes of one side that lie together, in whatever order of the axes.
-std::size_t run_bytes(const Move& move, Role role) {
-  const detail::Side& side = role == Role::dst ? move.dst : move.src;
-  std::ptrdiff_t bytes = side.element_bytes();
-  for (const std::size_t at : fastest_first(move, role)) {
-    const detail::MoveAxis& axis = move.axes[at];
-    if ((role == Role::dst ? axis.dst_stride : axis.src_stride) != bytes ||
-        (at == 0 && side.rows != nullptr)) {
-      break;
-    }
-    bytes *= static_cast<std::ptrdiff_t>(axis.length);
-  }
-  return static_cast<std::size_t>(bytes);
-}
-
 auto place_in_files(const detail::Side& side) {
   return side.quantised != nullptr
              ? std::tuple(side.quantised->codes.file, side.quantised->codes.start, side.start)
@@ -89,6 +76,20 @@ Route route_across_link(const Move& move, const Machine& machine, bool is_alone)
 }
 
 }  // namespace
+
+std::size_t run_bytes(const Move& move, Role role) {
+  const detail::Side& side = role == Role::dst ? move.dst : move.src;
+  std::ptrdiff_t bytes = side.element_bytes();
+  for (const std::size_t at : fastest_first(move, role)) {
+    const detail::MoveAxis& axis = move.axes[at];
+    if ((role == Role::dst ? axis.dst_stride : axis.src_stride) != bytes ||
+        (at == 0 && side.rows != nullptr)) {
+      break;
+    }
+    bytes *= static_cast<std::ptrdiff_t>(axis.length);
+  }
+  return static_cast<std::size_t>(bytes);
+}
 
 std::size_t Stage::bytes_written() const {
   std::size_t bytes = 0;
@@ -163,12 +164,16 @@ Plan plan(Batch batch, const Machine& machine) {
   for (const Shift& shift : plan.shifts) {
     plan.bytes += shift.src.size * element_size(shift.src.side.dtype);
   }
+  for (const Move& move : batch.moves) {
+    plan.bytes += move.src_bytes();
+  }
+  std::vector<Stage> interleaved =
+      batch.writes_in_order ? std::vector<Stage>() : take_interleaved(batch.moves);
   std::vector<Stage>& stages = plan.stages;
   std::vector<std::uint32_t> stage_of(batch.moves.size());
   for (std::size_t at = 0; at < batch.moves.size(); ++at) {
     Move& move = batch.moves[at];
     move.src.shares_gaps = move.src.file != 0 && move.permutes();
-    plan.bytes += move.src_bytes();
     const Route route = choose_route(move, machine, batch.moves.size() == 1);
     // The neighbours in a file are written together, wherever they come from.
     const auto stage = std::find_if(stages.begin(), stages.end(), [&](const Stage& each) {
@@ -189,6 +194,7 @@ Plan plan(Batch batch, const Machine& machine) {
   for (Stage& stage : stages) {
     stage = make_stage(stage.route, std::move(stage.moves));
   }
+  std::ranges::move(interleaved, std::back_inserter(stages));
   std::sort(stages.begin(), stages.end(),
             [](const Stage& a, const Stage& b) { return a.route < b.route; });
   return plan;

@@ -12,16 +12,17 @@ namespace tonnage::transfer {
 
 /// In the order in which a plan's stages run, so that no wait follows the plan's own queued work.
 enum class Route {
-  host,      // Worker threads move tiles within the host's memory, or read them from a file.
-  upload,    // They fill staging buffers, which the GPU empties.
-  download,  // They empty staging buffers, which the GPU fills.
-  write,     // They fill ranges of a file, from anywhere.
-  decode,    // They fill staging buffers with a quantised weight's bytes, which the GPU decodes.
-  relay,     // From one GPU down to the host, and up to another, tile by tile.
-  driver,    // The driver copies a little pageable memory.
-  small,     // The same, and the calling thread converts through a temporary.
-  peer,      // Queued between two GPUs, run by run.
-  queued,    // Queued on one GPU: for its copy engine if the bytes move as they lie, else a kernel.
+  host,         // Worker threads move tiles within the host's memory, or read them from a file.
+  upload,       // They fill staging buffers, which the GPU empties.
+  download,     // They empty staging buffers, which the GPU fills.
+  write,        // They fill ranges of a file, from anywhere.
+  decode,       // They fill staging buffers with a quantised weight's bytes, which the GPU decodes.
+  interleaved,  // They read a source in bands, from which several moves take their elements.
+  relay,        // From one GPU down to the host, and up to another, tile by tile.
+  driver,       // The driver copies a little pageable memory.
+  small,        // The same, and the calling thread converts through a temporary.
+  peer,         // Queued between two GPUs, run by run.
+  queued,  // Queued on one GPU: for its copy engine if the bytes move as they lie, else a kernel.
 };
 
 /// What the choice of a route depends on, besides the move.
@@ -62,6 +63,9 @@ Route choose_route(const Move& move, const Machine& machine, bool is_alone);
 
 /// Cuts the tiles of moves that all take that route between the same two devices.
 Stage make_stage(Route route, std::vector<Move> moves);
+
+/// The bytes of one side that lie together, in whatever order of the axes.
+std::size_t run_bytes(const Move& move, Role role);
 
 /// The dtype in which a staged move crosses the link: the narrower one. Between equals the GPU
 /// converts, which spares the host's cores.

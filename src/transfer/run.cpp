@@ -19,6 +19,7 @@
 #include "transfer/enqueue.hpp"
 #include "transfer/file_upload.hpp"
 #include "transfer/host.hpp"
+#include "transfer/interleaved.hpp"
 #include "transfer/pipeline.hpp"
 #include "transfer/write.hpp"
 
@@ -159,6 +160,8 @@ void run_stage(Stage& stage, const Stream& order, const Context& context) {
     write(stage, context);
   } else if (stage.route == Route::decode) {
     decode_to_gpu(stage, context);
+  } else if (stage.route == Route::interleaved) {
+    read_interleaved(stage, context);
   } else {
     in_counted_pieces(stage, context,
                       [](std::span<const Move> moves) { std::ranges::for_each(moves, relay); });

@@ -222,6 +222,39 @@ static void quantised_weights_are_decoded(void) {
   CHECK(remove(file.path) == 0);
 }
 
+static int32_t read_unless_null(void* context, int64_t offset, void* dst, int64_t size) {
+  const char* const* const contents = context;
+  if (*contents == NULL) {
+    return EIO;
+  }
+  memcpy(dst, *contents + offset, (size_t)size);
+  return 0;
+}
+
+static void a_checkpoint_opens_from_memory_or_a_function(void) {
+  const char contents[] =
+      "\x35\0\0\0\0\0\0\0{\"w\":{\"dtype\":\"U8\",\"shape\":[2],\"data_offsets\":[0,2]}}\1\2";
+  const char* readable = contents;
+  const tn_load_options onto = {.struct_size = sizeof onto, .device = device};
+  tn_source source = {.struct_size = sizeof source, .name = "mine", .size = sizeof contents - 1};
+  tn_checkpoint* checkpoint = NULL;
+  tn_storage* storage = NULL;
+  FAILS(tn_checkpoint_open_source(&source, NULL, &checkpoint), TN_ERROR_VALUE, "either");
+  for (int by_function = 0; by_function < 2; ++by_function) {
+    tn_checkpoint_release(checkpoint);
+    source.data = by_function ? NULL : contents;
+    source.read = by_function ? read_unless_null : NULL;
+    source.context = (void*)&readable;
+    OK(tn_checkpoint_open_source(&source, NULL, &checkpoint));
+    OK(tn_checkpoint_load(checkpoint, &onto, &storage, 1));
+    CHECK(holds(storage, "12"));
+    tn_storage_release(storage);
+  }
+  readable = NULL;
+  FAILS(tn_checkpoint_load(checkpoint, &onto, &storage, 1), TN_ERROR_SYSTEM, "mine: can't read");
+  tn_checkpoint_release(checkpoint);
+}
+
 static int32_t go_on_while_set(void* context, int64_t done, int64_t total) {
   CHECK(done <= total);
   return *(const int*)context;
@@ -670,6 +703,7 @@ int main(int argc, char** argv) {
   files_are_mapped();
   checkpoints_are_listed_and_loaded();
   quantised_weights_are_decoded();
+  a_checkpoint_opens_from_memory_or_a_function();
   checkpoints_are_saved_and_read_in_slices();
   views_turn_gather_and_scatter();
   jobs_copy_save_and_load();

@@ -128,13 +128,13 @@ TEST_F(Faults, DecodingAWeightToTheGpu) {
 
 TEST_F(Faults, ReadingADeflatedEntryBackwards) {
   const TemporaryFolder folder;
-  const std::string rows = std::string(5000, '\1') + std::string(5000, '\2');
+  const std::string rows = std::string(150'000, '\1') + std::string(150'000, '\2');
   const fs::path path = folder.write(
       "a.npz",
-      zip_of(
-          {{"a.npy", npy_with_header(
-                         "{'descr': '|u1', 'fortran_order': False, 'shape': (2, 5000), }", rows)}},
-          true));
+      zip_of({{"a.npy",
+               npy_with_header("{'descr': '|u1', 'fortran_order': False, 'shape': (2, 150000), }",
+                               rows)}},
+             true));
   const TypedStorage<int> order{1, 0};
   sweep([&](const Trial& faulty) {
     const Storage dst(2, DType::uint8);
@@ -142,6 +142,43 @@ TEST_F(Faults, ReadingADeflatedEntryBackwards) {
       EXPECT_THAT(values_of<int>(dst), testing::ElementsAre(2, 1));
     }
   });
+}
+
+TEST_F(Faults, LoadingFromACallersSource) {
+  const std::string array =
+      npy_with_header("{'descr': '|u1', 'fortran_order': False, 'shape': (2,), }", "\1\1");
+  for (const bool deflates : {false, true}) {
+    const std::string bytes = zip_of({{"a.npy", array}, {"b.npy", array}}, deflates);
+    const auto whole = tonnage::Source::of_bytes(std::as_bytes(std::span(bytes)));
+    sweep([&](const Trial& faulty) {
+      if (Arrays arrays; faulty([&] { arrays = load(whole, {.device = gpu}); })) {
+        EXPECT_TRUE(hold(arrays, 1));
+      }
+    });
+    // Then the source itself fails, or changes, at each of its reads in turn.
+    for (const bool changes : {false, true}) {
+      for (int failing = 0, reads = 1; reads > failing; ++failing) {
+        reads = 0;
+        tonnage::Source source = whole;
+        source.version = [&] { return std::to_string(static_cast<int>(reads > failing)); };
+        source.read = [&](std::uint64_t offset, std::span<std::byte> dst) {
+          if (reads++ == failing && !changes) {
+            throw std::logic_error("<bytes>: its own");
+          }
+          whole.read(offset, dst);
+        };
+        try {
+          EXPECT_TRUE(hold(load(source, {.device = gpu}), 1));
+          EXPECT_EQ(reads, failing);
+          break;
+        } catch (const std::exception& error) {
+          EXPECT_THAT(error.what(), testing::StartsWith(changes ? "<bytes>: the source changed"
+                                                                : "<bytes>: its own"));
+          reads = failing + 2;
+        }
+      }
+    }
+  }
 }
 
 TEST_F(Faults, AFileIsNeverPassedOverForAStaleIndex) {

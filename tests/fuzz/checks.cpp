@@ -166,7 +166,17 @@ void check_refusal(const Error& error) {
 
 std::optional<Checkpoint> try_to_open(const fs::path& path) {
   try {
-    return Checkpoint(path);
+    // Half of the lone files come through a caller's function.
+    if (!fs::is_regular_file(path) || path.extension() == ".json" || fs::file_size(path) % 2 == 0) {
+      return Checkpoint(path);
+    }
+    std::ifstream file(path, std::ios::binary);
+    const std::string bytes(std::istreambuf_iterator<char>(file), {});
+    return Checkpoint(Source{path, bytes.size(), [bytes](std::uint64_t offset, auto dst) {
+                               require(offset + dst.size() <= bytes.size(),
+                                       "a read lies within its source");
+                               bytes.copy(reinterpret_cast<char*>(dst.data()), dst.size(), offset);
+                             }});
   } catch (const FormatError& error) {
     check_refusal(error);
     return std::nullopt;

@@ -30,10 +30,15 @@ struct TONNAGE_API CheckpointAccess {
       const Checkpoint& checkpoint) {
     return checkpoint.contents_;
   }
+  static Checkpoint checkpoint_of(std::shared_ptr<const checkpoint::Contents> contents) {
+    return Checkpoint(std::move(contents));
+  }
 
   /// `dtype` and `keep` are a load's, and apply to a storage if they do to all of its tensors.
   static PickledStorages open_storages(const std::filesystem::path& path,
                                        std::optional<DType> dtype,
+                                       const std::vector<std::string>& keep);
+  static PickledStorages open_storages(const Source& source, std::optional<DType> dtype,
                                        const std::vector<std::string>& keep);
   /// The ranges of a file that each hold what torch.save makes of one tensor. A tensor's name is
   /// its range's offset. A range that holds anything but a plain tensor is left out.
@@ -61,6 +66,8 @@ struct TONNAGE_API CheckpointAccess {
 
 /// As the public call. It also lists the tensors, if the checkpoint opens.
 TONNAGE_API LoadJob load_async(const std::filesystem::path& path, const LoadOptions& options,
+                               std::vector<TensorInfo>& tensors);
+TONNAGE_API LoadJob load_async(const Source& source, const LoadOptions& options,
                                std::vector<TensorInfo>& tensors);
 
 /// Whether `path` has that variant.

@@ -9,8 +9,6 @@ import io
 import os
 import pickle
 import re
-import shutil
-import tempfile
 from collections.abc import Iterator
 from mmap import MAP_SHARED
 from pathlib import Path
@@ -21,8 +19,9 @@ from torch import _weights_only_unpickler, serialization
 
 from .. import _core
 from .._errors import also, raising_also
-from .._files import AnyPath, OverflowHandler, Patterns, Progress
+from .._files import OverflowHandler, Patterns, Progress
 from .._frameworks import Results
+from .._sources import file_source
 from ._files import load_file
 from ._framework import PyTorch
 
@@ -114,28 +113,15 @@ class _Storages:
         return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
-@contextlib.contextmanager
-def _as_path(f: Any) -> Iterator[AnyPath]:
-    """A file object that isn't a whole file is copied to one, from its position on."""
-    if isinstance(f, str | bytes | os.PathLike):
-        yield f
-    elif _is_whole_file(f):
-        f.flush()
-        yield f"/proc/self/fd/{f.fileno()}"
-    else:
-        with tempfile.TemporaryFile() as copy:
-            shutil.copyfileobj(f, copy)
-            copy.flush()
-            yield f"/proc/self/fd/{copy.fileno()}"
-
-
 def _is_whole_file(f: Any) -> bool:
     return isinstance(getattr(f, "raw", f), io.FileIO) and f.tell() == 0
 
 
-def _is_zip(path: AnyPath) -> bool:
-    with Path(os.fsdecode(path)).open("rb") as file:
-        return bool(serialization._is_zipfile(file))
+def _is_zip(f: Any) -> bool:
+    if hasattr(f, "read"):
+        return bool(serialization._is_zipfile(f))
+    with Path(os.fsdecode(f)).open("rb") as file:
+        return _is_zip(file)
 
 
 @contextlib.contextmanager
@@ -208,23 +194,23 @@ def load(
         options: Any = {"keep": keep, "progress": progress, "on_overflow": on_overflow}
         return load_file(f, map_location, dtype=dtype, **options)
     if not (is_path or _is_whole_file(f)) and dtype is None:
-        return by_pytorch()  # A copy to a file would cost more than it gains.
+        return by_pytorch()  # It also takes a file in which other data follows.
 
-    with _as_path(f) as path:
+    try:
+        source = os.fsdecode(f) if is_path else file_source(f, whole_at_end=False)
+        files, pickled, names, end, listed = _core._open_storages(source, dtype, keep)
+    except ValueError as error:
+        # PyTorch may take the file. If not, it gives the error's class.
         try:
-            files, pickled, names, end, listed = _core._open_storages(path, dtype, keep)
-        except ValueError as error:
-            # PyTorch may take the file. If not, it gives the error's class.
-            try:
-                result = by_pytorch()
-            except (RuntimeError, pickle.UnpicklingError, EOFError, OSError) as theirs:
-                raise also(error, type(theirs)) from None
-            if not _MAY_BE_SOUND.search(str(error)):
-                raise also(error, RuntimeError) from None
-            if dtype is not None:
-                raise
-            return result
-        is_zip = _is_zip(path)
+            result = by_pytorch()
+        except (RuntimeError, pickle.UnpicklingError, EOFError, OSError) as theirs:
+            raise also(error, type(theirs)) from None
+        if not _MAY_BE_SOUND.search(str(error)):
+            raise also(error, RuntimeError) from None
+        if dtype is not None:
+            raise
+        return result
+    is_zip = _is_zip(f)
     if not _allowed_globals().issuperset(names):
         # PyTorch words the refusal, and knows the old names that some allowed globals have.
         result = by_pytorch()

@@ -2,6 +2,7 @@
 
 import contextlib
 import numbers
+import os
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -192,7 +193,7 @@ def offload(
     if device.type not in ("cuda", "cpu"):
         raise ValueError(f'offload runs a model on "cuda" or "cpu", not on {device}')
     if not (checkpoint is None or isinstance(checkpoint, Checkpoint)):
-        checkpoint = Checkpoint(checkpoint)
+        checkpoint = Checkpoint(os.fsdecode(checkpoint))
     weights = find_weights(model, checkpoint)
     streamed = [weight for weight in weights if weight.can_stream]
     fixed = [weight for weight in weights if not weight.can_stream]

@@ -1,0 +1,153 @@
+#include "transfer/interleaved.hpp"
+
+#include <algorithm>
+#include <span>
+#include <tonnage/interop/sizes.hpp>
+#include <tuple>
+
+#include "core/scratch.hpp"
+#include "transfer/host.hpp"
+#include "transfer/pipeline.hpp"
+#include "transfer/write.hpp"
+
+namespace tonnage::transfer {
+namespace {
+
+using detail::ByteRange;
+
+/// Strides in a source aren't negative.
+ByteRange extent_of(const Move& move) {
+  std::uint64_t end = move.src.start + element_size(move.src.dtype);
+  for (const detail::MoveAxis& axis : move.axes) {
+    end = detail::stepped(end, axis.length - 1, axis.src_stride);
+  }
+  return {move.src.start, end};
+}
+
+bool leaves_gaps(const Move& move) {
+  return move.src.file != 0 && move.src.file != detail::Side::in_tensor && !move.is_flat() &&
+         !move.is_indexed() && !move.src.is_big_endian &&
+         extent_of(move).size() / 3 >= move.src_bytes() / 2;
+}
+
+/// The bytes that reading the move alone is worth. A call costs about as much as a page.
+std::size_t cost_alone(const Move& move) {
+  const std::size_t runs = move.src_bytes() / run_bytes(move, Role::src);
+  return std::min(extent_of(move).size(), move.src_bytes() + runs * 4 * detail::kib);
+}
+
+/// Moves can share a group if these are equal. No element then lies across two bands.
+auto kind_of(const Move& move) {
+  const std::size_t element = element_size(move.src.dtype);
+  return std::tuple(move.src.file, element, move.src.start % element, move.dst.file != 0,
+                    move.dst.device.is_cuda() ? move.dst.device.index() : -1);
+}
+
+/// Adds the parts of a move that lie within a band.
+void add_parts(Move move, ByteRange band, std::vector<Move>& parts) {
+  const ByteRange all = extent_of(move);
+  if (all.end <= band.begin || all.begin >= band.end) {
+    return;
+  }
+  if (all.begin >= band.begin && all.end <= band.end) {
+    parts.emplace_back(std::move(move)).normalise();
+    return;
+  }
+  const auto slowest = std::ranges::max_element(move.axes, {}, [](const detail::MoveAxis& axis) {
+    return axis.length > 1 ? axis.src_stride : 0;
+  });
+  const auto [length, dst_stride, src_stride] = *slowest;
+  const std::uintptr_t dst_start = move.dst.start;
+  const auto stride = static_cast<std::uint64_t>(src_stride);
+  const std::uint64_t first_end = all.end - (length - 1) * stride;
+  // The number of indices on that axis at which a point, which moves with them, is below a bound.
+  const auto below = [&, length = length](std::uint64_t point, std::uint64_t bound) {
+    return point >= bound ? 0 : std::min(length, detail::divide_up(bound - point, stride));
+  };
+  const std::size_t end = below(all.begin, band.end);
+  const std::size_t first_inside = below(all.begin, band.begin);
+  const std::size_t end_inside = below(first_end, band.end + 1);
+  for (std::size_t at = below(first_end, band.begin + 1); at < end; at += slowest->length) {
+    slowest->length = at == first_inside && at < end_inside ? end_inside - at : 1;
+    move.dst.start = detail::stepped(dst_start, at, dst_stride);
+    move.src.start = all.begin + at * stride;
+    add_parts(move, band, parts);
+  }
+}
+
+}  // namespace
+
+std::vector<Stage> take_interleaved(std::vector<Move>& moves) {
+  std::vector<Move*> sparse;
+  for (Move& move : moves) {
+    if (leaves_gaps(move)) {
+      sparse.push_back(&move);
+    }
+  }
+  std::ranges::sort(sparse, {},
+                    [](const Move* move) { return std::tuple(kind_of(*move), move->src.start); });
+  std::vector<Stage> stages;
+  for (auto first = sparse.begin(), end = first; first != sparse.end(); first = end) {
+    ByteRange range = extent_of(**first);
+    std::size_t cost = 0;
+    for (;
+         end != sparse.end() && kind_of(**end) == kind_of(**first) && (*end)->src.start < range.end;
+         ++end) {
+      range = range.joined(extent_of(**end));
+      cost += cost_alone(**end);
+    }
+    if (cost >= detail::mib && cost / 7 >= range.size() / 4) {
+      Stage& stage =
+          stages.emplace_back(Stage{Route::interleaved, (*first)->dst.device, Device::cpu()});
+      for (Move* const move : std::span(first, end)) {
+        stage.moves.push_back(std::exchange(*move, {}));
+      }
+    }
+  }
+  if (!stages.empty()) {
+    std::erase_if(moves, [](const Move& move) { return move.axes.empty(); });
+  }
+  return stages;
+}
+
+void read_interleaved(const Stage& stage, const Context& context) {
+  const Move& first = stage.moves.front();
+  ByteRange range = extent_of(first);
+  for (const Move& move : stage.moves) {
+    range = range.joined(extent_of(move));
+  }
+  // A move's part must be worth its planning, and the band should stay in the processor's caches.
+  const std::size_t band_bytes =
+      std::clamp(stage.moves.size() * 16 * detail::kib, 8 * detail::mib, 64 * detail::mib);
+  const detail::Scratch buffer = detail::scratch(std::min(band_bytes, range.size()));
+  const detail::Side in_buffer = detail::side_of(buffer.get(), DType::uint8, Device::cpu());
+  const Context uncounted(context.ordering, nullptr, context.sources);
+  Context from_memory = context;
+  from_memory.sources.clear();
+
+  for (std::uint64_t begin = range.begin; begin < range.end; begin += band_bytes) {
+    const ByteRange band{begin, std::min(range.end, begin + band_bytes)};
+    const detail::Side in_source = in_file(first.src.file - 1, begin, DType::uint8);
+    run_on_host(make_stage(Route::host, {flat_move(in_buffer, in_source, band.size())}), uncounted);
+    std::vector<Move> parts;
+    for (const Move& move : stage.moves) {
+      add_parts(move, band, parts);
+    }
+    for (Move& part : parts) {
+      part.src =
+          detail::side_of(buffer.get() + (part.src.start - begin), part.src.dtype, Device::cpu());
+    }
+    if (parts.empty()) {
+      continue;
+    }
+    if (first.dst.file != 0) {
+      write(make_stage(Route::write, std::move(parts)), from_memory);
+    } else if (stage.dst.is_cuda()) {
+      upload(make_stage(Route::upload, std::move(parts)), from_memory);
+    } else {
+      run_on_host(make_stage(Route::host, std::move(parts)), from_memory);
+    }
+  }
+}
+
+}  // namespace tonnage::transfer
