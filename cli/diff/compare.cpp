@@ -30,9 +30,8 @@ class PairBatch {
   /// Runs the batch first if the piece doesn't fit in it.
   void add(TensorPair& pair, const Piece& piece) {
     const std::size_t bytes = detail::round_up(piece.size * wider_element_size(pair), 64);
-    if (!entries_.empty() &&
-        (used_bytes_ + bytes > batch_bytes || entries_.size() == most_pieces_in_a_batch ||
-         pair.sources != entries_.front().pair->sources)) {
+    if (used_bytes_ + bytes > batch_bytes || entries_.size() == most_pieces_in_a_batch ||
+        (!entries_.empty() && pair.sources != entries_.front().pair->sources)) {
       run();
     }
     entries_.push_back({&pair, piece, used_bytes_});
@@ -70,22 +69,17 @@ class PairBatch {
   };
 
   Span elements(const Entry& entry, std::size_t side) const {
-    return {static_cast<std::byte*>(buffers_[side]->span().writable_data()) + entry.offset,
+    return {static_cast<std::byte*>(buffers_[side].span().writable_data()) + entry.offset,
             entry.piece.size, entry.pair->tensors[side]->dtype};
   }
 
   void read(std::size_t side) {
-    if (!buffers_[side] || buffers_[side]->size() < used_bytes_) {
-      buffers_[side].emplace(std::max(used_bytes_, batch_bytes), DType::uint8);
-    }
     std::vector<ReadRequest> requests;
     requests.reserve(entries_.size());
     for (const Entry& entry : entries_) {
-      requests.push_back(
-          {entry.pair->tensors[side]->name, elements(entry, side), entry.piece.slice});
-      if (entry.piece.row) {
-        requests.back().rows = Span(&*entry.piece.row, 1);
-      }
+      requests.push_back({.name = entry.pair->tensors[side]->name,
+                          .dst = elements(entry, side),
+                          .box = entry.piece.box});
     }
     ReadOptions options;
     if (side == 0) {
@@ -136,7 +130,8 @@ class PairBatch {
   const Progress& progress_;
   std::size_t total_bytes_;
   std::size_t done_bytes_ = 0;
-  std::array<std::optional<Storage>, 2> buffers_;
+  std::array<Storage, 2> buffers_{Storage(batch_bytes, DType::uint8),
+                                  Storage(batch_bytes, DType::uint8)};
   std::vector<Entry> entries_;
   std::size_t used_bytes_ = 0;
 };
@@ -159,7 +154,7 @@ void compare(std::span<TensorPair> pairs, Tolerance tolerance, const Progress& p
     const auto [a, b] = pair.tensors;
     pair.difference = {.is_identical = pair.is_comparable() && a->dtype == b->dtype};
     if (pair.is_comparable()) {
-      for (const Piece& piece : cut_into_pieces(*a, batch_bytes / wider_element_size(pair))) {
+      for (const Piece& piece : cut_into_pieces(a->shape, batch_bytes / wider_element_size(pair))) {
         batch.add(pair, piece);
       }
     }

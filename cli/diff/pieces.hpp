@@ -1,8 +1,7 @@
-// Cuts a tensor into pieces that fit a buffer, and that one `ReadRequest` each can name.
+// Cuts a tensor into boxes that fit a buffer.
 #pragma once
 
 #include <cstddef>
-#include <optional>
 #include <tonnage/checkpoint.hpp>
 #include <vector>
 
@@ -13,19 +12,13 @@ struct Piece {
   /// order.
   std::size_t index_in_tensor(const Shape& shape, std::size_t index) const;
 
+  /// The indices on each of the tensor's axes.
+  std::vector<Steps> box{};
   /// The number of elements.
-  std::size_t size = 0;
-  /// Nothing for the whole tensor.
-  std::optional<Slice> slice{};
-  /// The only index on the first axis, where the slice is on another axis and alone is too large.
-  std::optional<std::size_t> row{};
+  std::size_t size = 1;
 };
 
-/// Each piece has at most `capacity` elements, unless even one row's slice of length 1 has more on
-/// every axis. An empty tensor has no piece.
-std::vector<Piece> cut_into_pieces(const TensorInfo& tensor, std::size_t capacity);
-
-/// An element's index on each axis, from its position in row-major order.
-std::vector<std::size_t> unravel(const Shape& shape, std::size_t index);
+/// Each piece has at most `capacity` elements. An empty tensor has no piece.
+std::vector<Piece> cut_into_pieces(const Shape& shape, std::size_t capacity);
 
 }  // namespace tonnage::cli

@@ -13,8 +13,6 @@
 #include <tonnage/interop/text.hpp>
 #include <tuple>
 
-#include "diff/pieces.hpp"
-
 namespace tonnage::cli {
 namespace {
 
@@ -57,6 +55,15 @@ std::string text_of(const Scalar& value) {
   const auto number = value.as<std::complex<double>>();
   return traits.is_complex ? fmt::format("({}, {})", part(number.real()), part(number.imag()))
                            : part(number.real());
+}
+
+/// An element's index on each axis, from its position in row-major order.
+std::vector<std::size_t> unravel(const Shape& shape, std::size_t index) {
+  std::vector<std::size_t> indices(shape.size());
+  for (std::size_t axis = shape.size(); axis-- > 0; index /= shape[axis]) {
+    indices[axis] = index % shape[axis];
+  }
+  return indices;
 }
 
 std::size_t element_count(const TensorPair& pair) {
@@ -127,21 +134,18 @@ std::string describe_dtypes(const TensorPair& pair) {
 /// The pairs that aren't identical. Those that disagree come first. Within either group, those with
 /// no numbers to compare lead, and then the largest difference.
 std::vector<const TensorPair*> ranked_pairs(const Comparison& comparison) {
-  std::vector<std::pair<std::tuple<bool, bool, double>, const TensorPair*>> ranks;
+  std::vector<const TensorPair*> pairs;
   for (const TensorPair& pair : comparison.pairs) {
     if (!pair.difference.is_identical) {
-      const bool has_numbers = pair.is_comparable() && !pair.is_encoded();
-      const auto& largest = pair.difference.largest;
-      ranks.push_back(
-          {{agrees(pair, comparison), has_numbers, has_numbers && largest ? -largest->distance : 0},
-           &pair});
+      pairs.push_back(&pair);
     }
   }
-  std::sort(ranks.begin(), ranks.end());
-  std::vector<const TensorPair*> pairs;
-  for (const auto& [rank, pair] : ranks) {
-    pairs.push_back(pair);
-  }
+  std::ranges::sort(pairs, {}, [&](const TensorPair* pair) {
+    const bool has_numbers = pair->is_comparable() && !pair->is_encoded();
+    const auto& largest = pair->difference.largest;
+    return std::tuple(agrees(*pair, comparison), has_numbers,
+                      has_numbers && largest ? -largest->distance : 0, pair);
+  });
   return pairs;
 }
 

@@ -213,6 +213,15 @@ def test_a_large_quantised_weight_is_decoded_in_pieces():
     check(found, gguf.quants.dequantize(codes, Type.Q8_0), weight)
 
 
+def test_a_large_encoded_tensor_is_cut_within_its_blocks():
+    codes = np.ones((5, 40_001 * gguf.GGML_QUANT_SIZES[Type.IQ2_XXS][1]), "uint8")
+    assert codes.nbytes > BATCH_BYTES
+    write("a", {"w": (codes, Type.IQ2_XXS)})
+    codes[[0, 4], [BATCH_BYTES // 5, -1]] = 0
+    write("b", {"w": (codes, Type.IQ2_XXS)})
+    assert report("a", "b")["differences"]["w"]["unequal"] == 2
+
+
 def test_a_key_or_a_variant_applies_to_both_sides_or_to_one():
     w = np.ones(3, "float32")
     tn.save("training", {"model.w": w, "ema.w": w * 2})
@@ -308,17 +317,17 @@ def test_a_deflated_array_in_fortran_order_is_compared_in_pieces():
     check(report("a", "b.npz")["differences"]["w"], a, b)
 
 
-def test_memory_does_not_grow_with_a_row(tmp_path):
-    shape = (1, 3 << 23)
+@pytest.mark.parametrize("shape", [(1, 3 << 23), (2,) * 25], ids=["a row", "short axes"])
+def test_memory_does_not_grow_with_a_tensor(tmp_path, shape):
     sparse_file("a", shape, {})
-    sparse_file("b", shape, {(0, shape[1] - 1): 1})
+    sparse_file("b", shape, {tuple(length - 1 for length in shape): 1})
     # A child's peak starts at its parent's size, so the parent is a new, small process.
     code = """
         import resource, subprocess, sys
         assert subprocess.run([sys.argv[1], "diff", "a", "b"], capture_output=True).returncode == 1
         print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
     """
-    assert 1024 * int(run(tmp_path, code, COMMAND)) < Path("a").stat().st_size / 2
+    assert 1024 * int(run(tmp_path, code, COMMAND)) < 8 * BATCH_BYTES
 
 
 def test_many_small_tensors_pair_by_name_across_orders_and_shards():
