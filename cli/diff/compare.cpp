@@ -15,8 +15,8 @@ namespace {
 /// 16 MiB on, a read would write past the processor's caches.
 constexpr std::size_t batch_bytes = 12 * detail::mib;
 constexpr std::size_t most_pieces_in_a_batch = 4096;
-/// The number of elements that a thread compares at a time.
-constexpr std::size_t task_size = 64 * detail::kib;
+/// The most elements that a thread compares at a time.
+constexpr std::size_t segment_size = 64 * detail::kib;
 
 std::size_t wider_element_size(const TensorPair& pair) {
   return std::max(element_size(pair.tensors[0]->dtype), element_size(pair.tensors[1]->dtype));
@@ -92,24 +92,13 @@ class PairBatch {
 
   void measure() const {
     std::vector<Segment> segments;
-    std::vector<std::size_t> task_starts;
-    std::size_t in_task = task_size;
     for (const Entry& entry : entries_) {
-      for (std::size_t first = 0; first < entry.piece.size; first += task_size) {
-        if (in_task >= task_size) {
-          task_starts.push_back(segments.size());
-          in_task = 0;
-        }
-        segments.push_back({&entry, first, std::min(task_size, entry.piece.size - first)});
-        in_task += segments.back().size;
+      for (std::size_t first = 0; first < entry.piece.size; first += segment_size) {
+        segments.push_back({&entry, first, std::min(segment_size, entry.piece.size - first)});
       }
     }
-    task_starts.push_back(segments.size());
-    detail::parallel_for(task_starts.size() - 1, detail::thread_count(), [&](std::size_t task) {
-      for (std::size_t at = task_starts[task]; at < task_starts[task + 1]; ++at) {
-        measure(segments[at]);
-      }
-    });
+    detail::parallel_for(segments.size(), detail::thread_count(),
+                         [&](std::size_t at) { measure(segments[at]); });
     for (const Segment& segment : segments) {
       segment.entry->pair->difference.merge(segment.difference);
     }

@@ -55,10 +55,7 @@ class OpenedSide {
   }
 
   bool has_match_for(const std::string& pattern) const {
-    return checkpoint_.contains(pattern) ||
-           std::ranges::any_of(checkpoint_.tensors(), [&](const TensorInfo& tensor) {
-             return matches_pattern(tensor.name, pattern);
-           });
+    return !checkpoint_.select({pattern}, [](const std::string&) {}).tensors().empty();
   }
 
   /// Whether the file is one array with no name of its own, which is listed under the file's.
