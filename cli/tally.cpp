@@ -57,7 +57,7 @@ Checkpoint open_for(const std::string& path, OpenOptions opening,
                     const std::vector<std::string>& only) {
   try {
     return Checkpoint(path, opening);
-  } catch (const FormatError&) {
+  } catch (const Error&) {  // A file that the selection doesn't need may be damaged or missing.
     if (only.empty()) {
       throw;
     }

@@ -170,6 +170,16 @@ def test_a_data_file_alone_names_its_folder(tmp_path):
         tn.open(tmp_path)
 
 
+def test_a_selection_avoids_a_missing_file(tmp_path):
+    tensors = {"whole": (torch.ones(3), [[]]), "cut": (torch.ones(4), [[2]])}
+    save_shards(dcp.FileSystemWriter(folder := tmp_path / "step"), tensors, 2)
+    (folder / "__1_0.distcp").unlink()
+    for words in ["load", folder], ["convert", folder, tmp_path / "out.safetensors"]:
+        assert '"__1_0.distcp": No such file' in command(*words, "--only", "cut").stderr
+        assert command(*words, "--only", "whole").returncode == 0
+    assert_same(ours.load_file(tmp_path / "out.safetensors"), {"whole": torch.ones(3)})
+
+
 def test_other_serializations_are_refused_by_name(tmp_path):
     from torch.distributed.checkpoint import filesystem
 
