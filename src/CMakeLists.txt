@@ -52,6 +52,7 @@ add_library(
   cpu/decode.cpp
   cpu/kernels.cpp
   cpu/permute.cpp
+  cpu/quantise.cpp
   cuda/permute_plan.cpp
   memory/block.cpp
   memory/cuda_allocators.cpp

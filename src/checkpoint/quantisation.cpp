@@ -229,4 +229,31 @@ TensorInfo Quantisation::scales_of(const TensorInfo& weight, DType dtype) const 
                    {weight.shape[0], 1});
 }
 
+detail::Quantised Quantisation::weight_at(const Shape& shape, const detail::Side& codes,
+                                          const detail::Side& scales) const {
+  using detail::ScaleType;
+  const auto side = static_cast<std::uint32_t>(block);
+  const std::size_t scale_bytes = element_size(scales.dtype);
+  return {.rows = shape[0],
+          .columns = shape[1],
+          .codec = detail::Codec::e4m3,
+          .scale_type = scales.dtype == DType::float16    ? ScaleType::float16
+                        : scales.dtype == DType::bfloat16 ? ScaleType::bfloat16
+                                                          : ScaleType::float32,
+          .codes = {.start = codes.start,
+                    .row_stride = shape[1],
+                    .column_stride = 1,
+                    .file = codes.file,
+                    .cell_bytes = 1,
+                    .cell_rows = 1,
+                    .cell_columns = 1},
+          .scales = {.start = scales.start,
+                     .row_stride = (block != 0 ? shape[1] / block : 1) * scale_bytes,
+                     .column_stride = scale_bytes,
+                     .file = scales.file,
+                     .cell_bytes = static_cast<std::uint32_t>(scale_bytes),
+                     .cell_rows = block != 0 ? side : 1,
+                     .cell_columns = block != 0 ? side : detail::Plane::all}};
+}
+
 }  // namespace tonnage::checkpoint

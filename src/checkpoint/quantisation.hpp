@@ -11,6 +11,7 @@
 #include <tonnage/checkpoint.hpp>
 
 #include "checkpoint/architectures.hpp"
+#include "encodings/quantised.hpp"
 
 namespace tonnage::checkpoint {
 
@@ -24,7 +25,11 @@ struct Quantisation {
   /// The tensor of scales for a weight that would otherwise be saved as `dtype`.
   TensorInfo scales_of(const TensorInfo& weight, DType dtype) const;
 
-  /// As in `transfer::Quantising`.
+  /// The weight of that shape whose codes and scales lie at those places, both row-major.
+  detail::Quantised weight_at(const Shape& shape, const detail::Side& codes,
+                              const detail::Side& scales) const;
+
+  /// Each square of this side has a scale. With 0, each row has one.
   std::size_t block;
   /// For each tensor.
   std::vector<bool> is_chosen;

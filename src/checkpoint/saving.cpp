@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <map>
+#include <tonnage/interop/text.hpp>
 
 #include "checkpoint/conversion.hpp"
 #include "checkpoint/model_folder.hpp"
@@ -181,7 +183,7 @@ void Saving::write(std::span<const std::optional<detail::Elements>> tensors,
   context.destinations = sinks_;
   transfer::Batch batch;
   batch.writes_in_order = !sinks_.front()->takes_any_order();
-  std::vector<transfer::Quantising> weights;
+  std::map<std::size_t, detail::Quantised> weights;  // By the number of their result.
   for (const std::size_t at : order) {
     const Result& result = results_[at];
     const std::optional<detail::Elements>& src = tensors[result.origin];
@@ -190,18 +192,21 @@ void Saving::write(std::span<const std::optional<detail::Elements>> tensors,
           {places[at], result.encoding(), {{src->size, 1}}, true}, *src,
           loss_watch_.watch(result.origin, result.dtype, src->side, src->side.device.is_cuda()));
     } else if (src && result.name == tensors_[result.origin].name) {
-      // A snapshot is flat.
-      weights.push_back({result.name,
-                         src->has_shape ? *src
-                                        : detail::Elements(src->side, *src->encoding,
-                                                           Layout::row_major(result.shape), false),
-                         quantisation_->block, places[at], places[at + 1]});
+      places[at].quantised =
+          &(weights[at] = quantisation_->weight_at(result.shape, places[at], places[at + 1]));
+      batch.add({places[at], result.encoding(), {{src->size, 1}}, true}, *src);
     }
   }
   transfer::Plan plan = transfer::plan_here(std::move(batch));
   const detail::Profiled scope("save", plan.bytes);
-  transfer::run(std::move(plan), context);
-  transfer::quantise(weights, context);
+  try {
+    transfer::run(std::move(plan), context);
+  } catch (const transfer::NotQuantisable& error) {
+    const auto weight =
+        std::ranges::find(weights, error.weight, [](const auto& each) { return &each.second; });
+    throw ValueError(fmt::format("tensor {} {}; exempt it with keep",
+                                 detail::quote(results_[weight->first].name), error.what()));
+  }
 }
 
 detail::SaveResult Saving::commit(const transfer::Meter& meter) {

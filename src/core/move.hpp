@@ -29,7 +29,8 @@ struct Side {
   /// where this side's reader or writer can reach it.
   const std::int64_t* rows = nullptr;
   // If one of these is set, the side lies in that tensor, whose elements count in row-major order.
-  // `for_each_box` gives their indices on each axis (boxes.hpp).
+  // `for_each_box` gives their indices on each axis (boxes.hpp). A destination that is `quantised`
+  // lies in that weight's codes instead, and its move writes the scales too.
   const Quantised* quantised = nullptr;
   const Joined* joined = nullptr;
   /// `cpu` for a file.

@@ -47,8 +47,11 @@ AxisOrder fastest_first(const Move& move, Role role) {
 
 Grid::Grid(const Move& move, const TileLimits& limits) : count_(1) {
   const bool fits = move.size() <= limits.elements && move.axes.size() <= limits.axes;
-  for (const MoveAxis& axis : move.axes) {
-    lengths_.push_back(fits ? axis.length : 1);
+  const auto cell = [&](std::size_t axis) { return limits.cell.empty() ? 1 : limits.cell[axis]; };
+  std::size_t volume = 1;
+  for (std::size_t axis = 0; axis < move.axes.size(); ++axis) {
+    lengths_.push_back(fits ? move.axes[axis].length : cell(axis));
+    volume *= cell(axis);
   }
   if (fits) {
     return;
@@ -70,7 +73,7 @@ Grid::Grid(const Move& move, const TileLimits& limits) : count_(1) {
     return growth;
   };
   // Doubles the shorter run, for as long as there is room.
-  for (std::size_t volume = 1;;) {
+  while (true) {
     const Growth first = growth_of(favoured);
     const Growth second = growth_of(other);
     if (!first.axis) {
@@ -80,7 +83,8 @@ Grid::Grid(const Move& move, const TileLimits& limits) : count_(1) {
     std::size_t& length = lengths_[axis];
     const std::size_t rest = volume / length;
     std::size_t grown = std::min({2 * length, move.axes[axis].length, limits.elements / rest});
-    grown -= grown > tile_granule && grown < move.axes[axis].length ? grown % tile_granule : 0;
+    const std::size_t granule = cell(axis) > 1 ? cell(axis) : tile_granule;
+    grown -= grown > granule && grown < move.axes[axis].length ? grown % granule : 0;
     if (grown <= length) {
       break;
     }

@@ -7,6 +7,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "core/move.hpp"
 
@@ -22,6 +23,8 @@ struct TileLimits {
   std::size_t weight = 1;
   /// The most axes on which a tile is longer than 1, besides an indexed one.
   std::size_t axes = SIZE_MAX;
+  /// If given, a length for each axis: the box that no tile may cut, even to keep to `elements`.
+  std::span<const std::size_t> cell{};
 };
 
 /// The tiles of one move, which are numbered with the last axis fastest.

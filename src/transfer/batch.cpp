@@ -237,7 +237,7 @@ void Batch::finish() {
   };
   if (std::ranges::any_of(moves, is_from_tensor)) {
     for (const Move& move : std::exchange(moves, {})) {
-      if (move.src.quantised != nullptr) {
+      if (move.src.quantised != nullptr && move.dst.quantised == nullptr) {
         cut_into_boxes(move, moves);
       } else if (move.src.joined != nullptr && move.dst.file == 0) {
         move.src.joined->cut(move, moves);

@@ -40,7 +40,8 @@ class Batch {
   /// Throws ValueError if a destination overlaps either side of another copy. Leaves in `moves`
   /// none that belongs to a shift, and of a quantised source only boxes. A move from a joined
   /// tensor to memory becomes moves from its pieces. One to a file stays whole, so that the file is
-  /// written in order, and each of its tiles is cut when it is read.
+  /// written in order, and each of its tiles is cut when it is read. So does any move that
+  /// quantises, which is then all of its weight.
   void finish();
 
   std::vector<Move> moves;

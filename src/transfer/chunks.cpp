@@ -1,7 +1,10 @@
 #include "transfer/chunks.hpp"
 
 #include <algorithm>
+#include <array>
 #include <tonnage/interop/sizes.hpp>
+
+#include "encodings/quantised.hpp"
 
 namespace tonnage::transfer {
 namespace {
@@ -69,13 +72,8 @@ Chunks Chunks::of_files(std::span<const Move> moves, std::size_t window_bytes) {
     const std::size_t element = element_size(move.dst.dtype);
     if (!move.is_flat()) {
       // Each run in a file costs a system call.
-      const detail::Grid& grid = chunks.make_grid(
-          moves, index,
-          {window_bytes / element, detail::Role::dst, move.src.file != 0 ? 1U : 256U});
-      for (std::size_t number = 0; number < grid.count(); ++number) {
-        chunks.starts_.push_back(chunks.tiles_.size());
-        chunks.tiles_.push_back({index, number, grid.tile_size(move, number), 0});
-      }
+      chunks.add_tiles(moves, index,
+                       {window_bytes / element, detail::Role::dst, move.src.file != 0 ? 1U : 256U});
       file = 0;
       continue;
     }
@@ -92,6 +90,34 @@ Chunks Chunks::of_files(std::span<const Move> moves, std::size_t window_bytes) {
     }
   }
   return chunks;
+}
+
+Chunks Chunks::of_cells(std::span<Move> moves, std::size_t numbers) {
+  Chunks chunks;
+  for (std::size_t index = 0; index < moves.size(); ++index) {
+    const detail::Quantised& weight = *moves[index].dst.quantised;
+    if (detail::MoveAxes& axes = moves[index].axes; axes.size() == 1) {
+      const auto columns = static_cast<std::ptrdiff_t>(weight.columns);
+      const detail::MoveAxis merged = axes[0];
+      axes = {{weight.rows, columns * merged.dst_stride, columns * merged.src_stride},
+              {weight.columns, merged.dst_stride, merged.src_stride}};
+    }
+    const std::array<std::size_t, 2> cell{
+        weight.scales.cell_rows, weight.columns / weight.scales.columns_for(weight.columns)};
+    chunks.add_tiles(
+        moves, index,
+        {.elements = numbers, .favoured = detail::Role::dst, .weight = 256, .cell = cell});
+  }
+  return chunks;
+}
+
+void Chunks::add_tiles(std::span<const Move> moves, std::size_t move,
+                       const detail::TileLimits& limits) {
+  const detail::Grid& grid = make_grid(moves, move, limits);
+  for (std::size_t number = 0; number < grid.count(); ++number) {
+    starts_.push_back(tiles_.size());
+    tiles_.push_back({move, number, grid.tile_size(moves[move], number), 0});
+  }
 }
 
 const detail::Grid& Chunks::make_grid(std::span<const Move> moves, std::size_t move,

@@ -40,6 +40,9 @@ class Chunks {
   /// For destinations in files. A chunk is one tile of a strided move, or else a contiguous range
   /// of a file that crosses no multiple of `window_bytes`.
   static Chunks of_files(std::span<const detail::Move> moves, std::size_t window_bytes);
+  /// For quantised destinations. A chunk is one tile, of whole cells of the scales and of about
+  /// `numbers` elements. Gives each move two axes, the weight's rows and its columns.
+  static Chunks of_cells(std::span<detail::Move> moves, std::size_t numbers);
 
   std::size_t size() const { return starts_.size(); }
   std::span<const Tile> operator[](std::size_t chunk) const {
@@ -50,6 +53,9 @@ class Chunks {
   detail::Move move_of(const Tile& tile, std::span<const detail::Move> moves) const;
 
  private:
+  /// Makes each of the move's tiles a chunk.
+  void add_tiles(std::span<const detail::Move> moves, std::size_t move,
+                 const detail::TileLimits& limits);
   const detail::Grid& make_grid(std::span<const detail::Move> moves, std::size_t move,
                                 const detail::TileLimits& limits);
 

@@ -24,9 +24,10 @@ ByteRange extent_of(const Move& move) {
   return {move.src.start, end};
 }
 
+/// A move that quantises doesn't count, because a band would cut its cells.
 bool leaves_gaps(const Move& move) {
   return move.src.file != 0 && move.src.file != detail::Side::in_tensor && !move.is_flat() &&
-         !move.is_indexed() && !move.src.is_big_endian &&
+         !move.is_indexed() && !move.src.is_big_endian && move.dst.quantised == nullptr &&
          extent_of(move).size() / 3 >= move.src_bytes() / 2;
 }
 

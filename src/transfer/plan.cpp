@@ -30,6 +30,9 @@ DType wider_dtype(const Move& move) {
                                                                      : move.src.dtype;
 }
 
+/// A thread holds a tile of this many as float32 while it quantises.
+constexpr std::size_t quantised_tile_numbers = mib;
+
 /// The host's side of a staged tile gets runs this many times as long as the GPU's.
 constexpr std::size_t host_weight = 16;
 /// With the largest, threads seldom fault on the same huge page, which both would then clear.
@@ -113,7 +116,7 @@ Route choose_route(const Move& move, const Machine& machine, bool is_alone) {
   const Device dst = move.dst.device;
   const Device src = move.src.device;
   if (move.dst.file != 0) {
-    return Route::write;
+    return move.dst.quantised != nullptr ? Route::quantise : Route::write;
   }
   if (move.src.quantised != nullptr && !src.is_cuda()) {
     return !dst.is_cuda()                           ? Route::host
@@ -147,6 +150,8 @@ Stage make_stage(Route route, std::vector<Move> moves) {
                                                                           : download_chunks);
   } else if (route == Route::write) {
     stage.chunks = Chunks::of_files(stage.moves, detail::page_bytes);
+  } else if (route == Route::quantise) {
+    stage.chunks = Chunks::of_cells(stage.moves, quantised_tile_numbers);
   }
   return stage;
 }
@@ -178,7 +183,7 @@ Plan plan(Batch batch, const Machine& machine) {
     // The neighbours in a file are written together, wherever they come from.
     const auto stage = std::find_if(stages.begin(), stages.end(), [&](const Stage& each) {
       return each.route == route && each.dst == move.dst.device &&
-             (each.src == move.src.device || route == Route::write);
+             (each.src == move.src.device || writes_files(route));
     });
     stage_of[at] = static_cast<std::uint32_t>(stage - stages.begin());
     if (stage == stages.end()) {

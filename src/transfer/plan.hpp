@@ -16,6 +16,7 @@ enum class Route {
   upload,       // They fill staging buffers, which the GPU empties.
   download,     // They empty staging buffers, which the GPU fills.
   write,        // They fill ranges of a file, from anywhere.
+  quantise,     // They make a quantised weight's planes, from anywhere, and write those to a file.
   decode,       // They fill staging buffers with a quantised weight's bytes, which the GPU decodes.
   interleaved,  // They read a source in bands, from which several moves take their elements.
   relay,        // From one GPU down to the host, and up to another, tile by tile.
@@ -24,6 +25,10 @@ enum class Route {
   peer,         // Queued between two GPUs, run by run.
   queued,  // Queued on one GPU: for its copy engine if the bytes move as they lie, else a kernel.
 };
+
+constexpr bool writes_files(Route route) {
+  return route == Route::write || route == Route::quantise;
+}
 
 /// What the choice of a route depends on, besides the move.
 struct Machine {
@@ -38,7 +43,7 @@ struct Stage {
   Device dst;
   Device src;
   std::vector<Move> moves{};
-  /// For the first four routes.
+  /// For the routes up to `quantise`.
   Chunks chunks{};
 
   std::size_t bytes_written() const;

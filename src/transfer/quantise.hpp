@@ -1,27 +1,23 @@
-// Writes weights to files as fp8 with scales, a band of rows at a time.
+// The route `quantise`: from numbers anywhere to the planes of a quantised weight in new files.
 #pragma once
 
-#include <span>
-#include <string>
+#include <tonnage/error.hpp>
 
 #include "transfer/context.hpp"
 
 namespace tonnage::transfer {
 
-struct Quantising {
-  /// For messages.
-  std::string name;
-  /// A matrix, anywhere.
-  Elements src;
-  /// Each square of this side has a scale, and they fill the matrix. With 0, each row has one.
-  std::size_t block;
-  // In files, both row-major. The scales have a float dtype.
-  detail::Side codes;
-  detail::Side scales;
+/// The error for a weight that no finite scales can hold. Its message goes on from a tensor's name.
+struct NotQuantisable : ValueError {
+  explicit NotQuantisable(const detail::Quantised* destination)
+      : ValueError("has a value that is infinite, NaN or too large to quantise"),
+        weight(destination) {}
+
+  const detail::Quantised* weight;
 };
 
-/// A scale is the largest magnitude over 448, in its dtype. A code is the weight over that scale,
-/// rounded to float8_e4m3fn. Throws ValueError for a weight that isn't finite.
-void quantise(std::span<const Quantising> weights, const Context& context);
+/// Each thread reads a tile as float32, quantises it, and writes its part of each plane. It follows
+/// no stream.
+void quantise(const Stage& stage, const Context& context);
 
 }  // namespace tonnage::transfer

@@ -21,6 +21,7 @@
 #include "transfer/host.hpp"
 #include "transfer/interleaved.hpp"
 #include "transfer/pipeline.hpp"
+#include "transfer/quantise.hpp"
 #include "transfer/write.hpp"
 
 namespace tonnage::transfer {
@@ -140,8 +141,8 @@ void in_counted_pieces(const Stage& stage, const Context& context, const Run& ru
 void run_stage(Stage& stage, const Stream& order, const Context& context) {
   const Ordering& ordering = context.ordering;
   if (!ordering.is_detached) {
-    stage.route == Route::write ? follow_sources(stage, ordering.stream)
-                                : wait_for_other_gpu(stage.dst, stage.src, ordering.stream);
+    writes_files(stage.route) ? follow_sources(stage, ordering.stream)
+                              : wait_for_other_gpu(stage.dst, stage.src, ordering.stream);
   }
   if (uses_a_stream(stage.route)) {
     in_counted_pieces(stage, context, [&](std::span<const Move> moves) {
@@ -158,6 +159,8 @@ void run_stage(Stage& stage, const Stream& order, const Context& context) {
     download(stage, context);
   } else if (stage.route == Route::write) {
     write(stage, context);
+  } else if (stage.route == Route::quantise) {
+    quantise(stage, context);
   } else if (stage.route == Route::decode) {
     decode_to_gpu(stage, context);
   } else if (stage.route == Route::interleaved) {

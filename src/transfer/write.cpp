@@ -33,11 +33,7 @@ void write_in_runs(const Move& tile, const Context& context) {
       through_buffer(tile, detail::side_of(buffer.get(), tile.dst.dtype, Device::cpu()), Role::dst,
                      detail::Repeats::each_time);
   fill_buffer({in}, context);
-  for_each_run(out, [&](std::uintptr_t offset, std::uintptr_t src, std::size_t count) {
-    context.destinations[tile.dst.file - 1]->write(
-        offset, {reinterpret_cast<const char*>(detail::pointer_to(src)),
-                 count * element_size(tile.dst.dtype)});
-  });
+  write_runs(out, context);
 }
 
 }  // namespace
@@ -59,6 +55,14 @@ void fill_window(std::byte* window, std::uint64_t offset, std::vector<Move> move
     move.dst = detail::side_of(window + (move.dst.start - offset), move.dst.dtype, Device::cpu());
   }
   fill_buffer(std::move(moves), context);
+}
+
+void write_runs(const Move& move, const Context& context) {
+  for_each_run(move, [&](std::uintptr_t offset, std::uintptr_t src, std::size_t count) {
+    context.destinations[move.dst.file - 1]->write(
+        offset, {reinterpret_cast<const char*>(detail::pointer_to(src)),
+                 count * element_size(move.dst.dtype)});
+  });
 }
 
 void write(const Stage& stage, const Context& context) {

@@ -13,6 +13,9 @@ void write(const Stage& stage, const Context& context);
 void fill_window(std::byte* window, std::uint64_t offset, std::vector<Move> moves,
                  const Context& context);
 
+/// Runs a move from host memory to a file, which doesn't convert, with one call for each run.
+void write_runs(const Move& move, const Context& context);
+
 /// Runs moves into host memory on the calling thread, from wherever they come.
 void fill_buffer(std::vector<Move> moves, const Context& context);
 

@@ -58,6 +58,22 @@ def test_quantize_scales_by_the_largest_magnitude(tmp_path, scheme, width, devic
     assert same(decoded["layers.0.up.weight"], codes.astype("float32") * scales)
 
 
+@pytest.mark.parametrize("scheme", ["fp8-block", "fp8-channel"])
+def test_quantize_gives_the_same_file_however_the_source_lies(tmp_path, scheme):
+    torch = pytest.importorskip("torch")
+    whole = torch.randn(256, 2048, generator=torch.Generator().manual_seed(0))
+    views = {f"layers.{n}.up.weight": part for n, part in enumerate(whole.split(128, 1))}
+    torch.save(views, tmp_path / "views.pt")
+    tn.save(tmp_path / "coded.safetensors", views, quantize="fp8-block")
+    for name in "views.pt", "coded.safetensors":
+        source = tn.open(tmp_path / name, dequantize=name != "views.pt")
+        source.save(tmp_path / "direct.safetensors", quantize=scheme)
+        tn.save(tmp_path / "loaded.safetensors", source.load(), quantize=scheme)
+        direct, loaded = (tn.load(tmp_path / f"{x}.safetensors") for x in ("direct", "loaded"))
+        assert len(direct) == 2 * len(views)
+        assert all(direct[key].tobytes() == loaded[key].tobytes() for key in loaded)
+
+
 def test_quantize_refuses_what_it_would_spoil(tmp_path):
     path, arrays = tmp_path / "a.safetensors", model()
     with pytest.raises(ValueError, match="nothing to quantise"):

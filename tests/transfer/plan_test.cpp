@@ -3,6 +3,7 @@
 #include <set>
 #include <tonnage/interop/sizes.hpp>
 
+#include "encodings/quantised.hpp"
 #include "support/layouts.hpp"
 #include "transfer/staging.hpp"
 
@@ -58,6 +59,40 @@ TEST(Plan, PinnedMemoryWithAStreamStaysOnTheGpu) {
 TEST(Plan, ManyCoresNarrowPinnedMemoryBeforeTheLink) {
   EXPECT_EQ(route(gpu, pinned, 100 * mib, DType::bfloat16), Route::upload);
   EXPECT_EQ(route(gpu, pinned, 100 * mib, DType::bfloat16, {2}), Route::queued);
+}
+
+TEST(Plan, QuantisingCutsTilesOfWholeCells) {
+  using detail::Plane;
+  for (const auto& [rows, columns, cell_rows, cell_columns] :
+       {std::array<std::uint32_t, 4>{384, 20096, 128, 128},
+        {12800, 384, 128, 128},
+        {1001, 3001, 1, Plane::all},
+        {3, 2 * mib, 1, Plane::all},
+        {2 * mib + 1, 1, 1, Plane::all}}) {
+    const detail::Quantised weight{
+        .rows = rows,
+        .columns = columns,
+        .scales = {.cell_rows = cell_rows, .cell_columns = cell_columns}};
+    const std::size_t cell_width = std::min(cell_columns, columns);
+    Elements dst = at(0, host, Layout::row_major({rows, columns}), DType::float8_e4m3fn);
+    dst.side.file = 1;
+    dst.side.quantised = &weight;
+    for (const Layout& layout :
+         {Layout::row_major({rows, columns}), Layout{{rows, 1}, {columns, rows}}}) {
+      const Stage stage = plan_of(dst, at(src_address, gpu, layout)).stages.at(0);
+      EXPECT_EQ(stage.route, Route::quantise);
+      std::size_t covered = 0;
+      for (std::size_t chunk = 0; chunk < stage.chunks.size(); ++chunk) {
+        const Move tile = stage.chunks.move_of(stage.chunks[chunk].front(), stage.moves);
+        const std::size_t width = std::min<std::size_t>(tile.axes.back().length, columns);
+        EXPECT_EQ(tile.dst.start / columns % cell_rows + tile.size() / width % cell_rows, 0U);
+        EXPECT_EQ(tile.dst.start % columns % cell_width + width % cell_width, 0U);
+        EXPECT_LE(tile.size(), std::max(mib, cell_width));
+        covered += tile.size();
+      }
+      EXPECT_EQ(covered, std::size_t{rows} * columns);
+    }
+  }
 }
 
 TEST(Plan, TheNarrowerDtypeCrossesTheLink) {
