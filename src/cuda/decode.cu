@@ -461,9 +461,11 @@ __device__ __forceinline__ unsigned decode_share(const DecodeJob& job, const Tab
 template <Way W>
 constexpr unsigned resident_blocks = W == Way::row_by_row ? 5 : 4;
 
-template <Codec C, Way W>
+/// nvcc can't launch a kernel whose template argument is an enumeration's value that has no name.
+template <unsigned CodecNumber, Way W>
 __global__ void __launch_bounds__(decode_threads, resident_blocks<W>)
     decode_kernel(const __grid_constant__ DecodeJob job) {
+  constexpr auto C = static_cast<Codec>(CodecNumber);
   __shared__ Tables tables;
   if (threadIdx.x < 16) {
     tables.codes[threadIdx.x] = codecs::table_entry<C>(job.weight, threadIdx.x);
@@ -479,17 +481,20 @@ __global__ void __launch_bounds__(decode_threads, resident_blocks<W>)
   }
 }
 
+template <Codec C, Way W>
+constexpr auto kernel_for = &decode_kernel<static_cast<unsigned>(C), W>;
+
 template <Codec C>
 struct StraightKernel {
-  static constexpr void (*value)(DecodeJob) = &decode_kernel<C, Way::row_by_row>;
+  static constexpr void (*value)(DecodeJob) = kernel_for<C, Way::row_by_row>;
 };
 
 constexpr auto straight_kernels = codecs::codec_table<StraightKernel>();
-constexpr auto e2m1_kernel = &decode_kernel<Codec::e2m1, Way::patch>;
-constexpr auto gptq_kernel = &decode_kernel<Codec::uint4, Way::patch>;
+constexpr auto e2m1_kernel = kernel_for<Codec::e2m1, Way::patch>;
+constexpr auto gptq_kernel = kernel_for<Codec::uint4, Way::patch>;
 // For the schemes that store a weight transposed.
-constexpr auto turned_e2m1_kernel = &decode_kernel<Codec::e2m1, Way::turned_patch>;
-constexpr auto turned_awq_kernel = &decode_kernel<Codec::awq, Way::turned_patch>;
+constexpr auto turned_e2m1_kernel = kernel_for<Codec::e2m1, Way::turned_patch>;
+constexpr auto turned_awq_kernel = kernel_for<Codec::awq, Way::turned_patch>;
 
 struct Launch {
   void (*kernel)(DecodeJob);
