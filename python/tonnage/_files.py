@@ -35,8 +35,13 @@ class TensorInfo:
 
     @property
     def encoding(self) -> str | None:
-        """None, or the name in `opaque`, such as "q4_k"."""
+        """None for plain numbers, or the encoding that the bytes hold, such as "q4_k"."""
         return self.opaque[0] if self.opaque else None
+
+    @property
+    def shape_of_numbers(self) -> tuple[int, ...]:
+        """The shape that the file gives it, which is `shape` unless it has an `encoding`."""
+        return self.opaque[1] if self.opaque else self.shape
 
 
 class Slice(NamedTuple):

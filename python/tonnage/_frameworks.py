@@ -93,8 +93,8 @@ class NumPy(Framework):
         )
 
     def finished(self, array: Any, row: Row) -> Any:
-        if opaque := row[4]:
-            fault = f"tensor {row[0]!r} holds {opaque[0]}, which NumPy has no dtype for"
+        if encoded := row[4]:
+            fault = f"tensor {row[0]!r} holds {encoded[0]}, which NumPy has no dtype for"
             raise also(TypeError(f"{fault}; tonnage.load gives its bytes"), AttributeError)
         return array
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from . import _core
 from ._errors import also, raising_also, safetensor_error
-from ._files import AnyPath
+from ._files import AnyPath, TensorInfo
 from ._frameworks import Framework, NumPy, Results, check_backend, open_checkpoint
 from ._indexing import Selection, select
 
@@ -115,8 +115,7 @@ class TensorSlice:
 
     def get_shape(self) -> list[int]:
         """As the file gives it."""
-        _, _, shape, _, opaque = self._tensors.rows[self._number]
-        return list(opaque[1] if opaque else shape)
+        return list(TensorInfo(*self._tensors.rows[self._number]).shape_of_numbers)
 
     def get_dtype(self) -> str:
         """As safetensors names it, such as "BF16"."""

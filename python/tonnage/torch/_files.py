@@ -19,13 +19,12 @@ from ._tensors import DTYPES, aliases, use_huge_pages
 def _check_tensors(tensors: Mapping[str, torch.Tensor]) -> None:
     if not isinstance(tensors, Mapping):
         raise ValueError(f"save_file takes a dict of tensors, not {type(tensors).__name__}")
-    carried = [name for name, _ in CARRIED.values()]
     for name, tensor in tensors.items():
         if not isinstance(tensor, torch.Tensor):
             raise ValueError(f"{name!r} is no tensor, but {type(tensor).__name__}")
         if tensor.is_meta:
             raise also(ValueError(f"{name!r} is on meta, and has no values"), NotImplementedError)
-        is_known = tensor.dtype in DTYPES or dtype_name(tensor.dtype) in carried
+        is_known = tensor.dtype in DTYPES or dtype_name(tensor.dtype) in CARRIED
         if not is_known or tensor.dtype == torch.complex128:
             fault = f"{name!r} holds {tensor.dtype}, which safetensors lacks; convert it first"
             raise also(also(TypeError(fault), ValueError), KeyError)
@@ -37,12 +36,10 @@ def _check_tensors(tensors: Mapping[str, torch.Tensor]) -> None:
 def _as_saved(tensor: torch.Tensor) -> object:
     if not (tensor.is_cpu or tensor.is_cuda):
         tensor = tensor.cpu()
-    own = dtype_name(tensor.dtype)
-    for carried, (name, count) in CARRIED.items():
-        if name == own:
-            storage = _core.to(tensor.detach().view(torch.uint8)).contiguous().storage
-            shape = [*tensor.shape[:-1], *(count * size for size in tensor.shape[-1:])]
-            return _core.Array.from_bytes(storage, carried, shape)
+    if encoding := CARRIED.get(dtype_name(tensor.dtype)):
+        storage = _core.to(tensor.detach().view(torch.uint8)).contiguous().storage
+        shape = [*tensor.shape[:-1], *(encoding.block_numbers * n for n in tensor.shape[-1:])]
+        return _core.Array.from_bytes(storage, encoding.name, shape)
     return tensor
 
 
@@ -98,7 +95,7 @@ def load_file(
             filename, variant=variant, only=only, key=key, dequantize=dequantize
         )
         files, rows = checkpoint._open(), checkpoint._rows
-        carried = {name: carried_dtype(name, opaque[0]) for name, *_, opaque in rows if opaque}
+        carried = {name: carried_dtype(name, encoded[0]) for name, *_, encoded in rows if encoded}
         dtypes = files.plan_dtypes(dtype, keep)
         if device.type == "meta":
             return {

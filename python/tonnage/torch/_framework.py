@@ -5,35 +5,28 @@ from typing import Any
 
 import torch
 
-from .._core import Array, Storage, dequantize
+from .._core import Array
+from .._encodings import ENCODINGS
 from .._errors import also, raising_also, safetensor_error
 from .._files import Row
 from .._frameworks import Framework
 from ._tensors import DTYPES, as_device, give_back_when_dropped, use_huge_pages
 
-# The dtypes that Tonnage only carries: PyTorch's name, and the values in one of its elements.
-CARRIED = {
-    "F4": ("float4_e2m1fn_x2", 2),
-    "F8_E8M0": ("float8_e8m0fnu", 1),
-    "F8_E4M3FNUZ": ("float8_e4m3fnuz", 1),
-    "F8_E5M2FNUZ": ("float8_e5m2fnuz", 1),
-}
+# The encodings that Tonnage only carries and PyTorch has a dtype for, by that dtype's name.
+CARRIED = {x.torch_name: x for x in ENCODINGS.values() if x.torch_name and not x.is_plain}
 
 _BY_NAME = {name: dtype for dtype, name in DTYPES.items()}
 
 
 def decoding_advice(carried: str, way_out: str = "give dequantize=True") -> str:
     """`way_out`, unless decoding can't help a tensor of that encoding."""
-    if carried not in CARRIED:
-        try:
-            dequantize(Array.from_bytes(Storage(0, "uint8"), carried, (0,)))
-        except TypeError:
-            return "Tonnage can't decode it, but tonnage.load gives its bytes"
-    return way_out
+    if ENCODINGS[carried].has_codec or ENCODINGS[carried].torch_name:
+        return way_out
+    return "Tonnage can't decode it, but tonnage.load gives its bytes"
 
 
 def carried_dtype(tensor: str, carried: str) -> torch.dtype:
-    name, _ = CARRIED.get(carried, ("", 0))
+    name = ENCODINGS[carried].torch_name
     if not hasattr(torch, name):
         fault = f"tensor {tensor!r} holds {carried}, which this PyTorch has no dtype for"
         advice = "tonnage.load gives its bytes" if name else decoding_advice(carried)
@@ -81,8 +74,8 @@ class PyTorch(Framework):
         return flat.view(array.shape).detach()
 
     def finished(self, array: Any, row: Row) -> Any:
-        if opaque := row[4]:
-            array = array.view(carried_dtype(row[0], opaque[0]))
+        if encoded := row[4]:
+            array = array.view(carried_dtype(row[0], encoded[0]))
         return array.to(self._asked) if self._moves_on else array
 
     def stream(self) -> object:

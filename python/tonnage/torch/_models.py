@@ -100,7 +100,7 @@ def _reads_alike(stored: TensorInfo, tensor: torch.Tensor) -> bool:
     return (
         is_plain(tensor.new_empty(0, device="cpu") if tensor.is_meta else tensor)
         and is_dense(tensor)
-        and not stored.opaque
+        and not stored.encoding
         and stored.shape == tensor.shape
         and converts_alike(getattr(torch, stored.dtype), tensor.dtype)
     )

@@ -42,8 +42,8 @@ def read_shards(
     for name, info in checkpoint.tensors.items():
         if in_place and name not in state:
             continue
-        if info.opaque:
-            advice = decoding_advice(info.opaque[0])
+        if info.encoding:
+            advice = decoding_advice(info.encoding)
             raise TypeError(f"tensor {name!r} holds {info.encoding}; {advice}")
         like, dtype = state.get(name), getattr(torch, info.dtype)
         if not is_sharded(like) or like is None or like.shape != info.shape:

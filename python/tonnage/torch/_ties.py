@@ -28,7 +28,7 @@ def are_equal(checkpoint: Checkpoint, first: str, second: str) -> bool:
     if checkpoint._open().are_tied(first, second):
         return True
     a, b = checkpoint.tensors[first], checkpoint.tensors[second]
-    if (a.dtype, a.shape, a.opaque) != (b.dtype, b.shape, b.opaque):
+    if (a.dtype, a.encoding, a.shape_of_numbers) != (b.dtype, b.encoding, b.shape_of_numbers):
         return False
     rows = a.shape[0] if a.shape else 1
     step = max(1, _COMPARED_BYTES * rows // max(a.nbytes, 1))
@@ -49,7 +49,9 @@ def _agrees(checkpoint: Checkpoint, state: Mapping[str, Any], name: str, whole: 
     if (view.shape, view.stride(), offset) == (base.shape, base.stride(), 0):
         return view.dtype == base.dtype and are_equal(checkpoint, name, whole)
     a, b = checkpoint.tensors[name], checkpoint.tensors[whole]
-    is_comparable = view.dtype == base.dtype and a.dtype == b.dtype and not (a.opaque or b.opaque)
+    is_comparable = (
+        view.dtype == base.dtype and a.dtype == b.dtype and not (a.encoding or b.encoding)
+    )
     if not is_comparable or (a.shape, b.shape) != (view.shape, base.shape) or offset < 0:
         return False
     part = _empty(checkpoint, name, a.shape)

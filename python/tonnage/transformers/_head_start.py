@@ -18,7 +18,7 @@ LEAST_BYTES = 128 << 20  # A smaller checkpoint is read in no time.
 
 
 def _guesses(checkpoint: Checkpoint, dtype: torch.dtype | None) -> dict[str, torch.dtype]:
-    stored = {n: getattr(torch, x.dtype) for n, x in checkpoint.tensors.items() if not x.opaque}
+    stored = {n: getattr(torch, x.dtype) for n, x in checkpoint.tensors.items() if not x.encoding}
     guesses = {n: dtype if dtype and x.is_floating_point else x for n, x in stored.items()}
     return {n: x for n, x in guesses.items() if x in DTYPES and converts_alike(stored[n], x)}
 

@@ -55,8 +55,8 @@ class _Reader:
                 self._head_start.wait()
             return early
         framework = PyTorch(device)
-        if stored.opaque:
-            carried = carried_dtype(name, stored.opaque[0])
+        if stored.encoding:
+            carried = carried_dtype(name, stored.encoding)
             return self._read_as(name, framework, stored.dtype).view(carried).to(device, dtype)
         if dtype not in DTYPES or not converts_alike(getattr(torch, stored.dtype), dtype):
             return self._read_as(name, framework, stored.dtype).to(device, dtype)

@@ -119,7 +119,7 @@ def _find_stored(weight: Weight, checkpoint: Checkpoint | None) -> tuple[Checkpo
         raise ValueError(f"{fault}, and {checkpoint._path} lacks it; give it values, or {way_out}")
     name = names[0]
     info, shape = checkpoint.tensors[name], tuple(weight.tensor.shape)
-    if info.opaque:
+    if info.encoding:
         way_out = "give checkpoint=tonnage.open(path, dequantize=True)"
         raise ValueError(f"{checkpoint._path}: {name!r} holds {info.encoding}; {way_out}")
     if info.shape != shape:
