@@ -152,7 +152,6 @@ add_library(
   checkpoint/distributed_save.cpp
   checkpoint/distributed.cpp
   checkpoint/driver.cpp
-  checkpoint/embedded.cpp
   checkpoint/file_plan.cpp
   checkpoint/left_out.cpp
   checkpoint/load.cpp

@@ -65,13 +65,10 @@ JobObject save_later(nb::handle path, const nb::list& archives, const nb::kwargs
   return {save_archives_with(detail::save_archives_async, path, archives, options)};
 }
 
-Checkpoint open_embedded(nb::handle path, const nb::list& ranges) {
-  std::vector<std::pair<std::uint64_t, std::uint64_t>> parts;
-  for (const nb::handle range : ranges) {
-    parts.emplace_back(to_size(range[0], "an offset"), to_size(range[1], "a length"));
-  }
+Checkpoint open_with_index(nb::handle path, const nb::bytes& index) {
   const auto file = to_path(path);
-  return unlocked([&] { return detail::CheckpointAccess::open_embedded(file, parts); });
+  const std::string bytes(index.c_str(), index.size());
+  return unlocked([&] { return detail::CheckpointAccess::open_with_index(file, bytes); });
 }
 
 void check_path(nb::handle path) {
@@ -90,7 +87,7 @@ void commit_rank_files(nb::handle path, const nb::bytes& metadata) {
 void bind_archives(nb::module_& module) {
   module.def("_save_archives", save_now);
   module.def("_save_archives_async", save_later);
-  module.def("_open_embedded", open_embedded, "path"_a, "ranges"_a);
+  module.def("_open_with_index", open_with_index, "path"_a, "index"_a);
   module.def("_check_archive_path", check_path, "path"_a);
   module.def("_save_rank_file", save_rank_file);
   module.def("_commit_rank_files", commit_rank_files, "path"_a, "metadata"_a);

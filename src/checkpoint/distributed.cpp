@@ -4,11 +4,13 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <tonnage/interop/checkpoint_access.hpp>
 #include <tonnage/interop/text.hpp>
 
 #include "checkpoint/patterns.hpp"
 #include "formats/common.hpp"
 #include "formats/distributed.hpp"
+#include "io/callers_source.hpp"
 #include "os/workers.hpp"
 
 namespace tonnage::checkpoint {
@@ -133,3 +135,19 @@ void add_distributed(Contents& contents, const io::SourcePtr& index_file,
 }
 
 }  // namespace tonnage::checkpoint
+
+tonnage::Checkpoint tonnage::detail::CheckpointAccess::open_with_index(
+    const std::filesystem::path& path, std::string index) {
+  // A name that starts with '<' wouldn't count as a path.
+  Source source{.name = "." / path, .size = index.size(), .is_thread_safe = true};
+  source.read = [bytes = std::move(index)](std::uint64_t offset, std::span<std::byte> dst) {
+    bytes.copy(reinterpret_cast<char*>(dst.data()), dst.size(), offset);
+  };
+  const io::SourcePtr file = io::open_callers(source);
+  const auto contents = std::make_shared<checkpoint::Contents>();
+  contents->name = file->name();
+  contents->location.store = io::store_of(path);
+  add_distributed(*contents, file, {});
+  contents->number_tensors();
+  return Checkpoint(contents);
+}

@@ -132,6 +132,29 @@ def test_only_a_failed_save_that_nobody_asked_about_fails_the_process(tmp_path):
     assert (done.returncode, sorted(lost)) == (1, ["dropped", "kept"]), done.stderr
 
 
+def test_the_reader_reads_plain_shards_itself_and_leaves_the_rest_to_pytorch(tmp_path, monkeypatch):
+    class Halving(dcp.DefaultSavePlanner):
+        """It stores another dtype than the one that it declares."""
+
+        def transform_object(self, item, value):
+            value = super().transform_object(item, value)
+            return value.half() if item.index.fqn == "halved" else value
+
+    state = {"plain": torch.arange(6.0), "scalar": torch.tensor(2), "halved": torch.ones(3)}
+    dcp.save(state | {"step": 4}, checkpoint_id=tmp_path, planner=Halving())
+    left, read_data = [], dcp.FileSystemReader.read_data
+
+    def note(self, plan, planner):
+        left.extend(item.storage_index.fqn for item in plan.items)
+        return read_data(self, plan, planner)
+
+    monkeypatch.setattr(dcp.FileSystemReader, "read_data", note)
+    loaded = {name: torch.zeros_like(x) for name, x in state.items()} | {"step": 0}
+    dcp.load(loaded, storage_reader=ours.Reader(tmp_path))
+    assert_same(loaded, state | {"step": 4})
+    assert sorted(left) == ["halved", "step"]
+
+
 def test_a_file_that_is_cut_short_is_named(tmp_path):
     dcp.save({"x": torch.ones(1000)}, storage_writer=ours.Writer(tmp_path))
     [path] = tmp_path.glob("*.distcp")

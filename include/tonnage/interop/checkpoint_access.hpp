@@ -40,11 +40,10 @@ struct TONNAGE_API CheckpointAccess {
                                        const std::vector<std::string>& keep);
   static PickledStorages open_storages(const Source& source, std::optional<DType> dtype,
                                        const std::vector<std::string>& keep);
-  /// The ranges of a file that each hold what torch.save makes of one tensor. A tensor's name is
-  /// its range's offset. A range that holds anything but a plain tensor is left out.
-  static Checkpoint open_embedded(
-      const std::filesystem::path& path,
-      std::span<const std::pair<std::uint64_t, std::uint64_t>> offsets_and_sizes);
+  /// Opens a distributed checkpoint as if its index at `path` held these bytes. A rank of a large
+  /// job describes only its own shards so, and doesn't pay for the others. What isn't a plain
+  /// tensor is left out.
+  static Checkpoint open_with_index(const std::filesystem::path& path, std::string index);
 
   // The steps of a load in which each process reads a share of the bytes. Dtypes and losses come
   // one for each of the checkpoint's tensors.

@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import io
 import os
+import pickle
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +15,12 @@ from typing import Any
 import torch
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.checkpoint import filesystem
-from torch.distributed.checkpoint.planner import LoadItemType
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    Metadata,
+    MetadataIndex,
+    TensorStorageMetadata,
+)
 from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.distributed.tensor import DTensor
@@ -147,40 +153,68 @@ class Writer(filesystem.FileSystemWriter):
         return _finished(results)
 
 
+def _shard_of(item: Any) -> tuple[str, tuple[int, ...]]:
+    """The name of the value that a read takes from, and the shard's offsets in that."""
+    return item.storage_index.fqn, tuple(item.storage_index.offset or ())
+
+
 class Reader(filesystem.FileSystemReader):
     """In place of FileSystemReader. Each rank reads only its own slices, into its tensors."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__(_local_folder(path))
 
+    def set_up_storage_reader(self, metadata: Any, *args: Any, **kwargs: Any) -> None:
+        super().set_up_storage_reader(metadata, *args, **kwargs)
+        self._shards = {
+            (name, tuple(chunk.offsets)): (saved.properties, chunk.sizes)
+            for name, saved in metadata.state_dict_metadata.items()
+            for chunk in getattr(saved, "chunks", ())
+            if 0 not in chunk.sizes
+        }
+
     def read_data(self, plan: Any, planner: Any) -> Any:
         by_file: dict[str, list[Any]] = collections.defaultdict(list)
         others: list[Any] = []
         for item in plan.items:
             place = self.storage_data[item.storage_index]
-            is_tensor = item.type != LoadItemType.BYTE_IO and not place.transform_descriptors
+            is_tensor = _shard_of(item) in self._shards and not place.transform_descriptors
             (by_file[place.relative_path] if is_tensor else others).append(item)
         for name, items in by_file.items():
             others += self._read_file(Path(self.path, name), items, planner)
         return super().read_data(dataclasses.replace(plan, items=others), planner)
 
+    def _open_shards(self, path: Path, items: dict[str, Any]) -> _core._Checkpoint:
+        """A checkpoint whose tensors are these items' shards, which lie in one file."""
+        index = Metadata({}, storage_data={})
+        for name, item in items.items():
+            properties, shape = self._shards[_shard_of(item)]
+            whole = ChunkStorageMetadata(torch.Size([0] * len(shape)), torch.Size(shape))
+            index.state_dict_metadata[name] = TensorStorageMetadata(
+                properties, whole.sizes, [whole]
+            )
+            place = self.storage_data[item.storage_index]
+            stored = filesystem._StorageInfo(path.name, place.offset, place.length)
+            index.storage_data[MetadataIndex(name, whole.offsets)] = stored
+        return _core._open_with_index(path.with_name(".metadata"), pickle.dumps(index))
+
     def _read_file(self, path: Path, items: list[Any], planner: Any) -> list[Any]:
         """Returns the items that only PyTorch can read."""
-        places = [self.storage_data[item.storage_index] for item in items]
-        file = _core._open_embedded(path, sorted({(each.offset, each.length) for each in places}))
+        names = ["{}{}".format(*_shard_of(item)) for item in items]
+        file = self._open_shards(path, dict(zip(names, items, strict=True)))
         dtypes = {row[0]: getattr(torch, row[1]) for row in file.tensors() if not row[4]}
-        ours = {at: each for at, each in enumerate(places) if str(each.offset) in dtypes}
+        ours = {at: each for at, each in enumerate(names) if each in dtypes}
         dsts = {at: planner.resolve_tensor(items[at]).detach() for at in ours}
         writable, filled, requests = apart(dsts), [], []
-        for at, place in ours.items():
-            item, dst, dtype = items[at], dsts[at], dtypes[str(place.offset)]
+        for at, name in ours.items():
+            item, dst, dtype = items[at], dsts[at], dtypes[name]
             if dst.shape != item.lengths:
                 fault = f"is stored as {tuple(item.lengths)}, and wanted as {tuple(dst.shape)}"
                 raise ValueError(f"{path}: {item.storage_index.fqn!r} {fault}")
             is_direct = at in writable and converts_alike(dtype, dst.dtype)
             read = dst if is_direct else torch.empty(dst.shape, dtype=dtype, device="cpu")
             box = [(*each, 1) for each in zip(item.storage_offsets, item.lengths, strict=True)]
-            requests.append((str(place.offset), read, box, None))
+            requests.append((name, read, box, None))
             filled.append((item, dst, read))
         file.read_boxes(requests)
         for item, dst, read in filled:
