@@ -36,6 +36,8 @@ def fault(path: Path, bracket: str, header: str) -> str | None:
         return "public headers and the fronts include no private one"
     if other == "cuda" != own:
         return "the other layers reach CUDA through core/backend.hpp"
+    if own == "formats" and other == "os":
+        return "a format sees only a source"
     if own in LAYERS and other not in LAYERS[: LAYERS.index(own) + 1]:
         return f"{own} includes only the layers above it"
     return None

@@ -163,11 +163,11 @@ add_library(
   checkpoint/module_patterns.cpp
   checkpoint/names.cpp
   checkpoint/open.cpp
+  checkpoint/open_sources.cpp
   checkpoint/patterns.cpp
   checkpoint/quantisation.cpp
   checkpoint/read.cpp
   checkpoint/read_ahead.cpp
-  checkpoint/readers.cpp
   checkpoint/replacement.cpp
   checkpoint/save.cpp
   checkpoint/saving.cpp

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "checkpoint/readers.hpp"
+#include "checkpoint/open_sources.hpp"
 #include "formats/common.hpp"
 #include "formats/fp8_config.hpp"
 #include "formats/gguf.hpp"
@@ -121,14 +121,14 @@ void remove_markers(Contents& contents, bool has_decoded) {
 }
 
 std::string read_small_tensor(const Contents& contents, std::size_t tensor) {
-  Demands demands(contents);
-  demands.add(elements_in_file(contents, tensor));
-  const Readers readers(demands, false);
+  ReadRanges ranges(contents);
+  ranges.add(elements_in_file(contents, tensor));
+  const OpenSources sources(ranges, false);
   std::string bytes(contents.tensors[tensor].nbytes, '\0');
-  for (const auto& [file, source] : readers.all()) {  // It is one, or none for an empty tensor.
+  for (const auto& [file, source] : sources.all()) {  // It is one, or none for an empty tensor.
     source->read(bytes.data(), bytes.size(), contents.places[tensor].offset);
   }
-  readers.finish();
+  sources.finish();
   return bytes;
 }
 

@@ -2,7 +2,7 @@
 #include <tonnage/checkpoint.hpp>
 
 #include "checkpoint/conversion.hpp"
-#include "checkpoint/readers.hpp"
+#include "checkpoint/open_sources.hpp"
 #include "os/mapping.hpp"
 
 namespace tonnage {

@@ -17,7 +17,7 @@ ReadBatch::ReadBatch(std::shared_ptr<const Contents> contents, std::size_t count
       watches_(watches),
       batch_(count, "request"),
       loss_watch_(count),
-      demands_(*contents_) {}
+      ranges_(*contents_) {}
 
 void ReadBatch::add(std::size_t tensor, const detail::Elements& dst, const detail::Elements& src,
                     std::optional<detail::Indices> rows) {
@@ -31,7 +31,7 @@ void ReadBatch::add(std::size_t tensor, const detail::Elements& dst, const detai
                : nullptr;
   rows ? batch_.add_rows(dst, src, detail::Role::src, std::move(*rows), losses)
        : batch_.add(dst, src, losses);
-  demands_.add(src, dst.size);
+  ranges_.add(src, dst.size);
   ++added_;
 }
 
@@ -45,9 +45,9 @@ void ReadBatch::run(const transfer::Ordering& ordering, transfer::Meter* meter, 
   const detail::Profiled scope("read", bytes());
   plan();
   // A checkpoint larger than the memory would only push itself, and all else, out of the cache.
-  const Readers readers(demands_, direct_io || contents_->bytes > os::memory_bytes());
-  transfer::run(std::move(plan_).value(), {ordering, meter, readers.all()});
-  readers.finish();
+  const OpenSources sources(ranges_, direct_io || contents_->bytes > os::memory_bytes());
+  transfer::run(std::move(plan_).value(), {ordering, meter, sources.all()});
+  sources.finish();
 }
 
 bool would_overflow(const Contents& contents, std::size_t tensor, DType dtype) {
@@ -56,10 +56,10 @@ bool would_overflow(const Contents& contents, std::size_t tensor, DType dtype) {
            .can_overflow()) {
     return false;
   }
-  Demands demands(contents);
-  demands.add(all);
-  const Readers readers(demands, false);
-  const transfer::Context context({}, nullptr, readers.all());
+  ReadRanges ranges(contents);
+  ranges.add(all);
+  const OpenSources sources(ranges, false);
+  const transfer::Context context({}, nullptr, sources.all());
   const Storage buffer(std::min(all.size, 4 * detail::mib), dtype);
   detail::ConversionLosses losses;
   for (std::size_t first = 0; first < all.size; first += buffer.size()) {

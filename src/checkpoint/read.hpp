@@ -7,7 +7,7 @@
 
 #include "checkpoint/contents.hpp"
 #include "checkpoint/losses.hpp"
-#include "checkpoint/readers.hpp"
+#include "checkpoint/open_sources.hpp"
 
 namespace tonnage::checkpoint {
 
@@ -23,7 +23,7 @@ class ReadBatch {
            std::optional<detail::Indices> rows = {});
 
   /// The bytes that it will read.
-  std::size_t bytes() const { return demands_.bytes(); }
+  std::size_t bytes() const { return ranges_.bytes(); }
 
   /// Refuses destinations that overlap. `run` does this if it hasn't been done.
   void plan();
@@ -40,7 +40,7 @@ class ReadBatch {
   transfer::Batch batch_;
   std::optional<transfer::Plan> plan_;
   LossWatch loss_watch_;
-  Demands demands_;
+  ReadRanges ranges_;
 };
 
 /// Whether any of a tensor's values is too large for `dtype`. It reads them, in bounded memory.

@@ -7,7 +7,7 @@
 
 #include "checkpoint/conversion.hpp"
 #include "checkpoint/distributed_save.hpp"
-#include "checkpoint/readers.hpp"
+#include "checkpoint/open_sources.hpp"
 #include "checkpoint/saving.hpp"
 #include "core/stream_state.hpp"
 #include "formats/common.hpp"
@@ -152,17 +152,17 @@ detail::SaveResult save_contents(const checkpoint::Contents& contents, const Pat
   }
   detail::check_keep(contents.name, contents.all_tensors(), options.keep, options.force,
                      options.on_warning);
-  checkpoint::Demands demands(contents);
+  checkpoint::ReadRanges ranges(contents);
   SavedElements elements;
   for (std::size_t at = 0; at < contents.tensors.size(); ++at) {
-    demands.add(*elements.emplace_back(elements_in_file(contents, at)));
+    ranges.add(*elements.emplace_back(elements_in_file(contents, at)));
   }
-  const checkpoint::Readers readers(demands, true, io::Checks::all);
+  const checkpoint::OpenSources sources(ranges, true, io::Checks::all);
   Saving saving(target, contents.tensors, &contents, options);
   transfer::Meter meter(saving.what(), options.progress, saving.source_bytes());
   meter.start();
-  saving.write(elements, {{options.stream}, &meter, readers.all()});
-  readers.finish();
+  saving.write(elements, {{options.stream}, &meter, sources.all()});
+  sources.finish();
   return saving.commit(meter);
 }
 

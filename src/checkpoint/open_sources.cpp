@@ -1,4 +1,4 @@
-#include "checkpoint/readers.hpp"
+#include "checkpoint/open_sources.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -52,7 +52,7 @@ void check_tensors(const Contents& contents, std::span<const std::size_t> tensor
   }
 }
 
-void Demands::add(const detail::Elements& elements, std::optional<std::size_t> count) {
+void ReadRanges::add(const detail::Elements& elements, std::optional<std::size_t> count) {
   const std::size_t bytes = count.value_or(elements.size) * element_size(elements.side.dtype);
   bytes_ += bytes;
   if (elements.side.joined != nullptr) {
@@ -81,24 +81,24 @@ void Demands::add(const detail::Elements& elements, std::optional<std::size_t> c
   }
 }
 
-Readers::Readers(const Demands& demands, bool direct_if_cold, io::Checks checks) {
+OpenSources::OpenSources(const ReadRanges& ranges, bool direct_if_cold, io::Checks checks) {
   const io::ReadMode mode{direct_if_cold ? &buffers_ : nullptr, checks};
-  for (const auto& [file, demand] : demands.by_file_) {
+  for (const auto& [file, demand] : ranges.by_file_) {
     if (demand.bytes != 0) {
-      sources_.emplace(file, demands.contents_.source(file - 1).will_need(demand, mode));
+      sources_.emplace(file, ranges.contents_.source(file - 1).will_need(demand, mode));
     }
   }
   check_unchanged();
 }
 
-void Readers::finish() const {
+void OpenSources::finish() const {
   for (const auto& [file, source] : sources_) {
     source->finish();
   }
   check_unchanged();
 }
 
-void Readers::check_unchanged() const {
+void OpenSources::check_unchanged() const {
   for (const auto& [file, source] : sources_) {
     source->check_unchanged();
   }

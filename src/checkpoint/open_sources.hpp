@@ -21,16 +21,16 @@ detail::Elements elements_in_file(const Contents& contents, std::size_t tensor,
 void check_tensors(const Contents& contents, std::span<const std::size_t> tensors);
 
 /// What one job will read of each of a checkpoint's files.
-class Demands {
+class ReadRanges {
  public:
-  explicit Demands(const Contents& contents) : contents_(contents) {}
+  explicit ReadRanges(const Contents& contents) : contents_(contents) {}
 
   /// Adds `count` of some elements in a file, or all of them.
   void add(const detail::Elements& elements, std::optional<std::size_t> count = {});
   std::size_t bytes() const { return bytes_; }
 
  private:
-  friend class Readers;
+  friend class OpenSources;
 
   const Contents& contents_;
   std::map<std::uint32_t, io::Demand> by_file_;
@@ -38,10 +38,11 @@ class Demands {
 };
 
 /// A checkpoint's files, as one job reads them.
-class Readers {
+class OpenSources {
  public:
   /// Throws FormatError if a file that the job reads has been written since it was opened.
-  Readers(const Demands& demands, bool direct_if_cold, io::Checks checks = io::Checks::of_a_load);
+  OpenSources(const ReadRanges& ranges, bool direct_if_cold,
+              io::Checks checks = io::Checks::of_a_load);
 
   /// For the job's context.
   const transfer::Sources& all() const { return sources_; }
