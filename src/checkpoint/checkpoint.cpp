@@ -70,24 +70,25 @@ Array Checkpoint::read(std::string_view name, const TensorOptions& options) cons
   const TensorInfo& info = tensors()[number];
   const Encoding& encoding = info.encoding();
   detail::Operands operands(options.stream);
-  const auto rows =
-      options.rows ? std::optional(operands.read_indices(*options.rows)) : std::nullopt;
+  const bool picks_rows = options.rows.has_value();
+  const detail::Indices rows =
+      picks_rows ? operands.read_indices(*options.rows) : detail::Indices();
   const detail::Elements src = elements_in_file(*contents_, number, options.slice);
   Shape shape = src.layout.shape();
-  if (rows && !shape.empty()) {
-    shape[0] = rows->size();
+  if (picks_rows && !shape.empty()) {
+    shape[0] = rows.size();
   }
   const bool cuts_last_axis = options.slice && options.slice->axis + 1 == shape.size();
   if ((cuts_last_axis && options.slice->begin % encoding.block_elements != 0) ||
-      (rows && shape.size() == 1 && encoding.block_elements != 1)) {
+      (picks_rows && shape.size() == 1 && encoding.block_elements != 1)) {
     throw ValueError(contents_->name + ": this read would break up the blocks of " +
                      std::string(encoding.name));
   }
   const Shape numbers =
-      options.slice || rows ? encoding.shape_of_numbers(shape) : info.shape_of_numbers();
+      options.slice || picks_rows ? encoding.shape_of_numbers(shape) : info.shape_of_numbers();
   const Array array(shape, options.dtype.value_or(info.dtype), options.device, options.stream);
   read({{info.name, array, options.slice,
-         rows ? std::optional<Operand>(Span(rows->data(), rows->size())) : std::nullopt}},
+         picks_rows ? std::optional<Operand>(Span(rows.data(), rows.size())) : std::nullopt}},
        {.stream = options.stream});
   return {array, numbers, encoding.converted_to(array.dtype())};
 }
