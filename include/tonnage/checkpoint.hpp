@@ -15,6 +15,7 @@
 #include <tonnage/array.hpp>
 #include <tonnage/copy.hpp>
 #include <tonnage/export.hpp>
+#include <tonnage/remote.hpp>
 #include <tonnage/sink.hpp>
 #include <tonnage/source.hpp>
 #include <vector>
@@ -77,6 +78,7 @@ struct OpenOptions {
   /// Takes the tensors of a PyTorch file that also holds other classes' objects, and warns of all
   /// that it leaves out. Without this, such a file is refused. No code runs either way.
   bool skip_objects = false;
+  Remote remote{};
 };
 
 struct LoadOptions {
@@ -108,6 +110,8 @@ struct LoadOptions {
   std::string key{};
   /// As in OpenOptions. A decoded weight is rounded once, to `dtype` if that is given.
   bool dequantize = false;
+  /// For the `load` that takes a path.
+  Remote remote{};
 };
 
 /// The indices from `begin` up to `end` on one axis, and all of the other axes. They are those of
@@ -187,6 +191,8 @@ struct SaveOptions {
   /// "fp8-block" or "fp8-channel": writes the linear layers' weights as fp8 with scales, except for
   /// those in `keep`, and declares that in the metadata and in a folder's config.json.
   std::string quantize{};
+  /// For a path that starts with s3://.
+  Remote remote{};
 };
 
 // In the background, `progress` and `on_overflow` run on the job's thread. A job that can't open or
@@ -237,7 +243,8 @@ class TONNAGE_API Items {
 class TONNAGE_API Checkpoint {
  public:
   /// Takes a model's folder, an index of shards, or a file of safetensors, PyTorch, GGUF, .npy or
-  /// .npz, and reads and checks the headers alone. Throws SystemError or FormatError.
+  /// .npz, or the URL of any of those, and reads and checks the headers alone. Throws SystemError
+  /// or FormatError.
   explicit Checkpoint(const std::filesystem::path& path, const OpenOptions& options = {});
   /// Takes one such file that has no path, and so no shards, variants or config beside it.
   explicit Checkpoint(const Source& source, const OpenOptions& options = {});

@@ -17,6 +17,7 @@
 #include <tonnage/pinning.hpp>
 #include <tonnage/pool.hpp>
 #include <tonnage/region.hpp>
+#include <tonnage/remote.hpp>
 #include <tonnage/scalar.hpp>
 #include <tonnage/sink.hpp>
 #include <tonnage/source.hpp>

@@ -34,6 +34,7 @@ struct ArchiveOptions {
   WarningHandler on_warning{};
   /// Allows replacing a file where the file system can't do that in one step.
   bool force = false;
+  Remote remote{};
 
   // For a save in the background.
 
@@ -56,7 +57,7 @@ TONNAGE_API SaveJob save_archives_async(const std::filesystem::path& path,
                                         const ArchiveOptions& options);
 
 /// Throws ValueError for a path that those saves refuse, such as one in a Hugging Face cache.
-TONNAGE_API void check_archive_path(const std::filesystem::path& path);
+TONNAGE_API void check_archive_path(const std::filesystem::path& path, const Remote& remote = {});
 
 /// `save_archives` for one rank's data file in a folder of torch.distributed.checkpoint, under a
 /// new name. The file takes the permissions of the old checkpoint's data.
@@ -66,6 +67,7 @@ TONNAGE_API std::vector<std::size_t> save_rank_file(const std::filesystem::path&
 
 /// Writes such a folder's metadata to `path`, which puts the data files that it lists in the old
 /// checkpoint's place. Then removes the old checkpoint, and what failed saves left an hour ago.
-TONNAGE_API void commit_rank_files(const std::filesystem::path& path, std::string_view metadata);
+TONNAGE_API void commit_rank_files(const std::filesystem::path& path, std::string_view metadata,
+                                   const Remote& remote = {});
 
 }  // namespace tonnage::detail

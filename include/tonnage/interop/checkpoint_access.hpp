@@ -37,13 +37,15 @@ struct TONNAGE_API CheckpointAccess {
   /// `dtype` and `keep` are a load's, and apply to a storage if they do to all of its tensors.
   static PickledStorages open_storages(const std::filesystem::path& path,
                                        std::optional<DType> dtype,
-                                       const std::vector<std::string>& keep);
+                                       const std::vector<std::string>& keep,
+                                       const Remote& remote = {});
   static PickledStorages open_storages(const Source& source, std::optional<DType> dtype,
                                        const std::vector<std::string>& keep);
   /// Opens a distributed checkpoint as if its index at `path` held these bytes. A rank of a large
   /// job describes only its own shards so, and doesn't pay for the others. What isn't a plain
   /// tensor is left out.
-  static Checkpoint open_with_index(const std::filesystem::path& path, std::string index);
+  static Checkpoint open_with_index(const std::filesystem::path& path, std::string index,
+                                    const Remote& remote = {});
 
   // The steps of a load in which each process reads a share of the bytes. Dtypes and losses come
   // one for each of the checkpoint's tensors.
@@ -70,7 +72,8 @@ TONNAGE_API LoadJob load_async(const Source& source, const LoadOptions& options,
                                std::vector<TensorInfo>& tensors);
 
 /// Whether `path` has that variant.
-TONNAGE_API bool has_variant(const std::filesystem::path& path, const std::string& variant);
+TONNAGE_API bool has_variant(const std::filesystem::path& path, const std::string& variant,
+                             const Remote& remote = {});
 
 /// Throws ValueError if a pattern in `keep` matches no tensor, or with `force` only warns. `file`
 /// starts the message.

@@ -1,0 +1,31 @@
+// What a front needs of URLs besides the checkpoints at them.
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <tonnage/export.hpp>
+#include <tonnage/remote.hpp>
+#include <vector>
+
+namespace tonnage::detail {
+
+/// Whether the path starts with a scheme and "://", even one that Tonnage doesn't know.
+TONNAGE_API bool is_url(const std::filesystem::path& path) noexcept;
+
+/// A path as messages show it: printable, and without the password or the query of a URL.
+TONNAGE_API std::string shown(const std::filesystem::path& path);
+
+// These take a URL or a local path, and throw SystemError.
+
+/// The names in a folder, hidden ones too. A missing folder has none.
+TONNAGE_API std::vector<std::string> list_folder(const std::filesystem::path& folder,
+                                                 const Remote& remote);
+/// Nothing if there is no such file. Throws FormatError if it has more than `most_bytes`.
+TONNAGE_API std::optional<std::string> read_file(const std::filesystem::path& path,
+                                                 const Remote& remote, std::size_t most_bytes);
+/// A file that is gone already is no error.
+TONNAGE_API void remove_file(const std::filesystem::path& path, const Remote& remote);
+
+}  // namespace tonnage::detail
