@@ -43,6 +43,9 @@ wheel: deps
 $(PYTHON_ENV)/requirements.txt: tests/python/requirements.txt scripts/python_env.sh
 	@scripts/python_env.sh $(PYTHON_ENV)
 
+$(PYTHON_ENV)/garage: | $(PYTHON_ENV)/requirements.txt
+	@scripts/python_env.sh $(PYTHON_ENV) garage
+
 configure-python: library-deps $(if $(findstring $(PYTHON_ENV),$(PYTHON)),$(PYTHON_ENV)/requirements.txt)
 	cmake --preset $(PRESET) $(PYTHON_FLAGS) $(CMAKE_FLAGS)
 
@@ -52,9 +55,9 @@ test: configure-python
 	$(if $(PYTHON),PYTHONPATH=$(BUILD)/python TONNAGE_NUM_THREADS=4 $(PYTHON) -m pytest -q -p no:cacheprovider)
 
 # `make test` runs a sample of each long sweep, and this runs them whole. It also has the two checks
-# that compile the library again: the wheel, and ThreadSanitizer.
+# that compile the library again: the wheel, and ThreadSanitizer. Garage joins MinIO as an S3 server.
 test-all: export TONNAGE_TEST_ALL = 1
-test-all: test
+test-all: $(if $(findstring $(PYTHON_ENV),$(PYTHON)),$(PYTHON_ENV)/garage) test
 	scripts/sanitize.sh tsan
 
 bench: configure-python

@@ -1,7 +1,25 @@
 #!/usr/bin/env bash
 # Makes the environment that builds and tests the Python package. Usage: python_env.sh FOLDER
+# With `garage` after the folder, it only adds that S3 server to the environment.
 set -euo pipefail
 env=$1
+
+# Installs the S3 server $1 from the package $2. In a folder of its own, it changes no other package.
+install_server() {
+  if [[ -x $env/$1/bin/$1 ]]; then
+    :
+  elif command -v micromamba >/dev/null; then
+    echo "Installing with micromamba, into $env/$1: an S3 server to test against."
+    micromamba create --quiet --yes --prefix "$(realpath "$env")/$1" --channel conda-forge "$2"
+  else
+    echo "Without micromamba there is no $1, and the tests against it are skipped."
+  fi
+}
+
+if [[ ${2:-} == garage ]]; then
+  install_server garage garage
+  exit
+fi
 
 if [[ -x $env/bin/python ]]; then
   :
@@ -15,6 +33,7 @@ else
   scripts/install_packages.sh python3-venv python3-dev
   python3 -m venv "$env"
 fi
+install_server minio minio-server
 # These libraries judge what Tonnage writes and decodes. They would bring a PyTorch of their own.
 with_torch=()
 if "$env/bin/python" -m pip show --quiet torch 2>/dev/null; then
