@@ -23,7 +23,7 @@ deps: library-deps
 
 library-deps:
 	@scripts/install_packages.sh g++ cmake ninja-build libhwy-dev libfmt-dev nlohmann-json3-dev \
-	  zlib1g-dev libdeflate-dev libcli11-dev libgtest-dev libgmock-dev pkgconf
+	  zlib1g-dev libdeflate-dev libcurl4-openssl-dev libpugixml-dev libcli11-dev libgtest-dev libgmock-dev pkgconf
 	@cmake -P cmake/require_version.cmake
 
 configure: library-deps

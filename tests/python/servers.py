@@ -42,7 +42,7 @@ def free_port():
 
 
 def make_certificate(folder):
-    """Returns the files of a certificate for 127.0.0.1 alone, which is its own CA, and of its key."""
+    """Returns the files of a certificate for 127.0.0.1, which is its own CA, and of its key."""
     files = folder / "certificate.pem", folder / "key.pem"
     command = (
         "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2"
@@ -270,7 +270,7 @@ class Store:
 
     def __init__(self, kind, folder):
         # scripts/python_env.sh installs each into a folder of the environment.
-        places = [os.path.join(sys.prefix, kind, "bin"), os.environ["PATH"]]
+        places = [f"{sys.prefix}/{kind}/bin", os.environ["PATH"]]
         self.program = shutil.which(kind, path=os.pathsep.join(places))
         if not self.program:
             pytest.skip(f"{kind} is not installed: `make test` needs micromamba for that")
