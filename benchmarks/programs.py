@@ -66,6 +66,9 @@ class Programs:
     def run(self, program: str, *arguments: object, **settings: str) -> None:
         lines = self.output(program, *arguments, **settings).splitlines()
         self.figures += [Figure(**json.loads(line)) for line in lines if line.startswith("{")]
+        for line in lines:
+            if line.startswith("Couldn't run"):
+                print(line, file=sys.stderr)
 
     def command(self) -> None:
         output = self.output("tonnage", "bench", "--json", "--mib", self.mib)
@@ -104,6 +107,10 @@ class Programs:
             if self.info["gpus"]:
                 kernels = self.folder / "bench_decode"
                 self.run("decoding.py", self.mib, "cuda", self.info["threads"], kernels)
+
+    def stores(self) -> None:
+        if has("torch", "safetensors"):
+            self.run("stores.py", "--mib", self.mib)
 
     def transfers(self) -> None:
         self.run("bench_thrust_and_cub", self.mib)
@@ -183,6 +190,7 @@ HOST_PARTS = (
     Programs.host_conversions,
     Programs.layouts,
     Programs.decoding,
+    Programs.stores,
 )
 GPU_PARTS = (
     Programs.first_loads,

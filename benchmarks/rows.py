@@ -37,6 +37,13 @@ class Figures:
             raise KeyError(work)
         return min(self.gain(work, rival, by) for rival in rivals)
 
+    def gain_on_defaults(self, work: str, by: str) -> float:
+        """How many times as fast as the fastest rival with no setting, of figures in seconds."""
+        names = [name for each, name in self._by_name if each == work and "," not in name]
+        if not names:
+            raise KeyError(work)
+        return min(self(work, name) for name in names) / self(work, by)
+
     def least_gain(self, works_begin: str, rival: str, by: str = OURS) -> float:
         works = {work for work, _ in self._by_name if work.startswith(works_begin)}
         if not works:
@@ -197,6 +204,14 @@ def program_rows() -> Iterator[Row]:
         yield over_times(36, f"Offloaded pass of {tokens} tokens", ["Link", "Resident"], 1.4, 1.05)
 
 
+def store_rows(work: str) -> Iterator[Row]:
+    yield Row(48, work, "times the defaults", lambda f: f.gain_on_defaults(work, FROM_PYTHON), 2)
+    # Level, within the noise.
+    yield Row(48, work, "times the best", lambda f: f.gain_on_best(work, FROM_PYTHON), 0.95, 2)
+    peak = f"{work}: peak"
+    yield Row(48, peak, "MiB", lambda f: f(peak, FROM_PYTHON), 256, less_is_better=True)
+
+
 def all_rows() -> Iterator[Row]:
     for number, work, must_reach, aim in (
         (1, "Upload", 0.85, 0.97),
@@ -241,6 +256,8 @@ def all_rows() -> Iterator[Row]:
     yield from load_rows()
     yield from sorted(format_rows(), key=lambda row: row.number)
     yield from program_rows()
+    for work in "Load a model from a store", "Save to a store":
+        yield from store_rows(work)
 
 
 def judge(row: Row, figures: Figures) -> Outcome:

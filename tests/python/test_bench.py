@@ -31,7 +31,7 @@ def judged(*figures):
 
 def test_every_row_is_listed_though_nothing_was_measured():
     rows = {(each.number, each.verdict) for each in outcomes([])}
-    assert rows == {(number, "not measured") for number in range(1, 37)}
+    assert rows == {(number, "not measured") for number in (*range(1, 37), 48)}
 
 
 @pytest.mark.parametrize(("speed", "verdict"), [(42, "FALLS SHORT"), (43, "met"), (49, "aim met")])
@@ -44,6 +44,12 @@ def test_a_rival_counts_at_its_best_setting():
     times = {"Tonnage": 10, "PyTorch": 600, "PyTorch, expandable segments": 190}
     figures = [figure("Grow to 8 GiB", by, time, "ms") for by, time in times.items()]
     assert judged(*figures) == [(15, 19, "FALLS SHORT")]
+
+
+def test_a_store_is_held_against_the_rivals_defaults_and_their_best():
+    times = {"Tonnage, from Python": 2, "a": 9, "b": 6, "a, tuned": 1}
+    figures = [figure("Save to a store", by, time, "s") for by, time in times.items()]
+    assert judged(*figures) == [(48, 3, "met"), (48, 0.5, "FALLS SHORT")]
 
 
 def test_the_worst_size_of_copy_decides():
