@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <tonnage/interop/cleanup.hpp>
 #include <tonnage/interop/text.hpp>
 
 #include "core/joined.hpp"
@@ -89,6 +90,12 @@ OpenSources::OpenSources(const ReadRanges& ranges, bool direct_if_cold, io::Chec
     }
   }
   check_unchanged();
+}
+
+OpenSources::~OpenSources() {
+  if (std::uncaught_exceptions() > exceptions_at_start_) {
+    detail::attempt([&] { check_unchanged(); });
+  }
 }
 
 void OpenSources::finish() const {

@@ -1,6 +1,7 @@
 // Where the elements of a tensor, or of a slice of it, lie in a checkpoint's files.
 #pragma once
 
+#include <exception>
 #include <map>
 #include <memory>
 #include <vector>
@@ -43,6 +44,12 @@ class OpenSources {
   /// Throws FormatError if a file that the job reads has been written since it was opened.
   OpenSources(const ReadRanges& ranges, bool direct_if_cold,
               io::Checks checks = io::Checks::of_a_load);
+  OpenSources(const OpenSources&) = delete;
+  OpenSources& operator=(const OpenSources&) = delete;
+  /// Asks for the sources' versions if the job has failed or was cancelled, as `finish` would have.
+  /// That is how a caller's source learns that the reads are over, and a Python file object goes
+  /// back to its position.
+  ~OpenSources();
 
   /// For the job's context.
   const transfer::Sources& all() const { return sources_; }
@@ -55,6 +62,7 @@ class OpenSources {
 
   os::PageBuffers buffers_;
   transfer::Sources sources_;
+  int exceptions_at_start_ = std::uncaught_exceptions();
 };
 
 }  // namespace tonnage::checkpoint

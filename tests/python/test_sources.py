@@ -149,6 +149,37 @@ def test_a_files_own_exception_reaches_the_caller(call, after, device):
     assert is_alive() is None
 
 
+def test_a_cancelled_load_leaves_the_position_where_it_was():
+    jobs, has_job = [], threading.Event()
+
+    def cancel(inner):
+        if inner.tell() > 1_000_000 and has_job.wait(10):
+            jobs[0].cancel()
+
+    data = safetensors.numpy.save({"w": np.zeros(1 << 23, "float32")})
+    file = Plain(data, cancel)
+    jobs.append(tn.load_async(file))
+    has_job.set()
+    with pytest.raises(RuntimeError, match="cancelled"):
+        jobs[0].result()
+    assert file.count < len(data)
+    assert file.tell() == 0
+
+
+def test_a_failed_save_leaves_its_source_where_it_was():
+    class Full(io.BytesIO):
+        def write(self, data):
+            if self.tell() + len(data) > 1_000_000:
+                raise OwnError
+            return super().write(data)
+
+    file = Plain(BYTES)
+    with pytest.raises(OwnError):
+        tn.open(file).save(Full())
+    assert file.tell() == 0
+    assert_holds(tn.load(file))
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
