@@ -16,6 +16,8 @@ tonnage_require(hwy libhwy-dev)
 tonnage_require(fmt libfmt-dev)
 tonnage_require(nlohmann_json nlohmann-json3-dev)
 tonnage_require(ZLIB zlib1g-dev)
+tonnage_require(CURL libcurl4-openssl-dev)
+tonnage_require(pugixml libpugixml-dev)
 
 # Debian 12's libdeflate has no file for find_package.
 find_path(LIBDEFLATE_INCLUDE_DIR libdeflate.h)

@@ -17,8 +17,11 @@ install(FILES ${PROJECT_BINARY_DIR}/tonnage-config-version.cmake DESTINATION ${p
 install(FILES LICENSE TYPE DOC)
 
 # Private copies of the shared dependencies, so that the installed files run without them.
-foreach(dependency hwy::hwy fmt::fmt tonnage_deflate)
-  get_target_property(type ${dependency} TYPE)
+foreach(dependency hwy::hwy fmt::fmt pugixml::shared tonnage_deflate)
+  set(type "")
+  if(TARGET ${dependency})
+    get_target_property(type ${dependency} TYPE)
+  endif()
   if(type STREQUAL "SHARED_LIBRARY")
     install(IMPORTED_RUNTIME_ARTIFACTS ${dependency} DESTINATION ${CMAKE_INSTALL_LIBDIR}/tonnage)
   endif()

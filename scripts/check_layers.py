@@ -19,7 +19,7 @@ LAYERS = [
     "checkpoint",
 ]
 CUDA = re.compile(r"cuda|cub/|thrust/|nvtx")
-THIRD_PARTY = re.compile(r"fmt/|hwy/|zlib|libdeflate|nlohmann/|CLI/|nanobind/")
+THIRD_PARTY = re.compile(r"fmt/|hwy/|zlib|libdeflate|nlohmann/|curl/|pugixml|CLI/|nanobind/")
 FOR_THRUST_USERS = Path("include/tonnage/thrust.hpp")
 
 

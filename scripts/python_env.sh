@@ -26,7 +26,7 @@ if [[ -x $env/bin/python ]]; then
 elif command -v micromamba >/dev/null; then
   echo "Installing with micromamba, into $env: Python, PyTorch for the CPU, and MPI."
   echo "That takes a few minutes, and prints nothing."
-  micromamba create --quiet --yes --prefix "$PWD/$env" --channel conda-forge \
+  micromamba create --quiet --yes --prefix "$(realpath -m "$env")" --channel conda-forge \
     python=3.12 pip numpy pytorch-cpu mpi4py mpich
 else
   echo "Making $env. Without micromamba it gets no PyTorch or MPI, and their tests are skipped."

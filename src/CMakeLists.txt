@@ -20,6 +20,7 @@ add_library(
   core/sure_allocator.cpp
   core/text.cpp
   core/tiles.cpp
+  core/urls.cpp
   encodings/encoding.cpp
   encodings/quantised.cpp
   os/affinity.cpp
@@ -37,6 +38,7 @@ add_library(
   os/permissions.cpp
   os/pinnable_pages.cpp
   os/spill_file.cpp
+  os/waiting.cpp
   os/workers.cpp
   io/callers_source.cpp
   io/checksum.cpp
@@ -48,6 +50,18 @@ add_library(
   io/local_writer.cpp
   io/sink.cpp
   io/source.cpp
+  io/store.cpp
+  io/remote/bucket_client.cpp
+  io/remote/bucket_store.cpp
+  io/remote/bucket_writer.cpp
+  io/remote/client.cpp
+  io/remote/curl.cpp
+  io/remote/exchange.cpp
+  io/remote/fetcher.cpp
+  io/remote/hub_store.cpp
+  io/remote/object.cpp
+  io/remote/remote_store.cpp
+  io/remote/web_store.cpp
   cpu/convert.cpp
   cpu/decode.cpp
   cpu/kernels.cpp
@@ -79,6 +93,7 @@ add_library(
   memory/sleep.cpp
   memory/statistics.cpp
   memory/wrapper.cpp
+  transfer/announce.cpp
   transfer/batch.cpp
   transfer/bounce.cpp
   transfer/chunks.cpp
@@ -190,11 +205,13 @@ set_source_files_properties(cpu/decode.cpp cpu/kernels.cpp PROPERTIES SKIP_UNITY
 # A decoded number must have the bits that separate roundings give.
 set_source_files_properties(cpu/decode.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 target_include_directories(tonnage_common PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
+# Only libcurl's headers: the library loads it at the first URL.
+target_include_directories(tonnage_common SYSTEM PUBLIC ${CURL_INCLUDE_DIRS})
 # With -Bsymbolic-functions below, the library calls its exported functions directly.
 target_compile_options(tonnage_common PRIVATE -fno-semantic-interposition)
 target_link_libraries(
   tonnage_common
-  PUBLIC fmt::fmt hwy::hwy ZLIB::ZLIB tonnage_deflate Threads::Threads ${CMAKE_DL_LIBS}
+  PUBLIC fmt::fmt hwy::hwy ZLIB::ZLIB tonnage_deflate pugixml::pugixml Threads::Threads ${CMAKE_DL_LIBS}
   PRIVATE nlohmann_json::nlohmann_json)
 
 add_library(tonnage_backend OBJECT)

@@ -45,6 +45,7 @@ tonnage_add_tests(
           core/names_test.cpp
           core/scalar_test.cpp
           core/span_test.cpp
+          core/urls_test.cpp
           cpu/convert_test.cpp
           cpu/decode_test.cpp
           cuda/crc_lanes_test.cpp
@@ -57,6 +58,7 @@ tonnage_add_tests(
           formats/pickle_test.cpp
           formats/safetensors_test.cpp
           formats/zip_test.cpp
+          io/fetcher_test.cpp
           memory/free_ranges_test.cpp
           memory/host_budget_test.cpp
           memory/host_pool_test.cpp

@@ -19,3 +19,5 @@
 #include <tonnage/interop/tenant.hpp>
 #include <tonnage/interop/text.hpp>
 #include <tonnage/interop/tools.hpp>
+#include <tonnage/interop/urls.hpp>
+#include <tonnage/interop/wait_hook.hpp>

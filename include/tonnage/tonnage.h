@@ -352,6 +352,33 @@ typedef struct tn_observer {
   void (*on_warning)(void* context, const char* message);
 } tn_observer;
 
+/* With a null `access_key_id`, requests go unsigned. */
+typedef struct tn_credentials {
+  size_t struct_size;
+  const char* access_key_id;
+  const char* secret_access_key;
+  const char* session_token; /* It may be null. */
+} tn_credentials;
+
+/* How to reach a path that starts with https://, http://, s3:// or hf://. */
+typedef struct tn_remote {
+  size_t struct_size;
+  const char* endpoint; /* Null: from AWS_ENDPOINT_URL or HF_ENDPOINT. */
+  const char* region;   /* Null: from AWS_REGION, or from the server. */
+  /* It must last until the checkpoint and its jobs, or the save's job, are done and released. */
+  void* context;
+  /* Null: AWS's variables. Any thread may call it, one at a time: before the first request, and
+   * when the server refuses what it gave. The texts must stay valid until the next call. Returns 0,
+   * or an errno that fails the request. */
+  int32_t (*credentials)(void* context, tn_credentials* out);
+  const tn_metadata* headers; /* For the URL's own host alone. */
+  int64_t header_count;
+  int64_t connections; /* 0: 64. */
+  int64_t retries;     /* 0: 6 in a row. -1: none. */
+  int64_t timeout_ms;  /* How long a connection may be silent. 0: 15 s. */
+  double max_overread; /* 0: a read transfers at most 1.2 times what it needs. */
+} tn_remote;
+
 typedef struct tn_open_options {
   size_t struct_size;
   const char* variant; /* Such as "fp16", or null for the default. */
@@ -361,6 +388,7 @@ typedef struct tn_open_options {
   const char* key;      /* Null, or the subtree that it then has, such as "state_dict". */
   int64_t dequantize;   /* Lists quantised weights as numbers, which loads and reads then decode. */
   int64_t skip_objects; /* Takes a PyTorch file's tensors though it holds other classes' objects. */
+  const tn_remote* remote; /* For a path that is a URL. */
 } tn_open_options;
 
 typedef struct tn_load_options {
@@ -423,8 +451,9 @@ typedef struct tn_save_options {
   const char* variant;
   /* Allows a save that loses something, or rounds the float32 tensors of a 16-bit model. */
   int64_t force;
-  int64_t budget;       /* For tn_save_async: the most bytes in its snapshot. 0: the default. */
-  const char* quantize; /* Null, "fp8-block" or "fp8-channel". */
+  int64_t budget;          /* For tn_save_async: the most bytes in its snapshot. 0: the default. */
+  const char* quantize;    /* Null, "fp8-block" or "fp8-channel". */
+  const tn_remote* remote; /* For a path that starts with s3://. */
 } tn_save_options;
 
 /* Where a save sends a safetensors file that has no path, such as a pipe or an upload. */

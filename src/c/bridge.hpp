@@ -65,6 +65,8 @@ inline constexpr std::size_t first_size<tn_span> = offsetof(tn_span, view);
 template <>
 inline constexpr std::size_t first_size<tn_read_request> = offsetof(tn_read_request, rows);
 template <>
+inline constexpr std::size_t first_size<tn_open_options> = offsetof(tn_open_options, remote);
+template <>
 inline constexpr std::size_t first_size<tn_load_options> = offsetof(tn_load_options, only);
 template <>
 inline constexpr std::size_t first_size<tn_array> = offsetof(tn_array, view);

@@ -72,6 +72,53 @@ Options with_conversion(const Given& given) {
   return options;
 }
 
+std::string text_or_empty(const char* text) { return text != nullptr ? text : ""; }
+
+Metadata to_entries(const tn_metadata* entries, std::size_t count, const char* what) {
+  Metadata result;
+  for (std::size_t index = 0; index < count; ++index) {
+    const tn_metadata entry = read(item_at(entries, index, what), what);
+    add_once(result, to_text(entry.key, entry.key_length, "key"),
+             to_text(entry.value, entry.value_length, "value"));
+  }
+  return result;
+}
+
+Credentials ask_for_credentials(const tn_remote& remote) {
+  tn_credentials given{sizeof given, nullptr, nullptr, nullptr};
+  if (const int error = remote.credentials(remote.context, &given)) {
+    throw SystemError("the credentials callback failed", error);
+  }
+  return {text_or_empty(given.access_key_id), text_or_empty(given.secret_access_key),
+          text_or_empty(given.session_token)};
+}
+
+Remote to_remote(const tn_remote* remote) {
+  Remote result;
+  if (remote == nullptr) {
+    return result;
+  }
+  const tn_remote given = read(remote, "remote");
+  result.endpoint = text_or_empty(given.endpoint);
+  result.region = text_or_empty(given.region);
+  if (given.credentials != nullptr) {
+    result.credentials = [given] { return ask_for_credentials(given); };
+  }
+  result.headers =
+      to_entries(given.headers, to_size(given.header_count, "header_count"), "headers");
+  result.connections =
+      size_unless_zero(given.connections, "connections").value_or(result.connections);
+  result.retries =
+      given.retries == -1 ? 0 : size_unless_zero(given.retries, "retries").value_or(result.retries);
+  if (const auto timeout = size_unless_zero(given.timeout_ms, "timeout_ms")) {
+    result.timeout = std::chrono::milliseconds(*timeout);
+  }
+  if (given.max_overread != 0) {
+    result.max_overread = given.max_overread;
+  }
+  return result;
+}
+
 Operand to_saved(const tn_array& given) {
   if (given.view != nullptr) {
     const View view = to_view(given.view);
@@ -94,12 +141,9 @@ std::string to_text(const char* text, std::int64_t length, const char* what) {
 
 OpenOptions to_options(const tn_open_options* options) {
   const tn_open_options given = read_options(options);
-  return {given.variant != nullptr ? given.variant : "",
-          warning_handler(given.observer),
-          only_of(given),
-          given.key != nullptr ? given.key : "",
-          given.dequantize != 0,
-          given.skip_objects != 0};
+  return {text_or_empty(given.variant), warning_handler(given.observer), only_of(given),
+          text_or_empty(given.key),     given.dequantize != 0,           given.skip_objects != 0,
+          to_remote(given.remote)};
 }
 
 LoadOptions to_options(const tn_load_options* options) {
@@ -126,17 +170,15 @@ SaveOptions to_options(const tn_save_options* options) {
     throw ValueError("options sets a field that only a later version of Tonnage has");
   }
   auto result = with_conversion<SaveOptions>(given);
-  result.variant = given.variant != nullptr ? given.variant : "";
+  result.variant = text_or_empty(given.variant);
   result.budget = size_unless_zero(given.budget, "budget");
-  result.quantize = given.quantize != nullptr ? given.quantize : "";
+  result.quantize = text_or_empty(given.quantize);
   result.force = given.force != 0;
   result.on_warning = warning_handler(given.observer);
   result.shard_bytes = size_unless_zero(given.shard_bytes, "shard_bytes");
-  for (std::size_t index = 0; index < to_size(given.metadata_count, "metadata_count"); ++index) {
-    const tn_metadata entry = read(item_at(given.metadata, index, "metadata"), "metadata");
-    add_once(result.metadata, to_text(entry.key, entry.key_length, "key"),
-             to_text(entry.value, entry.value_length, "value"));
-  }
+  result.metadata =
+      to_entries(given.metadata, to_size(given.metadata_count, "metadata_count"), "metadata");
+  result.remote = to_remote(given.remote);
   return result;
 }
 

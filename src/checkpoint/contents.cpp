@@ -24,6 +24,18 @@ void Contents::add(TensorInfo tensor, const formats::Place& place) {
   places.push_back(place);
 }
 
+std::set<std::string> Contents::file_ids() const {
+  std::set<std::string> ids;
+  for (const io::SourcePtr& file : files()) {
+    if (const os::File* const local = file->local_file()) {
+      ids.insert(io::local_id(*local));
+    } else if (location.store && !location.store->is_local()) {
+      ids.insert(location.store->id_of(file->path()));
+    }
+  }
+  return ids;
+}
+
 void Contents::number_tensors() {
   numbers.reserve(tensors.size());
   for (const TensorInfo& tensor : tensors) {

@@ -38,6 +38,8 @@ struct Contents : formats::Listing {
 
   const std::vector<io::SourcePtr>& files() const { return opened->files; }
   const io::Source& source(std::size_t number) const { return *opened->sources[number]; }
+  /// The ids that their store gives the files.
+  std::set<std::string> file_ids() const;
   /// Those that `only` left out too.
   const std::vector<TensorInfo>& all_tensors() const { return whole ? whole->tensors : tensors; }
 

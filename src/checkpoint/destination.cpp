@@ -6,6 +6,7 @@
 #include "formats/common.hpp"
 #include "formats/shard_index.hpp"
 #include "os/file.hpp"
+#include "os/workers.hpp"
 
 namespace tonnage::checkpoint {
 
@@ -56,14 +57,16 @@ void Destination::commit(const std::vector<Shard>& shards, std::size_t total_byt
   io::Sink& last_index = write_index(shards, plan.shards, total_bytes);
   io::Sink& first_index =
       plan.spare.empty() ? last_index : write_index(shards, plan.spare, total_bytes);
+  bool may_have_switched = false;
   try {
-    for (std::size_t at = 0; at < shards.size(); ++at) {
-      folder_->commit(*shards[at].file, first_names[at]);
-    }
+    for_each(shards.size(),
+             [&](std::size_t at) { folder_->commit(*shards[at].file, first_names[at]); });
     folder_->sync();
+    // A request may take effect though its reply is lost.
+    may_have_switched = folder_->way() == io::FolderWriter::Way::uploads;
     folder_->commit(first_index, index);
   } catch (...) {
-    detail::attempt([&] { remove(first_names); });
+    detail::attempt([&] { remove(may_have_switched ? std::vector<std::string>() : first_names); });
     throw;
   }
   folder_->sync();
@@ -98,14 +101,18 @@ io::Sink& Destination::write_index(const std::vector<Shard>& shards,
   return file;
 }
 
+void Destination::for_each(std::size_t count, const std::function<void(std::size_t)>& step) const {
+  os::parallel_for_disk(count, folder_->way() == io::FolderWriter::Way::uploads ? count : 1, step);
+}
+
 /// The removals are on the disk when this returns. `except` is sorted.
 void Destination::remove(const std::vector<std::string>& entries,
                          const std::vector<std::string>& except) const {
-  for (const std::string& entry : entries) {
-    if (!std::binary_search(except.begin(), except.end(), entry)) {
-      folder_->remove(entry);
+  for_each(entries.size(), [&](std::size_t at) {
+    if (!std::binary_search(except.begin(), except.end(), entries[at])) {
+      folder_->remove(entries[at]);
     }
-  }
+  });
   if (!entries.empty()) {
     folder_->sync();
   }

@@ -5,6 +5,9 @@
 // current index lists it. So new shards that need the old ones' names take two turns: they get
 // spare names and an index of those, then the usual names and an index again.
 //
+// A bucket can't give a file a second name, so there the shards keep the spare names, and the next
+// save has the usual ones again.
+//
 // A folder that writes in place can't keep that promise. There the old checkpoint goes first, so
 // that a kill never leaves a mixture of the two.
 #pragma once
@@ -43,6 +46,8 @@ class Destination {
  private:
   io::Sink& write_index(const std::vector<Shard>& shards, const std::vector<std::string>& names,
                         std::size_t total_bytes);
+  /// Runs steps that each change one name, and may each wait for a server.
+  void for_each(std::size_t count, const std::function<void(std::size_t)>& step) const;
   void remove(const std::vector<std::string>& entries,
               const std::vector<std::string>& except = {}) const;
 

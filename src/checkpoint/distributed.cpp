@@ -53,12 +53,16 @@ std::vector<io::SourcePtr> open_data_files(const Contents& contents, const io::S
     }
   }
   std::vector<io::SourcePtr> files(names.size());
-  for (std::size_t at = 0; at < names.size(); ++at) {
+  const io::Store& store = *contents.location.store;
+  os::parallel_for_disk(names.size(), store.is_local() ? 1 : SIZE_MAX, [&](std::size_t at) {
     try {
       if (is_needed[at]) {
-        files[at] = contents.location.store->open(index_file.path().parent_path() / names[at]);
+        files[at] = store.open(index_file.path().parent_path() / names[at]);
       }
     } catch (const SystemError& error) {
+      if (!store.is_local()) {  // Its message has the server's word.
+        throw;
+      }
       const std::string cause =
           error.code().value() == EMFILE
               ? fmt::format("can't keep its {} files open; raise the limit with `ulimit -n`",
@@ -67,7 +71,7 @@ std::vector<io::SourcePtr> open_data_files(const Contents& contents, const io::S
       throw SystemError(fmt::format("{}: {}", contents.name, cause), error.code().value(),
                         error.path());
     }
-  }
+  });
   return files;
 }
 
@@ -111,8 +115,8 @@ void add_distributed(Contents& contents, const io::SourcePtr& index_file,
   const auto files = open_data_files(contents, *index_file, index.files, chosen);
   check_chunks_apart(chosen, files);
 
-  // Each header is a few small reads, which may wait for a disk.
-  constexpr std::size_t chunks_per_thread = 64;
+  // Each header is a few small reads, which may wait for a disk or a server.
+  const std::size_t chunks_per_thread = contents.location.store->is_local() ? 64 : 1;
   std::vector<formats::ValueListing> values(index.values.size());
   os::parallel_for_disk(values.size(), 1 + chunks / chunks_per_thread, [&](std::size_t at) {
     values[at] = is_chosen[at] ? list_value(index.values[at], files, contents.name)
@@ -137,16 +141,19 @@ void add_distributed(Contents& contents, const io::SourcePtr& index_file,
 }  // namespace tonnage::checkpoint
 
 tonnage::Checkpoint tonnage::detail::CheckpointAccess::open_with_index(
-    const std::filesystem::path& path, std::string index) {
+    const std::filesystem::path& path, std::string index, const Remote& remote) {
+  const auto [store, within] = io::find_store(path, remote);
   // A name that starts with '<' wouldn't count as a path.
-  Source source{.name = "." / path, .size = index.size(), .is_thread_safe = true};
+  Source source{.name = store->is_local() ? "." / within : within,
+                .size = index.size(),
+                .is_thread_safe = true};
   source.read = [bytes = std::move(index)](std::uint64_t offset, std::span<std::byte> dst) {
     bytes.copy(reinterpret_cast<char*>(dst.data()), dst.size(), offset);
   };
   const io::SourcePtr file = io::open_callers(source);
   const auto contents = std::make_shared<checkpoint::Contents>();
   contents->name = file->name();
-  contents->location.store = io::store_of(path);
+  contents->location.store = store;
   add_distributed(*contents, file, {});
   contents->number_tensors();
   return Checkpoint(contents);

@@ -6,6 +6,7 @@
 #include <set>
 #include <string_view>
 #include <tonnage/interop/archives.hpp>
+#include <tonnage/interop/urls.hpp>
 
 #include "checkpoint/destination.hpp"
 #include "formats/common.hpp"
@@ -47,12 +48,6 @@ std::set<std::string> rank_files_in(std::string_view metadata) {
   return names;
 }
 
-bool is_abandoned(const fs::path& file) {
-  std::error_code error;  // A file that can't be dated stays.
-  const fs::file_time_type changed = fs::last_write_time(file, error);
-  return !error && fs::file_time_type::clock::now() - changed > longest_save;
-}
-
 Replacement plan_metadata(const Target& target, std::string_view metadata) {
   const std::string own = target.name.file();
   const std::set<std::string> entries =
@@ -79,7 +74,8 @@ Replacement plan_metadata(const Target& target, std::string_view metadata) {
   std::ranges::copy_if(entries, std::back_inserter(plan.old_shards), [&](const std::string& entry) {
     return io::is_unfinished(entry) ||
            (is_rank_file(entry) && !kept.contains(entry) &&
-            (replaced.contains(entry) || is_abandoned(target.folder / entry)));
+            (replaced.contains(entry) ||
+             target.store->age_of(target.folder / entry) > longest_save));
   });
   return plan;
 }
@@ -87,8 +83,11 @@ Replacement plan_metadata(const Target& target, std::string_view metadata) {
 }  // namespace
 
 std::string earlier_rank_file(const fs::path& path) {
+  if (detail::is_url(path)) {
+    return {};
+  }
   const std::string own = path.filename();
-  const std::set<std::string> old = io::store_of(path)->list_if(path.parent_path(), is_rank_file);
+  const std::set<std::string> old = io::local_store()->list_if(path.parent_path(), is_rank_file);
   for (const std::string& start : {own.substr(0, own.find('_', 2) + 1), std::string("__0_")}) {
     if (const auto found = old.lower_bound(start);
         found != old.end() && found->starts_with(start)) {
@@ -100,12 +99,14 @@ std::string earlier_rank_file(const fs::path& path) {
 
 }  // namespace checkpoint
 
-void detail::commit_rank_files(const std::filesystem::path& path, std::string_view metadata) {
-  const checkpoint::Target target{
-      .store = io::store_of(path), .folder = path.parent_path(), .name = {path.filename()}};
+void detail::commit_rank_files(const std::filesystem::path& path, std::string_view metadata,
+                               const Remote& remote) {
+  const checkpoint::Target target{.store = io::find_store_to_save(path, remote).store,
+                                  .folder = path.parent_path(),
+                                  .name = {path.filename()}};
   checkpoint::Destination destination(target, {});
   // Another rank may be writing its own metadata there, which can't be read yet. So nothing goes.
-  const bool in_place = destination.folder().writes_in_place();
+  const bool in_place = destination.folder().way() == io::FolderWriter::Way::writes_in_place;
   if (in_place &&
       (target.store->has(path) || target.store->has(target.folder / checkpoint::joint_metadata))) {
     throw ValueError(os::checked_name(path) +

@@ -10,7 +10,8 @@
 
 namespace tonnage::checkpoint {
 
-/// The old data file whose permissions a rank's new one at `path` takes. Empty if there is none.
+/// The old data file whose permissions a rank's new one at `path` takes. Empty if there is none,
+/// and in a bucket.
 std::string earlier_rank_file(const std::filesystem::path& path);
 
 }  // namespace tonnage::checkpoint

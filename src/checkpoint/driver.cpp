@@ -13,6 +13,7 @@
 
 #include "core/stream_state.hpp"
 #include "memory/host_budget.hpp"
+#include "os/waiting.hpp"
 #include "transfer/job.hpp"
 #include "transfer/window_plan.hpp"
 
@@ -228,6 +229,9 @@ void Driver::land(Part& part) {
     return;
   }
   if (part.job) {
+    while (!part.job->wait_for(os::poll_interval)) {
+      os::WaitHook::poll();
+    }
     part.job->result();
   }
   const std::vector<detail::ConversionLosses> losses = part.batch.losses();
@@ -335,11 +339,15 @@ Driver::Parts Driver::prepare_all(Use use) {
 }
 
 // Allocating is over four times as fast as the link, so each part covers the allocation of the
-// next. A load that is likely to pin stays whole, since a job never pins.
+// next. A load that is likely to pin stays whole, since a job never pins. So does one from a
+// server, which is slow beside allocating, and whose parts would vie for the connections.
 RequestNumbers Driver::launch_first_parts(RequestNumbers numbers, std::size_t total,
                                           Parts& launched) {
   const bool divides = options_.device.is_cuda() && total >= least_divided_bytes &&
-                       !transfer::SpeedEstimates(detail::thread_count()).favour_pinning();
+                       !transfer::SpeedEstimates(detail::thread_count()).favour_pinning() &&
+                       std::ranges::none_of(contents_->files(), [](const io::SourcePtr& file) {
+                         return file->pace().is_remote;
+                       });
   for (std::size_t bytes = total / 64; divides && numbers.size() > 1 && launched.size() < 3;
        bytes *= 4) {
     launched.push_back(launch(leading(numbers, bytes, SIZE_MAX), Use::background));

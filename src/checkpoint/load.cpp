@@ -6,6 +6,7 @@
 #include <tonnage/interop/checkpoint_access.hpp>
 #include <tonnage/interop/process.hpp>
 #include <tonnage/interop/text.hpp>
+#include <tonnage/interop/wait_hook.hpp>
 #include <tuple>
 
 #include "checkpoint/conversion.hpp"
@@ -128,7 +129,7 @@ template <class PathOrSource>
 Checkpoint open_for(const PathOrSource& path, LoadOptions& options) {
   return Checkpoint(path,
                     {options.variant, options.on_warning, std::exchange(options.only, std::nullopt),
-                     options.key, options.dequantize});
+                     options.key, options.dequantize, false, options.remote});
 }
 
 }  // namespace
@@ -241,6 +242,7 @@ std::optional<Item> Items::next() {
     return std::nullopt;
   }
   state->meter.tell(state->done);
+  const detail::WaitHook hook([&state] { state->meter.tell(state->done); });
   Item item = state->next();
   state_ = std::move(state);
   return item;

@@ -3,7 +3,9 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <functional>
+#include <iterator>
 #include <map>
 #include <optional>
 #include <tonnage/interop/checkpoint_access.hpp>
@@ -12,6 +14,8 @@
 #include "formats/common.hpp"
 #include "formats/distributed_index.hpp"
 #include "formats/gguf.hpp"
+#include "formats/model_config.hpp"
+#include "formats/quantization_config.hpp"
 #include "os/file.hpp"
 
 namespace tonnage::checkpoint {
@@ -97,13 +101,17 @@ std::optional<Name> other_checkpoint(const Entries& entries) {
       entries, [](const std::string& entry) { return entry.ends_with(safetensors_suffix); });
 }
 
+/// The names of a PyTorch file, and of the index of its shards.
+std::array<std::string, 2> pickled_forms(std::string_view stem, const std::string& variant) {
+  const std::string infix = variant.empty() ? "" : '.' + variant;
+  return {fmt::format("{}{}.bin", stem, infix), fmt::format("{}.bin.index{}.json", stem, infix)};
+}
+
 /// The PyTorch file that transformers, diffusers or PEFT would open. The result is named as its
 /// conversion to safetensors would be.
 std::optional<Location> pickled_model(const Entries& entries, std::string_view stem,
                                       std::string_view base, const std::string& variant) {
-  const std::string infix = variant.empty() ? "" : '.' + variant;
-  for (const std::string& form :
-       {fmt::format("{}{}.bin", stem, infix), fmt::format("{}.bin.index{}.json", stem, infix)}) {
+  for (const std::string& form : pickled_forms(stem, variant)) {
     if (entries.contains(form)) {
       return Location{form, Name{std::string(base)}.with_variant(variant), true};
     }
@@ -215,6 +223,31 @@ Location locate_file(const io::Store& store, const fs::path& path, const std::st
   return location;
 }
 
+/// What a model's folder on a web server may hold, which can't be listed.
+std::vector<std::string> usual_entries(const std::string& variant) {
+  std::vector<std::string> entries;
+  for (const std::string_view base :
+       {transformers_base, diffusers_base, adapter_base, lora_base, mistral_base, open_clip_base}) {
+    const Name name = Name{std::string(base)}.with_variant(variant);
+    entries.push_back(name.file());
+    std::ranges::copy(name.indexes(), std::back_inserter(entries));
+  }
+  for (const std::string_view stem :
+       {"pytorch_model", "diffusion_pytorch_model", "adapter_model"}) {
+    std::ranges::copy(pickled_forms(stem, variant), std::back_inserter(entries));
+  }
+  entries.insert(entries.end(), formats::quantization_entries.begin(),
+                 formats::quantization_entries.end());
+  entries.insert(entries.end(),
+                 {"config.json", "adapter_config.json", "params.json", "model_index.json",
+                  "generation_config.json", "preprocessor_config.json", "processor_config.json",
+                  "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "spiece.model",
+                  "sentencepiece.bpe.model", "special_tokens_map.json", "added_tokens.json",
+                  "vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja"});
+  entries.emplace_back(formats::distributed_index_entry);
+  return entries;
+}
+
 bool is_hub_repository(const io::Store& store, const fs::path& path) {
   return store.is_folder(path / "snapshots") &&
          (store.is_folder(path / "blobs") || store.is_folder(path / "refs"));
@@ -222,17 +255,19 @@ bool is_hub_repository(const io::Store& store, const fs::path& path) {
 
 Location locate_in_folder(const io::Store& store, const fs::path& path,
                           const std::string& variant) {
-  const bool is_cache = is_hub_repository(store, path) &&
+  const bool is_cache = store.is_local() && is_hub_repository(store, path) &&
                         !store.has(locate_file(store, path / transformers_base, variant).found);
   const fs::path folder = is_cache ? current_snapshot(store, path) : path;
   const std::string name = os::checked_name(folder);
   Entries entries = store.list(folder);
   const std::string hidden_index(formats::distributed_index_entry);
-  if ((entries.empty() || has_distributed_data(entries)) && store.has(folder / hidden_index)) {
+  if ((entries.empty() || has_distributed_data(entries) || !store.is_local()) &&
+      store.has(folder / hidden_index)) {
     entries.insert(hidden_index);
   }
   Location location = formats::naming(name, [&] { return choose_checkpoint(entries, variant); });
-  if (entries.contains(hidden_index) && location.found != hidden_index) {
+  if (entries.contains(hidden_index) && has_distributed_data(entries) &&
+      location.found != hidden_index) {
     location.warnings.push_back(warning_of_choice(location.found, hidden_index));
   }
   location.found = folder / location.found;
@@ -272,7 +307,7 @@ Location choose_checkpoint(const Entries& entries, const std::string& variant) {
 }
 
 bool is_hub_cache(const fs::path& path) {
-  const io::StorePtr owner = io::store_of(path);
+  const io::StorePtr owner = io::local_store();
   const io::Store& store = *owner;
   const auto marks_cache = [](std::string_view entry) {
     return entry.starts_with("models--") || entry.starts_with("datasets--");
@@ -282,8 +317,12 @@ bool is_hub_cache(const fs::path& path) {
                                               std::ranges::any_of(store.list(path), marks_cache)));
 }
 
-Location locate(const fs::path& path, const std::string& variant) {
-  const io::StorePtr owner = io::store_of(path);
+io::StoredPath find_store(const fs::path& path, const std::string& variant, const Remote& remote) {
+  return io::find_store(path, remote, [variant] { return usual_entries(variant); });
+}
+
+Location locate(const io::StoredPath& stored, const std::string& variant) {
+  const auto& [owner, path] = stored;
   const io::Store& store = *owner;
   Location location = store.is_folder(path) ? locate_in_folder(store, path, variant)
                                             : locate_file(store, path, variant);
@@ -294,9 +333,11 @@ Location locate(const fs::path& path, const std::string& variant) {
 
 }  // namespace tonnage::checkpoint
 
-bool tonnage::detail::has_variant(const std::filesystem::path& path, const std::string& variant) {
+bool tonnage::detail::has_variant(const std::filesystem::path& path, const std::string& variant,
+                                  const Remote& remote) {
   try {
-    const checkpoint::Location location = checkpoint::locate(path, variant);
+    const checkpoint::Location location =
+        checkpoint::locate(checkpoint::find_store(path, variant, remote), variant);
     return location.store->has(location.found);
   } catch (const ValueError&) {
     return false;

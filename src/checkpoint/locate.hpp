@@ -24,14 +24,19 @@ struct Location {
   io::StorePtr store{};
 };
 
+/// The store that a checkpoint's path lies in.
+io::StoredPath find_store(const std::filesystem::path& path, const std::string& variant,
+                          const Remote& remote);
+
 /// A folder stands for the checkpoint in it, and a missing file for its index, if it has one.
-Location locate(const std::filesystem::path& path, const std::string& variant);
+Location locate(const io::StoredPath& stored, const std::string& variant);
 
 /// Picks among a folder's entries what transformers or diffusers would open, or else the only
 /// checkpoint. `found` is the entry. Throws a FormatError that doesn't name the folder.
 Location choose_checkpoint(const std::set<std::string>& entries, const std::string& variant);
 
-/// Whether it is a model's folder in a Hugging Face cache, or a cache whose models share blobs.
+/// Whether a local folder is a model's in a Hugging Face cache, or a cache whose models share
+/// blobs.
 bool is_hub_cache(const std::filesystem::path& path);
 
 }  // namespace tonnage::checkpoint

@@ -19,6 +19,11 @@ bool lies_beneath(const fs::path& path, const fs::path& folder) {
   return !within.empty() && *within.begin() != "..";
 }
 
+/// The folder whose config and tokenizer the result will have.
+io::StoredPath folder_of_configs(const Contents* source, const Target& target) {
+  return folder_taken_along(source, target).value_or(io::StoredPath{target.store, target.folder});
+}
+
 /// The library of a model that isn't transformers'. Empty for one that is, and for an unknown one.
 std::string_view other_library(const Contents* source, const Target& target) {
   const std::optional<std::string> config = config_of_result(source, target);
@@ -38,8 +43,8 @@ std::string_view other_library(const Contents* source, const Target& target) {
   if (has("pretrained_cfg") && !has("model_type")) {
     return "timm";
   }
-  const fs::path folder = folder_taken_along(source, target).value_or(target.folder);
-  return base == mistral_base || (!config && os::has_entry(folder / formats::params_entry))
+  const io::StoredPath folder = folder_of_configs(source, target);
+  return base == mistral_base || (!config && folder.has(formats::params_entry))
              ? "a reader of params.json"
              : "";
 }
@@ -66,11 +71,11 @@ void check_quantised(const Contents* source, const Target& target) {
                     "another reader, save to a file",
                     library));
   }
-  const fs::path folder = folder_taken_along(source, target).value_or(target.folder);
+  const io::StoredPath folder = folder_of_configs(source, target);
   const std::optional<std::string> config = config_of_result(source, target);
-  if (config ? !formats::is_config(*config) : os::has_entry(folder / config_entry)) {
+  if (config ? !formats::is_config(*config) : folder.has(config_entry)) {
     throw ValueError(fmt::format("{} can't declare the quantised weights, as it is {}",
-                                 os::checked_name(folder / config_entry),
+                                 os::checked_name(folder.path / config_entry),
                                  !config           ? "no file within its folder"
                                  : config->empty() ? "empty"
                                                    : "no JSON object"));
@@ -79,19 +84,24 @@ void check_quantised(const Contents* source, const Target& target) {
 
 }  // namespace
 
-std::optional<fs::path> folder_taken_along(const Contents* source, const Target& target) {
+std::optional<io::StoredPath> folder_taken_along(const Contents* source, const Target& target) {
   // A config beside a GGUF file is for other names of tensors.
   if (target.form != Target::Form::folder || source == nullptr || !source->metadata_types.empty()) {
     return std::nullopt;
   }
   const Location& from = source->location;
   const bool replaces_itself = lies_in(*source, target) && from.name.file() == target.name.file();
-  return from.by_folder || replaces_itself ? std::optional(from.found.parent_path()) : std::nullopt;
+  return from.by_folder || replaces_itself
+             ? std::optional(io::StoredPath{from.store, from.found.parent_path()})
+             : std::nullopt;
 }
 
-bool links_outside(const fs::path& folder, const fs::path& entry) {
-  const fs::path home = os::real_path(folder / "");
-  const fs::path file = os::real_path(folder / entry);
+bool links_outside(const io::StoredPath& folder, const fs::path& entry) {
+  if (!folder.store->is_local()) {
+    return false;
+  }
+  const fs::path home = os::real_path(folder.path / "");
+  const fs::path file = os::real_path(folder.path / entry);
   if (lies_beneath(file, home)) {
     // A clone's own settings may hold a token.
     return lies_beneath(file, home / ".git") && !lies_beneath(file, home / ".git/annex");
@@ -108,14 +118,13 @@ bool links_outside(const fs::path& folder, const fs::path& entry) {
 }
 
 std::optional<std::string> config_of_result(const Contents* source, const Target& target) {
-  const fs::path folder = folder_taken_along(source, target).value_or(target.folder);
-  if (target.form != Target::Form::folder ||
-      !is_regular_file(os::status_of(folder / config_entry)) ||
+  const io::StoredPath folder = folder_of_configs(source, target);
+  if (target.form != Target::Form::folder || !folder.has_file(config_entry) ||
       links_outside(folder, config_entry)) {
     return std::nullopt;
   }
-  const os::File file(folder / config_entry);
-  return file.read_text(0, std::min<std::uint64_t>(file.size(), formats::max_header_bytes));
+  const io::SourcePtr file = folder.open(config_entry);
+  return file->read_text(0, std::min<std::uint64_t>(file->size(), formats::max_header_bytes));
 }
 
 void check_loadable(const Contents* source, const Target& target, const SaveOptions& options) {
@@ -125,25 +134,25 @@ void check_loadable(const Contents* source, const Target& target, const SaveOpti
   if (target.form == Target::Form::folder && !options.quantize.empty()) {
     check_quantised(source, target);
   }
-  const std::optional<fs::path> from = folder_taken_along(source, target);
+  const std::optional<io::StoredPath> from = folder_taken_along(source, target);
   if (!from) {
     return;
   }
   const Name& name = target.name;
-  if (name.is_adapter() && !name.variant.empty() && !os::has_entry(target.folder / name.base)) {
+  if (name.is_adapter() && !name.variant.empty() && !target.store->has(target.folder / name.base)) {
     throw ValueError(fmt::format("{} loads no variant of an adapter; leave out the variant",
                                  other_library(source, target)));
   }
-  if (!options.force && !lies_in(*source, target) &&
-      is_regular_file(os::status_of(*from / config_entry)) && links_outside(*from, config_entry)) {
+  if (!options.force && !lies_in(*source, target) && from->has_file(config_entry) &&
+      links_outside(*from, config_entry)) {
     throw ValueError(fmt::format(
         "{} is a link that leads out of the model's files, and the result wouldn't load without "
         "it; copy it into the folder, or give force (--force in the command)",
-        os::checked_name(*from / config_entry)));
+        os::checked_name(from->path / config_entry)));
   }
   // In place, the loss of the other tensors is the reason to give.
   if (source->whole && !options.force && !lies_in(*source, target) &&
-      (os::has_entry(*from / config_entry) || name.is_adapter())) {
+      (from->has(config_entry) || name.is_adapter())) {
     throw ValueError(
         "readers would load this model with random weights for the tensors that are not selected; "
         "save to a file, or give force (--force in the command)");

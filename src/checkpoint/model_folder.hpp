@@ -15,12 +15,11 @@ namespace tonnage::checkpoint {
 
 /// The source's folder, if the save takes that folder's config and tokenizer along. `source` may be
 /// null, here and below.
-std::optional<std::filesystem::path> folder_taken_along(const Contents* source,
-                                                        const Target& target);
+std::optional<io::StoredPath> folder_taken_along(const Contents* source, const Target& target);
 
 /// Whether `entry` is reached through a link that leaves the model's files. The folder may be a
 /// stranger's, and the link may lead to a private file.
-bool links_outside(const std::filesystem::path& folder, const std::filesystem::path& entry);
+bool links_outside(const io::StoredPath& folder, const std::filesystem::path& entry);
 
 /// The text of the config.json that the saved folder will have, before any edit. Nothing if it will
 /// have none, or if the target is no folder.

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <cerrno>
 #include <tonnage/interop/text.hpp>
 #include <unordered_map>
 
@@ -176,20 +177,31 @@ void add_tensors(Contents& contents, const formats::Shards& shards,
 
 void add_shards(Contents& contents, const io::Source& index_file) {
   formats::ShardIndex index = formats::read_index(index_file);
-  std::vector<io::SourcePtr> files;
+  const io::Store& store = *contents.location.store;
+  std::vector<const std::string*> shards;
   for (const auto& [shard, names] : index.shards) {
-    try {
-      files.push_back(contents.location.store->open(index_file.path().parent_path() / shard));
-    } catch (const SystemError& error) {
-      throw SystemError(fmt::format("{}: can't open its shard {}", contents.name, quote(shard)),
-                        error.code().value(), error.path());
-    }
+    shards.push_back(&shard);
   }
+  std::vector<io::SourcePtr> files(shards.size());
+  os::parallel_for_disk(files.size(), store.is_local() ? 1 : SIZE_MAX, [&](std::size_t file) {
+    try {
+      files[file] = store.open(index_file.path().parent_path() / *shards[file]);
+    } catch (const SystemError& error) {
+      if (!store.is_local()) {  // Its message has the server's word.
+        throw;
+      }
+      throw SystemError(
+          fmt::format("{}: can't open its shard {}", contents.name, quote(*shards[file])),
+          error.code().value(), error.path());
+    }
+  });
   // A long index means long headers, which are worth the threads.
   constexpr std::size_t long_index_bytes = 100'000;
-  std::vector<formats::Listing> listings(index.shards.size());
-  os::parallel_for(listings.size(), index_file.size() >= long_index_bytes ? 8 : 1,
-                   [&](std::size_t file) { listings[file] = formats::read_listing(*files[file]); });
+  std::vector<formats::Listing> listings(files.size());
+  const auto read = [&](std::size_t file) { listings[file] = formats::read_listing(*files[file]); };
+  store.is_local()
+      ? os::parallel_for(files.size(), index_file.size() >= long_index_bytes ? 8 : 1, read)
+      : os::parallel_for_disk(files.size(), SIZE_MAX, read);
   for (std::size_t file = 0; file < files.size(); ++file) {
     contents.opened->add(files[file], listings[file]);
   }
@@ -232,17 +244,38 @@ std::optional<Contents> read_contents(Location location, const io::SourcePtr& so
   return is_replaced() ? std::nullopt : std::optional(std::move(contents));
 }
 
+/// Empty unless a missing local path looks like something else.
+std::string hint_at_url(const fs::path& path) {
+  const std::string& text = path.native();
+  if (formats::has_form(text, "@(s3|hf|http|https):/*")) {
+    return "a URL needs two slashes, and Python's Path drops one";
+  }
+  const bool names_model =
+      formats::has_form(text, "[[:alnum:]]*([[:alnum:]._-])/[[:alnum:]]*([[:alnum:]._-])") &&
+      !formats::has_form(text, "*.@(safetensors|json|bin|pt|pth|ckpt|gguf|npy|npz)");
+  return names_model ? "for that model on the hub, write hf://" + text : "";
+}
+
 /// A save that turns one file into shards, or back, may remove the name that was just found.
-std::pair<Location, io::SourcePtr> open_first_file(const fs::path& path,
+std::pair<Location, io::SourcePtr> open_first_file(const io::StoredPath& stored,
                                                    const std::string& variant) {
-  for (int tries_left = 8;; --tries_left) {
+  const auto& [store, path] = stored;
+  for (int tries_left = store->is_local() ? 8 : 1;; --tries_left) {
     try {
-      const Location location = locate(path, variant);
-      return {location, location.store->open(location.found)};
+      const Location location = locate(stored, variant);
+      return {location, store->open(location.found)};
     } catch (const SystemError& error) {
-      if (tries_left == 0 || error.code() != std::errc::no_such_file_or_directory) {
+      if (error.code() != std::errc::no_such_file_or_directory) {
         throw;
       }
+      if (tries_left == 0) {
+        if (const std::string hint = store->is_local() ? hint_at_url(path) : "";
+            !hint.empty() && !store->has(path)) {
+          throw SystemError(fmt::format("{} ({})", os::checked_name(path), hint), ENOENT, path);
+        }
+        throw;
+      }
+      store->refresh();
     }
   }
 }
@@ -275,8 +308,9 @@ Contents open_found(const std::string& name, const OpenOptions& options, const F
 }  // namespace
 
 Contents open_checkpoint(const fs::path& path, const OpenOptions& options) {
+  const io::StoredPath stored = find_store(path, options.variant, options.remote);
   return open_found(os::checked_name(path), options,
-                    [&] { return open_first_file(path, options.variant); });
+                    [&] { return open_first_file(stored, options.variant); });
 }
 
 Contents open_checkpoint(const io::SourcePtr& file, const OpenOptions& options) {

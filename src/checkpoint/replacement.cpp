@@ -29,7 +29,7 @@ Entries shards_in_index(const io::Store& store, const std::filesystem::path& ind
   } catch (const FormatError&) {
     return {};
   } catch (const SystemError& error) {
-    if (!os::leads_nowhere(error.code())) {
+    if (!store.is_local() || !os::leads_nowhere(error.code())) {
       throw;
     }
   }
@@ -204,15 +204,10 @@ Survey survey(const Target& target, const Contents* source, bool is_drop_in) {
     }
   }
   if (source != nullptr) {
-    std::set<std::optional<os::FileId>> ids;
-    for (const io::SourcePtr& each : source->files()) {
-      if (const os::File* const file = each->local_file()) {
-        ids.insert(file->id());
-      }
-    }
+    const std::set<std::string> ids = source->file_ids();
     std::copy_if(
         all.begin(), all.end(), std::inserter(found.of_source, found.of_source.end()),
-        [&](const std::string& entry) { return ids.contains(os::id_of(target.folder / entry)); });
+        [&](const std::string& entry) { return ids.contains(store.id_of(target.folder / entry)); });
   }
   return found;
 }

@@ -4,6 +4,7 @@
 #include <tonnage/interop/lost_saves.hpp>
 #include <tonnage/interop/process.hpp>
 #include <tonnage/interop/saves.hpp>
+#include <tonnage/interop/urls.hpp>
 
 #include "checkpoint/conversion.hpp"
 #include "checkpoint/distributed_save.hpp"
@@ -80,9 +81,9 @@ std::vector<fs::path> save_at_once(const fs::path& path, SavedArrays& saved,
 /// The job may outlive a change of the current folder, so it has an absolute path.
 SaveJob start_save(const fs::path& path, SavedArrays& saved, const SaveRequest& options,
                    const detail::ArchiveOptions& more) {
-  const auto saving =
-      std::make_shared<Saving>(path.empty() ? path : os::absolute_path(path),
-                               std::move(saved.tensors), nullptr, options, saved.archives);
+  const auto saving = std::make_shared<Saving>(
+      path.empty() || detail::is_url(path) ? path : os::absolute_path(path),
+      std::move(saved.tensors), nullptr, options, saved.archives);
   const checkpoint::SnapshotBudget budget{
       options.budget.value_or(SIZE_MAX),
       options.budget ? *options.budget : detail::spare_host_bytes() / snapshot_share,
@@ -136,7 +137,8 @@ SaveRequest request_for(const detail::ArchiveOptions& options) {
   SaveRequest request{{.progress = options.progress,
                        .force = options.force,
                        .on_warning = options.on_warning,
-                       .budget = options.budget}};
+                       .budget = options.budget,
+                       .remote = options.remote}};
   request.is_drop_in = true;
   request.format = &ArchiveFile::format;
   return request;
@@ -235,8 +237,8 @@ SaveJob detail::save_archives_async(const fs::path& path, std::span<const Archiv
   return save_in_background(path, saved, request_for(options), options);
 }
 
-void detail::check_archive_path(const fs::path& path) {
-  checkpoint::choose_target(path, request_for({}), nullptr);
+void detail::check_archive_path(const fs::path& path, const Remote& remote) {
+  checkpoint::choose_target(path, request_for({.remote = remote}), nullptr);
 }
 
 std::vector<fs::path> save(const fs::path& path, const std::map<std::string, Array>& arrays,

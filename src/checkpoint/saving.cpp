@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <map>
 #include <tonnage/interop/text.hpp>
+#include <tonnage/interop/wait_hook.hpp>
 
 #include "checkpoint/conversion.hpp"
 #include "checkpoint/model_folder.hpp"
@@ -21,6 +22,7 @@ namespace {
 
 namespace fs = std::filesystem;
 using formats::naming;
+using Way = io::FolderWriter::Way;
 
 template <class Tensor>
 std::size_t bytes_of(const std::vector<Tensor>& tensors) {
@@ -120,7 +122,15 @@ Saving::Saving(const fs::path& path, std::vector<TensorInfo> tensors, const Cont
     : Saving(os::checked_name(path), loadable_target(path, request, source), std::move(tensors),
              source, request) {
   archives_ = std::move(archives);
-  identity_ = os::real_path(target_.folder / "") / target_.name.file();
+  const io::Store& store = *target_.store;
+  identity_ = store.is_local() ? (os::real_path(target_.folder / "") / target_.name.file()).native()
+                               : store.id_of(target_.folder / target_.name.file());
+  if (!store.is_local()) {
+    refuse_quantising_in_order(name_, options_);
+    if (intent_.shard_count != 0) {  // An upload needs its name, which depends on what is there.
+      wait_for_earlier_saves();
+    }
+  }
   const Replacement plan = decide();
   const std::string quantization = quantisation_ ? quantisation_->config : "";
   side_files_.emplace(source, target_, plan, options_,
@@ -128,11 +138,12 @@ Saving::Saving(const fs::path& path, std::vector<TensorInfo> tensors, const Cont
   warnings_.insert(warnings_.end(), plan.warnings.begin(), plan.warnings.end());
   warn();
   destination_.emplace(target_, plan);
-  if (destination_->folder().writes_in_place()) {
+  const Way way = destination_->folder().way();
+  if (way == Way::writes_in_place) {
     prepare_to_write_in_place();
   }
   for (const FilePlan& file : files_) {
-    const bool has_own_name = fixed_plan_ && !plan.shards.empty();
+    const bool has_own_name = way != Way::renames && !plan.shards.empty();
     Shard& shard = shards_.emplace_back(
         Shard{&destination_->create(
                   has_own_name ? plan.shards[shards_.size()] : target_.name.file(), file.size()),
@@ -216,11 +227,13 @@ detail::SaveResult Saving::commit(const transfer::Meter& meter) {
   }
   // Readers see a file that is written in order as soon as it is finished, so cancelling comes
   // first.
-  const bool is_seen_at_once = !sinks_.front()->takes_any_order();
-  if (is_seen_at_once) {
+  if (sinks_.front()->is_seen_at_once()) {
     meter.finish();
   }
+  bool is_written = false;
+  const detail::WaitHook hook([&] { is_written ? meter.finish() : meter.repeat(); });
   std::ranges::for_each(sinks_, &io::Sink::finish);
+  is_written = true;
   detail::SaveResult result{.removed = removed_, .dtypes = dtypes_};
   const auto replace = [&](const Replacement& plan) {
     result.files = new_files(target_, plan);
@@ -236,7 +249,17 @@ detail::SaveResult Saving::commit(const transfer::Meter& meter) {
     meter.finish();
     transfer::wait_for_earlier_saves(identity_, waiting);
     // Another save may have had its turn meanwhile, so the plan is made again.
-    destination_->folder().take_turn(waiting, [&] { replace(decide()); });
+    const auto replace_anew = [&] {
+      target_.store->refresh();
+      replace(decide());
+    };
+    // One upload is committed by one request, and needs no turn.
+    io::FolderWriter& folder = destination_->folder();
+    if (folder.way() == Way::uploads && target_.form == Target::Form::file) {
+      replace_anew();
+    } else {
+      folder.take_turn(waiting, replace_anew);
+    }
   }
   return result;
 }
@@ -280,7 +303,18 @@ std::vector<Result> Saving::describe_results() const {
 
 Replacement Saving::decide() const {
   const Survey folder = survey(target_, source_, options_.is_drop_in);
-  return naming<ValueError>(name_, [&] { return plan_replacement(folder, target_, intent_); });
+  Replacement plan =
+      naming<ValueError>(name_, [&] { return plan_replacement(folder, target_, intent_); });
+  if (!target_.store->is_local() && !plan.spare.empty()) {
+    plan.shards = std::exchange(plan.spare, {});
+  }
+  return plan;
+}
+
+void Saving::wait_for_earlier_saves() const {
+  const transfer::Meter meter(what(), options_.progress, source_bytes());
+  transfer::wait_for_earlier_saves(identity_, [&] { meter.start(); });
+  target_.store->refresh();
 }
 
 void Saving::warn() const {
@@ -297,8 +331,7 @@ void Saving::warn() const {
 
 void Saving::prepare_to_write_in_place() {
   refuse_quantising_in_order(name_, options_);
-  const transfer::Meter meter(what(), options_.progress, source_bytes());
-  transfer::wait_for_earlier_saves(identity_, [&] { meter.start(); });
+  wait_for_earlier_saves();
   const Survey folder = survey(target_, source_, options_.is_drop_in);
   naming<ValueError>(name_, [&] {
     const Replacement plan = plan_replacement(folder, target_, intent_);
@@ -310,9 +343,9 @@ void Saving::prepare_to_write_in_place() {
 
 void Saving::begin_file(io::Sink& file) {
   const FilePlan& plan = files_[sinks_.size()];
-  io::Sink& sink = file.takes_any_order()
-                       ? file
-                       : *own_sinks_.emplace_back(io::withholding_sink(file, plan.size()));
+  io::Sink& sink = file.is_seen_at_once()
+                       ? *own_sinks_.emplace_back(io::withholding_sink(file, plan.size()))
+                       : file;
   sink.write(0, plan.layout.header);
   sinks_.push_back(archives_ ? &archives_->write_to(sink) : &sink);
 }

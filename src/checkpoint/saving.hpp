@@ -59,6 +59,7 @@ class Saving {
   }
   std::vector<Result> describe_results() const;
   Replacement decide() const;
+  void wait_for_earlier_saves() const;
   void warn() const;
   void prepare_to_write_in_place();
   /// Takes the sink of the next file, and writes its header.

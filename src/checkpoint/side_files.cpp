@@ -13,8 +13,7 @@
 #include "formats/model_config.hpp"
 #include "formats/quantization_config.hpp"
 #include "formats/table.hpp"
-#include "io/local_source.hpp"
-#include "os/paths.hpp"
+#include "os/file.hpp"
 
 namespace tonnage::checkpoint {
 namespace {
@@ -29,7 +28,7 @@ bool may_hold_weights(const std::string& entry) {
   return has_form(entry, "*.@(safetensors|bin|pt|pth|ckpt|pkl|npz|npy|pb|pdparams)");
 }
 
-bool have_same_bytes(const os::File& a, const os::File& b) {
+bool have_same_bytes(const io::Source& a, const io::Source& b) {
   bool same = a.size() == b.size();
   for (std::uint64_t at = 0; same && at < a.size(); at += detail::mib) {
     const std::size_t bytes = std::min<std::uint64_t>(detail::mib, a.size() - at);
@@ -55,10 +54,10 @@ bool is_copy_of_weights(const std::string& entry, const Name& name) {
 
 SideFiles::SideFiles(const Contents* source, const Target& target, const Replacement& plan,
                      const SaveRequest& options, const Weights& weights)
-    : store_(target.store), to_(target.folder) {
+    : to_{target.store, target.folder} {
   list_copies(source, target, plan, options, weights);
   if ((target.name.base == transformers_base || target.name.base == diffusers_base) &&
-      !options.is_drop_in && is_regular_file(os::status_of(to_ / config_entry))) {
+      !options.is_drop_in && to_.has_file(config_entry)) {
     check_config(source, target, options, weights);
   }
 }
@@ -66,9 +65,9 @@ SideFiles::SideFiles(const Contents* source, const Target& target, const Replace
 // Readers go by the config, and would take codes for weights, or weights for codes.
 void SideFiles::check_config(const Contents* source, const Target& target,
                              const SaveOptions& options, const Weights& weights) {
-  const os::File file(to_ / config_entry);
+  const io::SourcePtr file = to_.open(config_entry);
   const std::string text =
-      file.read_text(0, std::min<std::uint64_t>(file.size(), formats::max_header_bytes));
+      file->read_text(0, std::min<std::uint64_t>(file->size(), formats::max_header_bytes));
   const std::string_view declared = formats::quantization_in_config(text);
   const bool quantises = !weights.quantization.empty();
   if (quantises ? declared == weights.quantization
@@ -83,7 +82,7 @@ void SideFiles::check_config(const Contents* source, const Target& target,
     return;
   }
   const std::string message =
-      fmt::format("{}: this would {}, and readers would run them wrongly", file.name(),
+      fmt::format("{}: this would {}, and readers would run them wrongly", file->name(),
                   is_rewritten ? "no longer describe the source's own weights"
                   : quantises  ? "not say that the new weights are quantised"
                                : "say that the new weights are quantised");
@@ -96,7 +95,7 @@ void SideFiles::check_config(const Contents* source, const Target& target,
 
 void SideFiles::list_copies(const Contents* source, const Target& target, const Replacement& plan,
                             const SaveOptions& options, const Weights& weights) {
-  const std::optional<fs::path> taken = folder_taken_along(source, target);
+  const std::optional<io::StoredPath> taken = folder_taken_along(source, target);
   const bool from_folder = taken.has_value();
   if (target.form != Target::Form::folder || (!from_folder && weights.quantization.empty())) {
     return;
@@ -104,10 +103,9 @@ void SideFiles::list_copies(const Contents* source, const Target& target, const 
   // Weights that come without a config are quantised for the one that the folder has.
   from_ = taken.value_or(to_);
   const bool is_in_place = !from_folder || lies_in(*source, target);
-  const bool has_config = is_regular_file(os::status_of(from_ / config_entry));
-  if (!is_in_place &&
-      (has_config || os::has_entry(from_ / "adapter_config.json") ||
-       os::has_entry(from_ / formats::params_entry) || target.name.base == open_clip_base)) {
+  const bool has_config = from_.has_file(config_entry);
+  if (!is_in_place && (has_config || from_.has("adapter_config.json") ||
+                       from_.has(formats::params_entry) || target.name.base == open_clip_base)) {
     list_folder(*source);
     note_leftovers(target.name, plan);
   }
@@ -120,8 +118,8 @@ void SideFiles::list_copies(const Contents* source, const Target& target, const 
   for (const std::string_view entry : formats::quantization_entries) {
     if (from_folder && source->is_decoded) {
       std::erase_if(copies_, [&](const Copy& copy) { return copy.entry == entry; });
-      if (os::has_entry(to_ / entry) && target.name.variant.empty()) {
-        warnings_.push_back(os::checked_name(to_ / entry) +
+      if (to_.has(entry) && target.name.variant.empty()) {
+        warnings_.push_back(os::checked_name(to_.path / entry) +
                             ": this describes the weights as they were quantised; remove it");
       }
     }
@@ -130,15 +128,15 @@ void SideFiles::list_copies(const Contents* source, const Target& target, const 
   // A variant shares the files of the folder's default checkpoint, and changes none.
   const bool is_variant = !target.name.variant.empty();
   std::erase_if(copies_, [&](const Copy& copy) {
-    return is_variant ? os::has_entry(to_ / copy.entry) : is_there_already(copy);
+    return is_variant ? to_.has(copy.entry) : is_there_already(copy);
   });
   for (const Copy& copy : copies_) {
-    const os::File is_readable(from_ / copy.entry);
-    if (os::has_entry(to_ / copy.entry) && !is_in_place && !plan.replaces_any() && !options.force) {
+    from_.open(copy.entry);  // It must be readable.
+    if (to_.has(copy.entry) && !is_in_place && !plan.replaces_any() && !options.force) {
       throw ValueError(fmt::format(
           "{}: the model's own would replace this file; give force (--force in the command) to do "
           "it anyway",
-          os::checked_name(to_ / copy.entry)));
+          os::checked_name(to_.path / copy.entry)));
     }
   }
 }
@@ -157,14 +155,15 @@ std::string* SideFiles::add_text(std::string_view entry) {
   if (copy == nullptr) {
     return nullptr;
   }
-  const os::File file(from_ / entry);
-  return file.size() > formats::max_header_bytes
+  const io::SourcePtr file = from_.open(entry);
+  return file->size() > formats::max_header_bytes
              ? nullptr
-             : &copy->text.emplace(file.read_text(0, file.size()));
+             : &copy->text.emplace(file->read_text(0, file->size()));
 }
 
 void SideFiles::leave_out(const fs::path& entry, std::string_view why) {
-  warnings_.push_back(fmt::format("{}: left out, as it {}", os::checked_name(from_ / entry), why));
+  warnings_.push_back(
+      fmt::format("{}: left out, as it {}", os::checked_name(from_.path / entry), why));
 }
 
 void SideFiles::add_config(const Contents* source, const Name& name, const SaveOptions& options,
@@ -188,7 +187,7 @@ void SideFiles::add_config(const Contents* source, const Name& name, const SaveO
 }
 
 void SideFiles::add_decoded_params() {
-  if (is_regular_file(os::status_of(from_ / formats::params_entry))) {
+  if (from_.has_file(formats::params_entry)) {
     if (std::string* const text = add_text(formats::params_entry)) {
       *text = formats::config_without(*text, {formats::quantization_key, "quantization"});
     }
@@ -204,8 +203,8 @@ bool SideFiles::kept_tensors_fit(const Contents& source, DType dtype,
     if (saved[at] != loaded[at] && would_overflow(source, at, loaded[at])) {
       warnings_.push_back(
           fmt::format("{}: its dtype stays, as the kept tensor {} would overflow {}",
-                      os::checked_name(to_ / config_entry), detail::quote(source.tensors[at].name),
-                      name(loaded[at])));
+                      os::checked_name(to_.path / config_entry),
+                      detail::quote(source.tensors[at].name), name(loaded[at])));
       return false;
     }
   }
@@ -214,50 +213,48 @@ bool SideFiles::kept_tensors_fit(const Contents& source, DType dtype,
 
 // Such a file, as another model's tokenizer.json is, can win over those that are copied.
 void SideFiles::note_leftovers(const Name& name, const Replacement& plan) {
-  if (!name.variant.empty() || !os::is_folder(os::absolute_path(to_))) {
+  if (!name.variant.empty() || !to_.store->is_folder(to_.store->absolute(to_.path))) {
     return;
   }
-  for (const std::string& entry : os::entries_in(to_, os::is_visible)) {
+  for (const std::string& entry : to_.store->list(to_.path)) {
     const bool is_replaced =
         entry == name.file() || std::ranges::count(plan.old_indexes, entry) != 0;
     const bool readers_open_it =
         has_form(entry, "@(*token*|vocab*|merges.txt|*.model|*config.json|chat_template*)") ||
         has_form(entry, "@(model|*pytorch_model).@(safetensors|bin)?(.index.json)");
-    if (readers_open_it && !is_replaced &&
-        (is_copy_of_weights(entry, name) || !os::has_entry(from_ / entry))) {
+    if (readers_open_it && !is_replaced && (is_copy_of_weights(entry, name) || !from_.has(entry))) {
       warnings_.push_back(
           fmt::format("{}: this is not from the source, and readers may still open it; remove it "
                       "if it is another model's",
-                      os::checked_name(to_ / entry)));
+                      os::checked_name(to_.path / entry)));
     }
   }
 }
 
 void SideFiles::list_folder(const Contents& source) {
   std::uint64_t weight_bytes = 0;
-  std::set<std::optional<os::FileId>> left_out{os::id_of(to_)};
+  std::set<std::string> left_out = source.file_ids();
+  left_out.insert(to_.store->id_of(to_.path));
   for (const io::SourcePtr& file : source.files()) {
     weight_bytes += file->size();
-    left_out.insert(file->local_file()->id());
   }
-  left_out.erase(std::nullopt);
-  for (const std::string& entry : os::entries_in(from_, os::is_visible)) {
-    const fs::file_status status = os::status_of(from_ / entry);
-    if (entry == config_entry || left_out.contains(os::id_of(from_ / entry)) ||
+  left_out.erase("");
+  for (const std::string& entry : from_.store->list(from_.path)) {
+    if (entry == config_entry || left_out.contains(from_.store->id_of(from_.path / entry)) ||
         is_copy_of_weights(entry, source.location.name)) {
       continue;
     }
-    if (is_directory(status)) {
+    if (from_.store->is_folder(from_.path / entry)) {
       // sentence-transformers keeps its later stages in folders such as "1_Pooling".
       if (has_form(entry, "@(?(query_|document_)+([0-9])_*|additional_chat_templates)")) {
         list_subfolder(entry);
       } else if (!has_form(entry, "@(onnx|openvino|coreml|original|__pycache__)")) {
         leave_out(entry, "is a folder");
       }
-    } else if (!is_regular_file(status)) {
+    } else if (!from_.has_file(entry)) {
       leave_out(entry, "is no file, or a broken link");
     } else if (may_hold_weights(entry) && !entry.starts_with("adapter_model.") &&
-               os::File(from_ / entry).size() > std::max(weight_bytes / 5, detail::mib)) {
+               from_.open(entry)->size() > std::max(weight_bytes / 5, detail::mib)) {
       leave_out(entry, "is large enough to be another copy of the weights");
     } else {
       add_copy(entry);
@@ -266,10 +263,10 @@ void SideFiles::list_folder(const Contents& source) {
 }
 
 void SideFiles::list_subfolder(const std::string& subfolder) {
-  const std::set<std::string> entries = os::entries_in(from_ / subfolder, os::is_visible);
+  const std::set<std::string> entries = from_.store->list(from_.path / subfolder);
   const bool has_safetensors = entries.contains(std::string(transformers_base));
   for (const std::string& entry : entries) {
-    if (is_regular_file(os::status_of(from_ / subfolder / entry)) &&
+    if (from_.has_file(fs::path(subfolder) / entry) &&
         !(has_safetensors && entry == "pytorch_model.bin")) {
       add_copy(fs::path(subfolder) / entry);
     }
@@ -277,18 +274,19 @@ void SideFiles::list_subfolder(const std::string& subfolder) {
 }
 
 bool SideFiles::is_there_already(const Copy& copy) const {
-  if (!is_regular_file(os::status_of(to_ / copy.entry))) {
+  if (!to_.has_file(copy.entry)) {
     return false;
   }
-  const os::File old(to_ / copy.entry);
-  return copy.text ? old.size() == copy.text->size() && old.read_text(0, old.size()) == *copy.text
-                   : have_same_bytes(old, os::File(from_ / copy.entry));
+  const io::SourcePtr old = to_.open(copy.entry);
+  return copy.text
+             ? old->size() == copy.text->size() && old->read_text(0, old->size()) == *copy.text
+             : have_same_bytes(*old, *from_.open(copy.entry));
 }
 
 std::vector<std::string> SideFiles::replaced() const {
   std::vector<std::string> entries;
   for (const Copy& copy : copies_) {
-    if (store_->has(to_ / copy.entry)) {
+    if (to_.has(copy.entry)) {
       entries.push_back(copy.entry);
     }
   }
@@ -297,14 +295,15 @@ std::vector<std::string> SideFiles::replaced() const {
 
 void SideFiles::write() const {
   for (const auto& [path, text] : copies_) {
-    const auto folder = store_->write_to(to_ / path.parent_path(), io::MissingFolder::make);
-    const io::SourcePtr original = text ? nullptr : io::open_local(from_ / path);
+    const auto folder = to_.store->write_to(to_.path / path.parent_path(), io::MissingFolder::make);
+    const io::SourcePtr original = text ? nullptr : from_.open(path);
     const std::string entry = path.filename();
-    const auto file = folder->create({.name = entry,
-                                      .size = text ? text->size() : original->size(),
-                                      .like = entry,
-                                      .original = from_ / path,
-                                      .overwrites = true});
+    const auto file =
+        folder->create({.name = entry,
+                        .size = text ? text->size() : original->size(),
+                        .like = entry,
+                        .original = from_.store->is_local() ? from_.path / path : fs::path(),
+                        .overwrites = true});
     text ? file->write(0, *text) : file->write_all_of(*original);
     file->finish();
     folder->commit(*file, entry);

@@ -66,9 +66,8 @@ class SideFiles {
   void list_subfolder(const std::string& subfolder);
   bool is_there_already(const Copy& copy) const;
 
-  io::StorePtr store_;
-  std::filesystem::path from_;
-  std::filesystem::path to_;
+  io::StoredPath from_;
+  io::StoredPath to_;
   std::vector<Copy> copies_;
   std::vector<std::string> warnings_;
 };

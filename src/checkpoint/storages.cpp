@@ -76,8 +76,10 @@ PickledStorages list_storages(const io::SourcePtr& source, std::optional<DType> 
 
 PickledStorages CheckpointAccess::open_storages(const std::filesystem::path& path,
                                                 std::optional<DType> dtype,
-                                                const std::vector<std::string>& keep) {
-  return list_storages(io::store_of(path)->open(path), dtype, keep);
+                                                const std::vector<std::string>& keep,
+                                                const Remote& remote) {
+  const auto [store, within] = io::find_store(path, remote);
+  return list_storages(store->open(within), dtype, keep);
 }
 
 PickledStorages CheckpointAccess::open_storages(const Source& source, std::optional<DType> dtype,

@@ -10,14 +10,12 @@
 #include "formats/distributed_index.hpp"
 #include "formats/model_config.hpp"
 #include "formats/table.hpp"
-#include "io/local_source.hpp"
 #include "os/paths.hpp"
 
 namespace tonnage::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
-using os::is_folder;
 using Form = Target::Form;
 
 /// For an index that is named with no size of shard.
@@ -28,14 +26,14 @@ constexpr std::size_t default_shard_bytes = 5'000'000'000;
 }
 
 /// A new name with no format's ending is a folder's if the save has more than one file to write.
-bool names_folder(const fs::path& path, bool writes_several) {
+bool names_folder(const io::Store& store, const fs::path& path, bool writes_several) {
   const std::string entry = path.filename();
-  if (entry.empty() || is_folder(path)) {
+  if (entry.empty() || store.is_folder(path)) {
     return true;
   }
   return writes_several && formats::format_to_write(entry) == nullptr &&
          !entry.ends_with(".json") && !formats::is_foreign_name(path) &&
-         !exists(os::status_of(path));
+         !(store.is_local() ? exists(os::status_of(path)) : store.has(path));
 }
 
 bool holds(const Target& target, const Name& name) {
@@ -59,10 +57,11 @@ Name name_in_folder(const Target& target, const std::string& variant, const Cont
   }
   const Location& from = source->location;
   const bool in_place = from.by_folder && lies_in(*source, target);
-  const bool is_sought_by_name = from.name.is_adapter() || from.name.base == diffusers_base ||
-                                 from.name.base == mistral_base ||
-                                 (from.name.base == transformers_base &&
-                                  os::has_entry(from.found.parent_path() / formats::config_entry));
+  const bool is_sought_by_name =
+      from.name.is_adapter() || from.name.base == diffusers_base ||
+      from.name.base == mistral_base ||
+      (from.name.base == transformers_base && from.store &&
+       from.store->has(from.found.parent_path() / formats::config_entry));
   if (in_place || (from.by_folder && is_sought_by_name)) {
     name.base = from.name.base;
   } else if (from.by_folder && from.name.base.starts_with("open_clip_")) {
@@ -86,8 +85,11 @@ void refuse_hub_cache(const fs::path& path, const fs::path& folder) {
 }
 
 /// A rename would replace the device itself, or a link such as /dev/stdout.
-void refuse_special(const fs::path& path) {
-  if (is_folder(path)) {
+void refuse_special(const io::Store& store, const fs::path& path) {
+  if (!store.is_local()) {
+    return;
+  }
+  if (store.is_folder(path)) {
     os::fail_at(path, EISDIR);
   }
   if (is_other(os::status_of(path)) || os::link_target(path).native().starts_with("/proc/")) {
@@ -97,14 +99,14 @@ void refuse_special(const fs::path& path) {
 
 /// Whether something lies there that neither its name nor its content shows to be a checkpoint
 /// of a format that a save writes.
-bool is_other_file(const fs::path& path) {
-  if (formats::format_to_write(path.native()) != nullptr || !is_regular_file(os::status_of(path)) ||
-      os::File(path).size() == 0) {
+bool is_other_file(const io::Store& store, const fs::path& path, const Remote& remote) {
+  if (formats::format_to_write(path.native()) != nullptr || !store.is_file(path) ||
+      store.open(path)->size() == 0) {
     return false;
   }
   try {
-    open_checkpoint(path, {});
-    return formats::format_of(*io::open_local(path)).lay_out == nullptr;
+    open_checkpoint(path, {.remote = remote});
+    return formats::format_of(*store.open(path)).lay_out == nullptr;
   } catch (const FormatError&) {
     return true;
   }
@@ -113,8 +115,12 @@ bool is_other_file(const fs::path& path) {
 }  // namespace
 
 bool lies_in(const Contents& source, const Target& target) {
-  const auto id = os::id_of(os::absolute_path(target.folder));
-  return id && id == os::id_of(source.location.found.parent_path());
+  const io::StorePtr& from = source.location.store;
+  if (!from || !target.store) {
+    return false;
+  }
+  const std::string id = target.store->id_of(target.store->absolute(target.folder));
+  return !id.empty() && id == from->id_of(source.location.found.parent_path());
 }
 
 Target choose_target(const fs::path& path, const SaveRequest& request, const Contents* source) {
@@ -123,9 +129,11 @@ Target choose_target(const fs::path& path, const SaveRequest& request, const Con
   }
   const bool from_folder = source != nullptr && source->location.by_folder;
   const bool names_index = is_index(path.filename().native());
-  Target target{
-      .store = io::store_of(path), .shard_bytes = request.shard_bytes, .like = request.like};
-  if (!names_index && names_folder(path, request.shard_bytes || from_folder)) {
+  Target target{.store = io::find_store_to_save(path, request.remote).store,
+                .shard_bytes = request.shard_bytes,
+                .like = request.like};
+  const io::Store& store = *target.store;
+  if (!names_index && names_folder(store, path, request.shard_bytes || from_folder)) {
     target.folder = path;
     target.form = Form::folder;
     target.name = name_in_folder(target, request.variant, source);
@@ -147,7 +155,9 @@ Target choose_target(const fs::path& path, const SaveRequest& request, const Con
           request.format != nullptr ? request.format : formats::format_to_write(file)) {
     target.format = format;
   }
-  refuse_hub_cache(path, target.folder);
+  if (store.is_local()) {
+    refuse_hub_cache(path, target.folder);
+  }
   // Readers of the source's folder would open the result instead.
   if (source != nullptr && formats::is_distributed_index(*source->files().front()) &&
       ((target.form == Form::folder && lies_in(*source, target)) ||
@@ -168,8 +178,9 @@ Target choose_target(const fs::path& path, const SaveRequest& request, const Con
       ((formats::is_foreign_name(file) && !request.any_name) || file.ends_with(".json"))) {
     refuse(path, "that name stands for another format; end it in .safetensors or .npy");
   }
-  refuse_special(target.folder / file);
-  if (request.protects_others && !request.force && is_other_file(target.folder / file)) {
+  refuse_special(store, target.folder / file);
+  if (request.protects_others && !request.force &&
+      is_other_file(store, target.folder / file, request.remote)) {
     refuse(path,
            "this would replace a file that is no checkpoint; give force (--force in the command) "
            "to do it anyway");
@@ -181,7 +192,7 @@ Target choose_target(const fs::path& path, const SaveRequest& request, const Con
     if (target.format != &formats::default_format() || is_shard(file)) {
       refuse(path, "neither a .npy file nor a shard can have shards");
     }
-    refuse_special(target.folder / target.name.index());
+    refuse_special(store, target.folder / target.name.index());
   }
   return target;
 }

@@ -14,8 +14,9 @@ std::string_view Cursor::take(std::size_t bytes) {
   if (offset_ < buffer_offset_ || offset_ + bytes > buffer_offset_ + buffer_.size()) {
     // After a jump, the next one is likely to come soon. Reads grow while they follow each other.
     const bool follows = offset_ - buffer_offset_ <= buffer_.size();
-    const std::size_t ahead =
-        follows ? std::clamp(8 * buffer_.size(), detail::kib, 64 * detail::kib) : 512;
+    const std::size_t ahead = follows
+                                  ? std::clamp(8 * buffer_.size(), detail::kib, 64 * detail::kib)
+                                  : bytes_after_a_jump;
     buffer_ = file_.read_text(offset_, std::min(std::max(bytes, ahead), bytes_left()));
     buffer_offset_ = offset_;
   }

@@ -11,6 +11,8 @@ namespace tonnage::formats {
 /// Reads a file's small fields one after another, with few system calls.
 class Cursor {
  public:
+  static constexpr std::size_t bytes_after_a_jump = 512;
+
   /// The file outlives this. `what` names the fields in messages.
   Cursor(const io::Source& file, std::string_view what) : file_(file), what_(what) {}
 

@@ -225,7 +225,6 @@ Zip::Zip(const io::Source& file) : file_(file) {
     refuse_other_format(start, "a zip archive");
   }
   Cursor records(file, "the directory");
-  Cursor headers(file, "an entry's header");
   const Directory directory = find_directory(file, records);
   if (directory.entries > max_zip_entries) {
     throw FormatError(fmt::format("the zip archive claims {} entries, over the limit of {}",
@@ -234,8 +233,15 @@ Zip::Zip(const io::Source& file) : file_(file) {
   records.seek(directory.range.begin);
   std::vector<io::ByteRange> taken{{directory.range.begin, file.size()}};
   std::vector<io::Deflated> deflated;
+  std::vector<Declared> declared;
+  std::vector<io::ByteRange> starts;
   for (std::uint64_t number = 0; number < directory.entries; ++number) {
-    Declared entry(records);
+    const std::uint64_t header = std::min(declared.emplace_back(records).header, file.size());
+    starts.push_back({header, header + Cursor::bytes_after_a_jump});
+  }
+  starts_ = io::expecting(file, starts);
+  Cursor headers(*starts_, "an entry's header");
+  for (Declared& entry : declared) {
     const io::ByteRange range = entry.find_data(headers, file.size());
     taken.push_back({entry.header, range.end});
     if (entry.name.ends_with('/')) {
@@ -271,7 +277,7 @@ void Zip::check(const ZipEntry& entry) const {
 }
 
 std::string Zip::read(const ZipEntry& entry, std::uint64_t offset, std::size_t bytes) const {
-  const io::Source& source = entry.is_stored() ? file_ : *inflated_[entry.source - 1];
+  const io::Source& source = entry.is_stored() ? *starts_ : *inflated_[entry.source - 1];
   return source.read_text(entry.range.begin + offset, bytes);
 }
 

@@ -47,6 +47,8 @@ class Zip {
 
  private:
   const io::Source& file_;
+  /// The same bytes, with those at the start of each entry at hand.
+  io::SourcePtr starts_;
   std::vector<ZipEntry> entries_;
   std::vector<io::SourcePtr> inflated_;
 };

@@ -106,6 +106,7 @@ class CheckingSource final : public Wrapper {
       : Wrapper(std::move(source)), entries_(entries), checks_(checks), pieces_(file) {}
 
   Pace pace() const override { return inner().pace(); }
+  void expect(ByteRange range) const override { inner().expect(range); }
 
   void read(void* dst, std::size_t bytes, std::uint64_t offset) const override {
     inner().read(dst, bytes, offset);
@@ -159,6 +160,7 @@ class CheckedArchive final : public Wrapper {
                       [](const StoredEntry& entry) { return entry.range.begin; });
   }
 
+  Pace pace() const override { return inner().pace(); }
   const os::File* local_file() const override { return inner().local_file(); }
   void read(void* dst, std::size_t bytes, std::uint64_t offset) const override {
     inner().read(dst, bytes, offset);

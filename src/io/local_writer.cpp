@@ -44,7 +44,7 @@ class LocalWriter final : public FolderWriter {
     }
   }
 
-  bool writes_in_place() const override { return in_place_; }
+  Way way() const override { return in_place_ ? Way::writes_in_place : Way::renames; }
   bool has(const std::string& name) const override { return folder_.has(name); }
   std::unique_ptr<Sink> create(const NewFile& file) override {
     return std::make_unique<LocalSink>(folder_, file, in_place_);

@@ -26,6 +26,8 @@ class Sink {
   virtual ~Sink() = default;
 
   virtual bool takes_any_order() const = 0;
+  /// Whether readers get the bytes as they are written, and not by a commit.
+  virtual bool is_seen_at_once() const { return !takes_any_order(); }
   virtual void write(std::uint64_t offset, std::string_view bytes) = 0;
   /// Writes bytes that don't exist yet. A sink that can map the range saves their copy.
   virtual void fill(std::uint64_t offset, std::size_t size, const Filler& filler);

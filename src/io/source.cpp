@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <tonnage/error.hpp>
 
 #include "core/elements.hpp"
@@ -56,6 +57,20 @@ std::string Source::read_text(std::uint64_t offset, std::size_t bytes) const {
 
 SourcePtr Source::will_need(const Demand& /*demand*/, const ReadMode& /*mode*/) const {
   return borrowed(*this);
+}
+
+SourcePtr expecting(const Source& source, std::span<const ByteRange> ranges) {
+  if (!source.pace().is_remote || ranges.empty()) {
+    return borrowed(source);
+  }
+  SourcePtr ahead = source.will_need({.range = {0, source.size()}}, {});
+  if (ahead->pace().is_sequential) {
+    return borrowed(source);
+  }
+  for (const ByteRange range : ranges) {
+    ahead->expect({std::min(range.begin, source.size()), std::min(range.end, source.size())});
+  }
+  return ahead;
 }
 
 SourcePtr part_of(const Source& whole, std::uint64_t offset, std::uint64_t bytes) {

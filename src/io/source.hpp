@@ -1,5 +1,6 @@
 // A source is bytes that can be read at any offset: a local file, memory, a caller's file object,
-// or an archive's entry. Formats parse sources, and the engine reads tensors from them.
+// a file on a server, or an archive's entry. Formats parse sources, and the engine reads tensors
+// from them.
 //
 // A source lasts as long as its checkpoint, and any thread may read it. A job first says what it
 // will need, and reads from the source that it gets back, which suits those ranges and lasts only
@@ -55,11 +56,15 @@ enum class Checks {
   all,        // The descriptions, and each entry that is touched. A new file would hide the damage.
 };
 
+class Fetcher;
+
 /// How a job reads all its sources.
 struct ReadMode {
   /// If set, a cold local file is read past the page cache, through these buffers.
   os::PageBuffers* direct = nullptr;
   Checks checks = Checks::of_a_load;
+  /// The job's sources on a server share this, and the first of them makes it.
+  mutable std::shared_ptr<Fetcher> fetcher{};
 };
 
 /// How a source is read fastest. The defaults suit a cached file, whose bytes then go through a
@@ -73,6 +78,8 @@ struct Pace {
   bool waits = false;
   /// Whether reads must come in order to be quick, and so from one thread.
   bool is_sequential = false;
+  /// Whether each read that wasn't expected waits for a round trip to a server.
+  bool is_remote = false;
 };
 
 class Source;
@@ -103,6 +110,8 @@ class Source {
   /// The source through which one job reads its demand, and nothing else. This source and the
   /// mode's buffers must outlive the result.
   virtual SourcePtr will_need(const Demand& demand, const ReadMode& mode) const;
+  /// Tells a job's remote source of the next range that the job will read, before its first read.
+  virtual void expect(ByteRange /*range*/) const {}
   /// Comes after a job's last read. Throws FormatError if what was read turns out to be damaged.
   virtual void finish() const {}
   virtual Pace pace() const { return {}; }
@@ -135,6 +144,10 @@ class Wrapper : public Source {
 
 /// A pointer that doesn't own `source`, which must outlive it.
 inline SourcePtr borrowed(const Source& source) { return {SourcePtr(), &source}; }
+
+/// The same bytes as `source`, which must outlive the result, for a parser that is about to read
+/// these ranges one by one. A server gets the requests for all of them at once.
+SourcePtr expecting(const Source& source, std::span<const ByteRange> ranges);
 
 /// A range of `whole` as a source of its own, to be parsed. `whole` must outlive the result. Throws
 /// FormatError if it ends before the range does.

@@ -7,12 +7,12 @@
 
 #include <cerrno>
 #include <tonnage/error.hpp>
-#include <tonnage/interop/text.hpp>
+#include <tonnage/interop/urls.hpp>
 
 namespace tonnage::os {
 
 std::string checked_name(const std::filesystem::path& path) {
-  std::string name = detail::printable(path.native());
+  std::string name = detail::shown(path);
   if (path.native().find('\0') != std::string::npos) {
     throw ValueError(fmt::format("{}: a path can't hold a NUL", name));
   }

@@ -14,7 +14,7 @@
 
 namespace tonnage::os {
 
-/// The path, fit for a message. Throws ValueError if it holds a NUL.
+/// The path, fit for a message, and with no secret of a URL's. Throws ValueError if it holds a NUL.
 std::string checked_name(const std::filesystem::path& path);
 
 /// Throws the SystemError of a failed call on `path`, with `doing` after the name if there is any.

@@ -17,6 +17,7 @@
 #include "os/affinity.hpp"
 #include "os/cgroup.hpp"
 #include "os/kernel_text.hpp"
+#include "os/waiting.hpp"
 
 namespace tonnage::os {
 namespace {
@@ -33,6 +34,9 @@ struct Loop {
   std::size_t helpers = 0;
   std::exception_ptr error{};
   std::condition_variable helpers_left{};
+  std::atomic<bool> has_failed = false;
+  /// Set by a task that waits for a network, so that the caller's hooks run meanwhile.
+  std::atomic<bool> is_waiting = false;
 
   bool wants_help() const { return next < count && helpers < max_helpers; }
 };
@@ -66,7 +70,11 @@ class Workers {
       run_next(loop, lock);
     }
     std::erase(loops_, &loop);
-    loop.helpers_left.wait(lock, [&] { return loop.helpers == 0; });
+    while (!loop.helpers_left.wait_for(lock, poll_interval, [&] { return loop.helpers == 0; })) {
+      if (!loop.error && loop.is_waiting.exchange(false)) {
+        run_unlocked(loop, lock, WaitHook::poll);
+      }
+    }
   }
 
  private:
@@ -84,13 +92,24 @@ class Workers {
   }
 
   static void run_next(Loop& loop, std::unique_lock<std::mutex>& lock) {
-    const std::size_t index = loop.next++;
+    const WaitHook hook([&loop] {
+      loop.is_waiting = true;
+      if (loop.has_failed) {
+        throw CancelledError("another task has failed");
+      }
+    });
+    run_unlocked(loop, lock, [&loop, index = loop.next++] { loop.task(index); });
+  }
+
+  template <class Step>
+  static void run_unlocked(Loop& loop, std::unique_lock<std::mutex>& lock, const Step& step) {
     lock.unlock();
     try {
-      loop.task(index);
+      step();
       lock.lock();
     } catch (...) {
       lock.lock();
+      loop.has_failed = true;
       loop.next = loop.count;
       if (!loop.error) {
         loop.error = std::current_exception();

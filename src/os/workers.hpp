@@ -8,8 +8,8 @@ namespace tonnage::os {
 using detail::parallel_for;
 using detail::thread_count;
 
-/// As `parallel_for`, for tasks that mostly wait for a disk. To keep the disk's queue deep, it
-/// takes 16 threads however few the cores are, unless the user has set their number.
+/// As `parallel_for`, for tasks that mostly wait for a disk or a server. To keep the disk's queue
+/// deep, it takes 16 threads however few the cores are, unless the user has set their number.
 void parallel_for_disk(std::size_t count, std::size_t width,
                        const std::function<void(std::size_t)>& task);
 

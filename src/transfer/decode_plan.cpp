@@ -76,15 +76,15 @@ std::vector<detail::Move> stage_planes(Decoding& decoding, std::byte* buffer,
                               static_cast<std::ptrdiff_t>(src_stride)};
     };
     const std::size_t element = element_size(dtype);
-    detail::Move& move =
-        moves.emplace_back(detail::Move{detail::side_of(buffer + used, dtype, Device::cpu()),
-                                        {.start = stored.start,
-                                         .file = stored.file,
-                                         .dtype = dtype,
-                                         .shares_gaps = stored.lies_by_columns()},
-                                        {axis(rows, plane.row_stride, stored.row_stride),
-                                         axis(columns, plane.column_stride, stored.column_stride),
-                                         axis(plane.cell_bytes / element, element, element)}});
+    detail::Move& move = moves.emplace_back(
+        detail::Move{detail::Side{.start = detail::address(buffer) + used, .dtype = dtype},
+                     {.start = stored.start,
+                      .file = stored.file,
+                      .dtype = dtype,
+                      .shares_gaps = stored.lies_by_columns()},
+                     {axis(rows, plane.row_stride, stored.row_stride),
+                      axis(columns, plane.column_stride, stored.column_stride),
+                      axis(plane.cell_bytes / element, element, element)}});
     move.normalise();
     used += plane_bytes(decoding.weight, plane);
   }

@@ -111,12 +111,17 @@ std::vector<Stage> take_interleaved(std::vector<Move>& moves) {
   return stages;
 }
 
-void read_interleaved(const Stage& stage, const Context& context) {
-  const Move& first = stage.moves.front();
-  ByteRange range = extent_of(first);
+ByteRange interleaved_range(const Stage& stage) {
+  ByteRange range = extent_of(stage.moves.front());
   for (const Move& move : stage.moves) {
     range = range.joined(extent_of(move));
   }
+  return range;
+}
+
+void read_interleaved(const Stage& stage, const Context& context) {
+  const Move& first = stage.moves.front();
+  const ByteRange range = interleaved_range(stage);
   // A move's part must be worth its planning, and the band should stay in the processor's caches.
   const std::size_t band_bytes =
       std::clamp(stage.moves.size() * 16 * detail::kib, 8 * detail::mib, 64 * detail::mib);

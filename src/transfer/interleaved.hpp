@@ -13,6 +13,9 @@ namespace tonnage::transfer {
 /// Takes out of `moves` each group that is cheaper to read in bands. It touches no source.
 std::vector<Stage> take_interleaved(std::vector<Move>& moves);
 
+/// The range of its source that such a group's bands cover.
+detail::ByteRange interleaved_range(const Stage& stage);
+
 void read_interleaved(const Stage& stage, const Context& context);
 
 }  // namespace tonnage::transfer

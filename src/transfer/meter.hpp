@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstddef>
 #include <functional>
@@ -26,6 +27,12 @@ class Meter {
     const std::size_t done = done_ += bytes;
     if (done < total_ && std::this_thread::get_id() == owner_) {
       tell(done);
+    }
+  }
+  /// For a WaitHook, on the meter's own thread: repeats the count, so that a wait can be cancelled.
+  void repeat() const {
+    if (std::this_thread::get_id() == owner_) {
+      tell(std::min<std::size_t>(done_, std::max<std::size_t>(total_, 1) - 1));
     }
   }
   void start() const { tell(done_); }

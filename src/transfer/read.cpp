@@ -94,9 +94,9 @@ void swap_bytes(std::byte* data, std::size_t bytes, DType dtype) {
 
 void read_from_file(const io::Source& source, const Move& move, cpu::Stores stores) {
   // A large destination is filled through a buffer even in its own dtype, as the kernel would
-  // fetch each of its lines before writing it.
+  // fetch each of its lines before writing it. A remote source has the bytes in a buffer already.
   if (move.has_runs() && !move.converts() && !move.src.is_big_endian &&
-      stores == cpu::Stores::cached) {
+      (stores == cpu::Stores::cached || source.pace().is_remote)) {
     fetch(source, move);
     return;
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <list>
 #include <tonnage/interop/sizes.hpp>
+#include <tonnage/interop/wait_hook.hpp>
 #include <vector>
 
 #include "core/profiled.hpp"
@@ -14,6 +15,7 @@
 #include "memory/defaults.hpp"
 #include "memory/sleep.hpp"
 #include "os/workers.hpp"
+#include "transfer/announce.hpp"
 #include "transfer/bounce.hpp"
 #include "transfer/decode.hpp"
 #include "transfer/enqueue.hpp"
@@ -198,6 +200,12 @@ void run(Plan plan, const Context& context) {
   if (memory::Awake::is_needed()) {
     keep_awake(plan, awake);
   }
+  const detail::WaitHook hook([&context] {
+    if (context.meter != nullptr) {
+      context.meter->repeat();
+    }
+  });
+  announce_reads(plan, context);
   const Ordering& ordering = context.ordering;
   std::vector<Stream> orders;  // All are chosen first, since a wrong stream is refused.
   for (const Shift& shift : plan.shifts) {

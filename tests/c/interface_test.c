@@ -1,5 +1,7 @@
 /* Calls every function of the C interface, on the device that its argument names. */
 #include <errno.h>
+#include <netinet/in.h>
+#include <sys/socket.h>
 
 #include "check.h"
 
@@ -671,6 +673,58 @@ static void bad_arguments_change_nothing(void) {
   tn_storage_release(NULL);
 }
 
+static int32_t give_credentials(void* context, tn_credentials* out) {
+  out->access_key_id = "my-key";
+  out->secret_access_key = "my-secret";
+  out->session_token = "my-token";
+  return *(const int32_t*)context;
+}
+
+/* The server never answers, and reads the request only once the call has given up. */
+static void a_remote_shapes_the_requests_to_a_bucket(void) {
+  struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  socklen_t length = sizeof address;
+  const int server = socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0);
+  CHECK(server >= 0 && bind(server, (struct sockaddr*)&address, length) == 0);
+  CHECK(listen(server, 8) == 0 && getsockname(server, (struct sockaddr*)&address, &length) == 0);
+  char endpoint[32];
+  CHECK(snprintf(endpoint, sizeof endpoint, "http://127.0.0.1:%d", ntohs(address.sin_port)) > 0);
+  CHECK(setenv("no_proxy", "127.0.0.1", 1) == 0); /* NOLINT(*-mt-unsafe) */
+
+  int32_t error = 0;
+  const tn_metadata header = {sizeof header, "X-Mine", 0, "yes", 0};
+  tn_remote remote = {.struct_size = sizeof remote,
+                      .endpoint = endpoint,
+                      .region = "my-region",
+                      .context = &error,
+                      .credentials = give_credentials,
+                      .headers = &header,
+                      .header_count = 1,
+                      .retries = -1,
+                      .timeout_ms = 500};
+  const char* const url = "s3://bucket/m.safetensors";
+  tn_open_options opening = {.struct_size = sizeof opening, .remote = &remote};
+  tn_checkpoint* checkpoint = NULL;
+  FAILS(tn_checkpoint_open_with(url, &opening, &checkpoint), TN_ERROR_SYSTEM, url);
+  char request[4096] = {0};
+  const int client = accept(server, NULL, NULL);
+  CHECK(client >= 0 && read(client, request, sizeof request - 1) > 0);
+  CHECK(strstr(request, "/bucket") && strstr(request, "X-Mine: yes"));
+  CHECK(strstr(request, "=my-key/") && strstr(request, "/my-region/s3/"));
+  CHECK(strstr(request, "my-token") && !strstr(request, "my-secret"));
+  CHECK(accept(server, NULL, NULL) < 0); /* There was no retry. */
+
+  error = EACCES;
+  const tn_save_options saving = {.struct_size = sizeof saving, .remote = &remote};
+  FAILS(tn_save(url, NULL, 0, &saving), TN_ERROR_SYSTEM, "the credentials callback failed");
+  remote.connections = -1;
+  FAILS(tn_checkpoint_open_with(url, &opening, &checkpoint), TN_ERROR_VALUE, "connections");
+  /* A program that was built before the struct had this field. */
+  opening.struct_size = offsetof(tn_open_options, remote);
+  FAILS(tn_checkpoint_open_with("/missing", &opening, &checkpoint), TN_ERROR_SYSTEM, "/missing");
+  CHECK(close(client) == 0 && close(server) == 0);
+}
+
 static void a_later_versions_structs_work_unless_they_ask_for_more(void) {
   int32_t values[] = {1, 2, 0, 0};
   struct {
@@ -695,6 +749,8 @@ int main(int argc, char** argv) {
     OK(tn_stream_new(device, &stream));
     streams_order_work_on_pinned_memory();
     regions_sleep_and_wake();
+  } else {
+    a_remote_shapes_the_requests_to_a_bucket();
   }
   names_round_trip();
   storages_change_and_share();

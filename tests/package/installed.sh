@@ -32,7 +32,7 @@ echo "Headers, libraries and names that should not be there"
 strays=$(
   grep -Eo '\S*/(cuda[^/]*|fmt|hwy|nlohmann)/\S*' "$work/headers" || true
   ldd "$prefix/bin/tonnage" "$lib"/libtonnage{,_thc}.so |
-    awk -v ours="$prefix/" '/^\s+lib(hwy|fmt|cuda|tonnage)/ && index($3, ours) != 1'
+    awk -v ours="$prefix/" '/^\s+lib(hwy|fmt|pugixml|curl|cuda|tonnage)/ && index($3, ours) != 1'
   nm -DCj --defined-only "$lib/libtonnage.so" |
     awk '!/^(tn_|((typeinfo|typeinfo name|vtable) for )?tonnage::)/ ||
          /^[a-z ]*tonnage::(c|cpu|cuda|io|memory|transfer)::/'

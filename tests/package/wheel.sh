@@ -25,6 +25,6 @@ echo "Libraries that should have come from the wheel"
 package=$(echo "$work"/env/lib/python3*/site-packages/tonnage)
 [[ -f $package/py.typed && -f $package/_core.pyi && -f $package/torch/_allocator.cpp ]]
 strays=$(ldd "$package"/_core*.so "$package/bin/tonnage" |
-  awk -v ours="$package/" '/^\s+lib(hwy|fmt|deflate|cuda|tonnage)/ && index($3, ours) != 1')
+  awk -v ours="$package/" '/^\s+lib(hwy|fmt|deflate|pugixml|curl|cuda|tonnage)/ && index($3, ours) != 1')
 echo "${strays:-None}"
 [[ -z $strays ]]

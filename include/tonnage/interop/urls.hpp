@@ -1,12 +1,11 @@
 // What a front needs of URLs besides the checkpoints at them.
 #pragma once
 
-#include <cstddef>
 #include <filesystem>
-#include <optional>
 #include <string>
 #include <tonnage/export.hpp>
 #include <tonnage/remote.hpp>
+#include <tonnage/source.hpp>
 #include <vector>
 
 namespace tonnage::detail {
@@ -22,10 +21,7 @@ TONNAGE_API std::string shown(const std::filesystem::path& path);
 /// The names in a folder, hidden ones too. A missing folder has none.
 TONNAGE_API std::vector<std::string> list_folder(const std::filesystem::path& folder,
                                                  const Remote& remote);
-/// Nothing if there is no such file. Throws FormatError if it has more than `most_bytes`.
-TONNAGE_API std::optional<std::string> read_file(const std::filesystem::path& path,
-                                                 const Remote& remote, std::size_t most_bytes);
-/// A file that is gone already is no error.
-TONNAGE_API void remove_file(const std::filesystem::path& path, const Remote& remote);
+/// The file as it is now. Reading it once it has changed throws FormatError.
+TONNAGE_API Source open_file(const std::filesystem::path& path, const Remote& remote);
 
 }  // namespace tonnage::detail

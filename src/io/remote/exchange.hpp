@@ -1,0 +1,120 @@
+// One HTTP request and its reply, with no redirect and no second try.
+//
+// The thread that makes an exchange drives it, and takes the body in pieces as it wants them. Its
+// waits can be cancelled (os/waiting.hpp). Connections are kept for later exchanges of the process.
+#pragma once
+
+#include <array>
+#include <chrono>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <tonnage/error.hpp>
+#include <tonnage/remote.hpp>
+
+#include "io/remote/curl.hpp"
+
+namespace tonnage::io {
+
+/// The names are in lower case.
+using Headers = std::map<std::string, std::string>;
+
+struct Request {
+  /// What messages call the thing that it is about. It holds no secret, unlike the URL.
+  std::string name;
+  std::string url;
+  std::string method = "GET";
+  Headers headers{};
+  std::string_view body{};
+  /// Where the body of a partial reply goes, which saves a copy.
+  std::span<std::byte> into{};
+  /// Whether the server may work long before it answers.
+  bool is_slow = false;
+
+  // The client sets the rest.
+
+  std::chrono::milliseconds timeout{};
+  /// The file of trusted certificates, if that isn't the system's.
+  std::string certificates{};
+  /// With a key, the request is signed for S3 in that region.
+  Credentials credentials{};
+  std::string region{};
+};
+
+/// A request that has failed.
+class Fault : public SystemError {
+ public:
+  using SystemError::SystemError;
+
+  /// Whether the same request may work later.
+  bool may_pass = false;
+  /// Whether no server was reached.
+  bool found_no_server = false;
+  /// 0 if there was no reply.
+  int status = 0;
+  /// S3's or the hub's word for the error, such as "NoSuchKey".
+  std::string reason{};
+  std::chrono::seconds retry_after{};
+};
+
+/// Calls throw a Fault if the connection fails.
+class Exchange {
+ public:
+  /// Returns once the reply's headers are there. The request's body must outlive the exchange.
+  explicit Exchange(const Request& request);
+  Exchange(const Exchange&) = delete;
+  Exchange& operator=(const Exchange&) = delete;
+  ~Exchange();
+
+  const std::string& url() const { return url_; }
+  int status() const { return status_; }
+  /// Empty if the reply has no such header.
+  std::string header(const std::string& name) const;
+
+  /// Waits until the request's `into`, or the last call's `dst`, is full or the body has ended.
+  void fill();
+  /// Does that for the body's next bytes.
+  void fill(std::span<std::byte> dst);
+  /// How many bytes have gone there, also after a fault.
+  std::size_t filled() const { return filled_; }
+  /// The rest of the body. Throws FormatError if it has more than `most_bytes`.
+  std::string text(std::size_t most_bytes);
+
+  struct Connection;
+
+ private:
+  struct GiveBack {
+    void operator()(Connection* connection) const;
+  };
+
+  void configure(const Request& request);
+  void take_header(std::string_view line);
+  void take_body(std::string_view bytes);
+  template <class IsReady>
+  void run_until(const IsReady& is_ready);
+  [[noreturn]] void fail(CURLcode code) const;
+
+  std::string name_;
+  std::string url_;
+  std::chrono::milliseconds timeout_;
+  int status_ = 0;
+  bool has_headers_ = false;
+  Headers headers_;
+  std::span<std::byte> dst_;
+  std::size_t filled_ = 0;
+  /// What has arrived and had no place to go, from `surplus_start_` on.
+  std::string surplus_;
+  std::size_t surplus_start_ = 0;
+  curl_off_t moved_bytes_ = 0;
+  std::optional<CURLcode> result_;
+  std::array<char, CURL_ERROR_SIZE> error_{};
+  std::unique_ptr<curl_slist, decltype(&curl_slist_free_all)> header_lines_;
+  std::unique_ptr<Connection, GiveBack> connection_;  // It ends first, as it points to the rest.
+};
+
+std::string lower_case(std::string text);
+
+}  // namespace tonnage::io

@@ -1,0 +1,89 @@
+// Brings a job's bytes from a server before the engine asks for them.
+//
+// A request waits long for its first byte, and one connection is slow. So the job first lists the
+// ranges that it will read, in order. The fetcher joins those that lie close into **pieces** of a
+// few MiB, and many threads fetch the next pieces into buffers. The engine's threads only copy from
+// there, so every route works as it does for a cached file.
+//
+// A buffer is free again once its piece has been read, and all the process's jobs share one budget
+// for buffers. The list is only advice: a read that it didn't foresee gets a request of its own.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <map>
+#include <span>
+#include <tonnage/remote.hpp>
+#include <vector>
+
+#include "core/scratch.hpp"
+#include "io/source.hpp"
+#include "os/waiting.hpp"
+
+namespace tonnage::io {
+
+class Fetcher {
+ public:
+  /// Reads a range of one file with one request. Many threads call it at once.
+  using Fetch = std::function<void(std::span<std::byte> dst, std::uint64_t offset)>;
+
+  explicit Fetcher(const Remote& remote);
+  Fetcher(const Fetcher&) = delete;
+  Fetcher& operator=(const Fetcher&) = delete;
+  /// Ends the requests that are under way.
+  ~Fetcher();
+
+  // `file` must outlive the fetcher, and its address stands for the file.
+
+  /// Adds to the list. Once a read has begun, it does nothing.
+  void expect(const Fetch& file, ByteRange range);
+  /// Safe from any thread.
+  void read(const Fetch& file, std::span<std::byte> dst, std::uint64_t offset);
+
+  struct Buffers;
+
+ private:
+  struct Piece {
+    enum class State : std::uint8_t { listed, fetching, ready, gone };
+
+    const Fetch* file;
+    ByteRange range;
+    /// The bytes that reads have yet to take. The gaps that were joined over don't count.
+    std::size_t unread;
+    State state = State::listed;
+    std::size_t readers = 0;
+    detail::Scratch buffer{};
+  };
+  using Lock = std::unique_lock<std::mutex>;
+
+  void add(const Fetch& file, ByteRange range);
+  void start();
+  void fetch_ahead();
+  bool has_room(const Piece& piece, std::size_t budget) const;
+  void fetch(Piece& piece, Lock& lock);
+  void read_piece(Piece& piece, std::span<std::byte> dst, std::uint64_t offset, Lock& lock);
+  void drop_old_pieces();
+  void drop(Piece& piece);
+
+  std::size_t connections_;
+  double overread_;
+  /// The process's. Its mutex guards all the members below.
+  Buffers& buffers_;
+  std::deque<Piece> pieces_;
+  /// By their files and their ends.
+  std::map<std::pair<const Fetch*, std::uint64_t>, Piece*> by_end_;
+  /// The bytes of gaps that pieces may still take in.
+  double allowance_ = 0;
+  bool has_started_ = false;
+  /// No piece before this one is still only listed.
+  std::size_t next_ = 0;
+  /// The latest pieces to have been read, which stay a while, as tiles may share a row of scales.
+  std::deque<Piece*> spent_;
+  std::size_t spent_bytes_ = 0;
+  std::exception_ptr error_;
+  std::condition_variable arrived_;
+  os::Crew crew_;
+};
+
+}  // namespace tonnage::io
