@@ -3,6 +3,7 @@
 #include <tonnage/interop/checkpoint_access.hpp>
 #include <tonnage/interop/saves.hpp>
 #include <tonnage/interop/text.hpp>
+#include <tonnage/interop/urls.hpp>
 #include <utility>
 
 #include "progress_bar.hpp"
@@ -12,18 +13,27 @@
 namespace tonnage::cli {
 namespace {
 
+bool is_folder(const std::string& path, const Remote& remote) {
+  if (!detail::is_url(path)) {
+    return std::filesystem::is_directory(path);
+  }
+  const bool can_be_listed = !path.starts_with("http");
+  return without_secrets(path).ends_with('/') ||
+         (can_be_listed && !detail::list_folder(path, remote).empty());
+}
+
 /// `--variant` names the variant to read, which the result then is too. Where there is none to
 /// read, it makes one: of a file, or of a folder's default checkpoint in another dtype.
 Checkpoint open_source(const std::string& in, OpenOptions opening,
                        const std::vector<std::string>& only, SaveOptions& options) {
   opening.skip_objects = true;
-  if (opening.variant.empty() || detail::has_variant(in, opening.variant) ||
-      (std::filesystem::is_directory(in) && !options.dtype && !opening.dequantize)) {
+  if (opening.variant.empty() || detail::has_variant(in, opening.variant, opening.remote) ||
+      (!options.dtype && !opening.dequantize && is_folder(in, opening.remote))) {
     return open_for(in, opening, only);
   }
   options.variant = std::exchange(opening.variant, {});
   const Checkpoint checkpoint = open_for(in, opening, only);
-  note(fmt::format("{} has no variant {}, so this makes one", detail::printable(in),
+  note(fmt::format("{} has no variant {}, so this makes one", detail::shown(in),
                    detail::quote(options.variant)));
   return checkpoint;
 }
@@ -46,6 +56,7 @@ Report convert(const std::string& in, const OpenOptions& opening, const std::str
       options.on_overflow = [&](const std::string& name) { overflowed.push_back(name); };
     }
     options.on_warning = note;
+    options.remote = opening.remote;
     defer_interrupts();
     saved = detail::convert(checkpoint, out, options);
   }
@@ -59,9 +70,9 @@ Report convert(const std::string& in, const OpenOptions& opening, const std::str
       tally(job, files.back(),
             files.size() > 1 ? " in " + detail::count_of(files.size() - 1, "shard") : "");
   for (const std::string& file : removed) {
-    note("removed " + detail::printable(file));
+    note("removed " + detail::shown(file));
   }
-  report.json.update({{"source", in}, {"files", files}, {"removed", removed}});
+  report.json.update({{"source", without_secrets(in)}, {"files", files}, {"removed", removed}});
   report.text += "\n";
   return report;
 }

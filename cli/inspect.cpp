@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <tonnage/interop/text.hpp>
+#include <tonnage/interop/urls.hpp>
 
 #include "verbs.hpp"
 
@@ -23,11 +24,11 @@ Report inspect(const std::string& path, OpenOptions opening) {
     bytes += ties[at] != at ? 0 : tensors[at].nbytes;
   }
 
-  Report report{{{"file", path},
+  Report report{{{"file", without_secrets(path)},
                  {"bytes", bytes},
                  {"metadata", checkpoint.metadata()},
                  {"tensors", Json::array()}},
-                fmt::format("{}: {}, {}\n", printable(path),
+                fmt::format("{}: {}, {}\n", detail::shown(path),
                             detail::count_of(tensors.size(), "tensor"), format_bytes(bytes))};
   const Metadata types = checkpoint.metadata_types();
   for (const auto& [key, value] : checkpoint.metadata()) {

@@ -2,7 +2,7 @@
 
 #include <tonnage/interop/checkpoint_access.hpp>
 #include <tonnage/interop/process.hpp>
-#include <tonnage/interop/text.hpp>
+#include <tonnage/interop/urls.hpp>
 
 #include "progress_bar.hpp"
 #include "tally.hpp"
@@ -13,7 +13,7 @@ Report load(const std::string& path, const OpenOptions& opening,
             const std::vector<std::string>& only, LoadOptions options, bool force) {
   const Stopwatch clock;
   const Checkpoint whole = open_for(path, opening, only);
-  detail::check_keep(detail::printable(path), whole.tensors(), options.keep, force, note);
+  detail::check_keep(detail::shown(path), whole.tensors(), options.keep, force, note);
   const Checkpoint checkpoint = selected(whole, only);
   const double open_seconds = clock.seconds();
 

@@ -5,6 +5,7 @@
 #include <cerrno>
 #include <csignal>
 #include <cstdio>
+#include <span>
 #include <tonnage/error.hpp>
 #include <tonnage/interop/sizes.hpp>
 #include <tonnage/interop/text.hpp>
@@ -41,6 +42,11 @@ void add_open_options(CLI::App& command, OpenOptions& options, const char* of_va
   command.add_option("--key", options.key,
                      "Take only what lies under this key, such as state_dict");
   command.add_flag("--dequantize", options.dequantize, "Decode quantised weights to numbers");
+  command
+      .add_option("--connections", options.remote.connections,
+                  "The most requests at a time to a URL")
+      ->check(CLI::Range(1, 256).description(""))
+      ->capture_default_str();
 }
 
 void add_only_option(CLI::App& command, std::vector<std::string>& only) {
@@ -112,6 +118,17 @@ void add_size_option(CLI::App& command, const char* name, Bytes& value, const ch
       ->type_name("SIZE");
 }
 
+/// The parser's errors repeat the arguments, and a signed link may be among them.
+std::string message_of(const std::exception& error, std::span<char*> arguments) {
+  std::string text = error.what();
+  for (const std::string argument : arguments) {
+    if (const std::size_t at = text.find(argument); at != std::string::npos) {
+      text.replace(at, argument.size(), without_secrets(argument));
+    }
+  }
+  return detail::printable(text);
+}
+
 /// Returns the exit status. If it throws, `failure_status` is the one to exit with.
 int run(int argc, char** argv, int& failure_status) {
   prepare_process();
@@ -137,7 +154,8 @@ int run(int argc, char** argv, int& failure_status) {
 
   std::string path;
   const char* const checkpoint =
-      "A model's folder, an index of shards, or a file of safetensors, PyTorch, GGUF, .npy or .npz";
+      "A model's folder, an index of shards, or a file of safetensors, PyTorch, GGUF, .npy or "
+      ".npz: a path, or a URL that starts with https://, http://, s3:// or hf://";
   LoadOptions options;
   OpenOptions opening{.on_warning = note};
   CLI::App* const inspecting =
@@ -167,7 +185,9 @@ int run(int argc, char** argv, int& failure_status) {
   CLI::App* const converting = verb("convert", "Stream one checkpoint into another",
                                     [&] { return convert(path, opening, out, only, saving); });
   converting->add_option("IN", path, checkpoint)->required();
-  converting->add_option("OUT", out, "A .safetensors or .npy file, or a folder; may be IN")
+  converting
+      ->add_option("OUT", out,
+                   "A .safetensors or .npy file, or a folder, on a disk or at s3://; may be IN")
       ->required();
   add_conversion_options(*converting, saving, only);
   add_open_options(*converting, opening,
@@ -219,7 +239,7 @@ int run(int argc, char** argv, int& failure_status) {
       throw;
     }
     throw ValueError(fmt::format("unknown verb {}; `tonnage --help` lists them",
-                                 detail::quote(app.remaining().at(0))));
+                                 detail::quote(without_secrets(app.remaining().at(0)))));
   }
   if (app.get_subcommands().empty()) {
     throw ValueError("no verb was given; `tonnage --help` lists them");
@@ -237,7 +257,8 @@ int main(int argc, char** argv) {
   } catch (const std::bad_alloc&) {
     std::fputs("tonnage: out of host memory\n", stderr);
   } catch (const std::exception& error) {
-    std::fprintf(stderr, "tonnage: %s\n", tonnage::detail::printable(error.what()).c_str());
+    const std::span arguments(argv, static_cast<std::size_t>(argc));
+    std::fprintf(stderr, "tonnage: %s\n", tonnage::cli::message_of(error, arguments).c_str());
   }
   tonnage::cli::deliver_interrupt();
   return status;

@@ -4,6 +4,7 @@
 
 #include <cstdio>
 #include <tonnage/interop/text.hpp>
+#include <tonnage/interop/urls.hpp>
 
 namespace tonnage::cli {
 
@@ -35,7 +36,7 @@ Report tally(const Job& job, const std::string& file, std::string_view where) {
   const std::size_t count = tensors.size();
   const double speed = static_cast<double>(bytes_read) / job.seconds / 1e9;
   return {
-      {{"file", file},
+      {{"file", without_secrets(file)},
        {"dtype", job.dtype ? Json(name(*job.dtype)) : Json()},
        {"tensors", count},
        {"converted", converted},
@@ -45,7 +46,7 @@ Report tally(const Job& job, const std::string& file, std::string_view where) {
        {"bytes", bytes},
        {"seconds", job.seconds},
        {"gb_per_second", speed}},
-      fmt::format("{}: {}, {}{}{}{}\nread {} in {:.1f} ms: {} GB/s", detail::printable(file),
+      fmt::format("{}: {}, {}{}{}{}\nread {} in {:.1f} ms: {} GB/s", detail::shown(file),
                   detail::count_of(count, "tensor"), format_bytes(bytes), where,
                   job.dtype ? fmt::format(", {} converted to {}", converted, name(*job.dtype)) : "",
                   job.quantised ? fmt::format(", {} quantised", quantised) : "",
@@ -73,6 +74,10 @@ Checkpoint selected(const Checkpoint& checkpoint, const std::vector<std::string>
 // A failure to print a note doesn't fail the work.
 void note(std::string_view text) {
   std::fputs(fmt::format("tonnage: note: {}\n", text).c_str(), stderr);
+}
+
+std::string without_secrets(const std::string& path) {
+  return detail::is_url(path) ? detail::shown(path) : path;
 }
 
 }  // namespace tonnage::cli

@@ -42,6 +42,8 @@ struct ReplayOptions {
 
 /// One line on standard error.
 void note(std::string_view text);
+/// A path as a report names it. A URL loses its password and its query, which may be a signature.
+std::string without_secrets(const std::string& path);
 
 Report info();
 Report inspect(const std::string& path, OpenOptions opening);

@@ -1,6 +1,7 @@
 #include "diff/compare.hpp"
 
 #include <algorithm>
+#include <mutex>
 #include <tonnage/interop/process.hpp>
 #include <tonnage/interop/sizes.hpp>
 #include <tonnage/storage.hpp>
@@ -82,11 +83,10 @@ class PairBatch {
                           .box = entry.piece.box});
     }
     ReadOptions options;
-    if (side == 0) {
-      options.progress = [&](std::size_t, std::size_t) {
-        return progress_(done_bytes_, total_bytes_);
-      };
-    }
+    options.progress = [&](std::size_t, std::size_t) {  // Either side may wait for a network.
+      const std::scoped_lock lock(progress_mutex_);
+      return progress_(done_bytes_, total_bytes_);
+    };
     entries_.front().pair->sources[side]->read(requests, options);
   }
 
@@ -117,6 +117,7 @@ class PairBatch {
 
   Tolerance tolerance_;
   const Progress& progress_;
+  std::mutex progress_mutex_;
   std::size_t total_bytes_;
   std::size_t done_bytes_ = 0;
   std::array<Storage, 2> buffers_{Storage(batch_bytes, DType::uint8),

@@ -49,7 +49,9 @@ class OpenedSide {
       return checkpoint_;
     }
     if (!stored_) {
-      stored_.emplace(path_, OpenOptions{.variant = opening_.variant, .key = opening_.key});
+      stored_.emplace(
+          path_,
+          OpenOptions{.variant = opening_.variant, .key = opening_.key, .remote = opening_.remote});
     }
     return *stored_;
   }
@@ -60,7 +62,7 @@ class OpenedSide {
 
   /// Whether the file is one array with no name of its own, which is listed under the file's.
   bool is_bare_array() const {
-    const std::filesystem::path path = path_;
+    const std::filesystem::path path = without_secrets(path_);
     const std::string ending = path.extension();
     return !opening_.only && checkpoint_.tensors().size() == 1 &&
            checkpoint_.tensors()[0].name == path.stem().string() &&
@@ -69,7 +71,7 @@ class OpenedSide {
 
   /// What this side has that can't be compared with `other`.
   Comparison::Side without_counterpart(const Checkpoint& other) const {
-    Comparison::Side side{.path = path_, .left_out = checkpoint_.left_out()};
+    Comparison::Side side{.path = without_secrets(path_), .left_out = checkpoint_.left_out()};
     for (const TensorInfo& tensor : checkpoint_.tensors()) {
       if (!other.contains(tensor.name)) {
         side.unpaired.push_back(&tensor);
