@@ -30,6 +30,7 @@ nanobind_add_module(
   src/memory.cpp
   src/module.cpp
   src/objects.cpp
+  src/remote.cpp
   src/shared_methods.cpp
   src/sharing.cpp
   src/sources.cpp

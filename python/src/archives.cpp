@@ -6,6 +6,7 @@
 #include "copies.hpp"
 #include "file_options.hpp"
 #include "jobs.hpp"
+#include "remote.hpp"
 
 namespace tonnage::python {
 namespace {
@@ -37,24 +38,25 @@ auto save_archives_with(const Save& save, nb::handle path, const nb::list& given
   return save(file, archives, options);
 }
 
-detail::ArchiveOptions archive_options_of(const nb::kwargs& given) {
+detail::ArchiveOptions archive_options_of(nb::handle path, const nb::kwargs& given) {
   const Callbacks callbacks(given.get("raised", nb::none()));
   return {to_size(given["alignment"], "an alignment"), callbacks.progress(given["progress"]),
-          callbacks.text_handler(given["on_warning"]), is_true(given.get("force", nb::none()))};
+          callbacks.text_handler(given["on_warning"]), is_true(given.get("force", nb::none())),
+          to_remote(path, given["remote"])};
 }
 
 Integers save_now(nb::handle path, const nb::list& archives, const nb::kwargs& given) {
   return to_tuple(
-      save_archives_with(detail::save_archives, path, archives, archive_options_of(given)));
+      save_archives_with(detail::save_archives, path, archives, archive_options_of(path, given)));
 }
 
 Integers save_rank_file(nb::handle path, const nb::list& archives, const nb::kwargs& given) {
   return to_tuple(
-      save_archives_with(detail::save_rank_file, path, archives, archive_options_of(given)));
+      save_archives_with(detail::save_rank_file, path, archives, archive_options_of(path, given)));
 }
 
 JobObject save_later(nb::handle path, const nb::list& archives, const nb::kwargs& given) {
-  detail::ArchiveOptions options = archive_options_of(given);
+  detail::ArchiveOptions options = archive_options_of(path, given);
   if (!given["budget"].is_none()) {
     options.budget = to_size(given["budget"], "budget");
   }
@@ -65,21 +67,25 @@ JobObject save_later(nb::handle path, const nb::list& archives, const nb::kwargs
   return {save_archives_with(detail::save_archives_async, path, archives, options)};
 }
 
-Checkpoint open_with_index(nb::handle path, const nb::bytes& index) {
+Checkpoint open_with_index(nb::handle path, const nb::bytes& index, nb::handle given) {
   const auto file = to_path(path);
   const std::string bytes(index.c_str(), index.size());
-  return unlocked([&] { return detail::CheckpointAccess::open_with_index(file, bytes); });
+  const Remote remote = to_remote(path, given);
+  return interruptible(
+      [&] { return detail::CheckpointAccess::open_with_index(file, bytes, remote); });
 }
 
-void check_path(nb::handle path) {
+void check_path(nb::handle path, nb::handle given) {
   const auto file = to_path(path);
-  unlocked([&] { detail::check_archive_path(file); });
+  const Remote remote = to_remote(path, given);
+  interruptible([&] { detail::check_archive_path(file, remote); });
 }
 
-void commit_rank_files(nb::handle path, const nb::bytes& metadata) {
+void commit_rank_files(nb::handle path, const nb::bytes& metadata, nb::handle given) {
   const auto file = to_path(path);
   const std::string_view text(metadata.c_str(), metadata.size());
-  unlocked([&] { detail::commit_rank_files(file, text); });
+  const Remote remote = to_remote(path, given);
+  interruptible([&] { detail::commit_rank_files(file, text, remote); });
 }
 
 }  // namespace
@@ -87,10 +93,10 @@ void commit_rank_files(nb::handle path, const nb::bytes& metadata) {
 void bind_archives(nb::module_& module) {
   module.def("_save_archives", save_now);
   module.def("_save_archives_async", save_later);
-  module.def("_open_with_index", open_with_index, "path"_a, "index"_a);
-  module.def("_check_archive_path", check_path, "path"_a);
+  module.def("_open_with_index", open_with_index, "path"_a, "index"_a, "remote"_a.none());
+  module.def("_check_archive_path", check_path, "path"_a, "remote"_a.none());
   module.def("_save_rank_file", save_rank_file);
-  module.def("_commit_rank_files", commit_rank_files, "path"_a, "metadata"_a);
+  module.def("_commit_rank_files", commit_rank_files, "path"_a, "metadata"_a, "remote"_a.none());
 }
 
 }  // namespace tonnage::python

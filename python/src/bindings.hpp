@@ -24,6 +24,7 @@ void bind_files(nb::module_& module);
 nb::tuple row_of(const TensorInfo& tensor);
 void bind_loads(nb::module_& module, nb::class_<Checkpoint>& type);
 void bind_archives(nb::module_& module);
+void bind_remote(nb::module_& module);
 void bind_memory(nb::module_& module);
 void bind_sharing(nb::module_& module);
 void bind_c_interface(nb::module_& module);

@@ -3,7 +3,7 @@
 
 #include <tonnage/source.hpp>
 
-#include "interpreter.hpp"
+#include "remote.hpp"
 
 namespace tonnage::python {
 
@@ -13,7 +13,9 @@ Source to_source(nb::handle given);
 /// Calls `open` with a Source or a path, whichever `given` is, and without the GIL.
 template <class Open>
 auto with_source(nb::handle given, const Open& open) {
-  const auto without_gil = [&](const auto& from) { return unlocked([&] { return open(from); }); };
+  const auto without_gil = [&](const auto& from) {
+    return interruptible([&] { return open(from); });
+  };
   return nb::isinstance<nb::tuple>(given) ? without_gil(to_source(given))
                                           : without_gil(to_path(given));
 }

@@ -33,11 +33,16 @@ nb::typed<nb::dict, nb::str, nb::str> dict_of(const Pairs& pairs) {
 
 /// The storages as a checkpoint, the pickle, its globals, its end, and a key, a location and a
 /// dtype for each storage.
-Parts open_storages(nb::handle path, nb::handle dtype, nb::handle keep) {
+Parts open_storages(nb::handle path, nb::handle dtype, nb::handle keep, nb::handle given) {
   const std::optional<DType> wanted = optional_dtype(dtype);
   const std::vector<std::string> patterns = patterns_of(keep);
-  const auto opened = with_source(path, [&](const auto& from) {
-    return CheckpointAccess::open_storages(from, wanted, patterns);
+  const Remote remote = to_remote(path, given);
+  const auto opened = with_source(path, [&]<class From>(const From& from) {
+    if constexpr (std::same_as<From, Source>) {
+      return CheckpointAccess::open_storages(from, wanted, patterns);
+    } else {
+      return CheckpointAccess::open_storages(from, wanted, patterns, remote);
+    }
   });
   const auto as_bytes = [](const std::string& text) { return nb::bytes(text.data(), text.size()); };
   nb::list globals;
@@ -66,7 +71,7 @@ Instance<ArrayObject> read_tensor(const Checkpoint& checkpoint, nb::handle name,
                         {},
                         order.get()};
   auto rows = optional_indices(given["rows"]);
-  return wrap(unlocked([&] {
+  return wrap(interruptible([&] {
     Participants call(order.get());
     if (rows) {
       options.rows = call.add(*rows);
@@ -151,6 +156,7 @@ JobObject start_read(const Checkpoint& checkpoint, const nb::iterable& requests,
 
 void read_boxes(const Checkpoint& checkpoint, const nb::iterable& requests) {
   Requests(requests, Requests::Form::boxes).run({}, [&](const auto& ready) {
+    const detail::WaitHook hook(check_signals);
     checkpoint.read(ready);
   });
 }
@@ -170,16 +176,23 @@ bool are_tied(const Checkpoint& checkpoint, nb::handle first, nb::handle second)
   return source_of(first) == source_of(second);
 }
 
-/// Calls one of the library's saves. The values of `sources` are `_Source` objects.
+SaveOptions save_options_of(nb::handle target, const nb::kwargs& given, const Stream& stream) {
+  auto options = options_of<SaveOptions>(given, stream);
+  options.remote = to_remote(target, given["remote"]);
+  return options;
+}
+
+/// Calls one of the library's saves, with `target` as `to`. The values of `sources` are `_Source`
+/// objects.
 template <class Save, class Target>
-auto save_with(const Save& save, const Target& target, const nb::dict& sources,
+auto save_with(const Save& save, nb::handle target, const Target& to, const nb::dict& sources,
                const nb::kwargs& given) {
   const StreamArgument order(given["stream"]);
   std::vector<std::pair<std::string, Elements>> named;
   for (const auto [name, source] : sources) {
     named.emplace_back(from_text(name, "an array's name"), nb::cast<const Elements&>(source));
   }
-  const auto options = options_of<SaveOptions>(given, order.get());
+  const SaveOptions options = save_options_of(target, given, order.get());
   const Unlocked scope;
   Participants call(order.get());
   std::map<std::string, Operand> arrays;
@@ -187,22 +200,22 @@ auto save_with(const Save& save, const Target& target, const nb::dict& sources,
     call.add(elements);
     arrays.emplace(name, elements.operand());
   }
-  return save(target, arrays, options);
+  return save(to, arrays, options);
 }
 
 /// `target` is a path or a `_Sink`, here and below.
 Names save_arrays(nb::handle target, const nb::dict& sources, const nb::kwargs& given) {
   const auto save = [](const auto&... arguments) { return detail::save(arguments...); };
   if (nb::isinstance<Sink>(target)) {
-    save_with(save, nb::cast<const Sink&>(target), sources, given);
+    save_with(save, target, nb::cast<const Sink&>(target), sources, given);
     return names_of({});
   }
-  return names_of(save_with(save, to_path(target), sources, given));
+  return names_of(save_with(save, target, to_path(target), sources, given));
 }
 
 Names save_checkpoint(const Checkpoint& checkpoint, nb::handle target, const nb::kwargs& given) {
   const StreamArgument order(given["stream"]);
-  const auto options = options_of<SaveOptions>(given, order.get());
+  const SaveOptions options = save_options_of(target, given, order.get());
   if (nb::isinstance<Sink>(target)) {
     const auto& sink = nb::cast<const Sink&>(target);
     unlocked([&] { checkpoint.save(sink, options); });
@@ -214,12 +227,12 @@ Names save_checkpoint(const Checkpoint& checkpoint, nb::handle target, const nb:
 
 void save_file(nb::handle path, const nb::dict& sources, const nb::kwargs& given) {
   const bool has_metadata = !given["metadata"].is_none();
-  save_with([&](const auto&... arguments) { detail::save_file(arguments..., has_metadata); },
+  save_with([&](const auto&... arguments) { detail::save_file(arguments..., has_metadata); }, path,
             to_path(path), sources, given);
 }
 
 JobObject start_save(nb::handle path, const nb::dict& sources, const nb::kwargs& given) {
-  const SaveJob job = save_with(detail::save_async, to_path(path), sources, given);
+  const SaveJob job = save_with(detail::save_async, path, to_path(path), sources, given);
   return {job, [job] { return nb::object(names_of(job.result())); }};
 }
 
@@ -240,7 +253,8 @@ void bind_files(nb::module_& module) {
                                       only_of(given["only"]),
                                       optional_text(given["key"], "key"),
                                       is_true(given["dequantize"]),
-                                      is_true(given["skip_objects"])};
+                                      is_true(given["skip_objects"]),
+                                      to_remote(path, given["remote"])};
             new (self) Checkpoint(
                 with_source(path, [&](const auto& from) { return Checkpoint(from, options); }));
           },
@@ -278,7 +292,8 @@ void bind_files(nb::module_& module) {
           [](Elements* self, nb::handle array) { new (self) Elements(elements_of(array)); },
           "array"_a.none());
   bind_loads(module, type);
-  module.def("_open_storages", open_storages, "source"_a, "dtype"_a.none(), "keep"_a);
+  module.def("_open_storages", open_storages, "source"_a, "dtype"_a.none(), "keep"_a,
+             "remote"_a.none());
   module.def("_save", save_arrays);
   module.def("_save_file", save_file);
   module.def("_save_async", start_save);

@@ -52,7 +52,7 @@ auto load_all(const Checkpoint& checkpoint, const nb::kwargs& given) {
   const StreamArgument order(given["stream"]);
   const LoadOptions options = load_options_of(given, order.get());
   const Checkpoint listed =
-      options.dequantize ? unlocked([&] { return checkpoint.dequantized(); }) : checkpoint;
+      options.dequantize ? interruptible([&] { return checkpoint.dequantized(); }) : checkpoint;
   return in_order(unlocked([&] { return listed.load(options); }), listed.tensors());
 }
 
@@ -75,7 +75,8 @@ void load_into(const Checkpoint& checkpoint, nb::handle allocate, const nb::kwar
 
 JobObject start_load(nb::handle path, const nb::kwargs& given) {
   const StreamArgument order(given["stream"]);
-  const LoadOptions options = load_options_of(given, order.get());
+  LoadOptions options = load_options_of(given, order.get());
+  options.remote = to_remote(path, given["remote"]);
   std::vector<TensorInfo> tensors;
   const LoadJob job = with_source(
       path, [&](const auto& from) { return detail::load_async(from, options, tensors); });
@@ -206,7 +207,7 @@ void check_tensors(const Checkpoint& checkpoint, const nb::list& numbers) {
   for (const nb::handle number : numbers) {
     tensors.push_back(to_size(number, "a tensor's number"));
   }
-  unlocked([&] { SharedLoad::check(checkpoint, tensors); });
+  interruptible([&] { SharedLoad::check(checkpoint, tensors); });
 }
 
 /// `reads` holds what `read_share` returned, in this process or in others.

@@ -32,6 +32,7 @@ It is row-major, unless `strides`, in bytes, put its axes in another dense order
   bind_jobs(module);
   bind_files(module);
   bind_archives(module);
+  bind_remote(module);
   bind_memory(module);
   bind_sharing(module);
   bind_c_interface(module);

@@ -40,6 +40,7 @@ from ._files import open as open
 from ._jobs import Job, JobProgress, copy_async
 from ._memory import MemoryUsage, Region, memory_usage
 from ._paths import get_include, get_library
+from ._remote import Remote
 from ._safe_open import safe_open
 
 # `open` is left out, so that `import *` doesn't hide Python's.
@@ -63,6 +64,7 @@ __all__ = [
     "MemoryUsage",
     "OutOfMemoryError",
     "Region",
+    "Remote",
     "ShortStorage",
     "Slice",
     "Storage",

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from . import _core, _pickling
 from ._core import Array
 from ._jobs import Job, start
+from ._remote import Remote, is_url, shown
 from ._sinks import Writable, path_or_sink
 from ._sources import AnyPath as AnyPath
 from ._sources import AnySource, source_of
@@ -65,7 +66,8 @@ Row = tuple[str, str, tuple[int, ...], int, tuple[str, tuple[int, ...]] | None]
 class Checkpoint:
     """An open checkpoint, of which only the headers have been read. Any thread may use it.
 
-    A pickle of it holds its path, and opens the files again, unless they have changed.
+    A pickle of it holds its path and its `remote`, and opens the files again, unless they have
+    changed.
     """
 
     def __init__(
@@ -77,15 +79,17 @@ class Checkpoint:
         key: str | None = None,
         dequantize: bool = False,
         skip_objects: bool = False,
+        remote: Remote | None = None,
     ) -> None:
         source = source_of(path)
-        self._path = source if isinstance(source, str) else source.name
+        self._path = shown(source) if isinstance(source, str) else source.name
         options = {
             "variant": variant,
             "only": only if only is None or isinstance(only, str) else list(only),
             "key": key,
             "dequantize": dequantize,
             "skip_objects": skip_objects,
+            "remote": remote,
         }
         self._files: _core._Checkpoint | None = _core._Checkpoint(
             source, on_warning=warn, **options
@@ -93,7 +97,7 @@ class Checkpoint:
         self._opened_by = None
         if isinstance(source, str):
             # On Ubuntu 24.04, making a Path imports a module, which fails while Python exits.
-            folder = "" if source.startswith("/") else os.getcwd()  # noqa: PTH109
+            folder = "" if source.startswith("/") or is_url(source) else os.getcwd()  # noqa: PTH109
             self._opened_by = os.path.join(folder, source), options  # noqa: PTH118
         self._metadata = self._files.metadata()
         self._metadata_types = self._files.metadata_types()
@@ -372,12 +376,14 @@ class Checkpoint:
         force: bool = False,
         progress: Progress | None = None,
         on_overflow: OverflowHandler | None = None,
+        remote: Remote | None = None,
     ) -> list[str]:
         """Streams the tensors to `path`, which may be their own, as `tonnage.save` does.
 
         `metadata` adds to the checkpoint's. From a model's folder to a folder, the config and the
         tokenizer go along. A pattern in `keep` must match a tensor, and a save that would replace
-        its source with less than it held is refused; `force` allows both.
+        its source with less than it held is refused; `force` allows both. `remote` is for `path`
+        alone: the one that opened the checkpoint is not used.
         """
         with path_or_sink(path) as target:
             return self._open().save(
@@ -393,6 +399,7 @@ class Checkpoint:
                 variant=variant,
                 force=force,
                 on_warning=warn,
+                remote=remote,
             )
 
 
@@ -404,10 +411,12 @@ def open(
     key: str | None = None,
     dequantize: bool = False,
     skip_objects: bool = False,
+    remote: Remote | None = None,
 ) -> Checkpoint:
     """Opens a model's folder, an index, or a file of safetensors, PyTorch, GGUF, .npy or .npz.
 
-    In place of a path, one such file may be its bytes, or a binary file that can seek.
+    The path may start with https://, http://, s3:// or hf://, and `remote` says how to reach it. In
+    place of a path, one such file may be its bytes, or a binary file that can seek.
 
     `variant`, such as "fp16", picks the files that transformers and diffusers name so. With `key`,
     the checkpoint is what lies under that key, such as "state_dict". With `only`, it has just the
@@ -418,7 +427,13 @@ def open(
     give `skip_objects`. No code in a file is ever run.
     """
     return Checkpoint(
-        path, variant=variant, only=only, key=key, dequantize=dequantize, skip_objects=skip_objects
+        path,
+        variant=variant,
+        only=only,
+        key=key,
+        dequantize=dequantize,
+        skip_objects=skip_objects,
+        remote=remote,
     )
 
 
@@ -437,6 +452,7 @@ def load(
     progress: Progress | None = None,
     on_overflow: OverflowHandler | None = None,
     direct_io: bool = False,
+    remote: Remote | None = None,
 ) -> dict[str, Array]:
     """Loads every tensor of anything that `open` takes. It is complete on return.
 
@@ -458,7 +474,9 @@ def load(
     with a RuntimeError. True draws a bar. `direct_io` reads files that aren't cached past the
     page cache.
     """
-    return Checkpoint(path, variant=variant, only=only, key=key, dequantize=dequantize).load(
+    return Checkpoint(
+        path, variant=variant, only=only, key=key, dequantize=dequantize, remote=remote
+    ).load(
         device,
         dtype,
         keep,
@@ -485,6 +503,7 @@ def load_async(
     progress: Progress | None = None,
     on_overflow: OverflowHandler | None = None,
     direct_io: bool = False,
+    remote: Remote | None = None,
 ) -> Job[dict[str, Array]]:
     """Does `load` in the background, once it has opened the files and allocated the arrays.
 
@@ -505,6 +524,7 @@ def load_async(
         progress=progress,
         on_overflow=on_overflow,
         direct_io=direct_io,
+        remote=remote,
     )
 
 
@@ -535,6 +555,7 @@ def save(
     stream: object = None,
     progress: Progress | None = None,
     on_overflow: OverflowHandler | None = None,
+    remote: Remote | None = None,
 ) -> list[str]:
     """Writes arrays of any library and device as safetensors, or one as .npy if `path` ends so.
 
@@ -544,7 +565,8 @@ def save(
     arrays are mostly in 16 bits or fewer, only `force` lets `dtype` round wider ones to 16 bits.
 
     Whatever goes wrong, `path` opens the old checkpoint until the new one is whole. Returns the
-    files that it wrote; the last is the one to open.
+    files that it wrote; the last is the one to open. `path` may start with s3://, and `remote` says
+    how to reach it.
 
     `path` may also be a binary file, which needn't seek. It gets safetensors, in order and on this
     thread, and the result is empty. After an error it has less than the whole checkpoint.
@@ -564,6 +586,7 @@ def save(
             stream=stream,
             progress=progress,
             on_overflow=on_overflow,
+            remote=remote,
         )
 
 
@@ -582,6 +605,7 @@ def save_async(
     stream: object = None,
     progress: Progress | None = None,
     on_overflow: OverflowHandler | None = None,
+    remote: Remote | None = None,
 ) -> Job[list[str]]:
     """Does `save` in the background. The file holds the values of the moment of the call.
 
@@ -605,4 +629,5 @@ def save_async(
         stream=stream,
         progress=progress,
         on_overflow=on_overflow,
+        remote=remote,
     )

@@ -13,6 +13,7 @@ from . import _core
 from ._core import Array
 from ._errors import also, raising_also, safetensor_error
 from ._files import AnyPath, Checkpoint, OverflowHandler, Progress, Row
+from ._remote import is_url
 
 
 def check_backend(backend: str) -> None:
@@ -28,7 +29,7 @@ def open_checkpoint(filename: AnyPath, **options: Any) -> Checkpoint:
     except NotADirectoryError as error:
         raise also(error, FileNotFoundError) from None
     except ValueError as error:
-        is_folder = pathlib.Path(os.fsdecode(filename)).is_dir()
+        is_folder = not is_url(filename) and pathlib.Path(os.fsdecode(filename)).is_dir()
         raise also(error, OSError if is_folder else safetensor_error()) from None
 
 

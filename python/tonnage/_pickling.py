@@ -3,7 +3,7 @@
 Stored pickles name this module and its `restore` functions, so those stay for good. The first
 argument of each is the version of the format. In version 1 a storage is its dtype's name, its
 device's name and its little-endian bytes, and an array is a storage, a shape, strides in bytes,
-and None or an opaque dtype's name and shape. A checkpoint is its absolute path, the
+and None or an opaque dtype's name and shape. A checkpoint is its absolute path or its URL, the
 keywords that it was opened with, and its files' sizes and times of change.
 """
 
@@ -11,6 +11,7 @@ import pickle
 from typing import Any
 
 from ._core import Array, Storage
+from ._remote import shown
 
 VERSION = 1
 
@@ -52,5 +53,6 @@ def restore_checkpoint(version: int, *parts: Any) -> Any:
     path, options, stamp = parts
     checkpoint = Checkpoint(path, **options)
     if checkpoint._open().stamp() != stamp:
-        raise ValueError(f"{path}: its files have changed since it was pickled; open it again")
+        fault = "its files have changed since it was pickled; open it again"
+        raise ValueError(f"{shown(path)}: {fault}")
     return checkpoint

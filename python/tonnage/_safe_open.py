@@ -11,6 +11,7 @@ from ._errors import also, raising_also, safetensor_error
 from ._files import AnyPath, TensorInfo
 from ._frameworks import Framework, NumPy, Results, check_backend, open_checkpoint
 from ._indexing import Selection, select
+from ._remote import Remote
 
 
 def _framework(name: str, device: object) -> Framework:
@@ -35,8 +36,10 @@ class _Loading(NamedTuple):
 class _Tensors:
     """What an open file and its slices share. Slices outlast the file's `with` block."""
 
-    def __init__(self, filename: AnyPath, framework: Framework, maps: bool) -> None:
-        checkpoint = open_checkpoint(filename)
+    def __init__(
+        self, filename: AnyPath, framework: Framework, maps: bool, remote: Remote | None
+    ) -> None:
+        checkpoint = open_checkpoint(filename, remote=remote)
         self.path, self.files, self.rows = checkpoint._path, checkpoint._open(), checkpoint._rows
         self.numbers = {row[0]: number for number, row in enumerate(self.rows)}
         self.dtypes = [row[1] for row in self.rows]
@@ -135,12 +138,18 @@ class safe_open:
     """
 
     def __init__(
-        self, filename: AnyPath, framework: str, device: object = "cpu", *, backend: str = "pread"
+        self,
+        filename: AnyPath,
+        framework: str,
+        device: object = "cpu",
+        *,
+        backend: str = "pread",
+        remote: Remote | None = None,
     ) -> None:
         check_backend(backend)
         library = _framework(framework, device)
         maps = backend == "mmap" and str(library.device) == "cpu"
-        self._tensors: _Tensors | None = _Tensors(filename, library, maps)
+        self._tensors: _Tensors | None = _Tensors(filename, library, maps, remote)
 
     def __enter__(self) -> "safe_open":
         return self

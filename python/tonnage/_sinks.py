@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 from . import _core
+from ._remote import shown
 
 
 class Writable(Protocol):
@@ -36,7 +37,7 @@ def path_or_sink(target: Any) -> Iterator[Any]:
         yield target
         return
     name = getattr(target, "name", None)
-    name = name if isinstance(name, str) else f"<{type(target).__name__}>"
+    name = shown(name) if isinstance(name, str) else f"<{type(target).__name__}>"
     if isinstance(target, io.TextIOBase):
         raise TypeError(f"{name}: a save needs a binary file; open it with 'wb'")
     yield _core._Sink(name, functools.partial(_write_all, target, name))

@@ -8,6 +8,8 @@ import threading
 import weakref
 from typing import Any, NamedTuple, Protocol
 
+from ._remote import shown
+
 AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 
@@ -110,9 +112,7 @@ def file_source(file: Any, whole_at_end: bool = True) -> Source:
     """The file from its position on. With `whole_at_end`, a position at the end counts as 0."""
     name = getattr(file, "name", None) or getattr(file, "path", None)
     name = (
-        os.fsdecode(name)
-        if isinstance(name, str | bytes | os.PathLike)
-        else f"<{type(file).__name__}>"
+        shown(name) if isinstance(name, str | bytes | os.PathLike) else f"<{type(file).__name__}>"
     )
     if isinstance(file, io.TextIOBase):
         raise TypeError(f"{name} is open as text; open it with 'rb'")

@@ -10,6 +10,7 @@ from .._errors import also, raising_also, safetensor_error
 from .._files import AnyPath, Checkpoint, OverflowHandler, Patterns, Progress, sources_of
 from .._frameworks import Results, check_backend, open_checkpoint
 from .._peers import dtype_name
+from .._remote import Remote
 from .._warnings import warn
 from . import _ranks
 from ._framework import CARRIED, PyTorch, carried_dtype, checked_device
@@ -77,12 +78,13 @@ def load_file(
     on_overflow: OverflowHandler | None = None,
     group: Any = None,
     backend: str = "pread",
+    remote: Remote | None = None,
 ) -> dict[str, torch.Tensor]:
     """Loads anything that `tonnage.open` takes, as safetensors.torch.load_file does a file.
 
-    `dtype`, `keep`, `variant`, `only`, `key`, `dequantize`, `progress` and `on_overflow` are those
-    of `tonnage.load`, and on the host `backend="mmap"` is its `mmap`. On "meta" only the headers
-    are read.
+    `dtype`, `keep`, `variant`, `only`, `key`, `dequantize`, `progress`, `on_overflow` and `remote`
+    are those of `tonnage.load`, and on the host `backend="mmap"` is its `mmap`. On "meta" only the
+    headers are read.
 
     With a torch.distributed `group`, all its ranks make this call; each reads a share of the bytes,
     and all get the whole. They map nothing, and report no progress.
@@ -92,7 +94,7 @@ def load_file(
     framework = PyTorch(device)
     with _ranks.together(group, framework.device) as facts:
         checkpoint = open_checkpoint(
-            filename, variant=variant, only=only, key=key, dequantize=dequantize
+            filename, variant=variant, only=only, key=key, dequantize=dequantize, remote=remote
         )
         files, rows = checkpoint._open(), checkpoint._rows
         carried = {name: carried_dtype(name, encoded[0]) for name, *_, encoded in rows if encoded}
@@ -130,6 +132,7 @@ def save_file(
     variant: str | None = None,
     force: bool = False,
     on_overflow: OverflowHandler | None = None,
+    remote: Remote | None = None,
 ) -> None:
     """Saves tensors of any device and layout, as safetensors.torch.save_file does.
 
@@ -152,4 +155,5 @@ def save_file(
             progress=None,
             on_overflow=on_overflow,
             on_warning=warn,
+            remote=remote,
         )

@@ -21,6 +21,7 @@ from .. import _core
 from .._errors import also, raising_also
 from .._files import OverflowHandler, Patterns, Progress
 from .._frameworks import Results
+from .._remote import Remote, RemoteFile, is_url, open_url, shown
 from .._sources import file_source
 from ._files import load_file
 from ._framework import PyTorch
@@ -117,11 +118,11 @@ def _is_whole_file(f: Any) -> bool:
     return isinstance(getattr(f, "raw", f), io.FileIO) and f.tell() == 0
 
 
-def _is_zip(f: Any) -> bool:
+def _is_zip(f: Any, remote: Remote | None) -> bool:
     if hasattr(f, "read"):
         return bool(serialization._is_zipfile(f))
-    with Path(os.fsdecode(f)).open("rb") as file:
-        return _is_zip(file)
+    with RemoteFile(f, remote) if is_url(f) else Path(os.fsdecode(f)).open("rb") as file:
+        return _is_zip(file, None)
 
 
 @contextlib.contextmanager
@@ -168,12 +169,13 @@ def load(
     keep: Patterns = (),
     progress: Progress | None = None,
     on_overflow: OverflowHandler | None = None,
+    remote: Remote | None = None,
     **pickle_load_args: Any,
 ) -> Any:
-    """Loads a path or a file object, as torch.load does with `weights_only=True`.
+    """Loads a path, a URL or a file object, as torch.load does with `weights_only=True`.
 
-    `dtype`, `keep`, `progress` and `on_overflow` are those of `tonnage.load`. A storage is
-    converted only if all the tensors that share it are. With `weights_only=False` or a
+    `dtype`, `keep`, `progress`, `on_overflow` and `remote` are those of `tonnage.load`. A storage
+    is converted only if all the tensors that share it are. With `weights_only=False` or a
     `pickle_module`, which run the file's code, this is torch.load itself.
     """
 
@@ -183,22 +185,28 @@ def load(
     def by_pytorch() -> Any:
         if not is_path and hasattr(f, "seek"):
             f.seek(start)
-        options = {"weights_only": weights_only, "mmap": mmap, **pickle_load_args}
+        options: Any = {"weights_only": weights_only, "mmap": mmap, **pickle_load_args}
+        if is_url(f):
+            with open_url(f, remote) as file:
+                return torch.load(file, map_location, pickle_module, **options | {"mmap": False})
         return torch.load(f, map_location, pickle_module, **options)
 
-    if pickle_module is not None or _is_special_mode(weights_only, mmap):
+    is_safetensors = is_path and shown(f).endswith(".safetensors")
+    runs_in_pytorch = pickle_module is not None or _is_special_mode(weights_only, mmap)
+    # PyTorch knows safetensors only by a local file's name.
+    if runs_in_pytorch and not (is_safetensors and is_url(f)):
         if dtype is not None:
             raise ValueError("dtype needs weights_only=True, and tensors with values of their own")
         return by_pytorch()
-    if is_path and os.fsdecode(f).endswith(".safetensors"):
+    if is_safetensors:
         options: Any = {"keep": keep, "progress": progress, "on_overflow": on_overflow}
-        return load_file(f, map_location, dtype=dtype, **options)
+        return load_file(f, map_location, dtype=dtype, remote=remote, **options)
     if not (is_path or _is_whole_file(f)) and dtype is None:
         return by_pytorch()  # It also takes a file in which other data follows.
 
     try:
         source = os.fsdecode(f) if is_path else file_source(f, whole_at_end=False)
-        files, pickled, names, end, listed = _core._open_storages(source, dtype, keep)
+        files, pickled, names, end, listed = _core._open_storages(source, dtype, keep, remote)
     except ValueError as error:
         # PyTorch may take the file. If not, it gives the error's class.
         try:
@@ -210,7 +218,7 @@ def load(
         if dtype is not None:
             raise
         return result
-    is_zip = _is_zip(f)
+    is_zip = _is_zip(f, remote)
     if not _allowed_globals().issuperset(names):
         # PyTorch words the refusal, and knows the old names that some allowed globals have.
         result = by_pytorch()
@@ -230,7 +238,7 @@ def load(
     with _restoring_to(map_location if is_zip else None):  # torch.load does so only for a zip.
         result = unpickler.load()
     torch._utils._validate_loaded_sparse_tensors()
-    storages.check_sizes(os.fsdecode(f) if is_path else getattr(f, "name", "the file"))
+    storages.check_sizes(shown(f) if is_path else getattr(f, "name", "the file"))
     if not is_path:
         f.seek(start + end)
     return result

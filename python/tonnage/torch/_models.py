@@ -1,6 +1,5 @@
 """Loads and saves modules, whose weights may be tied."""
 
-import os
 import warnings
 from collections.abc import Container, Mapping
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 from .._errors import also, safetensor_error
 from .._files import AnyPath, Checkpoint, OverflowHandler, Patterns, TensorInfo
 from .._frameworks import check_backend, open_checkpoint
+from .._remote import Remote, shown
 from .._warnings import warn
 from . import _ranks
 from ._files import load_file, save_file
@@ -35,6 +35,7 @@ def save_model(
     variant: str | None = None,
     force: bool = False,
     on_overflow: OverflowHandler | None = None,
+    remote: Remote | None = None,
 ) -> None:
     """Saves a module, as safetensors.torch.save_model does: tied weights are stored once.
 
@@ -58,6 +59,7 @@ def save_model(
         variant=variant,
         force=force,
         on_overflow=on_overflow,
+        remote=remote,
     )
 
 
@@ -177,7 +179,7 @@ def _warn_of_codes(
     loaded = [name for name in stored if name in state]
     if fault := find_unused_scales(stored, loaded, stored.keys() - state.keys()):
         way_out = "so it loads without its scales; give dequantize=True"
-        warn(f"{os.fsdecode(filename)}: {fault}, {way_out}")
+        warn(f"{shown(filename)}: {fault}, {way_out}")
 
 
 def _load_sharded(
@@ -206,15 +208,16 @@ def load_model(
     dequantize: bool = False,
     group: Any = None,
     backend: str = "pread",
+    remote: Remote | None = None,
 ) -> Mismatches:
     """Loads weights into a module, as safetensors.torch.load_model does.
 
     They go straight into its tensors, wherever those are, after all names and shapes have been
     checked. Those on `meta` are made on `device`. A module with load hooks of its own gets the
-    weights through `load_state_dict`, by way of `device`. `variant`, `key`, `dequantize` and
-    `group` are those of `load_file`. Of a DTensor, each rank reads only its own slice. The file may
-    hold a tied weight under several names, if their values agree. Returns the set of missing names
-    and the list of unexpected ones.
+    weights through `load_state_dict`, by way of `device`. `variant`, `key`, `dequantize`, `group`
+    and `remote` are those of `load_file`. Of a DTensor, each rank reads only its own slice. The
+    file may hold a tied weight under several names, if their values agree. Returns the set of
+    missing names and the list of unexpected ones.
     """
     check_backend(backend)
     device = checked_device(device)
@@ -225,14 +228,15 @@ def load_model(
         each.device for each in state.values() if isinstance(each, torch.Tensor) and each.is_cuda
     )
     home = next(gpus, device)
+    opening: Any = {"variant": variant, "key": key, "dequantize": dequantize, "remote": remote}
     if any(map(is_sharded, state.values())):
         with _ranks.together(group, home):
-            checkpoint = open_checkpoint(filename, variant=variant, key=key, dequantize=dequantize)
+            checkpoint = open_checkpoint(filename, **opening)
             _warn_of_codes(filename, state, checkpoint.tensors)
             return _load_sharded(model, state, checkpoint, strict)
     with Placeholders(model, device) as placeholders:
         with _ranks.together(group, home) as facts:
-            checkpoint = open_checkpoint(filename, variant=variant, key=key, dequantize=dequantize)
+            checkpoint = open_checkpoint(filename, **opening)
             repeated, in_place = repeats(checkpoint, state), False
             stored = {name: x for name, x in checkpoint.tensors.items() if name not in repeated}
             if _can_rehearse(model, state):
@@ -255,11 +259,9 @@ def load_model(
             tensors = load_file(
                 filename,
                 device if group is None else home,
-                variant=variant,
-                key=key,
-                dequantize=dequantize,
                 group=group,
                 backend=backend,
+                **opening,
             )
             with placeholders.allocating_on_load():
                 missing, unexpected = _load_state(model, state, tensors, strict, repeated)

@@ -1,6 +1,7 @@
 """Drop-ins for torch.save: one that blocks, and one that goes on in the background."""
 
 import errno
+import io
 import math
 import os
 import pickle
@@ -14,6 +15,7 @@ from .. import _core
 from .._errors import raising_also
 from .._files import Progress
 from .._jobs import Job, copy_async, start
+from .._remote import Remote, is_url, shown
 from .._warnings import warn
 from ._gpu_room import gpu_budgets
 from ._loan import Loan
@@ -32,7 +34,7 @@ def _take_turn(path: str, beside: int) -> None:
 
 
 def _mark_as_earlier(error: Exception, path: str) -> None:
-    start = f"this save was written, but an earlier save_async to {path} had failed"
+    start = f"this save was written, but an earlier save_async to {shown(path)} had failed"
     if isinstance(error, OSError) and error.strerror:
         error.strerror = f"{start}: {error.strerror}"
         error.args = error.errno, error.strerror  # A copy of the error is made from these.
@@ -60,8 +62,11 @@ def _raise_earlier_error(own: Job[None] | None = None) -> None:
             raise
 
 
-def _file_to_replace(f: Any) -> str | None:
+def _file_to_replace(f: Any, remote: Remote | None) -> str | None:
     """None where PyTorch does the writing or refuses it: to a file object, a device or a folder."""
+    if is_url(f):
+        _core._check_archive_path(f, remote)
+        return os.fsdecode(f)
     if not isinstance(f, str | os.PathLike) or os.fsdecode(f).endswith("/"):
         return None
     if (path := Path(os.fsdecode(f))).exists():
@@ -70,12 +75,18 @@ def _file_to_replace(f: Any) -> str | None:
         if not os.access(path, os.W_OK):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
     real = os.path.realpath(path)  # As PyTorch does, it writes through a link.
-    _core._check_archive_path(real)  # PyTorch may be the one that writes it.
+    _core._check_archive_path(real, None)  # PyTorch may be the one that writes it.
     return real
 
 
 def _skips_data() -> bool:
     return bool(serialization._serialization_tls.skip_data)
+
+
+def _pytorchs_file(obj: object, *options: Any) -> list[Entry]:
+    """The bytes that torch.save writes, for a URL, which PyTorch can't write to."""
+    torch.save(obj, file := io.BytesIO(), *options)
+    return [Entry("", file.getvalue())]
 
 
 def _gpus_of(entries: list[Entry]) -> set[int]:
@@ -93,21 +104,26 @@ def save(
     *,
     force: bool = False,
     progress: Progress | None = None,
+    remote: Remote | None = None,
 ) -> None:
     """Saves an object as torch.save does, in PyTorch's own format.
 
     Whatever goes wrong, the path holds the old file until the new one is whole and on the disk.
-    `progress` is that of `tonnage.load`. A file object, and the format from before zip, are written
-    by PyTorch itself, without that promise. A mount that can't rename, such as a bucket's, can't
-    keep it either, so only `force` replaces a file there.
+    `progress` and `remote`, for an s3:// path, are those of `tonnage.save`. A file object, and a
+    local file in the format from before zip, are written by PyTorch itself, without that promise. A
+    mount that can't rename, such as a bucket's, can't keep it either, so only `force` replaces a
+    file there.
     """
     forms = _use_new_zipfile_serialization, _disable_byteorder_record
     with raising_also(RuntimeError, OSError):  # PyTorch's class for a file that it can't write.
-        if path := _file_to_replace(f):
+        if path := _file_to_replace(f, remote):
             _take_turn(path, beside=0)
-        is_ours = path and _use_new_zipfile_serialization and not _skips_data()
-        if is_ours:
+        entries = None
+        if path and _use_new_zipfile_serialization and not _skips_data():
             entries = entries_of(obj, pickle_module, pickle_protocol, not _disable_byteorder_record)
+        elif is_url(path):
+            entries = _pytorchs_file(obj, pickle_module, pickle_protocol, *forms)
+        if entries:
             _core._save_archives(
                 path,
                 [entries],
@@ -115,8 +131,9 @@ def save(
                 force=force,
                 progress=progress,
                 on_warning=warn,
+                remote=remote,
             )
-    if not is_ours:
+    if not entries:
         torch.save(obj, f, pickle_module, pickle_protocol, *forms)
     with raising_also(RuntimeError, OSError):
         _raise_earlier_error()
@@ -133,6 +150,7 @@ def save_async(
     pickle_protocol: int = serialization.DEFAULT_PROTOCOL,
     force: bool = False,
     progress: Progress | None = None,
+    remote: Remote | None = None,
 ) -> Job[None]:
     """Does `save` in the background. The file holds the values of the moment of the call.
 
@@ -153,9 +171,8 @@ def save_async(
     if isinstance(f, dict):  # As `tonnage.save_async` would take it.
         raise TypeError("as with torch.save, the object comes first, and the path second")
     loan = Loan(optimizer)
-    if not (path := _file_to_replace(f)) or _skips_data():
-        torch.save(obj, f, pickle_module, pickle_protocol)
-        _raise_earlier_error()
+    if not (path := _file_to_replace(f, remote)) or _skips_data():
+        save(obj, f, pickle_module, pickle_protocol, force=force, remote=remote)
         return copy_async([], [])
     _take_turn(path, beside=1)  # Each holds a snapshot, so a slow disk must hold the loop up.
     entries = loan.lend(entries_of(obj, pickle_module, pickle_protocol))
@@ -170,6 +187,7 @@ def save_async(
         gpu_budgets=gpu_budgets(_gpus_of(entries), gpu_budget, is_saving),
         on_copied=loan.end if any(each.is_lent for each in entries) else None,
         progress=progress,
+        remote=remote,
     )
     loan.hold_steps(job)
     _running.append((path, job))

@@ -9,7 +9,6 @@ import os
 import pickle
 import uuid
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,6 +26,7 @@ from torch.distributed.tensor import DTensor
 from torch.futures import Future
 
 from .. import _core
+from .._remote import Remote, RemoteFile, is_url, joined, open_url, shown
 from .._warnings import warn
 from ._containers import leaves
 from ._dcp_future import watch_future
@@ -40,12 +40,6 @@ def _finished(value: object) -> Any:
     future: Any = Future()
     future.set_result(value)
     return future
-
-
-def _local_folder(path: Any) -> Any:
-    if "://" in os.fspath(path):
-        raise ValueError(f"{path}: Tonnage takes a folder's path, not a URL")
-    return path
 
 
 class Stager(BlockingAsyncStager):
@@ -79,7 +73,38 @@ class Stager(BlockingAsyncStager):
         return copy.deepcopy(state_dict, staged)
 
 
-class _CommittingFileSystem(filesystem.FileSystem):
+class _FileSystem(filesystem.FileSystem):
+    """PyTorch's own for a local folder, and the library's stores for a URL."""
+
+    def __init__(self, remote: Remote | None) -> None:
+        self.remote = remote
+
+    def init_path(self, path: Any) -> Any:
+        return os.fsdecode(path) if is_url(path) else super().init_path(path)
+
+    def concat_path(self, path: Any, suffix: str) -> Any:
+        return joined(path, suffix) if is_url(path) else super().concat_path(path, suffix)
+
+    def mkdir(self, path: Any) -> None:
+        if is_url(path):  # A bucket has no folders to make, but the URL may take no save.
+            _core._check_archive_path(joined(path, ".metadata"), self.remote)
+        else:
+            super().mkdir(path)
+
+    def exists(self, path: Any) -> bool:
+        if not is_url(path):
+            return bool(super().exists(path))
+        try:
+            RemoteFile(path, self.remote).close()
+        except FileNotFoundError:
+            return False
+        return True
+
+    def create_stream(self, path: Any, mode: str) -> Any:
+        return open_url(path, self.remote) if is_url(path) else super().create_stream(path, mode)
+
+
+class _CommittingFileSystem(_FileSystem):
     """Gives the library the metadata that PyTorch would write to a temporary file and rename."""
 
     _metadata = b""
@@ -95,7 +120,7 @@ class _CommittingFileSystem(filesystem.FileSystem):
 
     def rename(self, path: Any, new_path: Any) -> None:
         metadata, self._metadata = self._metadata, b""
-        _core._commit_rank_files(new_path, metadata)
+        _core._commit_rank_files(new_path, metadata, self.remote)
 
 
 def _alone(x: torch.Tensor) -> torch.Tensor:
@@ -115,20 +140,31 @@ class Writer(filesystem.FileSystemWriter):
     An old checkpoint in the folder stays whole until all ranks have written the new one.
     """
 
-    def __init__(self, path: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
-        """Takes FileSystemWriter's options. Those that only tune its speed change nothing."""
-        super().__init__(_local_folder(path), *args, **kwargs)
-        self.fs = _CommittingFileSystem()
+    def __init__(
+        self, path: str | os.PathLike[str], *args: Any, remote: Remote | None = None, **kwargs: Any
+    ) -> None:
+        """Takes FileSystemWriter's options. Those that only tune its speed change nothing.
+
+        `path` may start with s3://, and `remote` says how to reach it.
+        """
+        super().__init__(path, *args, **kwargs)
+        self.fs = _CommittingFileSystem(remote)
+        self.path = self.fs.init_path(path)
+        self._remote = remote
         self.sync_files = False  # The library always flushes, and PyTorch would flush every disk.
         if self.transforms.extensions or self.serialization_format.name != "TORCH_SAVE":
             raise ValueError("Tonnage writes only the default format, with no extensions")
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
+        return is_url(checkpoint_id) or super().validate_checkpoint_id(checkpoint_id)
 
     def stage(self, state_dict: Any) -> Any:
         return Stager().stage(state_dict)
 
     def storage_meta(self) -> Any:
         """Each rank calls this first, on the thread that saves."""
-        watch_future(os.fspath(self.path))
+        watch_future(shown(self.path))
         return super().storage_meta()
 
     def write_data(self, plan: Any, planner: Any) -> Any:
@@ -143,7 +179,12 @@ class Writer(filesystem.FileSystemWriter):
         if not archives:
             return _finished([])
         sizes = _core._save_rank_file(
-            Path(self.path, name), archives, alignment=alignment(), progress=None, on_warning=warn
+            self.fs.concat_path(self.path, name),
+            archives,
+            alignment=alignment(),
+            progress=None,
+            on_warning=warn,
+            remote=self._remote,
         )
         results, offset = [], 0
         for item, size in zip(plan.items, sizes, strict=True):
@@ -161,8 +202,16 @@ def _shard_of(item: Any) -> tuple[str, tuple[int, ...]]:
 class Reader(filesystem.FileSystemReader):
     """In place of FileSystemReader. Each rank reads only its own slices, into its tensors."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        super().__init__(_local_folder(path))
+    def __init__(self, path: str | os.PathLike[str], *, remote: Remote | None = None) -> None:
+        """`path` may be a URL, and `remote` says how to reach it."""
+        super().__init__(path)
+        self.fs = _FileSystem(remote)
+        self.path = self.fs.init_path(path)
+        self._remote = remote
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
+        return is_url(checkpoint_id) or super().validate_checkpoint_id(checkpoint_id)
 
     def set_up_storage_reader(self, metadata: Any, *args: Any, **kwargs: Any) -> None:
         super().set_up_storage_reader(metadata, *args, **kwargs)
@@ -181,11 +230,12 @@ class Reader(filesystem.FileSystemReader):
             is_tensor = _shard_of(item) in self._shards and not place.transform_descriptors
             (by_file[place.relative_path] if is_tensor else others).append(item)
         for name, items in by_file.items():
-            others += self._read_file(Path(self.path, name), items, planner)
+            others += self._read_file(name, items, planner)
         return super().read_data(dataclasses.replace(plan, items=others), planner)
 
-    def _open_shards(self, path: Path, items: dict[str, Any]) -> _core._Checkpoint:
+    def _open_shards(self, filename: str, items: dict[str, Any]) -> _core._Checkpoint:
         """A checkpoint whose tensors are these items' shards, which lie in one file."""
+        folder, slash, base = filename.rpartition("/")
         index = Metadata({}, storage_data={})
         for name, item in items.items():
             properties, shape = self._shards[_shard_of(item)]
@@ -194,14 +244,15 @@ class Reader(filesystem.FileSystemReader):
                 properties, whole.sizes, [whole]
             )
             place = self.storage_data[item.storage_index]
-            stored = filesystem._StorageInfo(path.name, place.offset, place.length)
+            stored = filesystem._StorageInfo(base, place.offset, place.length)
             index.storage_data[MetadataIndex(name, whole.offsets)] = stored
-        return _core._open_with_index(path.with_name(".metadata"), pickle.dumps(index))
+        path = self.fs.concat_path(self.path, f"{folder}{slash}.metadata")
+        return _core._open_with_index(path, pickle.dumps(index), self._remote)
 
-    def _read_file(self, path: Path, items: list[Any], planner: Any) -> list[Any]:
+    def _read_file(self, filename: str, items: list[Any], planner: Any) -> list[Any]:
         """Returns the items that only PyTorch can read."""
         names = ["{}{}".format(*_shard_of(item)) for item in items]
-        file = self._open_shards(path, dict(zip(names, items, strict=True)))
+        file = self._open_shards(filename, dict(zip(names, items, strict=True)))
         dtypes = {row[0]: getattr(torch, row[1]) for row in file.tensors() if not row[4]}
         ours = {at: each for at, each in enumerate(names) if each in dtypes}
         dsts = {at: planner.resolve_tensor(items[at]).detach() for at in ours}
@@ -210,6 +261,7 @@ class Reader(filesystem.FileSystemReader):
             item, dst, dtype = items[at], dsts[at], dtypes[name]
             if dst.shape != item.lengths:
                 fault = f"is stored as {tuple(item.lengths)}, and wanted as {tuple(dst.shape)}"
+                path = shown(self.fs.concat_path(self.path, filename))
                 raise ValueError(f"{path}: {item.storage_index.fqn!r} {fault}")
             is_direct = at in writable and converts_alike(dtype, dst.dtype)
             read = dst if is_direct else torch.empty(dst.shape, dtype=dtype, device="cpu")

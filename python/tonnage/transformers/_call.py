@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig, modeling_utils
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from .._files import Checkpoint
+from .._remote import Remote, is_url
 from ..torch._scales import find_unused_scales
 from ..torch._tensors import as_device
 from . import _sources, _weights
@@ -100,7 +101,11 @@ class Call:
     dequantize: bool
     dtype: object = None
     file: str | None = None
-    """The file in the folder `name` that holds the weights, if the caller has named one."""
+    """The file in the folder `name` that holds the weights, if the caller has named one.
+
+    Or the URL of a folder, of which `name` is a local copy without the weights.
+    """
+    remote: Remote | None = None
     device: torch.device | None = None
     """Where the weights go if transformers has no device map."""
     only_device: torch.device | None = None
@@ -155,7 +160,8 @@ class Call:
         name = str(arguments["pretrained_model_name_or_path"])
         downloads = arguments["download_kwargs"] or {}
         if self.file is not None and name == self.name:
-            return _sources.open_other(self.file, None, self.dequantize)
+            variant = arguments["variant"] if is_url(self.file) else None
+            return _sources.open_other(self.file, variant, self.dequantize, self.remote)
         try:
             files, metadata = original(**arguments)
         except OSError as theirs:

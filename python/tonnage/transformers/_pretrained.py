@@ -11,10 +11,11 @@ import transformers
 from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.utils import is_accelerate_available
 
+from .._remote import Remote, is_url, joined
 from .._warnings import warn
 from ..torch._framework import checked_device
 from ..torch._to import _torch_dtype
-from . import _hooks
+from . import _bucket, _hooks
 from ._call import Call
 
 # With any of these, transformers chooses the devices.
@@ -43,6 +44,17 @@ def _run(cls: Any, call: Call, kwargs: dict[str, Any]) -> Any:
         return cls.from_pretrained(call.name, **kwargs)
 
 
+def _run_on_url(cls: Any, call: Call, kwargs: dict[str, Any]) -> Any:
+    if kwargs.get("gguf_file"):
+        raise ValueError("transformers reads a gguf_file itself, and only from a disk or the hub")
+    url, subfolder = call.name, (kwargs.pop("subfolder", None) or "").strip("/")
+    call.file = joined(joined(url, subfolder), "")
+    with _bucket.small_files(call.file, call.remote, kwargs) as call.name:
+        result = _run(cls, call, kwargs)
+    _bucket.rename(result[0] if isinstance(result, tuple) else result, call.name, url)
+    return result
+
+
 def from_pretrained(
     cls: Any,
     name_or_path: str | os.PathLike[str],
@@ -50,6 +62,7 @@ def from_pretrained(
     dtype: object = None,
     *,
     dequantize: bool = False,
+    remote: Remote | None = None,
     **kwargs: Any,
 ) -> Any:
     """Gives what `cls.from_pretrained(name_or_path, device_map=device, dtype=dtype)` does.
@@ -57,6 +70,9 @@ def from_pretrained(
     `cls` is a model's class or an Auto class, and `name_or_path` a name on the hub, a folder, or a
     file of weights beside its config.json. The other arguments go to transformers. A `device_map`
     or a plan for several ranks among them takes the place of `device`.
+
+    The folder may be a URL, such as s3://bucket/model/, and `remote` says how to reach it. Its
+    weights touch no disk.
 
     `dequantize` decodes a quantised checkpoint, and gives an ordinary model. Without it,
     transformers reads such a checkpoint itself, as it does for a model on several devices.
@@ -68,8 +84,8 @@ def from_pretrained(
         raise ValueError(f"device is one device; to spread the model, give device_map={device!r}")
     if not isinstance(name_or_path, str | os.PathLike):
         raise TypeError(f"name_or_path is a name on the hub or a path, not {name_or_path!r}")
-    call = Call(cls, os.fspath(name_or_path), dequantize)
-    if (path := pathlib.Path(call.name)).is_file():
+    call = Call(cls, os.fspath(name_or_path), dequantize, remote=remote)
+    if not is_url(call.name) and (path := pathlib.Path(call.name)).is_file():
         call.file = call.name
         if path.with_name("config.json").is_file():
             call.name = str(path.parent)
@@ -89,7 +105,7 @@ def from_pretrained(
             kwargs["device_map"] = chosen
         else:  # transformers would refuse a device map.
             call.device = chosen
-    result = _run(cls, call, kwargs)
+    result = (_run_on_url if is_url(call.name) else _run)(cls, call, kwargs)
     if not isinstance(model := result[0] if isinstance(result, tuple) else result, torch.nn.Module):
         raise TypeError(wrong_class)
     if call.device is not None:

@@ -11,6 +11,7 @@ from transformers.utils import cached_file
 
 from .._files import Checkpoint
 from .._frameworks import open_checkpoint
+from .._remote import Remote, shown
 
 _WEIGHT_DTYPES = ("float16", "bfloat16", "float32", "float64")
 _SCHEME_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
@@ -65,8 +66,11 @@ def open_each(files: list[str]) -> Iterator[Checkpoint]:
             yield open_checkpoint(file)
 
 
-def open_other(path: str, variant: str | None, dequantize: bool) -> Source:
-    return Source(open_checkpoint(path, variant=variant, dequantize=dequantize), path)
+def open_other(
+    path: str, variant: str | None, dequantize: bool, remote: Remote | None = None
+) -> Source:
+    checkpoint = open_checkpoint(path, variant=variant, dequantize=dequantize, remote=remote)
+    return Source(checkpoint, shown(path))
 
 
 def download_scheme(name: str, download_kwargs: Mapping[str, Any], is_in_config: bool) -> None:

@@ -11,6 +11,7 @@ import torch
 
 from ... import _core
 from ..._files import AnyPath, Checkpoint
+from ..._remote import Remote
 from .._framework import checked_device
 from .._move import Target, move
 from .._tensors import is_plain
@@ -176,6 +177,7 @@ def offload(
     *,
     checkpoint: AnyPath | Checkpoint | None = None,
     pin_share: float = 0.5,
+    remote: Remote | None = None,
 ) -> Offload:
     """Makes a model run on `device`, with at most `budget` bytes of its weights there at a time.
 
@@ -183,7 +185,8 @@ def offload(
     `meta` are read from `checkpoint`, a path or an open checkpoint, whenever they are needed. Each
     is fetched ahead of its use, in the order of the last pass, and what fits stays on the device.
     The buffers that a state dict holds are loaded from `checkpoint` too, on `meta` or not. A
-    parameter that has values, and is in `checkpoint`, must have the same ones there.
+    parameter that has values, and is in `checkpoint`, must have the same ones there. `remote` is
+    for a `checkpoint` that is a URL.
 
     For a GPU, weights on the host move to pinned memory, up to `pin_share` of what is free within
     the cgroup, divided among the host's ranks. The result has `undo`.
@@ -193,7 +196,7 @@ def offload(
     if device.type not in ("cuda", "cpu"):
         raise ValueError(f'offload runs a model on "cuda" or "cpu", not on {device}')
     if not (checkpoint is None or isinstance(checkpoint, Checkpoint)):
-        checkpoint = Checkpoint(os.fsdecode(checkpoint))
+        checkpoint = Checkpoint(os.fsdecode(checkpoint), remote=remote)
     weights = find_weights(model, checkpoint)
     streamed = [weight for weight in weights if weight.can_stream]
     fixed = [weight for weight in weights if not weight.can_stream]
