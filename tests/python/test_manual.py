@@ -81,6 +81,11 @@ def pages(is_wanted):
     return pytest.mark.parametrize("page", list(filter(is_wanted, PAGES)), ids=lambda x: x.name)
 
 
+def runs_here(page):
+    """test_remote_fronts.py runs the examples that need servers."""
+    return page.name != "remote.md"
+
+
 @pytest.mark.gpu
 @pages(lambda page: program(page) and not uses_torch(page))
 def test_examples_run(page, in_folder):
@@ -88,14 +93,14 @@ def test_examples_run(page, in_folder):
 
 
 @pytest.mark.filterwarnings("ignore:TypedStorage is deprecated")
-@pages(lambda page: uses_torch(page) and program(page, has_gpu=False))
+@pages(lambda page: runs_here(page) and uses_torch(page) and program(page, has_gpu=False))
 def test_examples_with_pytorch_run_on_the_host(page, in_folder):
     pytest.importorskip("torch")
     exec(compile(program(page, has_gpu=False), page, "exec"), {})
 
 
 @pytest.mark.gpu
-@pages(uses_torch)
+@pages(lambda page: runs_here(page) and uses_torch(page))
 def test_examples_with_pytorch_run_on_a_real_gpu(page, tmp_path, request):
     if not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("PyTorch has no GPU")
