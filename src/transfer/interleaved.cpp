@@ -15,7 +15,7 @@ namespace {
 
 using detail::ByteRange;
 
-/// Strides in a source aren't negative.
+/// The move's strides in the source aren't negative.
 ByteRange extent_of(const Move& move) {
   std::uint64_t end = move.src.start + element_size(move.src.dtype);
   for (const detail::MoveAxis& axis : move.axes) {
@@ -24,10 +24,12 @@ ByteRange extent_of(const Move& move) {
   return {move.src.start, end};
 }
 
-/// A move that quantises doesn't count, because a band would cut its cells.
+/// A move that quantises doesn't count, because a band would cut its cells. Nor does one into a
+/// reversed view, which goes backwards through its source.
 bool leaves_gaps(const Move& move) {
   return move.src.file != 0 && move.src.file != detail::Side::in_tensor && !move.is_flat() &&
          !move.is_indexed() && !move.src.is_big_endian && move.dst.quantised == nullptr &&
+         std::ranges::none_of(move.axes, [](const auto& axis) { return axis.src_stride < 0; }) &&
          extent_of(move).size() / 3 >= move.src_bytes() / 2;
 }
 
