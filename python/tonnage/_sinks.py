@@ -4,9 +4,10 @@ import contextlib
 import errno
 import functools
 import io
+import operator
 import os
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any, Protocol, SupportsIndex
 
 from . import _core
 from ._remote import shown
@@ -23,8 +24,12 @@ def _write_all(file: Any, name: str, data: bytes) -> None:
         count = file.write(rest)
         if count is None and isinstance(file, io.RawIOBase):
             raise BlockingIOError(errno.EAGAIN, f"{name}: a save needs a file that blocks")
-        if type(count) is not int:  # Many writers take everything, and count nothing.
-            return
+        if hasattr(count, "__await__"):
+            getattr(count, "close", bool)()  # Or Python warns that nobody awaited it.
+            raise TypeError(f"{name}: a save needs a file whose write isn't async")
+        if isinstance(count, bool) or not isinstance(count, SupportsIndex):
+            return  # Many writers take everything, and count nothing.
+        count = operator.index(count)
         if not 0 < count <= len(rest):
             raise OSError(errno.EIO, f"{name}: a write of {len(rest)} bytes returned {count}")
         rest = memoryview(rest)[count:]

@@ -4,6 +4,7 @@ import contextlib
 import io
 import mmap
 import os
+import stat
 import threading
 import weakref
 from typing import Any, NamedTuple, Protocol
@@ -30,6 +31,10 @@ class Source(NamedTuple):
     """Its bytes, the descriptor of a local file, or what reads it."""
 
 
+def _is_of_tempfile(file: object) -> bool:
+    return type(file).__module__ == "tempfile"  # That module is slow to import.
+
+
 class _Turns:
     """What all the readers of one file object share, since it has one position."""
 
@@ -53,6 +58,7 @@ class FileReader:
     def __init__(self, file: Any, name: str, whole_at_end: bool) -> None:
         self._file = file
         self._name = name
+        self._process = os.getpid()
         with _turns_lock:
             self._turns = _turns.setdefault(id(file), _Turns())
         with self._turns.lock:
@@ -79,17 +85,27 @@ class FileReader:
         self.go_home()
         return end
 
+    def _check_process(self) -> None:
+        """A forked child may share the file's position, which no lock guards then."""
+        if os.getpid() != self._process:
+            fault = "it was opened before a fork; open the file again in this process"
+            raise RuntimeError(f"{self._name}: {fault}")
+
     def version(self) -> str:
+        """The status of any file beneath: a seek to the end would inflate a compressed one."""
+        self._check_process()
         with self._turns.lock:
-            end = self._end()
-            try:
-                changed = os.fstat(self._file.fileno()).st_mtime_ns
-            except (AttributeError, OSError):  # It stands on no local file.
-                changed = 0
-        return f"{end} {changed}"
+            self.go_home()
+            if not _is_of_tempfile(self._file):  # A spooled one would go to the disk.
+                with contextlib.suppress(AttributeError, NotImplementedError, OSError):
+                    status = os.fstat(self._file.fileno())
+                    if stat.S_ISREG(status.st_mode):
+                        return f"{status.st_size} {status.st_mtime_ns}"
+            return str(self._end())
 
     def read(self, offset: int, size: int) -> bytes:
         """Gives at least one byte of the range, and no more than it has."""
+        self._check_process()
         offset += self.start
         with self._turns.lock:
             try:
@@ -125,6 +141,8 @@ def file_source(file: Any, whole_at_end: bool = True) -> Source:
         name = f"<{name.strip('<>')} from its position, byte {reader.start}>"
     if type(file) is io.BytesIO:  # It shares its bytes with the value until it is written.
         return Source(name, memoryview(file.getvalue())[reader.start :])
+    if _is_of_tempfile(file):
+        file = getattr(file, "file", file)
     is_buffered = type(file) in (io.BufferedReader, io.BufferedRandom)
     if type(file.raw if is_buffered else file) is io.FileIO and reader.start == 0:
         file.flush()

@@ -10,6 +10,7 @@
 
 #include "io/local_source.hpp"
 #include "os/file.hpp"
+#include "os/waiting.hpp"
 
 namespace tonnage {
 
@@ -61,14 +62,21 @@ class CallersSource final : public Source {
                                     name_, bytes, offset, size()));
     }
     if (bytes != 0) {
-      const auto turn = take_turn();
+      const auto turn = take_turn(os::WaitHook::poll);
       described_.read(offset, {static_cast<std::byte*>(dst), bytes});
     }
   }
 
  private:
-  std::unique_lock<std::mutex> take_turn() const {
-    return described_.is_thread_safe ? std::unique_lock<std::mutex>() : std::unique_lock(mutex_);
+  /// `waiting` may throw, so that a cancelled job reads no more.
+  std::unique_lock<std::timed_mutex> take_turn(void (*waiting)() = [] {}) const {
+    std::unique_lock turn(mutex_, std::defer_lock);
+    // ThreadSanitizer doesn't see a wait by the steady clock.
+    while (!described_.is_thread_safe &&
+           !turn.try_lock_until(std::chrono::system_clock::now() + os::poll_interval)) {
+      waiting();
+    }
+    return turn;
   }
 
   std::string ask_version() const {
@@ -76,7 +84,7 @@ class CallersSource final : public Source {
     return described_.version ? described_.version() : std::string();
   }
 
-  mutable std::mutex mutex_;
+  mutable std::timed_mutex mutex_;
   tonnage::Source described_;
   std::string name_;
   std::filesystem::path path_;

@@ -52,6 +52,23 @@ def test_a_writer_may_keep_the_bytes_and_count_nothing():
     assert b"".join(pieces) == safetensors.save(arrays)
 
 
+def test_a_count_of_any_integer_type_is_obeyed_and_an_async_write_is_refused():
+    class Counting(io.BytesIO):
+        def write(self, data):
+            return np.int64(super().write(data[:100_000]))
+
+    class Async:
+        async def write(self, data):
+            return len(data)
+
+    arrays = {"w": np.arange(100_000)}
+    tn.save(short := Counting(), arrays)
+    tn.save(whole := io.BytesIO(), arrays)
+    assert short.getvalue() == whole.getvalue()
+    with pytest.raises(TypeError, match="async"):
+        tn.save(Async(), arrays)
+
+
 @pytest.mark.parametrize("successes", [0, 1, 3])
 def test_the_files_own_exception_reaches_the_caller(successes):
     error, results = KeyError("full"), [None] * successes

@@ -5,6 +5,7 @@ import gzip
 import io
 import pickle
 import tarfile
+import tempfile
 import threading
 import weakref
 import zipfile
@@ -271,3 +272,32 @@ def test_views_of_a_deflated_buffer_inflate_it_twice_at_most(torch):
     for i in reversed(range(40)):
         np.testing.assert_array_equal(host(checkpoint[f"w{i}"]), whole[i])
     assert file.count <= 2 * packed.tell()
+
+
+def test_a_forked_child_never_reads_through_its_parents_position(tmp_path):
+    code = """
+        import gzip, os, sys, numpy as np, tonnage as tn
+        with gzip.open(sys.argv[1], "wb") as file:
+            tn.save(file, {"w": np.arange(5)})
+        checkpoint = tn.open(gzip.open(sys.argv[1]))
+        if os.fork() == 0:
+            try:
+                checkpoint["w"]
+            except RuntimeError as error:
+                os._exit(7 if "before a fork" in str(error) else 1)
+            os._exit(0)
+        assert os.waitstatus_to_exitcode(os.wait()[1]) == 7
+        assert checkpoint["w"].shape == (5,)
+    """
+    run(tmp_path, code, tmp_path / "w.gz")
+
+
+def test_temporary_files_are_guarded_and_stay_where_they_are():
+    with tempfile.NamedTemporaryFile(suffix=".safetensors") as file:
+        file.write(BYTES)
+        with pytest.raises(ValueError, match="force"):
+            tn.open(file, only="small").save(file.name)
+    with tempfile.SpooledTemporaryFile() as file:
+        file.write(BYTES)
+        assert_holds(tn.load(file))
+        assert file.name is None  # It is still in memory.
