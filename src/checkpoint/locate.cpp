@@ -127,7 +127,7 @@ bool has_distributed_data(const Entries& entries) {
 
 /// The index of torch.distributed.checkpoint, or nothing if there is none.
 std::optional<std::string> distributed_index(const Entries& entries) {
-  if (const std::string whole(formats::distributed_index_entry); entries.contains(whole)) {
+  if (std::string whole(formats::distributed_index_entry); entries.contains(whole)) {
     return whole;
   }
   const auto is_of_rank = [](const std::string& entry) {

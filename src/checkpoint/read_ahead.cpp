@@ -11,8 +11,6 @@
 namespace tonnage::checkpoint {
 namespace {
 
-/// The room at first. With less, nothing is read ahead.
-constexpr std::size_t least_bytes_ahead = 8 * detail::mib;
 constexpr std::size_t max_bytes_ahead = 256 * detail::mib;
 /// With several parts in flight, the link works while one of them starts or ends.
 constexpr std::size_t parts_ahead = 4;
@@ -43,8 +41,7 @@ ReadAhead::ReadAhead(Driver& driver, Orders orders)
       process_(getpid()),
       use_(driver.options().device.is_cuda() && detail::thread_count() <= 2
                ? Driver::Use::blocking
-               : Driver::Use::background),
-      room_(least_bytes_ahead) {
+               : Driver::Use::background) {
   std::vector<std::size_t> numbers(driver.requests().size());
   std::iota(numbers.begin(), numbers.end(), std::size_t{0});
   orders_.emplace_back(numbers);

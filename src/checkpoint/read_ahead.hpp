@@ -16,6 +16,7 @@
 #include <deque>
 #include <memory>
 #include <optional>
+#include <tonnage/interop/sizes.hpp>
 #include <vector>
 
 #include "checkpoint/driver.hpp"
@@ -38,6 +39,9 @@ class ReadAhead {
   void take(std::size_t request);
 
  private:
+  /// The room at first. With less, nothing is read ahead.
+  static constexpr std::size_t least_bytes_ahead = 8 * detail::mib;
+
   enum class Step { back, skip, next };
   struct Order {
     explicit Order(std::vector<std::size_t> in_order);
@@ -75,7 +79,7 @@ class ReadAhead {
   std::size_t end_ = 0;
   // The weight that the window has, and that it may have.
   std::size_t held_ = 0;
-  std::size_t room_;
+  std::size_t room_ = least_bytes_ahead;
   std::deque<Launched> parts_;
 };
 

@@ -61,7 +61,7 @@ void use_huge_pages(std::span<const Span> blocks) {
 
 void count_freed_bytes(std::size_t bytes) noexcept {
   static std::atomic<std::size_t> freed = 0;
-  if ((freed += bytes) >= 32 * mib) {
+  if (freed.fetch_add(bytes) + bytes >= 32 * mib) {
     freed = 0;
     static_cast<void>(malloc_trim(0));  // It only tells whether there was anything to return.
   }

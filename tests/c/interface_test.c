@@ -225,7 +225,7 @@ static void quantised_weights_are_decoded(void) {
 }
 
 static int32_t read_unless_null(void* context, int64_t offset, void* dst, int64_t size) {
-  const char* const* const contents = context;
+  const char* const* const contents = (const char* const*)context;
   if (*contents == NULL) {
     return EIO;
   }
@@ -709,7 +709,7 @@ static void a_remote_shapes_the_requests_to_a_bucket(void) {
   char request[4096] = {0};
   const int client = accept(server, NULL, NULL);
   CHECK(client >= 0 && read(client, request, sizeof request - 1) > 0);
-  CHECK(strstr(request, "/bucket") && strstr(request, "X-Mine: yes"));
+  CHECK(strstr(request, "/bucket") && strstr(request, "x-mine: yes"));
   CHECK(strstr(request, "=my-key/") && strstr(request, "/my-region/s3/"));
   CHECK(strstr(request, "my-token") && !strstr(request, "my-secret"));
   CHECK(accept(server, NULL, NULL) < 0); /* There was no retry. */

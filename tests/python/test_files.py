@@ -30,7 +30,7 @@ def test_loads_floats_in_the_dtype_asked_for(path, device):
         expected = x if name in ("steps", "norm.scale") else x.astype("bfloat16")
         assert loaded[name].device == device
         np.testing.assert_array_equal(host(loaded[name]), expected, strict=True)
-    assert tn.load(os.fsencode(path.parent), dtype=np.float16, keep="wte")["wte"].dtype == "float32"
+    assert tn.load(path.parent, dtype=np.float16, keep="wte")["wte"].dtype == "float32"
 
 
 def test_saves_any_array_from_any_device(tmp_path, device):

@@ -17,8 +17,9 @@ SPAWN = multiprocessing.get_context("spawn")
 
 
 def shared_files():
-    links = [each for each in Path("/proc/self/fd").iterdir() if each.exists()]
-    open_ones = [each for each in links if "memfd:tonnage" in str(each.readlink())]
+    # Other threads may close a descriptor meanwhile, which `realpath` doesn't mind.
+    links = [os.path.realpath(each) for each in Path("/proc/self/fd").iterdir()]
+    open_ones = [each for each in links if "memfd:tonnage" in each]
     return len(open_ones) + Path("/proc/self/maps").read_text().count("memfd:tonnage")
 
 
