@@ -17,8 +17,8 @@ struct Credentials {
 
 /// How to reach a path that starts with https://, http://, s3:// or hf://. Other paths ignore it.
 struct Remote {
-  /// The server of s3:// or hf://, such as "http://localhost:9000". By default it comes from
-  /// AWS_ENDPOINT_URL_S3 or AWS_ENDPOINT_URL, or from HF_ENDPOINT.
+  /// The server of s3://, such as "http://localhost:9000". By default it comes from
+  /// AWS_ENDPOINT_URL_S3 or AWS_ENDPOINT_URL.
   std::string endpoint{};
   /// By default it comes from AWS_REGION or AWS_DEFAULT_REGION, or from the server.
   std::string region{};
@@ -28,7 +28,7 @@ struct Remote {
   /// Sent with each request to the path's own host, and never to a host that it redirects to.
   std::map<std::string, std::string> headers{};
   /// The most requests at a time, from 1 to 256.
-  std::size_t connections = 64;
+  std::size_t connections = 96;
   /// How many times in a row a request is tried again after a fault that may pass.
   std::size_t retries = 6;
   /// A connection that moves no byte for this long counts as dropped.

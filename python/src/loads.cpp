@@ -86,7 +86,7 @@ JobObject start_load(nb::handle path, const nb::kwargs& given) {
 Streaming<Items>* start_items(const Checkpoint& checkpoint, const nb::kwargs& given) {
   auto items = std::make_unique<Streaming<Items>>(given["stream"]);
   const LoadOptions options = load_options_of(given, items->order.get());
-  items->reader = unlocked([&] { return checkpoint.items(options); });
+  items->reader = interruptible([&] { return checkpoint.items(options); });
   return items.release();
 }
 
@@ -198,7 +198,7 @@ nb::bytes read_share(const Checkpoint& checkpoint, const nb::list& parts, const 
   }
   const ReadOptions options{.stream = order.get(), .progress = Callbacks().progress(nb::none())};
   const auto losses =
-      unlocked([&] { return SharedLoad::read_watched(checkpoint, requests, options); });
+      interruptible([&] { return SharedLoad::read_watched(checkpoint, requests, options); });
   return nb::bytes(losses.data(), losses.size() * sizeof(detail::ConversionLosses));
 }
 
@@ -230,9 +230,10 @@ void check_losses(const Checkpoint& checkpoint, const nb::list& dtypes, const nb
 void bind_loads(nb::module_& module, nb::class_<Checkpoint>& type) {
   nb::class_<Streaming<Items>>(module, "_Items", nb::is_final()).def("next", next_item);
   nb::class_<Streaming<Loader>>(module, "_Loader", nb::is_final())
-      .def("load", [](Streaming<Loader>& self) { unlocked([&] { self.reader.value().load(); }); })
+      .def("load",
+           [](Streaming<Loader>& self) { interruptible([&] { self.reader.value().load(); }); })
       .def("take", [](Streaming<Loader>& self, std::size_t request) {
-        unlocked([&] { self.reader.value().take(request); });
+        interruptible([&] { self.reader.value().take(request); });
       });
   type.def("load", load_all)
       .def("load_into", load_into)

@@ -1,8 +1,8 @@
 """Paths that are URLs, and how to reach them."""
 
-import dataclasses
 import io
 import os
+import types
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -18,46 +18,51 @@ _CREDENTIAL_NAMES = (
 )
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
-class Remote:
+class Remote(types.SimpleNamespace):  # Importing dataclasses would slow `import tonnage`.
     """How to reach an https://, http://, s3:// or hf:// path. None stands for a default."""
 
-    endpoint: str | None = None
-    """The server of s3:// or hf://. The default comes from AWS_ENDPOINT_URL or HF_ENDPOINT."""
-    region: str | None = None
-    """The bucket's. The default comes from AWS_REGION, or from the server."""
-    credentials: Callable[[], object] | Literal["instance"] | None = None
-    """For s3://. The default is AWS's variables, and then botocore's chain if that is installed.
+    def __init__(
+        self,
+        *,
+        endpoint: str | None = None,
+        region: str | None = None,
+        credentials: Callable[[], object] | Literal["instance"] | None = None,
+        headers: Mapping[str, str] | None = None,
+        connections: int | None = None,
+        retries: int | None = None,
+        timeout: float | None = None,
+        max_overread: float | None = None,
+    ) -> None:
+        """`endpoint` and `region` name the server of s3://, in place of AWS's variables.
 
-    Only with "instance" does the chain ask the metadata service of an instance or a container. A
-    function gives (key, secret) or (key, secret, token), a dict or an object with botocore's or
-    AWS's names for those, or None for unsigned requests. Any thread may call it: before the first
-    request, and again when the server refuses what it gave.
-    """
-    headers: Mapping[str, str] | None = dataclasses.field(default=None, hash=False)
-    """Sent to the URL's own host, and never to a host that it redirects to."""
-    connections: int | None = None
-    """The most requests at a time, from 1 to 256. The default is 64."""
-    retries: int | None = None
-    """How many times in a row a request is tried again after a fault. The default is 6."""
-    timeout: float | None = None
-    """The seconds after which a silent connection counts as dropped. The default is 15."""
-    max_overread: float | None = None
-    """A read transfers at most this many times the bytes that it needs. The default is 1.2."""
+        `credentials` are for s3://. By default they come from AWS's variables, and then from
+        botocore's chain if that is installed. Only with "instance" does the chain ask the metadata
+        service of an instance or a container. A function gives (key, secret) or (key, secret,
+        token), a dict or an object with botocore's or AWS's names for those, or None for unsigned
+        requests. Any thread may call it: before the first request, and again when the server
+        refuses what it gave.
 
-    def __post_init__(self) -> None:
-        if not (self.credentials in (None, "instance") or callable(self.credentials)):
+        `headers` go to the URL's own host, and never to a host that it redirects to.
+
+        At most `connections` (96, up to 256) requests run at a time. One that fails is tried again
+        `retries` (6) times in a row, and one that is silent for `timeout` (15) seconds has failed.
+        A read transfers at most `max_overread` (1.2) times the bytes that it needs.
+        """
+        if not (credentials in (None, "instance") or callable(credentials)):
             raise TypeError(
                 'credentials is None, "instance", or a function such as `lambda: (key, secret)`'
             )
-        if self.headers is not None:
-            object.__setattr__(self, "headers", dict(self.headers))
+        self.endpoint, self.region, self.credentials = endpoint, region, credentials
+        self.headers = None if headers is None else dict(headers)
+        self.connections, self.retries, self.timeout = connections, retries, timeout
+        self.max_overread = max_overread
 
     def __repr__(self) -> str:
-        safe = vars(self) | {
+        safe: dict[str, object] = dict(vars(self))
+        safe |= {
             "endpoint": self.endpoint and shown(self.endpoint),
             "credentials": ... if callable(self.credentials) else self.credentials,
-            "headers": self.headers and dict.fromkeys(self.headers, ...),
+            "headers": None if self.headers is None else dict.fromkeys(self.headers, ...),
         }
         fields = ", ".join(f"{name}={x!r}" for name, x in safe.items() if x is not None)
         return f"tonnage.Remote({fields})".replace("=Ellipsis", "=...").replace(" Ellipsis", " ...")
@@ -74,7 +79,9 @@ def shown(path: Any) -> str:
 
 def joined(folder: Any, name: str) -> str:
     """The URL of a name in a folder. pathlib would drop a slash of "://"."""
-    return f"{os.fsdecode(folder).removesuffix('/')}/{name}"
+    url = os.fsdecode(folder)
+    path, mark, query = url.partition("?") if url.startswith("http") else (url, "", "")
+    return f"{path.removesuffix('/')}/{name}{mark}{query}"
 
 
 def settled(path: str, remote: Remote | None) -> Remote:

@@ -71,7 +71,9 @@ void Destination::commit(const std::vector<Shard>& shards, std::size_t total_byt
   }
   folder_->sync();
   remove(plan.old_indexes, {index});
-  remove({name_.file()});  // It would be opened in place of the index.
+  if (plan.has_old_file) {  // It would be opened in place of the index.
+    remove({name_.file()});
+  }
   remove(plan.old_shards, first_names);
   if (plan.spare.empty()) {
     return;

@@ -5,8 +5,7 @@
 // current index lists it. So new shards that need the old ones' names take two turns: they get
 // spare names and an index of those, then the usual names and an index again.
 //
-// A bucket can't give a file a second name, so there the shards keep the spare names, and the next
-// save has the usual ones again.
+// A bucket can't give a file a second name, so there such shards keep names of their own.
 //
 // A folder that writes in place can't keep that promise. There the old checkpoint goes first, so
 // that a kill never leaves a mixture of the two.

@@ -244,12 +244,9 @@ std::optional<Contents> read_contents(Location location, const io::SourcePtr& so
   return is_replaced() ? std::nullopt : std::optional(std::move(contents));
 }
 
-/// Empty unless a missing local path looks like something else.
+/// Empty unless a missing local path looks like a name on the hub.
 std::string hint_at_url(const fs::path& path) {
   const std::string& text = path.native();
-  if (formats::has_form(text, "@(s3|hf|http|https):/*")) {
-    return "a URL needs two slashes, and Python's Path drops one";
-  }
   const bool names_model =
       formats::has_form(text, "[[:alnum:]]*([[:alnum:]._-])/[[:alnum:]]*([[:alnum:]._-])") &&
       !formats::has_form(text, "*.@(safetensors|json|bin|pt|pth|ckpt|gguf|npy|npz)");

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <random>
 #include <tonnage/interop/text.hpp>
 
 #include "formats/shard_index.hpp"
@@ -15,6 +16,7 @@ using detail::quote;
 using Entries = std::set<std::string>;
 
 constexpr std::string_view force_hint = "give force (--force in the command) to do it anyway";
+constexpr std::chrono::hours longest_commit(1);
 
 /// None where the index is malformed, so that a save may replace it.
 Entries shards_in_index(const io::Store& store, const std::filesystem::path& index) {
@@ -215,6 +217,24 @@ Survey survey(const Target& target, const Contents* source, bool is_drop_in) {
 Replacement plan_replacement(const Survey& folder, const Target& target, const Intent& intent) {
   return target.form == Target::Form::file ? replace_file(folder, target, intent)
                                            : replace_checkpoint(folder, target, intent);
+}
+
+void fit_to_bucket(Replacement& plan, const Survey& folder, const Target& target,
+                   const std::vector<std::string>& names, bool under_way) {
+  plan.spare.clear();
+  if (!names.empty()) {
+    plan.shards = names;
+  } else if (under_way || plan.replaces_any() || !plan.old_shards.empty()) {
+    plan.shards = target.name.shards(plan.shards.size(), 1 + std::size_t{std::random_device()()});
+  }
+  if (std::ranges::any_of(names, [&](const auto& name) { return folder.entries.contains(name); })) {
+    throw ValueError("another save has written shards of the same names meanwhile; save again");
+  }
+  // A shard that no index lists may be one that another save is just committing.
+  const Listed listed(folder, target.name);
+  std::erase_if(plan.old_shards, [&](const std::string& entry) {
+    return !listed.is_own(entry) && target.store->age_of(target.folder / entry) < longest_commit;
+  });
 }
 
 void refuse_replacing_in_place(const Survey& folder, const Target& target, const Replacement& plan,

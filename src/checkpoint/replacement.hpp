@@ -59,6 +59,13 @@ struct Replacement {
 /// Throws a ValueError that doesn't name the path.
 Replacement plan_replacement(const Survey& folder, const Target& target, const Intent& intent);
 
+/// Changes a plan for a bucket, which can't rename, and where two saves may overlap in spite of
+/// their turns. Shards get the usual names only if no other save has left files or is `under_way`,
+/// and else names that no other save has. They keep the `names` that an earlier plan gave them; if
+/// those are taken by now, it throws such a ValueError.
+void fit_to_bucket(Replacement& plan, const Survey& folder, const Target& target,
+                   const std::vector<std::string>& names, bool under_way);
+
 /// For a folder that writes in place, where the old files go before the new ones are whole. Throws
 /// such a ValueError if the plan or the `side_files` replace any file, unless `force` allows that.
 void refuse_replacing_in_place(const Survey& folder, const Target& target, const Replacement& plan,

@@ -127,9 +127,6 @@ Saving::Saving(const fs::path& path, std::vector<TensorInfo> tensors, const Cont
                                : store.id_of(target_.folder / target_.name.file());
   if (!store.is_local()) {
     refuse_quantising_in_order(name_, options_);
-    if (intent_.shard_count != 0) {  // An upload needs its name, which depends on what is there.
-      wait_for_earlier_saves();
-    }
   }
   const Replacement plan = decide();
   const std::string quantization = quantisation_ ? quantisation_->config : "";
@@ -301,20 +298,17 @@ std::vector<Result> Saving::describe_results() const {
   return results;
 }
 
-Replacement Saving::decide() const {
+Replacement Saving::decide() {
+  const bool follows_another = transfer::has_earlier_save(identity_);
   const Survey folder = survey(target_, source_, options_.is_drop_in);
-  Replacement plan =
-      naming<ValueError>(name_, [&] { return plan_replacement(folder, target_, intent_); });
-  if (!target_.store->is_local() && !plan.spare.empty()) {
-    plan.shards = std::exchange(plan.spare, {});
-  }
-  return plan;
-}
-
-void Saving::wait_for_earlier_saves() const {
-  const transfer::Meter meter(what(), options_.progress, source_bytes());
-  transfer::wait_for_earlier_saves(identity_, [&] { meter.start(); });
-  target_.store->refresh();
+  return naming<ValueError>(name_, [&] {
+    Replacement plan = plan_replacement(folder, target_, intent_);
+    if (!target_.store->is_local()) {
+      fit_to_bucket(plan, folder, target_, upload_names_, follows_another);
+      upload_names_ = plan.shards;
+    }
+    return plan;
+  });
 }
 
 void Saving::warn() const {
@@ -331,7 +325,8 @@ void Saving::warn() const {
 
 void Saving::prepare_to_write_in_place() {
   refuse_quantising_in_order(name_, options_);
-  wait_for_earlier_saves();
+  const transfer::Meter meter(what(), options_.progress, source_bytes());
+  transfer::wait_for_earlier_saves(identity_, [&] { meter.start(); });
   const Survey folder = survey(target_, source_, options_.is_drop_in);
   naming<ValueError>(name_, [&] {
     const Replacement plan = plan_replacement(folder, target_, intent_);

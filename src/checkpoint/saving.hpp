@@ -58,8 +58,7 @@ class Saving {
     return quantisation_ && quantisation_->is_chosen[tensor];
   }
   std::vector<Result> describe_results() const;
-  Replacement decide() const;
-  void wait_for_earlier_saves() const;
+  Replacement decide();
   void warn() const;
   void prepare_to_write_in_place();
   /// Takes the sink of the next file, and writes its header.
@@ -83,6 +82,8 @@ class Saving {
   std::optional<Destination> destination_;
   /// In a folder that writes in place, the plan is made once, before the files.
   std::optional<Replacement> fixed_plan_;
+  /// In a bucket, the first plan fixes the shards' names.
+  std::vector<std::string> upload_names_;
   std::vector<Shard> shards_;
   std::vector<std::unique_ptr<io::Sink>> own_sinks_;
   /// Where each file's bytes go, which may wrap the file's own sink.

@@ -8,16 +8,18 @@ bool is_url(const std::filesystem::path& path) noexcept {
   const std::string_view text = path.native();
   const std::size_t end =
       text.find_first_not_of("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789+");
-  return end != 0 && end != std::string_view::npos && text.substr(end).starts_with("://");
+  const std::string_view scheme = text.substr(0, end);
+  const bool is_known = scheme == "s3" || scheme == "hf" || scheme == "http" || scheme == "https";
+  return !scheme.empty() && text.substr(scheme.size()).starts_with(is_known ? ":/" : "://");
 }
 
 std::string shown(const std::filesystem::path& path) {
   std::string text = path.native();
-  if (!is_url(path) || text.starts_with("hf://")) {
+  if (!is_url(path) || text.starts_with("hf:")) {
     return printable(text);
   }
-  const std::size_t host = text.find("://") + 3;
-  if (!text.starts_with("s3://")) {
+  const std::size_t host = std::min(text.size(), text.find_first_not_of('/', text.find(':') + 1));
+  if (!text.starts_with("s3:")) {
     text.resize(std::min(text.size(), text.find_first_of("?#")));
   }
   std::size_t end = std::min(text.size(), text.find('/', host));

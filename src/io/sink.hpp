@@ -34,6 +34,13 @@ class Sink {
   /// Returns when the bytes are as safe as the sink can make them: for a file, on the disk.
   virtual void finish() = 0;
 
+  /// Whether `lend` saves a copy, as it does for a sink that sends its bytes later.
+  virtual bool borrows() const { return false; }
+  /// Writes bytes that stay where they are, unchanged, until `end_loans`.
+  virtual void lend(std::uint64_t offset, std::string_view bytes) { write(offset, bytes); }
+  /// Returns once the sink reads no lent byte any more. If the save has failed, it doesn't throw.
+  virtual void end_loans(bool /*has_failed*/) {}
+
   /// Writes a whole file. Throws FormatError if the source changes meanwhile.
   void write_all_of(const Source& source);
 };

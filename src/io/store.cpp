@@ -15,6 +15,9 @@ io::StoredPath io::find_store(const fs::path& path, const Remote& remote, UsualN
   }
   const std::string name = os::checked_name(path);
   const std::string& url = path.native();
+  if (url.compare(url.find(':'), 3, "://") != 0) {
+    throw ValueError(name + ": a URL needs two slashes, and Python's Path drops one");
+  }
   if (url.starts_with("https://") || url.starts_with("http://")) {
     return in_web_store(url, remote, std::move(usual));
   }
@@ -30,7 +33,7 @@ io::StoredPath io::find_store(const fs::path& path, const Remote& remote, UsualN
 }
 
 io::StoredPath io::find_store_to_save(const fs::path& path, const Remote& remote) {
-  if (detail::is_url(path) && !path.native().starts_with("s3://")) {
+  if (detail::is_url(path) && !path.native().starts_with("s3:")) {
     throw ValueError(os::checked_name(path) + ": a save needs a local path or an s3:// URL");
   }
   return find_store(path, remote);

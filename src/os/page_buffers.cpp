@@ -8,11 +8,7 @@ PageBuffers::Loan::Loan(PageBuffers& from) : from_(from) {
     page_.splice(page_.end(), from.free_, from.free_.begin());
     return;
   }
-  Page page(reserve_pages(detail::page_bytes));
-  if (!page || !commit_pages(page.get(), detail::page_bytes)) {
-    throw std::bad_alloc();
-  }
-  page_.push_back(std::move(page));
+  page_.push_back(new_page());
 }
 
 PageBuffers::Loan::~Loan() {

@@ -107,4 +107,12 @@ void unmap_pages(void* data, std::size_t bytes) noexcept {
   }
 }
 
+Page new_page() {
+  Page page(reserve_pages(detail::page_bytes));
+  if (!page || !commit_pages(page.get(), detail::page_bytes)) {
+    throw std::bad_alloc();
+  }
+  return page;
+}
+
 }  // namespace tonnage::os

@@ -46,4 +46,7 @@ struct UnmapPage {
 /// The addresses of one huge page.
 using Page = std::unique_ptr<std::byte, UnmapPage>;
 
+/// One that is ready for use. Throws std::bad_alloc.
+Page new_page();
+
 }  // namespace tonnage::os

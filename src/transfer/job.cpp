@@ -252,8 +252,12 @@ Job start_job(JobRequest request, std::function<void(const Report&)> work) {
   return Job(job);
 }
 
+bool has_earlier_save(const std::string& checkpoint) {
+  return detail::of_this_process<Jobs>().has_earlier_save(checkpoint);
+}
+
 void wait_for_earlier_saves(const std::string& checkpoint, const std::function<void()>& waiting) {
-  while (detail::of_this_process<Jobs>().has_earlier_save(checkpoint)) {
+  while (has_earlier_save(checkpoint)) {
     waiting();
     std::this_thread::sleep_for(1ms);
   }

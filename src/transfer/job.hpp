@@ -54,8 +54,9 @@ inline Report report_to_both(const Report& job, const Report& caller) {
   };
 }
 
-/// Waits for the jobs that began to save that checkpoint before the calling one, so that the latest
-/// save wins. It calls `waiting` often meanwhile.
+/// Whether a job that began to save that checkpoint before the calling one is still running.
+bool has_earlier_save(const std::string& checkpoint);
+/// Waits for those jobs, so that the latest save wins. It calls `waiting` often meanwhile.
 void wait_for_earlier_saves(const std::string& checkpoint, const std::function<void()>& waiting);
 
 }  // namespace tonnage::transfer

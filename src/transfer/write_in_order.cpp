@@ -25,6 +25,7 @@ struct FileWindow {
   std::size_t covered_bytes = 0;
   std::size_t source_bytes = 0;
   std::byte* data = nullptr;
+  bool is_lent = false;
 };
 
 /// The bytes from the first that a move writes to its last, on the axes from `first` on.
@@ -119,15 +120,21 @@ class FileWindows {
   std::uint64_t offset_ = 0;
 };
 
-}  // namespace
+/// Whether the host's memory has the window's bytes in one piece already.
+bool lies_ready(const FileWindow& window) {
+  const Move& move = window.moves.front();
+  return window.moves.size() == 1 && move.is_plain() && move.src.file == 0 &&
+         !move.src.device.is_cuda() && !move.src.is_big_endian;
+}
 
-void write_in_order(const Stage& stage, const Context& context) {
+void write_windows(const Stage& stage, const Context& context) {
   const std::thread::id caller = std::this_thread::get_id();
   std::vector<FileWindow> filled;
   const auto write_filled = [&] {
     for (const FileWindow& window : std::exchange(filled, {})) {
-      context.destinations[window.file - 1]->write(
-          window.range.begin, {reinterpret_cast<const char*>(window.data), window.range.size()});
+      io::Sink& sink = *context.destinations[window.file - 1];
+      const std::string_view bytes(reinterpret_cast<const char*>(window.data), window.range.size());
+      window.is_lent ? sink.lend(window.range.begin, bytes) : sink.write(window.range.begin, bytes);
       if (context.meter != nullptr) {
         context.meter->add(window.source_bytes);
       }
@@ -140,6 +147,11 @@ void write_in_order(const Stage& stage, const Context& context) {
     std::vector<FileWindow> round = windows.next_round();
     context.share_out(round.size(), windows_in_a_round, [&](std::size_t number) {
       FileWindow& window = round[number];
+      if (context.destinations[window.file - 1]->borrows() && lies_ready(window)) {
+        window.data = detail::pointer_to(window.moves.front().src.start);
+        window.is_lent = true;
+        return;
+      }
       if (!buffers[number]) {
         buffers[number] = detail::scratch(alignof(std::max_align_t) + detail::page_bytes);
       }
@@ -154,6 +166,23 @@ void write_in_order(const Stage& stage, const Context& context) {
     filled = std::move(round);
     buffers.swap(buffers_of_filled);
   } while (!filled.empty());
+}
+
+}  // namespace
+
+void write_in_order(const Stage& stage, const Context& context) {
+  const auto end_loans = [&](bool has_failed) {
+    for (io::Sink* const sink : context.destinations) {
+      sink->end_loans(has_failed);
+    }
+  };
+  try {
+    write_windows(stage, context);
+    end_loans(false);
+  } catch (...) {
+    end_loans(true);
+    throw;
+  }
 }
 
 }  // namespace tonnage::transfer

@@ -5,11 +5,11 @@
 namespace tonnage::detail {
 namespace {
 
-TEST(Urls, NeedASchemeAndTwoSlashes) {
-  for (const char* const url : {"s3://b/k", "hf://o/n", "gs://b", "HTTPS://host/"}) {
+TEST(Urls, StartWithAScheme) {
+  for (const char* const url : {"s3://b/k", "hf://o/n", "gs://b", "HTTPS://host/", "s3:/b"}) {
     EXPECT_TRUE(is_url(url)) << url;
   }
-  for (const char* const path : {"", "s3:/b", "./s3://b", "://b", "a/b://c", "org/name"}) {
+  for (const char* const path : {"", "c:/b", "s3", "./s3://b", "://b", "a/b://c", "org/name"}) {
     EXPECT_FALSE(is_url(path)) << path;
   }
 }

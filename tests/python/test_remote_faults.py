@@ -129,7 +129,31 @@ def test_a_file_that_changes_is_an_error_and_never_a_mixture(
 def test_a_file_that_goes_after_the_open_is_an_error(server):
     checkpoint = tn.open(url := put(server, LARGE_FILE))
     (server.folder / "model.safetensors").unlink()
-    assert url in error_of((FileNotFoundError, ValueError), checkpoint.load)
+    assert f"{url}: the file changed" in error_of(ValueError, checkpoint.load)
+
+
+def test_a_date_in_this_very_second_is_no_version(serve):
+    server = serve(etags=None)
+    url, now = put(server, LARGE_FILE), "Thu, 01 Jan 2026 00:00:00 GMT"
+    server.conditions = False
+
+    def answer_and_change(request):
+        status, headers, body = server.respond(request)
+        put(server, safetensors.numpy.save(weights(len(server.requests))))
+        request.reply(status, headers | {"Date": now, "Last-Modified": now}, body)
+
+    server.inject(answer_and_change, times=None)
+    assert "changed" in error_of(ValueError, tn.load, url)
+
+
+def test_a_broken_proxy_setting_shows_no_password_and_spoils_no_later_call(server, monkeypatch):
+    url = put(server, SMALL_FILE)
+    with monkeypatch.context() as patch:
+        patch.setenv("no_proxy", "none")
+        patch.setenv("http_proxy", f"odd://me:sesame@127.0.0.1:{server.server_port}")
+        text = error_of(OSError, tn.load, url)
+    assert "sesame" not in text
+    assert holds(tn.load(url), SMALL)
 
 
 def test_an_expired_link_is_renewed_from_the_url_that_gave_it(serve, device):
@@ -171,6 +195,7 @@ CALLS = [
     "tn.open(url).read('w1')",
     "tn.open(url).save(sys.argv[2])",
     "tn.load_async(url).result()",
+    "tn.safe_open(url, 'np').get_tensor('w0')",
 ]
 
 

@@ -1,7 +1,6 @@
 """URLs in Python's own layer, the drop-ins, the adapters and the command."""
 
 import argparse
-import dataclasses
 import errno
 import io
 import json
@@ -70,9 +69,7 @@ def test_a_remote_is_a_value_that_shows_no_secret():
         "tonnage.Remote(endpoint='http://host', headers={'Authorization': ...}, connections=3)"
     )
     assert repr(tn.Remote(credentials="hunter2".split)) == "tonnage.Remote(credentials=...)"
-    assert {pickle.loads(pickle.dumps(remote))} == {remote}
-    with pytest.raises(dataclasses.FrozenInstanceError):
-        remote.connections = 4
+    assert pickle.loads(pickle.dumps(remote)) == remote != tn.Remote()
     with pytest.raises(TypeError, match=r"lambda: \(key, secret\)"):
         tn.Remote(credentials=KEYS)
 

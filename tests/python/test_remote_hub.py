@@ -123,12 +123,18 @@ def test_the_token_goes_to_the_hub_alone(place, hub, tmp_path, monkeypatch):
     assert "sesame" not in error_of(PermissionError, tn.load, "hf://org/name", remote=remote)
 
 
-def test_the_endpoint_can_be_given_and_its_faults_are_retried(hub, nowhere, monkeypatch):
+def test_the_hubs_faults_are_retried(hub):
     write_shards(hub.commit("org/name"), SMALL)
-    monkeypatch.setenv("HF_ENDPOINT", nowhere)
     hub.inject(servers.status(503))
     hub.inject(servers.drop(10))
-    assert holds(tn.load("hf://org/name", remote=tn.Remote(endpoint=hub.url + "/")), SMALL)
+    assert holds(tn.load("hf://org/name"), SMALL)
+
+
+def test_a_buckets_endpoint_never_gets_the_hubs_token(hub, server, monkeypatch):
+    write_shards(hub.commit("org/name"), SMALL)
+    monkeypatch.setenv("HF_TOKEN", "sesame")
+    assert holds(tn.load("hf://org/name", remote=tn.Remote(endpoint=server.url)), SMALL)
+    assert not server.requests
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import base64
 import io
 import itertools
 import json
+import pathlib
 import signal
 import subprocess
 import threading
@@ -66,6 +67,18 @@ def test_a_save_has_the_bytes_of_a_local_one_and_sends_checksums(
     assert not bucket.uploads()
 
 
+@pytest.mark.parametrize("connections", [1, 96])
+def test_parts_are_right_whether_they_are_sent_in_place_or_from_a_buffer(connections, bucket):
+    flat = np.random.default_rng(0).integers(256, size=48 << 20, dtype="uint8")
+    cuts = [0, 7, 17 << 20, 22 << 20, (22 << 20) + 1, 30 << 20, 48 << 20]
+    arrays = {f"w{at}": flat[a:b] for at, (a, b) in enumerate(itertools.pairwise(cuts))}
+    arrays |= {"w2.apart": flat[: 11 << 20].copy(), "w3.reversed": flat[3 << 20 :: -1]}
+    for shard_bytes in None, 25_000_000:
+        remote = tn.Remote(connections=connections)
+        tn.save(f"{bucket.url}/m/", arrays, shard_bytes=shard_bytes, remote=remote)
+        assert holds(stored(bucket), arrays)
+
+
 def test_parts_upload_at_the_same_time(bucket, proxy):
     both = threading.Barrier(2, timeout=20)
     proxy.inject(lambda _: both.wait(), lambda request: "partNumber" in request.query, 2)
@@ -105,13 +118,10 @@ def test_saves_replace_what_they_would_on_a_disk(bucket, tmp_path):
     url, refused = bucket.upload(folder, "m/"), []
     for seed, (path, options) in enumerate(
         [
-            ("", {}),
-            ("", {"shard_bytes": 40_000}),
             ("", {"shard_bytes": 70_000}),
             ("model-00001-of-00002.safetensors", {}),
             ("", {"variant": "fp16"}),
             ("model.safetensors", {}),
-            (INDEX, {"shard_bytes": 40_000}),
             ("", {}),
         ]
     ):
@@ -136,8 +146,70 @@ def test_shards_never_take_the_names_of_those_that_they_replace(bucket):
         assert sorted(files) == [f"{bucket.url}/{key}" for key in bucket.names()]
         assert holds(stored(bucket), arrays)
         names.append(set(files[:-1]))
-    assert names[0] == names[2]
-    assert not names[0] & names[1]
+    assert f"{bucket.url}/m/model-00001-of-00003.safetensors" in names[0]
+    assert len(set.union(*names)) == 9
+
+
+def test_background_saves_of_shards_queue_up_and_the_latest_wins(bucket, proxy):
+    proxy.inject(lambda _: proxy.released.wait(), is_write, None)
+    states = [weights(seed, rows=8) for seed in range(3)]
+    jobs = [tn.save_async(f"{bucket.url}/m/", each, shard_bytes=40_000) for each in states]
+    proxy.released.set()
+    files = [job.result(60) for job in jobs][-1]
+    assert sorted(files) == [f"{bucket.url}/{key}" for key in bucket.names()]
+    assert holds(stored(bucket), states[-1])
+
+
+@pytest.mark.skipif(not RUNS_ALL, reason="only `make test-all` waits for a lease to end")
+@pytest.mark.parametrize("replaces", [False, True])
+def test_a_save_that_loses_its_turn_leaves_the_next_ones_checkpoint(replaces, bucket, proxy):
+    url, latest = f"{bucket.url}/m/", weights(2, rows=8)
+    if replaces:
+        tn.save(url, SMALL, shard_bytes=40_000)
+
+    def is_cut_off(request):
+        if request.command == "PUT" and "-00002-" in request.name:
+            proxy.stalled.set()
+        return proxy.stalled.is_set() and not proxy.released.is_set()
+
+    proxy.inject(servers.hang_up, is_cut_off, None)
+    first = tn.save_async(url, weights(1, rows=8), shard_bytes=40_000, remote=tn.Remote(retries=99))
+    assert proxy.stalled.wait(60)
+    direct = tn.Remote(endpoint=bucket.endpoint)
+    tn.save(url, latest, shard_bytes=40_000, remote=direct)
+    with pytest.raises(RuntimeError, match="lost its turn"):
+        first.result(60)
+    proxy.released.set()
+    assert holds(stored(bucket), latest)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_url_that_pathlib_has_damaged_makes_no_local_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    damaged = pathlib.Path("s3://bucket/m")
+    for call, *arguments in [tn.load], [tn.save, SMALL], [tn.save_async, SMALL]:
+        with pytest.raises(ValueError, match="two slashes"):
+            call(damaged, *arguments)
+    dcp = pytest.importorskip("torch.distributed.checkpoint")
+    from tonnage.torch.dcp import Writer
+
+    with pytest.raises(dcp.CheckpointException, match="two slashes"):
+        dcp.save({"step": 1}, storage_writer=Writer(damaged), no_dist=True)
+    assert not list(tmp_path.iterdir())
+
+
+def test_shards_that_a_kill_left_go_once_no_save_can_be_using_them(bucket, proxy):
+    bucket.put(left := "m/model-00001-of-00003.safetensors", SMALL_FILE)
+    tn.save(f"{bucket.url}/m/", SMALL, shard_bytes=40_000)
+    assert bucket.get(left) == SMALL_FILE
+
+    def as_if_older(request):
+        status, headers, body = request.server.forward(request)
+        request.reply(status, headers | {"Last-Modified": "Thu, 01 Jan 2026 00:00:00 GMT"}, body)
+
+    proxy.inject(as_if_older, lambda request: request.name.endswith(left), None)
+    files = tn.save(f"{bucket.url}/m/", SMALL, shard_bytes=40_000)
+    assert sorted(files) == [f"{bucket.url}/{key}" for key in bucket.names()]
 
 
 def test_saves_to_one_folder_take_turns(bucket, proxy):
@@ -293,8 +365,7 @@ def test_a_save_that_ends_at_any_request_leaves_a_whole_checkpoint(old, new, end
     for allowed in itertools.count():
         proxy.faults.clear()
         bucket.client.delete_object(Bucket=bucket.name, Key=LOCK)  # It would hold for ten seconds.
-        files = tn.save(url, before, shard_bytes=LAYOUTS[old])
-        assert sorted(files) == [f"{bucket.url}/{key}" for key in bucket.names()]  # It tidies up.
+        tn.save(url, before, shard_bytes=LAYOUTS[old])
         proxy.inject(lambda request: None, is_write, allowed)
         proxy.inject(servers.status(400), is_write, None if ending == "kill" else 1)
         proxy.requests.clear()

@@ -10,7 +10,8 @@
 
 namespace tonnage::detail {
 
-/// Whether the path starts with a scheme and "://", even one that Tonnage doesn't know.
+/// Whether the path starts with a scheme and "://", even one that Tonnage doesn't know. One that
+/// it knows counts with a single slash too, so that a damaged URL never names a local folder.
 TONNAGE_API bool is_url(const std::filesystem::path& path) noexcept;
 
 /// A path as messages show it: printable, and without the password or the query of a URL.

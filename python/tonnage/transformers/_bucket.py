@@ -46,7 +46,8 @@ def small_files(url: str, remote: Remote | None, kwargs: Mapping[str, Any]) -> I
 def rename(model: Any, folder: str, url: str) -> None:
     """Puts the URL in the temporary folder's place, in the model, its parts and their configs."""
     for module in model.modules() if isinstance(model, torch.nn.Module) else ():
-        for owner in module, getattr(module, "config", None):
+        owners: list[Any] = [module, getattr(module, "config", None)]
+        for owner in owners:
             is_named = isinstance(owner, torch.nn.Module | PreTrainedConfig)
             if is_named and getattr(owner, "name_or_path", None) == folder:
                 owner.name_or_path = shown(url)

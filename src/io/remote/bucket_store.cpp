@@ -23,15 +23,12 @@ class BucketStore final : public RemoteStore {
       : RemoteStore(std::move(root), client->endpoint(), std::move(usual)),
         client_(std::move(client)) {}
 
-  // By the server's clock, which this machine's may be far from.
   std::chrono::seconds age_of(const fs::path& path) const override {
     try {
       const Answer answer = client_->ask({.name = detail::shown(path),
                                           .url = BucketClient::url_of(key_of(path)),
                                           .headers = {{"range", "bytes=0-0"}}});
-      const time_t now = curl().getdate(answer.reply->header("date").c_str(), nullptr);
-      const time_t then = curl().getdate(answer.reply->header("last-modified").c_str(), nullptr);
-      return std::chrono::seconds(now < 0 || then < 0 ? 0 : now - then);
+      return answer.reply->age().value_or(std::chrono::seconds());
     } catch (const Fault&) {
       return {};
     }

@@ -4,6 +4,7 @@
 #include <libdeflate.h>
 
 #include <algorithm>
+#include <atomic>
 #include <random>
 #include <sstream>
 #include <tonnage/interop/cleanup.hpp>
@@ -96,10 +97,13 @@ class Uploader {
 
   /// Waits until one more part of that size fits the budget.
   std::string take_buffer(std::size_t part_bytes) {
-    parts.wait_for_at_most(std::min(std::max<std::size_t>(upload_budget_bytes / part_bytes, 2) - 1,
-                                    client->remote().connections));
+    const os::WaitHook hook([&] { parts.check(); });
+    std::unique_lock lock(mutex_);
+    os::wait_until(given_back_, lock, [&] {
+      return sending_buffers_ < std::max<std::size_t>(upload_budget_bytes / part_bytes, 2);
+    });
     std::string buffer;
-    if (const std::lock_guard lock(mutex_); !spare_.empty()) {
+    if (!spare_.empty()) {
       buffer = std::move(spare_.back());
       spare_.pop_back();
     }
@@ -108,9 +112,30 @@ class Uploader {
     return buffer;
   }
 
-  void give_back(std::string buffer) {
-    const std::lock_guard lock(mutex_);
-    spare_.push_back(std::move(buffer));
+  /// Sends a part on a thread of its own, once a connection is free. Its bytes are `lent`, or else
+  /// in `buffer`, which a later part gets.
+  void start(std::function<void(std::string_view)> send, std::string_view lent,
+             std::string buffer) {
+    parts.wait_for_at_most(client->remote().connections - 1);
+    if (!lent.empty()) {
+      parts.start([send = std::move(send), lent] { send(lent); });
+      return;
+    }
+    ++sending_buffers_;
+    parts.start([this, send = std::move(send), buffer = std::move(buffer)]() mutable {
+      send(buffer);
+      const std::lock_guard lock(mutex_);
+      spare_.push_back(std::move(buffer));
+      --sending_buffers_;
+      given_back_.notify_one();
+    });
+  }
+
+  /// For a destructor: a cancel doesn't stop the request, and its failure is no error.
+  void remove_soon(const Request& request) noexcept {
+    detail::attempt([&] {
+      aborts.start([client = client, request] { detail::attempt([&] { client->ask(request); }); });
+    });
   }
 
   std::shared_ptr<const BucketClient> client;
@@ -119,7 +144,9 @@ class Uploader {
 
  private:
   std::mutex mutex_;
+  std::condition_variable given_back_;
   std::vector<std::string> spare_;
+  std::atomic<std::size_t> sending_buffers_ = 0;
 };
 
 class Upload final : public Sink {
@@ -137,52 +164,55 @@ class Upload final : public Sink {
     }
     uploader_.parts.stop();  // The save has failed, so its other files go too.
     if (!query_.empty()) {
-      detail::attempt([&] {
-        uploader_.aborts.start(
-            [client = uploader_.client, request = key_.request("DELETE", "?" + query_)] {
-              detail::attempt([&] { client->ask(request); });
-            });
-      });
+      uploader_.remove_soon(key_.request("DELETE", "?" + query_));
     }
   }
 
   bool takes_any_order() const override { return false; }
   bool is_seen_at_once() const override { return false; }
 
-  // All the shards get their headers first, so a file takes no buffer for its first write.
+  bool borrows() const override { return !parts_.empty(); }
+
   void write(std::uint64_t offset, std::string_view bytes) override {
-    if (offset != written_ || bytes.size() > size_ - offset) {
-      throw StateError(fmt::format("{}: byte {} would be written after {} of {} bytes", key_.name,
-                                   offset, written_, size_));
+    check_place(offset, bytes.size());
+    copy_in(std::exchange(lent_, {}));
+    copy_in(bytes);
+  }
+
+  // Only a part that lies in one piece goes up from where it is.
+  void lend(std::uint64_t offset, std::string_view bytes) override {
+    check_place(offset, bytes.size());
+    if (lent_.data() + lent_.size() != bytes.data()) {
+      copy_in(std::exchange(lent_, bytes.substr(0, 0)));
     }
-    while (!bytes.empty()) {
-      if (!parts_.empty() && written_ != 0 && filling_.capacity() < part_bytes_) {
-        const std::string start = std::exchange(filling_, uploader_.take_buffer(part_bytes_));
-        filling_ += start;
+    lent_ = {lent_.data(), lent_.size() + bytes.size()};
+    while (!lent_.empty() && (!filling_.empty() || lent_.size() >= rest_of_part())) {
+      const std::string_view some = lent_.substr(0, rest_of_part());
+      lent_.remove_prefix(some.size());
+      if (filling_.empty()) {
+        taken_ += some.size();
+        start_part(some);
+      } else {
+        copy_in(some);
       }
-      const std::string_view some =
-          bytes.substr(0, parts_.empty() ? bytes.size() : part_bytes_ - filling_.size());
-      filling_ += some;
-      written_ += some.size();
-      bytes.remove_prefix(some.size());
-      if (!parts_.empty() && (filling_.size() == part_bytes_ || written_ == size_)) {
-        uploader_.parts.start([this, number = (written_ - 1) / part_bytes_,
-                               part = std::exchange(filling_, {})]() mutable {
-          send_part(number, part);
-          uploader_.give_back(std::move(part));
-        });
-      }
+    }
+  }
+
+  void end_loans(bool has_failed) override {
+    if (has_failed) {
+      uploader_.parts.stop();
+    } else {
+      copy_in(std::exchange(lent_, {}));
+      uploader_.parts.wait_for_at_most(0);
     }
   }
 
   void finish() override {
-    if (written_ != size_) {
-      throw StateError(fmt::format("{}: only {} of {} bytes came", key_.name, written_, size_));
+    if (taken_ != size_) {
+      throw StateError(fmt::format("{}: only {} of {} bytes came", key_.name, taken_, size_));
     }
     uploader_.parts.wait_for_at_most(0);
   }
-
-  const Key& key() const { return key_; }
 
   void commit() {
     if (parts_.empty()) {
@@ -198,6 +228,42 @@ class Upload final : public Sink {
     std::string etag;
     std::string checksum;
   };
+
+  void check_place(std::uint64_t offset, std::size_t bytes) const {
+    if (offset != taken_ + lent_.size() || bytes > size_ - offset) {
+      throw StateError(fmt::format("{}: byte {} would be written after {} of {} bytes", key_.name,
+                                   offset, taken_ + lent_.size(), size_));
+    }
+  }
+
+  std::size_t rest_of_part() const {
+    return parts_.empty() ? size_ - taken_
+                          : std::min(part_bytes_ - filling_.size(), size_ - taken_);
+  }
+
+  // All the shards get their headers first, so a file takes no buffer for its first write.
+  void copy_in(std::string_view bytes) {
+    while (!bytes.empty()) {
+      if (!parts_.empty() && taken_ != 0 && filling_.capacity() < part_bytes_) {
+        const std::string start = std::exchange(filling_, uploader_.take_buffer(part_bytes_));
+        filling_ += start;
+      }
+      const std::string_view some = bytes.substr(0, rest_of_part());
+      filling_ += some;
+      taken_ += some.size();
+      bytes.remove_prefix(some.size());
+      if (!parts_.empty() && rest_of_part() == 0) {
+        start_part({});
+      }
+    }
+  }
+
+  /// Starts the part that ends at `taken_`.
+  void start_part(std::string_view lent) {
+    uploader_.start([this, number = (taken_ - 1) / part_bytes_](
+                        std::string_view bytes) { send_part(number, bytes); },
+                    lent, std::exchange(filling_, {}));
+  }
 
   /// The first part to go begins the upload.
   std::string upload_query() {
@@ -259,7 +325,9 @@ class Upload final : public Sink {
   /// None for a file that waits in memory.
   std::vector<Part> parts_;
   std::string filling_;
-  std::uint64_t written_ = 0;
+  /// The bytes in parts that have started, and in `filling_`. Those in `lent_` come next.
+  std::uint64_t taken_ = 0;
+  std::string_view lent_;
   std::string mark_ = random_word();
   bool is_committed_ = false;
   std::mutex mutex_;
@@ -271,47 +339,63 @@ class Lease {
  public:
   Lease(Uploader& uploader, Key key, const std::function<void()>& waiting)
       : uploader_(uploader), key_(std::move(key)) {
+    wait_for_turn(waiting);
+    renewer_.start([this] { keep_renewing(); });
+  }
+  Lease(const Lease&) = delete;
+  Lease& operator=(const Lease&) = delete;
+  ~Lease() {
+    renewer_.stop();
+    if (is_held()) {
+      uploader_.remove_soon(key_.request("DELETE"));
+    }
+  }
+
+  /// Comes before each request of the turn, on any thread.
+  void check() const {
+    if (!is_held()) {
+      throw StateError(key_.name + ": the save lost its turn, as the server was out of reach");
+    }
+  }
+
+ private:
+  /// It ends a while before another save would take it over.
+  bool is_held() const { return Clock::now() - lease_time * 3 / 4 < written_at_.load(); }
+
+  void wait_for_turn(const std::function<void()>& waiting) {
     std::string seen;
-    for (Clock::time_point since = Clock::now(); !write("if-none-match", "*");
+    for (Clock::time_point since = Clock::now(); !take("if-none-match", "*");
          waiting(), os::pause_for(2 * os::poll_interval)) {
       const std::optional<Answer> held = ask_unless(*uploader_.client, key_.request("GET"), 404);
       const std::string etag = held ? held->reply->header("etag") : "";
       since = std::exchange(seen, etag) == etag ? since : Clock::now();
       // The lease is this one's own if the reply to its request was lost.
       if (held && (held->text.starts_with(owner_) || Clock::now() - since > lease_time) &&
-          write("if-match", etag)) {
+          take("if-match", etag)) {
         return;
       }
     }
   }
-  Lease(const Lease&) = delete;
-  Lease& operator=(const Lease&) = delete;
-  ~Lease() {
-    if (!is_lost_) {
+
+  /// It needs none of the client's connections, which the turn may all be using.
+  void keep_renewing() {
+    for (os::pause_for(lease_time / 5); is_held(); os::pause_for(lease_time / 5)) {
       detail::attempt([&] {
-        uploader_.aborts.start([client = uploader_.client, request = key_.request("DELETE")] {
-          detail::attempt([&] { client->ask(request); });
-        });
+        if (!write("if-match", etag_)) {
+          written_at_ = Clock::time_point::min();
+        }
       });
     }
   }
 
-  void keep() {
-    if (Clock::now() - written_at_ > lease_time / 4 && !write("if-match", etag_)) {
-      is_lost_ = true;
-      throw StateError(key_.name + ": this save was too slow, and another has taken its turn");
-    }
-  }
-
- private:
   /// False if the condition doesn't hold. A server that knows no conditions has no turns.
   bool write(const char* condition, const std::string& value) {
     const std::string text = owner_ + random_word();
     Request request = key_.request("PUT", {}, text);
     request.headers[condition] = value;
-    written_at_ = Clock::now();
+    const Clock::time_point start = Clock::now();
     try {
-      etag_ = uploader_.client->ask(request).reply->header("etag");
+      etag_ = uploader_.client->send(request)->header("etag");
     } catch (const Fault& fault) {
       if (fault.status == 412 || fault.status == 409 || (fault.status == 404 && value != "*")) {
         return false;
@@ -320,15 +404,22 @@ class Lease {
         throw;
       }
     }
+    written_at_ = start;
     return true;
+  }
+
+  bool take(const char* condition, const std::string& value) {
+    bool is_taken = false;
+    uploader_.client->persist([&] { is_taken = write(condition, value); });
+    return is_taken;
   }
 
   Uploader& uploader_;
   Key key_;
   std::string owner_ = random_word();
   std::string etag_;
-  Clock::time_point written_at_;
-  bool is_lost_ = false;
+  std::atomic<Clock::time_point> written_at_;
+  os::Crew renewer_;
 };
 
 class BucketWriter final : public FolderWriter {
@@ -348,16 +439,13 @@ class BucketWriter final : public FolderWriter {
     return std::make_unique<Upload>(uploader_, key_of(file.name), file.size, is_held);
   }
 
-  void commit(Sink& file, const std::string& name) override {
-    auto& upload = dynamic_cast<Upload&>(file);
-    if (upload.key().url != key_of(name).url) {
-      throw StateError(upload.key().name +
-                       ": another save has replaced this checkpoint meanwhile; save again");
-    }
-    upload.commit();
+  void commit(Sink& file, const std::string& /*name*/) override {
+    const os::WaitHook hook(check_turn_);
+    dynamic_cast<Upload&>(file).commit();
   }
 
   void remove(const std::string& name) override {
+    const os::WaitHook hook(check_turn_);
     ask_unless(*uploader_.client, key_of(name).request("DELETE"), 404);
   }
 
@@ -365,9 +453,9 @@ class BucketWriter final : public FolderWriter {
 
   void take_turn(const std::function<void()>& waiting,
                  const std::function<void()>& action) override {
-    Lease lease(uploader_, key_of(lease_name), waiting);
-    const os::WaitHook renewing([&] { lease.keep(); });
+    lease_.emplace(uploader_, key_of(lease_name), waiting);
     action();
+    lease_.reset();
   }
 
  private:
@@ -379,6 +467,12 @@ class BucketWriter final : public FolderWriter {
   std::filesystem::path folder_;
   std::string prefix_;
   std::size_t held_bytes_ = 0;
+  std::optional<Lease> lease_;
+  std::function<void()> check_turn_ = [this] {
+    if (lease_) {
+      lease_->check();
+    }
+  };
 };
 
 }  // namespace

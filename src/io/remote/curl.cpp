@@ -45,6 +45,9 @@ Curl::Curl() {
   find(multi_perform, "curl_multi_perform");
   find(multi_poll, "curl_multi_poll");
   find(multi_remove_handle, "curl_multi_remove_handle");
+  find(share_cleanup, "curl_share_cleanup");
+  find(share_init, "curl_share_init");
+  find(share_setopt, "curl_share_setopt");
   find(slist_append, "curl_slist_append");
   find(slist_free_all, "curl_slist_free_all");
   find(url, "curl_url");

@@ -22,18 +22,13 @@ namespace tonnage::io {
 
 /// libcurl's handles, which keep a few sockets open.
 struct Exchange::Connection {
-  Connection() = default;
-  Connection(const Connection&) = delete;
-  Connection& operator=(const Connection&) = delete;
-  ~Connection() {
-    curl().easy_cleanup(easy);
-    curl().multi_cleanup(multi);
-  }
-
-  CURL* easy = curl().easy_init();
-  CURLM* multi = curl().multi_init();
+  std::unique_ptr<CURLM, decltype(&curl_multi_cleanup)> multi{curl().multi_init(),
+                                                              curl().multi_cleanup};
+  std::unique_ptr<CURL, decltype(&curl_easy_cleanup)> easy{curl().easy_init(), curl().easy_cleanup};
   /// A forked child shares the sockets, and must neither use them nor end their TLS.
   pid_t process = getpid();
+  /// libcurl may refuse options on a handle whose transfer failed early.
+  bool has_failed = false;
 };
 
 namespace {
@@ -41,7 +36,31 @@ namespace {
 /// Each takes three or four descriptors.
 constexpr std::size_t most_idle_connections = 96;
 constexpr std::size_t most_reply_headers = 256;
-constexpr long socket_step_bytes = 256 * detail::kib;
+constexpr long socket_step_bytes = 128 * detail::kib;
+
+/// The addresses of hosts. If every connection asked for itself, a name server would drop some of
+/// the questions, and each of those would cost five seconds.
+struct KnownHosts {
+  KnownHosts() {
+    const auto lock = +[](CURL*, curl_lock_data data, curl_lock_access, void* hosts) {
+      static_cast<KnownHosts*>(hosts)->mutexes[data].lock();
+    };
+    const auto unlock = +[](CURL*, curl_lock_data data, void* hosts) {
+      static_cast<KnownHosts*>(hosts)->mutexes[data].unlock();
+    };
+    const auto sets = [&](CURLSHoption option, auto value) {
+      return curl().share_setopt(share.get(), option, value) == CURLSHE_OK;
+    };
+    if (!sets(CURLSHOPT_USERDATA, this) || !sets(CURLSHOPT_LOCKFUNC, lock) ||
+        !sets(CURLSHOPT_UNLOCKFUNC, unlock) || !sets(CURLSHOPT_SHARE, CURL_LOCK_DATA_DNS)) {
+      throw std::bad_alloc();
+    }
+  }
+
+  std::array<std::mutex, CURL_LOCK_DATA_LAST> mutexes;
+  std::unique_ptr<CURLSH, decltype(&curl_share_cleanup)> share{curl().share_init(),
+                                                               curl().share_cleanup};
+};
 
 struct IdleConnections {
   std::mutex mutex;
@@ -83,8 +102,9 @@ void Exchange::GiveBack::operator()(Connection* connection) const {
   }
   std::unique_ptr<Connection> owned(connection);
   // This closes the socket of a reply that hasn't ended.
-  if (curl().multi_remove_handle(owned->multi, owned->easy) == CURLM_OK) {
-    curl().easy_reset(owned->easy);
+  if (curl().multi_remove_handle(owned->multi.get(), owned->easy.get()) == CURLM_OK &&
+      !owned->has_failed) {
+    curl().easy_reset(owned->easy.get());
     detail::attempt([&] {
       auto& idle = detail::of_this_process<IdleConnections>();
       if (const std::lock_guard lock(idle.mutex); idle.all.size() < most_idle_connections) {
@@ -97,7 +117,7 @@ void Exchange::GiveBack::operator()(Connection* connection) const {
 template <class IsReady>
 void Exchange::run_until(const IsReady& is_ready) {
   using Clock = std::chrono::steady_clock;
-  CURLM* const multi = connection_->multi;
+  CURLM* const multi = connection_->multi.get();
   Clock::time_point last_move = Clock::now();
   for (Clock::time_point last_poll = last_move; !is_ready() && !result_;) {
     const curl_off_t moved_before = moved_bytes_;
@@ -140,7 +160,7 @@ Exchange::Exchange(const Request& request)
     throw SystemError(name_ + ": can't make a connection", EMFILE, name_);
   }
   configure(request);
-  if (curl().multi_add_handle(connection_->multi, connection_->easy) != CURLM_OK) {
+  if (curl().multi_add_handle(connection_->multi.get(), connection_->easy.get()) != CURLM_OK) {
     throw std::bad_alloc();
   }
   run_until([&] { return has_headers_; });
@@ -153,7 +173,7 @@ Exchange::~Exchange() = default;
 
 void Exchange::configure(const Request& request) {
   const auto set = [&](CURLoption option, auto value) {
-    if (const CURLcode code = curl().easy_setopt(connection_->easy, option, value);
+    if (const CURLcode code = curl().easy_setopt(connection_->easy.get(), option, value);
         code != CURLE_OK) {
       throw StateError(fmt::format("{}: libcurl refuses its option {}: {}", name_,
                                    static_cast<int>(option), curl().easy_strerror(code)));
@@ -174,6 +194,7 @@ void Exchange::configure(const Request& request) {
     }
   }
   set(CURLOPT_URL, url_.c_str());
+  set(CURLOPT_SHARE, detail::of_this_process<KnownHosts>().share.get());
   set(CURLOPT_HTTPHEADER, header_lines_.get());
   set(CURLOPT_USERAGENT, "tonnage");
   set(CURLOPT_NOSIGNAL, 1L);
@@ -181,7 +202,6 @@ void Exchange::configure(const Request& request) {
   // HTTP/2 would send all the ranges through one connection's window.
   set(CURLOPT_HTTP_VERSION, static_cast<long>(CURL_HTTP_VERSION_1_1));
   set(CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
-  set(CURLOPT_BUFFERSIZE, socket_step_bytes);
   set(CURLOPT_HEADERFUNCTION, pass_to<&Exchange::take_header>);
   set(CURLOPT_HEADERDATA, this);
   set(CURLOPT_WRITEFUNCTION, pass_to<&Exchange::take_body>);
@@ -197,7 +217,9 @@ void Exchange::configure(const Request& request) {
   if (!request.certificates.empty()) {
     set(CURLOPT_CAINFO, request.certificates.c_str());
   }
-  if (request.method != "GET") {
+  if (request.method == "GET") {
+    set(CURLOPT_BUFFERSIZE, socket_step_bytes);
+  } else {
     set(CURLOPT_CUSTOMREQUEST, request.method.c_str());
   }
   if (request.method == "PUT" || request.method == "POST") {
@@ -248,6 +270,12 @@ std::string Exchange::header(const std::string& name) const {
   return found != headers_.end() ? found->second : std::string();
 }
 
+std::optional<std::chrono::seconds> Exchange::age() const {
+  const time_t now = curl().getdate(header("date").c_str(), nullptr);
+  const time_t then = curl().getdate(header("last-modified").c_str(), nullptr);
+  return now < 0 || then < 0 ? std::nullopt : std::optional(std::chrono::seconds(now - then));
+}
+
 void Exchange::fill() {
   run_until([&] { return filled_ == dst_.size(); });
 }
@@ -255,7 +283,8 @@ void Exchange::fill() {
 void Exchange::fill(std::span<std::byte> dst) {
   dst_ = dst;
   filled_ = surplus_.copy(reinterpret_cast<char*>(dst.data()), dst.size(), surplus_start_);
-  if ((surplus_start_ += filled_) == surplus_.size()) {
+  surplus_start_ += filled_;
+  if (surplus_start_ == surplus_.size()) {
     surplus_.clear();
     surplus_start_ = 0;
   }
@@ -272,8 +301,12 @@ std::string Exchange::text(std::size_t most_bytes) {
   return std::exchange(surplus_, {}).erase(0, std::exchange(surplus_start_, 0));
 }
 
-// libcurl's own words name at most a host and a file of certificates.
 void Exchange::fail(CURLcode code) const {
+  connection_->has_failed = true;
+  // libcurl's details may repeat a proxy's URL, with its password.
+  const std::string_view details = error_.data();
+  const bool can_tell = !details.empty() && details.find('@') == std::string_view::npos &&
+                        code != CURLE_COULDNT_RESOLVE_PROXY;
   const bool is_stalled = code == CURLE_OPERATION_TIMEDOUT;
   const bool found_no_server = code == CURLE_COULDNT_CONNECT ||
                                code == CURLE_COULDNT_RESOLVE_HOST ||
@@ -283,7 +316,7 @@ void Exchange::fail(CURLcode code) const {
   const std::string cause =
       is_stalled
           ? fmt::format("nothing moved for {} s", static_cast<double>(timeout_.count()) / 1e3)
-          : detail::printable(error_[0] != 0 ? error_.data() : curl().easy_strerror(code));
+          : detail::printable(can_tell ? details : curl().easy_strerror(code));
   Fault fault(fmt::format("{}: {}{}", name_, cause,
                           is_untrusted ? "; CURL_CA_BUNDLE or AWS_CA_BUNDLE can name the "
                                          "certificates to trust"

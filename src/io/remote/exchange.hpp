@@ -73,6 +73,8 @@ class Exchange {
   int status() const { return status_; }
   /// Empty if the reply has no such header.
   std::string header(const std::string& name) const;
+  /// How long ago the file was written, by the server's clock, if the reply says both.
+  std::optional<std::chrono::seconds> age() const;
 
   /// Waits until the request's `into`, or the last call's `dst`, is full or the body has ended.
   void fill();

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <mutex>
+#include <tonnage/interop/cleanup.hpp>
 #include <utility>
 
 #include "core/fork.hpp"
@@ -13,8 +14,8 @@ struct Fetcher::Buffers {
   std::mutex mutex;
   std::condition_variable freed;
   std::size_t used_bytes = 0;
-  /// Of `piece_bytes` each. They are kept while any fetcher lives, since new pages are slow.
-  std::vector<detail::Scratch> spare;
+  /// They are kept while any fetcher lives, since new pages are slow.
+  std::vector<os::Page> spare;
   std::size_t fetchers = 0;
 };
 
@@ -23,11 +24,12 @@ namespace {
 using detail::kib;
 using detail::mib;
 
-constexpr std::size_t piece_bytes = 5 * mib / 2;
+/// A piece holds its memory while its request waits, so small ones move the most within a budget.
+constexpr std::size_t piece_bytes = detail::page_bytes;
 /// What all pieces may take. The second is for a piece that a reader is waiting for.
-constexpr std::size_t ahead_budget_bytes = 180 * mib;
-constexpr std::size_t urgent_budget_bytes = 200 * mib;
-constexpr std::size_t most_spent_bytes = 5 * mib;
+constexpr std::size_t ahead_budget_bytes = 200 * mib;
+constexpr std::size_t urgent_budget_bytes = 216 * mib;
+constexpr std::size_t most_spent_bytes = 4 * mib;
 /// A request's own headers take this much, so a smaller gap is always cheaper to fetch than to
 /// skip.
 constexpr std::size_t free_gap_bytes = kib;
@@ -166,15 +168,21 @@ void Fetcher::fetch(Piece& piece, Lock& lock) {
   const std::size_t bytes = buffer_bytes(piece.range);
   piece.state = Piece::State::fetching;
   try {
-    if (bytes == piece_bytes && !buffers_.spare.empty()) {
-      piece.buffer = std::move(buffers_.spare.back());
-      buffers_.spare.pop_back();
+    if (bytes != piece_bytes) {
+      piece.small = detail::scratch(bytes);
+    } else if (buffers_.spare.empty()) {
+      piece.page = os::new_page();
     } else {
-      piece.buffer = detail::scratch(bytes);
+      piece.page = std::move(buffers_.spare.back());
+      buffers_.spare.pop_back();
     }
     buffers_.used_bytes += bytes;
+    while (!buffers_.spare.empty() &&
+           buffers_.used_bytes + buffers_.spare.size() * piece_bytes > urgent_budget_bytes) {
+      buffers_.spare.pop_back();
+    }
     lock.unlock();
-    (*piece.file)({piece.buffer.get(), piece.range.size()}, piece.range.begin);
+    (*piece.file)({piece.data(), piece.range.size()}, piece.range.begin);
     lock.lock();
     piece.state = Piece::State::ready;
   } catch (...) {
@@ -206,10 +214,12 @@ void Fetcher::read_piece(Piece& piece, std::span<std::byte> dst, std::uint64_t o
   }
   ++piece.readers;
   lock.unlock();
-  std::memcpy(dst.data(), piece.buffer.get() + (offset - piece.range.begin), dst.size());
+  std::memcpy(dst.data(), piece.data() + (offset - piece.range.begin), dst.size());
   lock.lock();
   --piece.readers;
-  if (piece.unread != 0 && (piece.unread -= std::min(piece.unread, dst.size())) == 0) {
+  const std::size_t taken = std::min(piece.unread, dst.size());
+  piece.unread -= taken;
+  if (taken != 0 && piece.unread == 0) {
     spent_.push_back(&piece);
     spent_bytes_ += buffer_bytes(piece.range);
   }
@@ -226,14 +236,13 @@ void Fetcher::drop_old_pieces() {
 
 void Fetcher::drop(Piece& piece) {
   piece.state = Piece::State::gone;
-  if (piece.buffer) {
-    const std::size_t bytes = buffer_bytes(piece.range);
-    buffers_.used_bytes -= bytes;
-    if (bytes == piece_bytes &&
-        buffers_.used_bytes + buffers_.spare.size() * piece_bytes < urgent_budget_bytes) {
-      buffers_.spare.push_back(std::move(piece.buffer));
+  if (piece.data() != nullptr) {
+    buffers_.used_bytes -= buffer_bytes(piece.range);
+    if (piece.page) {
+      detail::attempt([&] { buffers_.spare.push_back(std::move(piece.page)); });
     }
-    piece.buffer.reset();
+    piece.page.reset();
+    piece.small.reset();
     buffers_.freed.notify_one();
   }
 }

@@ -1,9 +1,9 @@
 // Brings a job's bytes from a server before the engine asks for them.
 //
 // A request waits long for its first byte, and one connection is slow. So the job first lists the
-// ranges that it will read, in order. The fetcher joins those that lie close into **pieces** of a
-// few MiB, and many threads fetch the next pieces into buffers. The engine's threads only copy from
-// there, so every route works as it does for a cached file.
+// ranges that it will read, in order. The fetcher joins those that lie close into **pieces** of up
+// to 2 MiB, and many threads fetch the next pieces into buffers. The engine's threads only copy
+// from there, so every route works as it does for a cached file.
 //
 // A buffer is free again once its piece has been read, and all the process's jobs share one budget
 // for buffers. The list is only advice: a read that it didn't foresee gets a request of its own.
@@ -19,6 +19,7 @@
 
 #include "core/scratch.hpp"
 #include "io/source.hpp"
+#include "os/pages.hpp"
 #include "os/waiting.hpp"
 
 namespace tonnage::io {
@@ -53,7 +54,11 @@ class Fetcher {
     std::size_t unread;
     State state = State::listed;
     std::size_t readers = 0;
-    detail::Scratch buffer{};
+    /// A large piece has a page, and a small one a buffer of its own size.
+    os::Page page{};
+    detail::Scratch small{};
+
+    std::byte* data() const { return page ? page.get() : small.get(); }
   };
   using Lock = std::unique_lock<std::mutex>;
 

@@ -96,7 +96,7 @@ struct Repository {
 class HubClient final : public Client {
  public:
   HubClient(const std::string& name, const Remote& remote)
-      : Client(name + ": the hub's endpoint", endpoint_of(remote), remote),
+      : Client(name + ": the hub's endpoint", endpoint(), remote),
         token_(first_word_of(variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}))) {
     if (is_switched_on({"HF_HUB_DISABLE_IMPLICIT_TOKEN"})) {
       token_.clear();
@@ -106,8 +106,9 @@ class HubClient final : public Client {
   }
 
  private:
-  static std::string endpoint_of(const Remote& remote) {
-    const std::string given = remote.endpoint.empty() ? variable({"HF_ENDPOINT"}) : remote.endpoint;
+  // `Remote`'s endpoint is a bucket's, which must not get the hub's token.
+  static std::string endpoint() {
+    const std::string given = variable({"HF_ENDPOINT"});
     return given.empty() ? "https://huggingface.co" : given;
   }
 

@@ -19,6 +19,7 @@ namespace {
 
 using detail::kib;
 using detail::mib;
+using namespace std::chrono_literals;
 using Bytes = std::span<std::byte>;
 
 constexpr std::size_t first_request_bytes = 16 * kib;
@@ -261,8 +262,10 @@ void Object::read_start() {
   link_ = reply->url();
   etag_ = reply->header("etag");
   modified_ = reply->header("last-modified");
+  // A date in seconds doesn't tell apart two versions that were written in this second.
+  const bool is_dated = !modified_.empty() && (!etag_.empty() || reply->age().value_or(1s) != 0s);
   has_ranges_ = reply->status() == 206 &&
-                (etag_.starts_with('"') || !modified_.empty() || !address_.fixed_version.empty());
+                (etag_.starts_with('"') || is_dated || !address_.fixed_version.empty());
   const std::optional<std::uint64_t> size = size_in(*reply);
   if (!size && reply->status() != 206) {
     start_ = reply->text(most_text_bytes);
@@ -310,7 +313,8 @@ std::unique_ptr<Exchange> Object::send(Request request) const {
     try {
       return client_->send(request);
     } catch (const Fault& fault) {
-      if (fault.status == 412 || fault.status == 416) {
+      if (fault.status == 412 || fault.status == 416 ||
+          (fault.status == 404 && !may_have_expired)) {
         refuse_change();
       }
       if (!may_have_expired || fault.may_pass || fault.status == 0) {
@@ -356,7 +360,8 @@ void Object::fetch_range(Bytes dst, std::uint64_t offset) const {
           done += reply->filled();
           throw;
         }
-        if ((done += reply->filled()) != dst.size()) {
+        done += reply->filled();
+        if (done != dst.size()) {
           refuse_short_reply();
         }
       },
@@ -365,7 +370,8 @@ void Object::fetch_range(Bytes dst, std::uint64_t offset) const {
 
 void Object::fetch_from_stream(Bytes dst, std::uint64_t offset) const {
   const std::lock_guard lock(copy_mutex_);
-  if (!copy_ && (skipped_bytes_ += offset) > most_skipped_bytes) {
+  skipped_bytes_ += offset;
+  if (!copy_ && skipped_bytes_ > most_skipped_bytes) {
     os::SpillFile file;
     Pass pass(*this);
     for (std::string step; pass.position() < size_;
