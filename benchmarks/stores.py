@@ -104,6 +104,8 @@ def measure_here(job: str, by: str, folder: str, mib: int, device: str) -> Measu
     state = {} if is_load else State(mib).tensors(device)
     work = Work(os.environ["AWS_ENDPOINT_URL"], device, shards, state)
     torch.zeros(1, device=device).item()
+    # A virtual machine's host takes back free pages, and giving them again can outlast the job.
+    torch.ones((8 * mib + 2048 if is_load else 2048) << 20, dtype=torch.uint8)
     resident = resident_mib("VmRSS")
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     start, cpu = time.perf_counter(), time.process_time()
