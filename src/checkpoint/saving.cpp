@@ -222,8 +222,9 @@ detail::SaveResult Saving::commit(const transfer::Meter& meter) {
   if (archives_) {
     archives_->complete();
   }
-  // Readers see a file that is written in order as soon as it is finished, so cancelling comes
-  // first.
+  // Readers see a file that is written in order as soon as it is finished, so all that can fail or
+  // cancel comes first.
+  detail::SaveResult result{.removed = removed_, .dtypes = dtypes_};
   if (sinks_.front()->is_seen_at_once()) {
     meter.finish();
   }
@@ -231,7 +232,6 @@ detail::SaveResult Saving::commit(const transfer::Meter& meter) {
   const detail::WaitHook hook([&] { is_written ? meter.finish() : meter.repeat(); });
   std::ranges::for_each(sinks_, &io::Sink::finish);
   is_written = true;
-  detail::SaveResult result{.removed = removed_, .dtypes = dtypes_};
   const auto replace = [&](const Replacement& plan) {
     result.files = new_files(target_, plan);
     std::ranges::move(removed_files(target_, plan), std::back_inserter(result.removed));

@@ -280,9 +280,13 @@ class Store:
 
     def __enter__(self):
         with contextlib.ExitStack() as self.cleanup:
-            self.start_minio() if self.kind == "minio" else self.start_garage()
+            is_garage = self.kind == "garage"
+            self.start_garage() if is_garage else self.start_minio()
             config = self.boto3.session.Config(
-                signature_version="s3v4", retries={"total_max_attempts": 1}
+                signature_version="s3v4",
+                retries={"total_max_attempts": 1},
+                # Garage gives the checksum of parts as that of the whole, for boto3's uploads too.
+                response_checksum_validation="when_required" if is_garage else "when_supported",
             )
             self.client = self.boto3.session.Session(KEY, SECRET, region_name=REGION).client(
                 "s3", endpoint_url=self.url, config=config
