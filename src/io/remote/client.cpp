@@ -194,7 +194,7 @@ Fault Client::refusal(const Request& sent, const Exchange& reply, const std::str
   const bool may_pass = status == 408 || status == 429 || (status >= 500 && status != 501) ||
                         reason == "InternalError" || reason == "SlowDown" ||
                         reason == "RequestTimeout" || reason == "BadDigest" ||
-                        reason == "XAmzContentChecksumMismatch";
+                        reason == "InvalidDigest" || reason == "XAmzContentChecksumMismatch";
   Fault fault(fmt::format("{}: HTTP {}{}{}: {}", sent.name, status,
                           reason.empty() ? "" : " (" + reason + ')',
                           may_pass ? fmt::format(" after {} retries", remote_.retries) : "",
