@@ -1,6 +1,6 @@
 """Credentials, a region and an endpoint from AWS's profiles and roles, by way of botocore."""
 
-import copy
+import dataclasses
 import os
 from typing import Any
 
@@ -61,8 +61,9 @@ def completed(remote: Remote) -> Remote:
     if has_endpoint or session.get_config_variable("ignore_configured_endpoint_urls"):
         endpoint = None
     has_region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
-    remote = copy.copy(remote)
-    remote.endpoint = remote.endpoint or endpoint
-    remote.region = remote.region or (None if has_region else profile.get("region"))
-    remote.credentials = _Chain(remote.credentials == "instance")
-    return remote
+    return dataclasses.replace(
+        remote,
+        endpoint=remote.endpoint or endpoint,
+        region=remote.region or (None if has_region else profile.get("region")),
+        credentials=_Chain(remote.credentials == "instance"),
+    )

@@ -1,8 +1,8 @@
 """Paths that are URLs, and how to reach them."""
 
+import dataclasses
 import io
 import os
-import types
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -18,44 +18,40 @@ _CREDENTIAL_NAMES = (
 )
 
 
-class Remote(types.SimpleNamespace):  # Importing dataclasses would slow `import tonnage`.
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Remote:
     """How to reach an https://, http://, s3:// or hf:// path. None stands for a default."""
 
-    def __init__(
-        self,
-        *,
-        endpoint: str | None = None,
-        region: str | None = None,
-        credentials: Callable[[], object] | Literal["instance"] | None = None,
-        headers: Mapping[str, str] | None = None,
-        connections: int | None = None,
-        retries: int | None = None,
-        timeout: float | None = None,
-        max_overread: float | None = None,
-    ) -> None:
-        """`endpoint` and `region` name the server of s3://, in place of AWS's variables.
+    endpoint: str | None = None
+    """The server of s3://. The default comes from AWS_ENDPOINT_URL."""
+    region: str | None = None
+    """The bucket's. The default comes from AWS_REGION, or from the server."""
+    credentials: Callable[[], object] | Literal["instance"] | None = None
+    """For s3://. The default is AWS's variables, and then botocore's chain if that is installed.
 
-        `credentials` are for s3://. By default they come from AWS's variables, and then from
-        botocore's chain if that is installed. Only with "instance" does the chain ask the metadata
-        service of an instance or a container. A function gives (key, secret) or (key, secret,
-        token), a dict or an object with botocore's or AWS's names for those, or None for unsigned
-        requests. Any thread may call it: before the first request, and again when the server
-        refuses what it gave.
+    Only with "instance" does the chain ask the metadata service of an instance or a container. A
+    function gives (key, secret) or (key, secret, token), a dict or an object with botocore's or
+    AWS's names for those, or None for unsigned requests. Any thread may call it: before the first
+    request, and again when the server refuses what it gave.
+    """
+    headers: Mapping[str, str] | None = dataclasses.field(default=None, hash=False)
+    """Sent to the URL's own host, and never to a host that it redirects to."""
+    connections: int | None = None
+    """The most requests at a time, from 1 to 256. The default is 96."""
+    retries: int | None = None
+    """How many times in a row a request is tried again after a fault. The default is 6."""
+    timeout: float | None = None
+    """The seconds after which a silent connection counts as dropped. The default is 15."""
+    max_overread: float | None = None
+    """A read transfers at most this many times the bytes that it needs. The default is 1.2."""
 
-        `headers` go to the URL's own host, and never to a host that it redirects to.
-
-        At most `connections` (96, up to 256) requests run at a time. One that fails is tried again
-        `retries` (6) times in a row, and one that is silent for `timeout` (15) seconds has failed.
-        A read transfers at most `max_overread` (1.2) times the bytes that it needs.
-        """
-        if not (credentials in (None, "instance") or callable(credentials)):
+    def __post_init__(self) -> None:
+        if not (self.credentials in (None, "instance") or callable(self.credentials)):
             raise TypeError(
                 'credentials is None, "instance", or a function such as `lambda: (key, secret)`'
             )
-        self.endpoint, self.region, self.credentials = endpoint, region, credentials
-        self.headers = None if headers is None else dict(headers)
-        self.connections, self.retries, self.timeout = connections, retries, timeout
-        self.max_overread = max_overread
+        if self.headers is not None:
+            object.__setattr__(self, "headers", dict(self.headers))
 
     def __repr__(self) -> str:
         safe: dict[str, object] = dict(vars(self))

@@ -69,7 +69,9 @@ def test_a_remote_is_a_value_that_shows_no_secret():
         "tonnage.Remote(endpoint='http://host', headers={'Authorization': ...}, connections=3)"
     )
     assert repr(tn.Remote(credentials="hunter2".split)) == "tonnage.Remote(credentials=...)"
-    assert pickle.loads(pickle.dumps(remote)) == remote != tn.Remote()
+    assert {pickle.loads(pickle.dumps(remote))} == {remote}
+    with pytest.raises(AttributeError):
+        remote.connections = 4
     with pytest.raises(TypeError, match=r"lambda: \(key, secret\)"):
         tn.Remote(credentials=KEYS)
 
