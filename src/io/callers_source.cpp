@@ -61,13 +61,12 @@ class CallersSource final : public Source {
       throw FormatError(fmt::format("{}: {} bytes should follow byte {}, but it has {} in all",
                                     name_, bytes, offset, size()));
     }
-    const auto start = std::chrono::steady_clock::now();
+    if (!described_.is_thread_safe) {  // The job may have been cancelled while others had turns.
+      os::WaitHook::poll();
+    }
     if (bytes != 0) {
       const auto turn = take_turn(os::WaitHook::poll);
       described_.read(offset, {static_cast<std::byte*>(dst), bytes});
-    }
-    if (std::chrono::steady_clock::now() - start > os::poll_interval) {
-      os::WaitHook::poll();
     }
   }
 
