@@ -5,6 +5,7 @@ import io
 import mmap
 import os
 import stat
+import tempfile
 import threading
 import weakref
 from typing import Any, NamedTuple, Protocol
@@ -29,10 +30,6 @@ class Source(NamedTuple):
     name: str
     contents: "memoryview | int | FileReader"
     """Its bytes, the descriptor of a local file, or what reads it."""
-
-
-def _is_of_tempfile(file: object) -> bool:
-    return type(file).__module__ == "tempfile"  # That module is slow to import.
 
 
 class _Turns:
@@ -96,7 +93,7 @@ class FileReader:
         self._check_process()
         with self._turns.lock:
             self.go_home()
-            if not _is_of_tempfile(self._file):  # A spooled one would go to the disk.
+            if not isinstance(self._file, tempfile.SpooledTemporaryFile):  # It would go to disk.
                 with contextlib.suppress(AttributeError, NotImplementedError, OSError):
                     status = os.fstat(self._file.fileno())
                     if stat.S_ISREG(status.st_mode):
@@ -141,7 +138,7 @@ def file_source(file: Any, whole_at_end: bool = True) -> Source:
         name = f"<{name.strip('<>')} from its position, byte {reader.start}>"
     if type(file) is io.BytesIO:  # It shares its bytes with the value until it is written.
         return Source(name, memoryview(file.getvalue())[reader.start :])
-    if _is_of_tempfile(file):
+    if type(file).__module__ == "tempfile":  # NamedTemporaryFile's class is private.
         file = getattr(file, "file", file)
     is_buffered = type(file) in (io.BufferedReader, io.BufferedRandom)
     if type(file.raw if is_buffered else file) is io.FileIO and reader.start == 0:

@@ -3,12 +3,12 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cctype>
 #include <nlohmann/json.hpp>
 #include <tonnage/error.hpp>
 #include <tonnage/interop/text.hpp>
 #include <utility>
 
+#include "core/lower_case.hpp"
 #include "formats/common.hpp"
 #include "formats/json.hpp"
 
@@ -30,9 +30,7 @@ const Json& member(const Json& object, const char* key) {
 
 /// In lower case, and empty if it is missing.
 std::string word(const Json& object, const char* key) {
-  std::string text = member(object, key).is_null() ? "" : object[key].get<std::string>();
-  std::ranges::transform(text, text.begin(), [](unsigned char next) { return std::tolower(next); });
-  return text;
+  return member(object, key).is_null() ? "" : detail::lower_case(object[key].get<std::string>());
 }
 
 /// 0 for null and for -1, which both stand for all.

@@ -4,6 +4,8 @@
 
 #include <tuple>
 
+#include "core/lower_case.hpp"
+
 namespace tonnage::io {
 namespace {
 
@@ -51,7 +53,7 @@ std::string BucketClient::base() const {
   const std::lock_guard lock(mutex_);
   const std::string host =
       fmt::format("s3.{}.amazonaws.com{}", region_, region_.starts_with("cn-") ? ".cn" : "");
-  return bucket_.find_first_of("._") != std::string::npos || bucket_ != lower_case(bucket_)
+  return bucket_.find_first_of("._") != std::string::npos || bucket_ != detail::lower_case(bucket_)
              ? fmt::format("https://{}/{}", host, bucket_)
              : fmt::format("https://{}.{}", bucket_, host);
 }

@@ -8,7 +8,6 @@
 #include <random>
 #include <sstream>
 #include <tonnage/interop/cleanup.hpp>
-#include <tonnage/interop/text.hpp>
 #include <tonnage/interop/urls.hpp>
 #include <utility>
 #include <vector>

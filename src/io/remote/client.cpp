@@ -10,6 +10,7 @@
 #include <random>
 #include <utility>
 
+#include "core/lower_case.hpp"
 #include "os/waiting.hpp"
 
 namespace tonnage::io {
@@ -93,7 +94,7 @@ Client::Client(const std::string& name, const std::string& base, Remote remote)
   remote_.timeout = std::min<milliseconds>(remote_.timeout, std::chrono::days(1));
   for (const auto& [header, value] : std::exchange(remote_.headers, {})) {
     if (!value.empty()) {
-      remote_.headers[lower_case(header)] = value;
+      remote_.headers[detail::lower_case(header)] = value;
     }
   }
 }
@@ -187,8 +188,8 @@ std::string Client::likely_cause(const Request& /*sent*/, int status,
 Fault Client::refusal(const Request& sent, const Exchange& reply, const std::string& text) const {
   const int status = reply.status();
   std::string reason = reason_in(reply, text);
-  if (reason.size() > 48 ||
-      lower_case(reason).find_first_not_of("abcdefghijklmnopqrstuvwxyz") != std::string::npos) {
+  if (reason.size() > 48 || detail::lower_case(reason).find_first_not_of(
+                                "abcdefghijklmnopqrstuvwxyz") != std::string::npos) {
     reason.clear();
   }
   const bool may_pass = status == 408 || status == 429 || (status >= 500 && status != 501) ||

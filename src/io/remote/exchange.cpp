@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "core/fork.hpp"
+#include "core/lower_case.hpp"
 #include "os/waiting.hpp"
 
 namespace tonnage::io {
@@ -88,13 +89,6 @@ std::size_t pass_to(char* data, std::size_t /*one*/, std::size_t size, void* exc
 }
 
 }  // namespace
-
-std::string lower_case(std::string text) {
-  for (char& letter : text) {
-    letter = letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
-  }
-  return text;
-}
 
 void Exchange::GiveBack::operator()(Connection* connection) const {
   if (connection->process != getpid()) {
@@ -253,7 +247,7 @@ void Exchange::take_header(std::string_view line) {
     dst_ = !has_headers_ || status_ == 206 ? dst_ : std::span<std::byte>();
   } else if (const std::size_t colon = line.find(':');
              colon != std::string_view::npos && headers_.size() < most_reply_headers) {
-    headers_[lower_case(std::string(line.substr(0, colon)))] =
+    headers_[detail::lower_case(std::string(line.substr(0, colon)))] =
         line.substr(std::min(line.find_first_not_of(" \t", colon + 1), line.size()));
   }
 }

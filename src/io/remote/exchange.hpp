@@ -117,6 +117,4 @@ class Exchange {
   std::unique_ptr<Connection, GiveBack> connection_;  // It ends first, as it points to the rest.
 };
 
-std::string lower_case(std::string text);
-
 }  // namespace tonnage::io

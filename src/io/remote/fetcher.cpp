@@ -68,9 +68,7 @@ Fetcher::~Fetcher() {
 
 void Fetcher::expect(const Fetch& file, ByteRange range) {
   while (!has_started_ && range.begin < range.end) {
-    const auto later = by_end_.upper_bound({&file, range.begin});
-    Piece* const next =
-        later != by_end_.end() && later->first.first == &file ? later->second : nullptr;
+    Piece* const next = piece_from(file, range.begin);
     if (next != nullptr && next->range.begin <= range.begin) {  // Views may share bytes.
       const std::uint64_t end = std::min(range.end, next->range.end);
       next->unread += end - range.begin;
@@ -81,6 +79,12 @@ void Fetcher::expect(const Fetch& file, ByteRange range) {
     add(file, {range.begin, end});
     range.begin = end;
   }
+}
+
+/// The file's first piece that ends after `offset`, or null.
+Fetcher::Piece* Fetcher::piece_from(const Fetch& file, std::uint64_t offset) const {
+  const auto later = by_end_.upper_bound({&file, offset});
+  return later != by_end_.end() && later->first.first == &file ? later->second : nullptr;
 }
 
 /// No piece has any of the range's bytes.
@@ -119,9 +123,7 @@ void Fetcher::read(const Fetch& file, std::span<std::byte> dst, std::uint64_t of
     if (lock.owns_lock()) {
       lock.unlock();
     }
-    const auto later = by_end_.upper_bound({&file, offset});
-    Piece* const piece =
-        later != by_end_.end() && later->first.first == &file ? later->second : nullptr;
+    Piece* const piece = piece_from(file, offset);
     const bool is_listed = piece != nullptr && piece->range.begin <= offset;
     const std::size_t bytes =
         piece == nullptr

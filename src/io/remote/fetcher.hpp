@@ -62,6 +62,7 @@ class Fetcher {
   };
   using Lock = std::unique_lock<std::mutex>;
 
+  Piece* piece_from(const Fetch& file, std::uint64_t offset) const;
   void add(const Fetch& file, ByteRange range);
   void start();
   void fetch_ahead();

@@ -7,6 +7,7 @@
 #include <tonnage/interop/text.hpp>
 #include <tonnage/interop/urls.hpp>
 
+#include "core/lower_case.hpp"
 #include "io/local_source.hpp"
 #include "io/remote/object.hpp"
 #include "io/remote/remote_store.hpp"
@@ -31,7 +32,7 @@ fs::path hub_home() {
 }
 
 bool is_switched_on(std::initializer_list<const char*> names) {
-  const std::string value = lower_case(variable(names));
+  const std::string value = detail::lower_case(variable(names));
   return value == "1" || value == "true" || value == "yes" || value == "on";
 }
 
