@@ -1,7 +1,8 @@
 // The one table of encodings. Formats, kernels and the fronts all follow it.
 //
-// To add a type, add its row. To decode it as well, write its codec in blocks.hpp and name that in
-// the row: the host's and the GPU's kernels are generated for each row that has a codec.
+// To add a type, add its row. To decode it as well, write its codec in blocks.hpp or
+// low_bit_blocks.hpp and name that in the row: the host's and the GPU's kernels are generated for
+// each row that has a codec.
 #pragma once
 
 #include <array>
@@ -14,6 +15,7 @@
 #include <type_traits>
 
 #include "encodings/blocks.hpp"
+#include "encodings/low_bit_blocks.hpp"
 #include "encodings/quantised.hpp"
 
 namespace tonnage::detail {
@@ -101,25 +103,25 @@ inline constexpr Table table{
     gguf<Q5K>("q5_k", 13, 256, 176),
     gguf<Q6K>("q6_k", 14, 256, 210),
     gguf("q8_k", 15, 256, 292),
-    gguf("iq1_s", 19, 256, 50),
-    gguf("iq1_m", 29, 256, 56),
-    gguf("iq2_xxs", 16, 256, 66),
-    gguf("iq2_xs", 17, 256, 74),
-    gguf("iq2_s", 22, 256, 82),
-    gguf("iq3_xxs", 18, 256, 98),
-    gguf("iq3_s", 21, 256, 110),
+    gguf<Iq1S>("iq1_s", 19, 256, 50),
+    gguf<Iq1M>("iq1_m", 29, 256, 56),
+    gguf<Iq2Xxs>("iq2_xxs", 16, 256, 66),
+    gguf<Iq2Xs>("iq2_xs", 17, 256, 74),
+    gguf<Iq2S>("iq2_s", 22, 256, 82),
+    gguf<Iq3Xxs>("iq3_xxs", 18, 256, 98),
+    gguf<Iq3S>("iq3_s", 21, 256, 110),
     gguf<Iq4Nl>("iq4_nl", 20, 32, 18),
     gguf<Iq4Xs>("iq4_xs", 23, 256, 136),
-    gguf("tq1_0", 34, 256, 54),
-    gguf("tq2_0", 35, 256, 66),
+    gguf<Tq1Type0>("tq1_0", 34, 256, 54),
+    gguf<Tq2Type0>("tq2_0", 35, 256, 66),
     gguf<Mxfp4>("mxfp4", 39, 32, 17),
     gguf<Nvfp4>("nvfp4", 40, 64, 36),
-    gguf("q1_0", 41, 128, 18),
+    gguf<Q1Type0>("q1_0", 41, 128, 18),
 };
 
 using AllRows = decltype(table);
 
-/// The struct in blocks.hpp that a `Codec` stands for.
+/// The struct that a `Codec` stands for.
 template <Codec C>
 using Block =
     std::tuple_element_t<static_cast<std::size_t>(C) - AllRows::first_codec, AllRows::Blocks>;

@@ -183,9 +183,9 @@ def test_bools_and_empty_tensors_differ_in_bits_or_dtype_but_not_in_numbers():
 def test_encodings_are_compared_as_bytes_unless_they_are_decoded():
     weight = np.random.default_rng(0).normal(size=(4, 64)).astype("float32")
     codes = gguf.quants.quantize(weight, Type.Q8_0)
-    carried = np.ones((2, gguf.GGML_QUANT_SIZES[Type.IQ2_XXS][1]), "uint8")
-    write("plain", {"w": (weight, Type.F32), "carried": (carried, Type.IQ2_XXS)})
-    write("q8", {"w": (codes, Type.Q8_0), "carried": (carried, Type.IQ2_XXS)})
+    carried = np.ones((2, gguf.GGML_QUANT_SIZES[Type.Q8_K][1]), "uint8")
+    write("plain", {"w": (weight, Type.F32), "carried": (carried, Type.Q8_K)})
+    write("q8", {"w": (codes, Type.Q8_0), "carried": (carried, Type.Q8_K)})
     found = report("plain", "q8", "--tolerance", "1000")["differences"]["w"]
     assert (found["agrees"], found["compared"], found["dtypes"][1]) == (False, None, "q8_0")
     assert "--dequantize" in diff("plain", "q8").stdout
@@ -194,7 +194,7 @@ def test_encodings_are_compared_as_bytes_unless_they_are_decoded():
     check(found["differences"]["w"], weight, gguf.quants.dequantize(codes, Type.Q8_0), 0.1)
 
     carried[1, 5] += 1
-    write("other", {"w": (codes, Type.Q8_0), "carried": (carried, Type.IQ2_XXS)})
+    write("other", {"w": (codes, Type.Q8_0), "carried": (carried, Type.Q8_K)})
     for flags in [], ["--dequantize"]:
         (found,) = report("q8", "other", "--tolerance", "1000", *flags)["differences"].values()
         assert (found["agrees"], found["compared"], found["unequal"]) == (False, "bytes", 1)

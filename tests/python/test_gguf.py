@@ -14,6 +14,8 @@ from support import host
 
 Type = gguf.GGMLQuantizationType
 DECODED = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4 NVFP4"
+LOW_BIT = "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S TQ1_0 TQ2_0 Q1_0"
+DECODED += f" {LOW_BIT}"
 
 
 def write(path, tensors, prepare=lambda writer: None, **options):
@@ -35,6 +37,11 @@ def blocks(kind, rows=(3, 70), count=3):
 
 
 def numbers(data, kind):
+    if kind == Type.Q1_0:  # The package has no decoder. In ggml, a bit picks the scale's sign.
+        each = data.reshape(*data.shape[:-1], -1, 18)
+        scales = each[..., :2].view("float16").astype("float32")
+        bits = np.unpackbits(each[..., 2:], axis=-1, bitorder="little")
+        return np.where(bits, scales, -scales).reshape(*data.shape[:-1], -1)
     with np.errstate(all="ignore"):
         return gguf.quants.dequantize(data, kind).astype("float32")
 
@@ -65,6 +72,19 @@ def test_each_type_decodes_as_ggml_does(tmp_path, name, device):
     assert same(tn.dequantize(array, "cpu", "float16"), expected)
     assert same(tn.dequantize(pickle.loads(pickle.dumps(array.cpu())), device), expected)
     assert same(tn.dequantize(tn.open(path).read("w", slice=(1, 3, 9))), expected[:, 3:9])
+
+
+@pytest.mark.parametrize("name", LOW_BIT.split())
+def test_every_point_of_a_codebook_decodes_and_zeros_keep_their_signs(tmp_path, name, device):
+    data, kind = blocks(Type[name], (2000,), 1)  # It picks each of 2048 points about 30 times.
+    scale = {"IQ1_M": slice(49, 56, 2), "TQ1_0": slice(52, 54), "TQ2_0": slice(64, 66)}
+    scales = data[:100, scale.get(name, slice(2))]
+    scales[:, :-1] = 0
+    scales[:, -1] &= 0x80
+    expected = numbers(data, kind)
+    assert not expected[:100].any()
+    path = write(tmp_path / "a.gguf", {"w": (data, kind)})
+    assert same(tn.load(path, device, dequantize=True)["w"], expected)
 
 
 def test_a_tensor_of_many_chunks_decodes(tmp_path, device):
@@ -102,18 +122,18 @@ def test_every_other_type_is_carried_and_named(tmp_path):
 
 
 def test_no_error_advises_decoding_a_type_that_has_no_decoder(tmp_path):
-    path = write(tmp_path / "a.gguf", {"w": blocks(Type.IQ3_S)})
+    path = write(tmp_path / "a.gguf", {"w": blocks(Type.Q8_K)})
     for refused in (
         lambda: tn.load(path)["w"].to(dtype="float32"),
         lambda: tn.open(path).save(tmp_path / "b.safetensors"),
         lambda: tn.open(path, dequantize=True).save(tmp_path / "b.safetensors"),
     ):
-        with pytest.raises(TypeError, match="iq3_s") as caught:
+        with pytest.raises(TypeError, match="q8_k") as caught:
             refused()
         assert "dequantize" not in str(caught.value)
 
 
-@pytest.mark.parametrize("name", ["NVFP4", "Q4_K"])
+@pytest.mark.parametrize("name", ["NVFP4", "Q4_K", "IQ2_XS"])
 @pytest.mark.parametrize("scale", [[3e-4], [1e-4, 2e-4, 5e-4]])
 def test_a_weight_is_multiplied_by_its_scale_or_by_each_experts(tmp_path, name, scale, device):
     data, kind = blocks(Type[name])
