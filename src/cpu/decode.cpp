@@ -180,7 +180,7 @@ void decode_rows(const Quantised& weight, float* dst, [[maybe_unused]] Stores st
     decode_blocks<C>(weight, dst, stores);
   } else if constexpr (C == Codec::awq) {
     decode_by_numbers<C>(weight, dst);
-  } else if constexpr (C == Codec::uint4) {
+  } else if constexpr (may_be_reordered<C>) {
     (weight.groups.cell_bytes != 0 ? decode_by_numbers<C> : decode_by_units<C>)(weight, dst);
   } else {
     decode_by_units<C>(weight, dst);

@@ -4,6 +4,7 @@
 // only on the column. It stores each unit as one or two words, or where the destination is
 // transposed, each column. Where the planes allow it, it loads all eight rows first, as a patch.
 #include <algorithm>
+#include <type_traits>
 
 #include "cuda/kernels.hpp"
 #include "cuda/watch.cuh"
@@ -125,7 +126,7 @@ class UnitReader {
     } else {
       const auto codes = codecs::codes_of<C>(weight_, row, unit_);
       Unit result;
-      if (C == Codec::awq || (C == Codec::uint4 && weight_.groups.cell_bytes != 0)) {
+      if (C == Codec::awq || (codecs::may_be_reordered<C> && weight_.groups.cell_bytes != 0)) {
 #pragma unroll
         for (unsigned at = 0; at < unit_size; ++at) {
           const float2 own = factors_of_number<C>(weight_, row, unit_ * unit_size + at);
@@ -314,46 +315,55 @@ __device__ __forceinline__ unsigned decode_row_by_row(const DecodeJob& job, cons
 
 /// A share's codes and its rows' factors, which are all loaded before the first store, so that no
 /// load waits for another. AWQ's factors belong to columns, and aren't here.
+template <Codec C>
 struct Patch {
-  std::uint32_t codes[unit_size];
+  std::conditional_t<codecs::has_nibbles<C>, std::uint32_t, std::uint64_t> codes[unit_size];
   float2 factors[unit_size];
 };
 
+/// A patch of these always has eight rows.
+template <Codec C>
+constexpr bool is_like_gptq = C == Codec::uint4 || C == Codec::gptq8;
+
 /// Whether a patch can hold the weight's factors. Of integers, eight rows must have their codes
-/// together, their scales together and their zeros in one word, as GPTQ's do.
+/// together, their scales together and their zeros in whole words, as GPTQ's do.
 bool has_patches(const Quantised& weight) {
   using detail::ScaleType;
   if (weight.codec == Codec::e2m1) {
     return weight.scales.cell_rows == 1 &&
            (weight.scale_type == ScaleType::e4m3 || weight.scale_type == ScaleType::e8m0);
   }
-  return weight.codec == Codec::uint4 && weight.codes.lies_by_columns() &&
-         weight.rows % unit_size == 0 && weight.groups.cell_bytes == 0 &&
-         weight.scale_type == ScaleType::float16 && weight.scales.cell_rows == 1 &&
-         weight.second_scales.cell_bytes == 0 && weight.zeros.cell_bytes != 0 &&
-         weight.zeros.first_row % unit_size == 0;
+  return (weight.codec == Codec::uint4 || weight.codec == Codec::gptq8) &&
+         weight.codes.lies_by_columns() && weight.rows % unit_size == 0 &&
+         weight.groups.cell_bytes == 0 && weight.scale_type == ScaleType::float16 &&
+         weight.scales.cell_rows == 1 && weight.second_scales.cell_bytes == 0 &&
+         weight.zeros.cell_bytes != 0 && weight.zeros.first_row % unit_size == 0;
 }
 
 template <Codec C>
-__device__ __forceinline__ Patch load_patch(const Quantised& weight, const Share& share,
-                                            const Tables& tables) {
+__device__ __forceinline__ Patch<C> load_patch(const Quantised& weight, const Share& share,
+                                               const Tables& tables) {
   const codecs::RowFactors of_top(weight, share.top);
   const unsigned group = codecs::cell_of(weight.scales, share.unit * unit_size);
   const codecs::Byte* const scales = of_top.scales + group * weight.scales.column_stride;
-  const std::uint32_t zeros =
-      C == Codec::uint4
-          ? codecs::zeros_at(weight, of_top.zeros + group * weight.zeros.column_stride)
-          : 0;
-  Patch patch{};
+  std::uint32_t zeros[2]{};
+  if constexpr (is_like_gptq<C>) {
+    const codecs::Byte* const at = of_top.zeros + group * weight.zeros.column_stride;
+    zeros[0] = codecs::zeros_at<C>(weight, at);
+    zeros[1] = C == Codec::gptq8 ? codecs::zeros_at<C>(weight, at + weight.zeros.row_stride) : 0;
+  }
+  Patch<C> patch{};
 #pragma unroll
   for (unsigned down = 0; down < unit_size; ++down) {
-    const unsigned row = C == Codec::uint4 ? down : share.within(down);
+    const unsigned row = is_like_gptq<C> ? down : share.within(down);
     patch.codes[down] = codecs::codes_of<C>(weight, share.top + row, share.unit);
     const codecs::Byte* const scale = scales + row * weight.scales.row_stride;
     if constexpr (C == Codec::e2m1) {
       patch.factors[down].x = tables.scales[__ldg(scale)];
-    } else if constexpr (C == Codec::uint4) {
-      patch.factors[down] = {codecs::half_at(scale), static_cast<float>(zeros >> 4 * down & 15)};
+    } else if constexpr (is_like_gptq<C>) {
+      const unsigned zero =
+          C == Codec::uint4 ? zeros[0] >> 4 * down & 15 : zeros[down / 4] >> down % 4 * 8 & 255;
+      patch.factors[down] = {codecs::half_at(scale), static_cast<float>(zero)};
     }
   }
   return patch;
@@ -363,12 +373,12 @@ __device__ __forceinline__ Patch load_patch(const Quantised& weight, const Share
 /// them, so each thread loads for its mirror image in the square, and they swap through shared
 /// memory.
 template <Codec C>
-__device__ __forceinline__ Patch load_turned_patch(const DecodeJob& job, const Tables& tables) {
+__device__ __forceinline__ Patch<C> load_turned_patch(const DecodeJob& job, const Tables& tables) {
   // A gap after each side spreads a warp's writes over the banks.
   __shared__ uint2 swapped[unit_size][decode_threads + turned_side];
   const unsigned other = threadIdx.x % turned_side * turned_side + threadIdx.x / turned_side;
   if (const Share share(job, other); share.is_wanted) {
-    const Patch patch = load_patch<C>(job.weight, share, tables);
+    const Patch<C> patch = load_patch<C>(job.weight, share, tables);
 #pragma unroll
     for (unsigned down = 0; down < unit_size; ++down) {
       swapped[down][other + other / turned_side] = {patch.codes[down],
@@ -376,7 +386,7 @@ __device__ __forceinline__ Patch load_turned_patch(const DecodeJob& job, const T
     }
   }
   __syncthreads();
-  Patch patch{};
+  Patch<C> patch{};
 #pragma unroll
   for (unsigned down = 0; down < unit_size; ++down) {
     const uint2 own = swapped[down][threadIdx.x + threadIdx.x / turned_side];
@@ -388,12 +398,12 @@ __device__ __forceinline__ Patch load_turned_patch(const DecodeJob& job, const T
 
 template <Codec C>
 __device__ __forceinline__ unsigned store_rows(const DecodeJob& job, const Share& share,
-                                               const Patch& patch, const Tables& tables) {
+                                               const Patch<C>& patch, const Tables& tables) {
   return with_type(job.dtype, [&]<class To>(To /*type*/) {
     UnitStores<To> stores(share.dst, job.row_stride, job.column_stride, share.begin, share.end);
 #pragma unroll
     for (unsigned down = 0; down < unit_size; ++down) {
-      if (C == Codec::uint4 || down < share.height) {
+      if (is_like_gptq<C> || down < share.height) {
         Unit row;
 #pragma unroll
         for (unsigned at = 0; at < unit_size; ++at) {
@@ -408,7 +418,7 @@ __device__ __forceinline__ unsigned store_rows(const DecodeJob& job, const Share
 
 template <Codec C>
 __device__ __forceinline__ unsigned store_columns(const DecodeJob& job, const Share& share,
-                                                  Patch patch, const Tables& tables) {
+                                                  Patch<C> patch, const Tables& tables) {
   const Quantised& weight = job.weight;
   const bool is_one_group = codecs::row_of(weight.scales, share.top) ==
                             codecs::row_of(weight.scales, share.top + share.height - 1);
@@ -440,7 +450,7 @@ template <Codec C, Way W>
 __device__ __forceinline__ unsigned decode_share(const DecodeJob& job, const Tables& tables) {
   const Share share(job, threadIdx.x);
   if constexpr (W == Way::turned_patch) {
-    const Patch patch = load_turned_patch<C>(job, tables);
+    const Patch<C> patch = load_turned_patch<C>(job, tables);
     return share.is_wanted ? store_columns<C>(job, share, patch, tables) : 0;
   } else if constexpr (W == Way::patch) {
     return share.is_wanted
@@ -457,13 +467,15 @@ __device__ __forceinline__ unsigned decode_share(const DecodeJob& job, const Tab
   }
 }
 
-/// More blocks on a multiprocessor hide more latency, and leave each thread fewer registers.
-template <Way W>
-constexpr unsigned resident_blocks = W == Way::row_by_row ? 5 : 4;
+/// More blocks on a multiprocessor hide more latency, and leave each thread fewer registers. With
+/// five, gptq8 would spill.
+template <Codec C, Way W>
+constexpr unsigned resident_blocks = (W == Way::row_by_row) && (C != Codec::gptq8) ? 5 : 4;
 
 /// nvcc can't launch a kernel whose template argument is an enumeration's value that has no name.
 template <unsigned CodecNumber, Way W>
-__global__ void __launch_bounds__(decode_threads, resident_blocks<W>)
+__global__ void __launch_bounds__(decode_threads,
+                                  resident_blocks<static_cast<Codec>(CodecNumber), W>)
     decode_kernel(const __grid_constant__ DecodeJob job) {
   constexpr auto C = static_cast<Codec>(CodecNumber);
   __shared__ Tables tables;
@@ -492,6 +504,7 @@ struct StraightKernel {
 constexpr auto straight_kernels = codecs::codec_table<StraightKernel>();
 constexpr auto e2m1_kernel = kernel_for<Codec::e2m1, Way::patch>;
 constexpr auto gptq_kernel = kernel_for<Codec::uint4, Way::patch>;
+constexpr auto gptq8_kernel = kernel_for<Codec::gptq8, Way::patch>;
 // For the schemes that store a weight transposed.
 constexpr auto turned_e2m1_kernel = kernel_for<Codec::e2m1, Way::turned_patch>;
 constexpr auto turned_awq_kernel = kernel_for<Codec::awq, Way::turned_patch>;
@@ -510,8 +523,8 @@ Launch launch_for(const detail::Decoding& part) {
   if (!has_patches(weight)) {
     return {straight_kernels[static_cast<std::size_t>(weight.codec)], straight_band};
   }
-  if (weight.codec == Codec::uint4) {
-    return {gptq_kernel, straight_band};
+  if (weight.codec != Codec::e2m1) {
+    return {weight.codec == Codec::uint4 ? gptq_kernel : gptq8_kernel, straight_band};
   }
   return part.turns() ? Launch{turned_e2m1_kernel, turned_band}
                       : Launch{e2m1_kernel, straight_band};
@@ -543,8 +556,8 @@ cudaError_t launch_part(const detail::Decoding& part, cudaStream_t stream) {
 cudaError_t load_decode_kernels() {
   const cudaError_t status = load_each(straight_kernels);
   return status != cudaSuccess ? status
-                               : load_each(std::array{e2m1_kernel, gptq_kernel, turned_e2m1_kernel,
-                                                      turned_awq_kernel});
+                               : load_each(std::array{e2m1_kernel, gptq_kernel, gptq8_kernel,
+                                                      turned_e2m1_kernel, turned_awq_kernel});
 }
 
 cudaError_t launch_decode(const detail::Decoding& decoding, cudaStream_t stream) {

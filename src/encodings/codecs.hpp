@@ -28,6 +28,9 @@ inline constexpr Code code_of = C == Codec::e4m3                         ? Code:
                                 : C == Codec::e5m2                       ? Code::e5m2
                                 : C == Codec::e2m1 || C == Codec::table4 ? Code::table
                                                                          : Code::integer;
+/// Whether the weight may have `groups`.
+template <Codec C>
+inline constexpr bool may_be_reordered = C == Codec::uint4 || C == Codec::gptq8;
 // NOLINTEND(*-c-style-cast)
 
 /// What one of the 16 codes of a table stands for.
@@ -83,6 +86,8 @@ TONNAGE_SHARED std::size_t unit_offset(const Quantised& weight, unsigned unit) {
   } else if constexpr (has_nibbles<C>) {
     // A row of table4 may end within a word, so its cells are bytes.
     return unit * (C == Codec::table4 ? 4 : weight.codes.column_stride);
+  } else if constexpr (C == Codec::gptq8) {
+    return 2 * unit * weight.codes.column_stride;
   } else {
     return std::size_t{unit} * unit_size;
   }
@@ -95,6 +100,11 @@ TONNAGE_SHARED auto codes_of(const Quantised& weight, unsigned row, unsigned uni
       bytes_at(weight.codes.start + row * weight.codes.row_stride + unit_offset<C>(weight, unit));
   if constexpr (has_nibbles<C>) {
     return load32(at);
+  } else if constexpr (C == Codec::gptq8) {
+    // A row may end after a unit's first cell, and the next could lie far beyond the plane.
+    const bool has_second = unit * unit_size + unit_size / 2 < weight.columns;
+    return load32(at) | std::uint64_t{load32(at + (has_second ? weight.codes.column_stride : 0))}
+                            << 32;
   } else {
     return load64(at) ^ in_each_byte(C == Codec::int8 ? 128 : 0);
   }
@@ -158,13 +168,15 @@ TONNAGE_SHARED float last_factor(const Quantised& weight) {
   return weight.codec >= Codec::first_block ? with_second_scale(weight, 1) : weight.last_factor;
 }
 
-/// The eight zero points that a word stands for.
+/// The zero points that a word stands for: eight nibbles, or four bytes.
+template <Codec C>
 TONNAGE_SHARED std::uint32_t zeros_at(const Quantised& weight, const Byte* at) {
-  constexpr std::uint32_t ones = 0x11111111;
+  constexpr std::uint32_t ones = has_nibbles<C> ? 0x11111111 : 0x01010101;
+  constexpr std::uint32_t highest = has_nibbles<C> ? 0x88888888 : 0x80808080;
   const std::uint32_t word = load32(at);
-  // With its highest bit set aside, a nibble can't carry into the next.
+  // With its highest bit set aside, a zero point can't carry into the next.
   const std::uint32_t aside =
-      weight.stored_zeros == StoredZeros::each_less_one ? word & 8 * ones : 0;
+      weight.stored_zeros == StoredZeros::each_less_one ? word & highest : 0;
   return weight.stored_zeros == StoredZeros::unchanged ? word : ((word ^ aside) + ones) ^ aside;
 }
 
@@ -197,7 +209,9 @@ struct RowFactors {
         zeros + (C == Codec::awq ? group / unit_size : group) * weight.zeros.column_stride;
     if constexpr (has_nibbles<C>) {
       const unsigned shift = C == Codec::awq ? shift_of<C>(group % unit_size) : zero_shift;
-      return static_cast<float>(zeros_at(weight, at) >> shift & 15);
+      return static_cast<float>(zeros_at<C>(weight, at) >> shift & 15);
+    } else if constexpr (C == Codec::gptq8) {
+      return static_cast<float>(zeros_at<C>(weight, at) >> (2 * zero_shift % 32) & 255);
     } else if constexpr (C == Codec::uint8) {
       return at[zero_shift / 4 % 4];
     } else {

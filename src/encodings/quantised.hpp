@@ -29,6 +29,7 @@ enum class Codec : std::uint8_t {
   e5m2,
   int8,
   uint8,
+  gptq8,  // As uint8, in cells of four, and with zero points as `stored_zeros` says.
   // Four bits for each number.
   e2m1,
   uint4,
@@ -40,11 +41,11 @@ enum class Codec : std::uint8_t {
 
 enum class ScaleType : std::uint8_t { float32, float16, bfloat16, e4m3, e8m0, nested };
 
-/// What GPTQ's writers did to a word of eight zero points before they stored it.
+/// What GPTQ's writers did to a word of zero points before they stored it.
 enum class StoredZeros : std::uint8_t {
   unchanged,
-  each_less_one,   // 0 became 15.
-  word_less_ones,  // 0x11111111 was taken from the word, so 0 borrowed from its neighbour.
+  each_less_one,   // 0 became 15, or in a byte 255.
+  word_less_ones,  // A word of ones was subtracted, so 0 borrowed from its neighbour.
 };
 
 // cuBLAS keeps scales of one byte in tiles, each for this many rows and groups of columns.

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <set>
 #include <tonnage/interop/sizes.hpp>
 #include <tonnage/interop/text.hpp>
 
@@ -79,7 +80,35 @@ std::uint32_t gptq_group(const WeightParts& parts, const Scheme& scheme, std::si
   return sizes.empty() ? usual : sizes[0];
 }
 
-// Both store [in, out]. GPTQ packs eight along the first axis, so here its planes are transposed.
+/// The bits of a code. It is that one of the config's widths which gives each scale a zero point.
+std::size_t gptq_bits(const WeightParts& parts, const Scheme& scheme, const TensorInfo& scales,
+                      const TensorInfo& zeros) {
+  const std::vector<Form> forms = scheme.forms_for({});
+  if (scales.shape.size() != 2 || zeros.shape.size() != 2 || scales.shape[0] != zeros.shape[0]) {
+    return forms.at(0).bits;  // The caller names the part that is misshapen.
+  }
+  const std::size_t out = scales.shape[1];
+  const std::size_t words = zeros.shape[1];
+  std::set<std::size_t> widths;
+  for (const Form& form : forms) {
+    if (divide_up(out * form.bits, 32) == words) {
+      widths.insert(form.bits);
+    }
+  }
+  if (widths.size() > 1) {
+    parts.refuse(fmt::format("has zero points that fit weights of {} bits, and the config has each",
+                             fmt::join(widths, " and of ")));
+  }
+  if (widths.empty() && out >= 32) {
+    parts.refuse(
+        fmt::format("has weights of {} bits by the shapes of {} and {}, but not by its config",
+                    words * 32 / out, quote(zeros.name), quote(scales.name)));
+  }
+  return widths.empty() ? forms.at(0).bits : *widths.begin();
+}
+
+// Both store [in, out]. GPTQ packs its words along the first axis, so here its planes are
+// transposed.
 FoundWeight gptq_or_awq_weight(WeightParts& parts, const Scheme& scheme) {
   const TensorInfo& codes = *parts.current;
   const bool is_awq = scheme.method == Method::awq;
@@ -90,15 +119,15 @@ FoundWeight gptq_or_awq_weight(WeightParts& parts, const Scheme& scheme) {
     parts.refuse_part(codes, "a matrix of int32");
   }
   const std::string stem = stem_of(codes.name);
-  const std::size_t in = codes.shape[0] * (is_awq ? 1 : 8);
-  const std::size_t out = codes.shape[1] * (is_awq ? 8 : 1);
   const TensorInfo& scales = parts.need(stem + "scales");
   const TensorInfo& zeros = parts.need(stem + "qzeros");
-  if (scales.shape.size() == 2 && zeros.shape.size() == 2 && scales.shape[0] == zeros.shape[0] &&
-      scales.shape[1] >= 32 && zeros.shape[1] != divide_up(scales.shape[1], 8)) {
-    parts.refuse(fmt::format("has weights of {} bits, which Tonnage can't decode",
-                             zeros.shape[1] * 32 / scales.shape[1]));
+  const std::size_t bits = gptq_bits(parts, scheme, scales, zeros);
+  if (bits != 4 && (bits != 8 || is_awq)) {
+    parts.refuse(fmt::format("has weights of {} bits, which Tonnage can't decode", bits));
   }
+  const std::uint32_t per_word = bits == 4 ? 8 : 4;
+  const std::size_t in = codes.shape[0] * (is_awq ? 1 : per_word);
+  const std::size_t out = codes.shape[1] * (is_awq ? per_word : 1);
   const TensorInfo* const order = is_awq ? nullptr : parts.find(stem + "g_idx");
   const std::size_t stored_groups = scales.shape.empty() ? 0 : scales.shape[0];
   const std::uint32_t group = gptq_group(parts, scheme, in, stored_groups, order);
@@ -114,12 +143,13 @@ FoundWeight gptq_or_awq_weight(WeightParts& parts, const Scheme& scheme) {
                    .codec = Codec::awq,
                    .scale_type = scale_type_of(parts, scales),
                    .stored_zeros = scheme.stored_zeros};
-  weight.codes = parts.take(codes, codes.shape[1], 4, is_awq ? 1 : 8, is_awq ? 8 : 1);
+  weight.codes = parts.take(codes, codes.shape[1], 4, is_awq ? 1 : per_word, is_awq ? per_word : 1);
   weight.scales = parts.take_matrix(scales, scales.dtype, {groups, out}, group, 1);
-  weight.zeros = parts.take_matrix(zeros, DType::int32, {groups, divide_up(out, 8)}, group, 8);
+  weight.zeros =
+      parts.take_matrix(zeros, DType::int32, {groups, divide_up(out, per_word)}, group, per_word);
   if (!is_awq) {
     std::swap(weight.rows, weight.columns);
-    weight.codec = Codec::uint4;
+    weight.codec = bits == 4 ? Codec::uint4 : Codec::gptq8;
     for (Plane* const plane : {&weight.codes, &weight.scales, &weight.zeros}) {
       *plane = transposed(*plane);
     }

@@ -239,33 +239,41 @@ Scheme of_compressed_tensors(const Json& config) {
   return scheme;
 }
 
+std::size_t width_in(const Json& value) {
+  const std::int64_t bits = json_integer(value, "bits");
+  if (bits < 1 || bits > 32) {
+    refuse_scheme(fmt::format("weights of {} bits", bits));
+  }
+  return static_cast<std::size_t>(bits);
+}
+
 /// GPTQModel's `dynamic` gives some modules other settings, which their tensors' shapes show.
 Scheme of_groups(Method method, const Json& config, const Json& bits, const Json& group) {
   if (const std::string dtype = word(config, "pack_dtype"); !has_form(dtype, "?(torch.)?(int32)")) {
     refuse_scheme("the pack_dtype " + quote(dtype));
   }
   const Json& dynamic = member(config, "dynamic");
-  if (bits != 4 && dynamic.empty()) {
+  if (bits != 4 && (bits != 8 || method == Method::awq) && dynamic.empty()) {
     refuse_scheme(fmt::format("{} of {} bits", method == Method::awq ? "AWQ" : "GPTQ",
                               json_integer(bits, "bits")));
   }
   Scheme scheme(method);
-  const auto add = [&](const Json& size) {
+  const auto add = [&](const Json& width, const Json& size) {
     scheme.add({.is_float = false,
-                .bits = 4,
+                .bits = width_in(width),
                 .rows = 1,
                 .columns = size_in(size),
                 .is_symmetric = false,
                 .is_reordered = method == Method::gptq && member(config, "desc_act") == true &&
                                 size_in(size) != 0});
   };
-  add(group);
+  add(bits, group);
   for (const Json& settings : dynamic) {
     refuse_unless_empty(field_that_changes_weights(settings));
     refuse_unless_empty(unknown_field(settings, "", "@(*format|*method|pack_dtype)"));
-    if (!member(settings, "group_size").is_null()) {
-      add(settings["group_size"]);
-    }
+    const Json& own_bits = member(settings, "bits");
+    const Json& own_group = member(settings, "group_size");
+    add(own_bits.is_null() ? bits : own_bits, own_group.is_null() ? group : own_group);
   }
   return scheme;
 }

@@ -1,4 +1,9 @@
 // tests/python holds each scheme to its oracle. These run the routes, under the sanitizers too.
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+
 #include "contract/gpu.hpp"
 #include "support/weights.hpp"
 
@@ -15,8 +20,12 @@ Bytes rounded_to(DType dtype, const std::vector<float>& values) {
 
 TEST_F(Decode, GivesTheSameBitsOnEveryDevice) {
   const TemporaryFolder folder;
+  // A GPU has a kernel for GPTQ whose rows are a multiple of 8, and another for the rest.
+  const TemporaryFolder whole;
+  const TemporaryFolder ragged;
   for (const auto& [path, values] :
-       {write_safetensors_model(folder, 139, 288), write_gguf_model(folder, 139, 288)}) {
+       {write_safetensors_model(folder, 139, 288), write_gguf_model(folder, 139, 288),
+        write_gptq_model(whole, 136, 284), write_gptq_model(ragged, 140, 284)}) {
     for (const Device device : {cpu, pinned, gpu}) {
       for (const DType dtype : {DType::float32, DType::bfloat16, DType::float64}) {
         for (const auto& [name, array] :
@@ -29,9 +38,39 @@ TEST_F(Decode, GivesTheSameBitsOnEveryDevice) {
   }
 }
 
-TEST_F(Decode, ASliceWritesNothingOutsideItsDestination) {
-  const TemporaryFolder folder;
-  const auto [path, values] = write_safetensors_model(folder, 160, 160);
+TEST_F(Decode, EachTypeOfGgufGivesTheHostsBits) {
+  // Each point of the largest codebook is picked about 16 times.
+  constexpr std::size_t rows = 67;
+  constexpr std::size_t columns = 4096;
+  const auto same = [](float a, float b) {
+    return std::bit_cast<int>(a) == std::bit_cast<int>(b) || (std::isnan(a) && std::isnan(b));
+  };
+  const auto numbers_of = [](const Array& array) {
+    std::vector<float> numbers(rows * columns);
+    std::memcpy(numbers.data(), bytes_of(array).data(), numbers.size() * sizeof(float));
+    return numbers;
+  };
+  for (const Encoding& encoding : Encoding::all()) {
+    if (!encoding.codec) {
+      continue;
+    }
+    const Bytes bytes =
+        random_bytes(rows * columns / encoding.block_numbers * encoding.block_elements);
+    const TemporaryFolder folder;
+    const auto path = folder.write("a.gguf", gguf_of(*encoding.gguf_type, rows, columns, bytes));
+    const Array blocks = load(path).at("w");
+    const std::vector<float> expected = numbers_of(dequantize(blocks, cpu, DType::float32));
+    for (const Array& source : {blocks, blocks.to(gpu)}) {
+      EXPECT_TRUE(
+          std::ranges::equal(numbers_of(dequantize(source, gpu, DType::float32)), expected, same))
+          << encoding.name << " " << source.device();
+    }
+  }
+}
+
+/// The model's weights have 160 columns.
+void expect_fenced_slices(const QuantisedModel& model, Device gpu) {
+  const auto& [path, values] = model;
   const Checkpoint checkpoint(path, {.dequantize = true});
   for (const auto& [name, whole] : values) {
     for (const auto& [begin, end] : {std::pair{0, 160}, {3, 5}, {121, 139}, {8, 152}}) {
@@ -49,6 +88,13 @@ TEST_F(Decode, ASliceWritesNothingOutsideItsDestination) {
         EXPECT_TRUE(dst.intact());
       }
     }
+  }
+}
+
+TEST_F(Decode, ASliceWritesNothingOutsideItsDestination) {
+  for (const auto write : {write_safetensors_model, write_gptq_model}) {
+    const TemporaryFolder folder;
+    expect_fenced_slices(write(folder, 160, 160), gpu);
   }
 }
 

@@ -33,11 +33,13 @@ detail::Quantised any_weight(Codec codec, const Bytes& bytes, bool is_reordered)
   const bool is_awq = codec == Codec::awq;
   detail::Quantised weight{
       .rows = 5, .columns = 512, .codec = codec, .scale_type = detail::ScaleType::float16};
-  weight.codes = has_nibbles ? plane(4, 1, 8) : plane(1, 1, 1);
+  const bool is_gptq = codec == Codec::uint4 || codec == Codec::gptq8;
+  const std::uint32_t per_word = has_nibbles ? 8 : 4;
+  weight.codes = has_nibbles || is_gptq ? plane(4, 1, per_word) : plane(1, 1, 1);
   weight.scales = is_awq ? plane(2, 2, 1) : plane(2, 1, 24);
   weight.table = plane(64, Plane::all, Plane::all);
-  weight.zeros = is_awq ? plane(4, 2, 8) : codec == Codec::uint4 ? plane(4, 8, 24) : Plane();
-  if (is_reordered && codec == Codec::uint4) {
+  weight.zeros = is_awq ? plane(4, 2, 8) : is_gptq ? plane(4, per_word, 24) : Plane();
+  if (is_reordered && is_gptq) {
     static const std::vector<std::int32_t> groups = [] {
       std::vector<std::int32_t> all(512);
       std::generate(all.begin(), all.end(), [next = 0]() mutable { return next++ * 5 % 7; });

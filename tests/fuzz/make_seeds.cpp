@@ -179,6 +179,11 @@ void seed_schemes(Seeds seeds) {
     arrays.emplace("qweight", ones(shape, int32));
     add(fmt::format(R"("{}","bits":4,"group_size":8)", method), arrays);
   }
+  add(R"("gptq","bits":4,"group_size":8,"dynamic":{"+:.*":{"bits":8}})",
+      {{"qweight", ones({4, 8}, int32)},
+       {"qzeros", ones({2, 2}, int32)},
+       {"scales", ones({2, 8}, float16)},
+       {"g_idx", groups}});
   add(R"("compressed-tensors","config_groups":{"a":{"weights":{"type":"int","num_bits":4,"strategy":"group",
          "group_size":8,"symmetric":false}},"b":{"weights":{"type":"int","num_bits":8,"strategy":"channel"}}})",
       {{"weight_packed", ones({3, 2}, int32)},

@@ -213,23 +213,31 @@ def packed_integers(rng, shape, bits=4, symmetric=True, reordered=False):
     return Weight(config, tensors, f32(codes - zeros[:, groups]) * f32(scales)[:, groups])
 
 
-def gptq(rng, shape, writer="auto-gptq", reordered=False, awq=False):
-    out, inner = (-(-length // 8) * 8 for length in shape)
-    groups = np.arange(inner, dtype="int32") // 32
+def gptq(rng, shape, writer="auto-gptq", reordered=False, awq=False, bits=4, group=32, sym=False):
+    per_word, levels = 32 // bits, 1 << bits
+    out, inner = (-(-length // per_word) * per_word for length in shape)
+    groups = np.arange(inner, dtype="int32") // (inner if group == -1 else group)
     groups = rng.permutation(groups) if reordered else groups
-    codes, zeros = rng.integers(0, 16, (inner, out)), rng.integers(0, 16, (groups.max() + 1, out))
+    codes = rng.integers(0, levels, (inner, out))
+    zeros = rng.integers(0, levels, (groups.max() + 1, out))
+    zeros[:, ::5] = 0  # The writers differ only in this zero point.
+    zeros = np.full_like(zeros, levels // 2) if sym else zeros
     tensors = {"scales": positive(rng, zeros.shape, "float16")}
-    config = {"quant_method": "awq" if awq else "gptq", "bits": 4, "group_size": 32}
+    config = {"quant_method": "awq" if awq else "gptq", "bits": bits, "group_size": group}
     if awq:
         order = [0, 4, 1, 5, 2, 6, 3, 7]
         tensors |= {"qweight": packed(codes, order=order), "qzeros": packed(zeros, order=order)}
     else:
-        tensors |= {"qweight": packed(codes, 0), "qzeros": packed(zeros), "g_idx": groups}
+        tensors |= {"qweight": packed(codes, 0, bits), "qzeros": packed(zeros, bits=bits)}
+        tensors["g_idx"] = groups
+        config["sym"] = sym
         config["checkpoint_format"] = "gptq_v2" if writer == "v2" else "gptq"
-        if writer == "auto-gptq":  # It reads (stored + 1) & 15.
-            tensors["qzeros"] = packed((zeros - 1) & 15)
+        if writer == "auto-gptq":  # It adds one, and drops the carry.
+            tensors["qzeros"] = packed((zeros - 1) % levels, bits=bits)
         elif writer == "gptqmodel":
-            tensors["qzeros"] = tensors["qzeros"] - np.int32(0x11111111)
+            tensors["qzeros"] = tensors["qzeros"] - np.int32(
+                0x11111111 if bits == 4 else 0x01010101
+            )
             config["meta"] = {"quantizer": ["gptqmodel:5.6.12"]}
     expected = f32(codes - zeros[groups]) * f32(tensors["scales"])[groups]
     return Weight(config, tensors, np.ascontiguousarray(expected.T))
@@ -281,6 +289,10 @@ SCHEMES = {
     "gptq": (gptq, {}),
     "gptqmodel": (gptq, {"writer": "gptqmodel"}),
     "gptq-v2-reordered": (gptq, {"writer": "v2", "reordered": True}),
+    "gptq8": (gptq, {"bits": 8}),
+    "gptq8-sym-rows": (gptq, {"bits": 8, "sym": True, "group": -1}),
+    "gptqmodel8": (gptq, {"bits": 8, "writer": "gptqmodel"}),
+    "gptq8-v2-reordered": (gptq, {"bits": 8, "writer": "v2", "reordered": True}),
     "awq": (gptq, {"awq": True}),
     "nf4": (nf4, {}),
     "nf4-plain": (nf4, {"nested": False}),

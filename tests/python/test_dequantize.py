@@ -48,7 +48,18 @@ def test_slices_rows_and_strided_destinations_get_their_part(tmp_path, scheme, d
 
 @pytest.mark.parametrize(
     "scheme",
-    ["fp8-block", "fp8-experts", "mxfp4", "nvfp4-comfy", "gptq", "gptq-v2-reordered", "awq", "nf4"],
+    [
+        "fp8-block",
+        "fp8-experts",
+        "mxfp4",
+        "nvfp4-comfy",
+        "gptq",
+        "gptq-v2-reordered",
+        "gptq8",
+        "gptq8-v2-reordered",
+        "awq",
+        "nf4",
+    ],
 )
 def test_a_weight_of_many_tiles_loads_and_converts(tmp_path, scheme, device):
     weight = make(scheme, (2200, 2100))
@@ -124,6 +135,7 @@ def test_a_part_that_is_missing_or_misshapen_is_named(tmp_path, scheme):
         ({"quant_method": "hqq"}, 'the method "hqq"'),
         ({"bits": 4, "group_size": 64}, "no quant_method"),
         ({"quant_method": "gptq", "bits": 3, "group_size": 32}, "GPTQ of 3 bits"),
+        ({"quant_method": "awq", "bits": 8, "group_size": 32}, "AWQ of 8 bits"),
         ({"quant_method": "awq", "bits": 4, "version": "gemv"}, '"gemv"'),
         ({"quant_method": "fp8", "weight_block_size": "large"}, "malformed"),
         ({"quant_method": "fp8", "weight_block_size": [1e99, 128.5]}, "no whole number"),
@@ -182,6 +194,46 @@ def test_each_module_has_the_group_that_targets_it(tmp_path):
     assert "fit two of the config's groups" in refusal(tmp_path)
 
 
+def test_gptq_gives_each_module_a_width_that_its_config_declares(tmp_path):
+    weights = {"a.up": make("gptq"), "a.down": make("gptq8")}
+
+    def save(**fields):
+        config = {"quantization_config": weights["a.up"].config | fields}
+        return save_modules(tmp_path, config, weights, force=True)
+
+    assert_decodes(save(dynamic={"+:.*down": {"bits": 8}, "-:head": {}}), weights)
+    assert_decodes(save(bits=8, dynamic={"+:.*up": {"bits": 4}}), weights)
+    assert "has weights of 8 bits by the shapes" in refusal(save())
+    assert "has weights of 4 bits by the shapes" in refusal(save(bits=8))
+    assert "weights of -8 bits" in refusal(save(dynamic={"+:.*down": {"bits": -8}}))
+    weights["a.down"].tensors["qzeros"] = np.zeros((9, 9), "int32")
+    assert "2 bits, which Tonnage can't" in refusal(save(dynamic={"+:.*down": {"bits": 2}}))
+    weights["a.down"] = make("gptq8", (4, 64))  # Four zero points take a word in either width.
+    assert "of 4 and of 8 bits" in refusal(save(dynamic={"+:.*down": {"bits": 8}}))
+
+
+@pytest.mark.parametrize("scheme", ["gptq", "gptq8", "gptq8-sym-rows"])
+def test_gptq_needs_g_idx_only_if_its_groups_are_reordered(tmp_path, scheme):
+    weight = make(scheme)
+    del weight.tensors["g_idx"]
+    assert_decodes(
+        save_modules(tmp_path, {"quantization_config": weight.config}, {"a": weight}), {"a": weight}
+    )
+    if weight.config["group_size"] != -1:
+        weight.config["desc_act"] = True
+        assert 'g_idx" is missing' in refusal(weight.save(tmp_path / "reordered"))
+
+
+@pytest.mark.parametrize("scheme", ["gptq", "gptqmodel", "gptq8", "gptqmodel8"])
+def test_gptqs_rows_may_start_and_end_within_a_word_of_zero_points(tmp_path, scheme, device):
+    weight = make(scheme, (40, 76))
+    checkpoint = tn.open(weight.save(tmp_path), dequantize=True)
+    for begin in range(9):
+        for end in begin + 1, begin + 13, begin + 24:
+            part = checkpoint.read(weight.name, device, "float32", slice=(0, begin, end))
+            assert same(part, weight.expected[begin:end])
+
+
 def test_modelopt_names_each_layers_algorithm(tmp_path):
     weights = {"mlp.experts.3.up": make("nvfp4-modelopt"), "attn.q": make("fp8-tensor")}
     layers = {"mlp.experts": {"quant_algo": "W4A16_NVFP4"}, "attn.q": {"quant_algo": "FP8"}}
@@ -217,7 +269,7 @@ def test_comfyui_may_declare_its_formats_in_the_metadata_or_by_one_tensor(tmp_pa
     assert_decodes(tmp_path, weights)
 
 
-@pytest.mark.parametrize("scheme", ["nf4", "llm-int8", "gptq", "awq"])
+@pytest.mark.parametrize("scheme", ["nf4", "llm-int8", "gptq", "gptq8", "awq"])
 def test_gpt2s_layers_get_their_own_shape_back(tmp_path, scheme):
     weight, module = make(scheme), "transformer.h.0.attn.c_attn"
     for model_type, expected in ("gpt2", weight.expected.T), ("gpt_bigcode", weight.expected):

@@ -58,6 +58,44 @@ QuantisedModel write_safetensors_model(const TemporaryFolder& folder, std::size_
           {{"fp8.weight", std::move(fp8)}, {"mxfp4", std::move(mxfp4)}}};
 }
 
+QuantisedModel write_gptq_model(const TemporaryFolder& folder, std::size_t rows,
+                                std::size_t columns) {
+  const std::size_t groups = (columns + 31) / 32;
+  const Bytes codes = random_bytes(rows * columns);
+  const Bytes zeros = random_bytes(groups * rows, 2);
+  Bytes scales = random_bytes(groups * rows * 2, 3);
+  for (std::size_t at = 1; at < scales.size(); at += 2) {
+    scales[at] = std::byte{0x3C};  // The scale is 1, and its low byte in 1024ths.
+  }
+  QuantisedModel model;
+  std::vector<Tensor> tensors;
+  for (const std::string stem : {"in_order.", "reordered."}) {
+    std::vector<float>& values = model.values[stem + "weight"];
+    values.resize(rows * columns);
+    Bytes order(4 * columns);
+    for (std::size_t column = 0; column < columns; ++column) {
+      const auto group =
+          static_cast<std::uint32_t>(stem == "in_order." ? column / 32 : column % groups);
+      std::memcpy(&order[4 * column], &group, sizeof(group));
+      for (std::size_t row = 0; row < rows; ++row) {
+        const std::size_t cell = group * rows + row;
+        const int code = std::to_integer<int>(codes[(column / 4 * rows + row) * 4 + column % 4]);
+        const int zero = (std::to_integer<int>(zeros[cell]) + 1) % 256;
+        const float scale = 1 + static_cast<float>(std::to_integer<int>(scales[2 * cell])) / 1024;
+        values[row * columns + column] = static_cast<float>(code - zero) * scale;
+      }
+    }
+    tensors.push_back({stem + "qweight", "I32", {columns / 4, rows}, codes});
+    tensors.push_back({stem + "qzeros", "I32", {groups, rows / 4}, zeros});
+    tensors.push_back({stem + "scales", "F16", {groups, rows}, scales});
+    tensors.push_back({stem + "g_idx", "I32", {columns}, order});
+  }
+  folder.write("config.json",
+               R"({"quantization_config": {"quant_method": "gptq", "bits": 8, "group_size": 32}})");
+  model.path = folder.write("model.safetensors", safetensors_of(tensors));
+  return model;
+}
+
 std::string gguf_of(std::uint32_t type, std::size_t rows, std::size_t columns,
                     const Bytes& blocks) {
   std::string file = "GGUF" + fields_of(3U, std::uint64_t{1}, std::uint64_t{0}, std::uint64_t{1},

@@ -21,6 +21,11 @@ struct QuantisedModel {
 QuantisedModel write_safetensors_model(const TemporaryFolder& folder, std::size_t rows,
                                        std::size_t columns);
 
+/// GPTQ of 8 bits in groups of 32, as "in_order.weight" and "reordered.weight". The rows and the
+/// columns are multiples of 4.
+QuantisedModel write_gptq_model(const TemporaryFolder& folder, std::size_t rows,
+                                std::size_t columns);
+
 /// A GGUF file whose one tensor, "w", has these blocks. `type` is ggml's number for them.
 std::string gguf_of(std::uint32_t type, std::size_t rows, std::size_t columns, const Bytes& blocks);
 
