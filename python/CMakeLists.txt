@@ -30,7 +30,9 @@ nanobind_add_module(
   src/memory.cpp
   src/module.cpp
   src/objects.cpp
+  src/packed.cpp
   src/remote.cpp
+  src/residency.cpp
   src/shared_methods.cpp
   src/sharing.cpp
   src/sources.cpp

@@ -17,6 +17,7 @@ LAYERS = [
     "storage",
     "formats",
     "checkpoint",
+    "residency",
 ]
 CUDA = re.compile(r"cuda|cub/|thrust/|nvtx")
 THIRD_PARTY = re.compile(r"fmt/|hwy/|zlib|libdeflate|nlohmann/|curl/|pugixml|CLI/|nanobind/")

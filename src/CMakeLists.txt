@@ -22,6 +22,7 @@ add_library(
   core/tiles.cpp
   core/urls.cpp
   encodings/encoding.cpp
+  encodings/packing.cpp
   encodings/quantised.cpp
   os/affinity.cpp
   os/cgroup.cpp
@@ -179,10 +180,12 @@ add_library(
   checkpoint/names.cpp
   checkpoint/open.cpp
   checkpoint/open_sources.cpp
+  checkpoint/packed.cpp
   checkpoint/patterns.cpp
   checkpoint/quantisation.cpp
   checkpoint/read.cpp
   checkpoint/read_ahead.cpp
+  checkpoint/rearranged.cpp
   checkpoint/replacement.cpp
   checkpoint/save.cpp
   checkpoint/saving.cpp
@@ -191,6 +194,14 @@ add_library(
   checkpoint/snapshot.cpp
   checkpoint/storages.cpp
   checkpoint/target.cpp
+  residency/checksums.cpp
+  residency/copies.cpp
+  residency/homes.cpp
+  residency/lanes.cpp
+  residency/order.cpp
+  residency/residency.cpp
+  residency/residents.cpp
+  residency/schedule.cpp
   c/allocators.cpp
   c/bridge.cpp
   c/checkpoint.cpp

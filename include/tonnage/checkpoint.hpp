@@ -12,12 +12,15 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <tonnage/arrangement.hpp>
 #include <tonnage/array.hpp>
 #include <tonnage/copy.hpp>
 #include <tonnage/export.hpp>
+#include <tonnage/packed.hpp>
 #include <tonnage/remote.hpp>
 #include <tonnage/sink.hpp>
 #include <tonnage/source.hpp>
+#include <variant>
 #include <vector>
 
 namespace tonnage {
@@ -40,6 +43,8 @@ struct TensorInfo {
   /// the shape that those stand for.
   const Encoding* carried = nullptr;
   Shape numbers{};
+  /// For the library: set where a load brings a weight's packed form as bytes.
+  std::shared_ptr<const detail::Packing> packing{};
 
   const Encoding& encoding() const { return carried != nullptr ? *carried : Encoding::of(dtype); }
   /// The shape that the file gives it.
@@ -282,6 +287,10 @@ class TONNAGE_API Checkpoint {
                     const WarningHandler& on_warning = {}) const;
   /// The same files as the option `dequantize` gives them.
   Checkpoint dequantized() const;
+  /// The same files with only these tensors, which are renamed, viewed or joined. Nothing is read:
+  /// a later read takes each range straight to its place. Throws ValueError for an arrangement that
+  /// doesn't fit its tensors.
+  Checkpoint rearrange(const std::vector<std::pair<std::string, Arrangement>>& tensors) const;
 
   // These take or give one item for each tensor. Without `dtypes`, each tensor keeps its own.
 
@@ -296,6 +305,10 @@ class TONNAGE_API Checkpoint {
   /// Loads every tensor into memory of its own, which only a PyTorch file's tied tensors share.
   /// After an error all of it is freed.
   std::map<std::string, Array> load(const LoadOptions& options = {}) const;
+  /// `load` with `dequantize`, except that each quantised weight stays packed, to be decoded at its
+  /// use. That is Python's `dequantize="on_use"`.
+  std::map<std::string, std::variant<Array, Packed>> load_packed(
+      const LoadOptions& options = {}) const;
   /// Allocates, and then reads in the background.
   LoadJob load_async(const LoadOptions& options = {}) const;
 

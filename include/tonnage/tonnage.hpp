@@ -2,6 +2,7 @@
 
 #include <tonnage/allocation.hpp>
 #include <tonnage/allocator.hpp>
+#include <tonnage/arrangement.hpp>
 #include <tonnage/array.hpp>
 #include <tonnage/checkpoint.hpp>
 #include <tonnage/copy.hpp>
@@ -14,10 +15,12 @@
 #include <tonnage/loader.hpp>
 #include <tonnage/local_memory.hpp>
 #include <tonnage/memory_resource.hpp>
+#include <tonnage/packed.hpp>
 #include <tonnage/pinning.hpp>
 #include <tonnage/pool.hpp>
 #include <tonnage/region.hpp>
 #include <tonnage/remote.hpp>
+#include <tonnage/residency.hpp>
 #include <tonnage/scalar.hpp>
 #include <tonnage/sink.hpp>
 #include <tonnage/source.hpp>

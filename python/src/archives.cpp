@@ -58,7 +58,7 @@ Integers save_rank_file(nb::handle path, const nb::list& archives, const nb::kwa
 JobObject save_later(nb::handle path, const nb::list& archives, const nb::kwargs& given) {
   detail::ArchiveOptions options = archive_options_of(path, given);
   if (!given["budget"].is_none()) {
-    options.budget = to_size(given["budget"], "budget");
+    options.budget = to_bytes(given["budget"], "budget");
   }
   for (const auto [gpu, bytes] : nb::cast<nb::dict>(given["gpu_budgets"])) {
     options.gpu_budgets[nb::cast<int>(gpu)] = to_size(bytes, "gpu_budget");

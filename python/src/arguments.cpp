@@ -78,6 +78,12 @@ std::size_t to_size(nb::handle size, const char* what) {
   return static_cast<std::size_t>(value);
 }
 
+std::size_t to_bytes(nb::handle size, const char* what) {
+  return nb::isinstance<nb::str>(size)
+             ? to_size(helper("tonnage._sizes", "parse_size")(size, what), what)
+             : to_size(size, what);
+}
+
 void* to_pointer(nb::handle address) {
   return reinterpret_cast<void*>(to_size(address, "a handle or address"));  // NOLINT(*-int-to-ptr)
 }

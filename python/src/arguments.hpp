@@ -25,6 +25,8 @@ Device to_gpu(nb::handle device);
 
 /// Throws ValueError, which names `what`, unless the integer is from 0 to 2^63 - 1.
 std::size_t to_size(nb::handle size, const char* what);
+/// The same for a number of bytes, which may also be text such as "8GiB".
+std::size_t to_bytes(nb::handle size, const char* what);
 void* to_pointer(nb::handle address);
 nb::int_ from_pointer(const void* pointer);
 

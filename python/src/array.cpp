@@ -44,25 +44,9 @@ ArrayInstance make_array(nb::handle /*cls*/, const StorageObject& storage,
   return strides ? wrap(array.storage(), dense_layout(array, *strides)) : wrap(array);
 }
 
-ArrayInstance dequantized(const ArrayInstance& given, nb::handle device, nb::handle dtype,
-                          nb::handle stream) {
-  const ArrayInstance blocks = to_array(given, nb::none(), nb::none(), Order::row_major, stream);
-  const Array array = blocks.held().array();
-  const Device place = device.is_none() ? array.device() : to_device(device);
-  const DType numbers = optional_dtype(dtype).value_or(DType::float32);
-  const StreamArgument order(stream);
-  return wrap(unlocked([&] { return dequantize(array, place, numbers, order.get()); }));
-}
-
 }  // namespace
 
 void bind_array(nb::module_& module, nb::class_<ArrayObject>& type) {
-  module.def("dequantize", dequantized, "array"_a, "device"_a = nb::none(), "dtype"_a = nb::none(),
-             nb::kw_only(), "stream"_a = nb::none(),
-             R"(The numbers of an Array that has one of GGUF's encodings, such as "q4_k".
-
-They are what ggml computes in float32, rounded once to `dtype`, which is float32 by default. The
-default device is the array's own. Only the stored bytes cross a link.)");
   module.def(
       "_encodings",
       [] {

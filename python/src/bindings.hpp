@@ -23,6 +23,8 @@ void bind_files(nb::module_& module);
 /// The fields of a tonnage.TensorInfo.
 nb::tuple row_of(const TensorInfo& tensor);
 void bind_loads(nb::module_& module, nb::class_<Checkpoint>& type);
+void bind_packed(nb::module_& module);
+void bind_residency(nb::module_& module);
 void bind_archives(nb::module_& module);
 void bind_remote(nb::module_& module);
 void bind_memory(nb::module_& module);

@@ -42,10 +42,10 @@ Options options_of(const nb::kwargs& given, const Stream& stream) {
     options.force = is_true(given["force"]);
     options.quantize = optional_text(given.get("quantize", nb::none()), "quantize");
     if (given.contains("budget") && !given["budget"].is_none()) {
-      options.budget = to_size(given["budget"], "budget");
+      options.budget = to_bytes(given["budget"], "budget");
     }
     if (!given["shard_bytes"].is_none()) {
-      options.shard_bytes = to_size(given["shard_bytes"], "shard_bytes");
+      options.shard_bytes = to_bytes(given["shard_bytes"], "shard_bytes");
     }
   } else {
     options.direct_io = is_true(given["direct_io"]);

@@ -176,6 +176,46 @@ bool are_tied(const Checkpoint& checkpoint, nb::handle first, nb::handle second)
   return source_of(first) == source_of(second);
 }
 
+/// A source is a name, a tonnage.Strided or a tonnage.Joined.
+Arrangement arrangement_of(nb::handle source, std::size_t depth = 0) {
+  if (nb::isinstance<nb::str>(source)) {
+    return Arrangement::of(from_text(source, "a tensor's name"));
+  }
+  if (depth > max_axes) {
+    throw ValueError("an arrangement can be at most 64 deep");
+  }
+  if (nb::hasattr(source, "sources")) {
+    std::vector<Arrangement> sources;
+    for (const nb::handle each : nb::list(nb::getattr(source, "sources"))) {
+      sources.push_back(arrangement_of(each, depth + 1));
+    }
+    return Arrangement::joined(std::move(sources), to_size(source.attr("axis"), "an axis"));
+  }
+  if (!nb::hasattr(source, "source")) {
+    throw TypeError("rearrange takes names, Strided and Joined, not " + type_of(source));
+  }
+  const nb::list shape(nb::getattr(source, "shape"));
+  const nb::list strides(nb::getattr(source, "strides"));
+  if (shape.size() != strides.size()) {
+    throw ValueError("a Strided has one stride for each axis of its shape");
+  }
+  Layout layout;
+  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+    layout.push_back({to_size(shape[axis], "a length"),
+                      static_cast<std::ptrdiff_t>(to_size(strides[axis], "a stride"))});
+  }
+  return Arrangement::strided(arrangement_of(source.attr("source"), depth + 1), std::move(layout),
+                              to_size(source.attr("offset"), "an offset"));
+}
+
+Checkpoint rearrange(const Checkpoint& checkpoint, const nb::dict& sources) {
+  std::vector<std::pair<std::string, Arrangement>> tensors;
+  for (const auto [name, source] : sources) {
+    tensors.emplace_back(from_text(name, "a tensor's name"), arrangement_of(source));
+  }
+  return unlocked([&] { return checkpoint.rearrange(tensors); });
+}
+
 SaveOptions save_options_of(nb::handle target, const nb::kwargs& given, const Stream& stream) {
   auto options = options_of<SaveOptions>(given, stream);
   options.remote = to_remote(target, given["remote"]);
@@ -274,6 +314,7 @@ void bind_files(nb::module_& module) {
       .def("stamp", [](const Checkpoint& self) { return to_text(self.version()); })
       .def("safetensors_dtype", safetensors_dtype, "tensor"_a)
       .def("are_tied", are_tied, "first"_a, "second"_a)
+      .def("rearrange", rearrange, "sources"_a)
       .def("read_boxes", read_boxes, "requests"_a)
       .def("read", read_tensor)
       .def("read_into", read_into)

@@ -1,5 +1,6 @@
 // Loads checkpoints: into Arrays, and into memory that another library allocates.
 #include <tonnage/interop/checkpoint_access.hpp>
+#include <tonnage/interop/residency_access.hpp>
 #include <tonnage/loader.hpp>
 
 #include "bindings.hpp"
@@ -38,21 +39,36 @@ LoadOptions load_options_of(const nb::kwargs& given, const Stream& stream) {
   return options;
 }
 
+/// An Array, or a Packed for a weight that was loaded as its packed form.
+nb::object loaded_as(const TensorInfo& tensor, const Array& array) {
+  return tensor.packing ? nb::cast(Packed(array.storage(), tensor.packing)) : wrap(array);
+}
+
+/// The checkpoint as a load with the option `dequantize` lists it.
+Checkpoint listed_for(const Checkpoint& checkpoint, const LoadOptions& options,
+                      const nb::kwargs& given) {
+  const bool packs = is_true(given["packs"]);
+  return interruptible([&] {
+    return packs                ? detail::list_packed(checkpoint, options.dtype, options.keep)
+           : options.dequantize ? checkpoint.dequantized()
+                                : checkpoint;
+  });
+}
+
 auto in_order(const std::map<std::string, Array>& arrays, std::span<const TensorInfo> tensors) {
   nb::dict loaded;
   for (const TensorInfo& tensor : tensors) {
     if (const auto found = arrays.find(tensor.name); found != arrays.end()) {
-      loaded[to_text(tensor.name)] = wrap(found->second);
+      loaded[to_text(tensor.name)] = loaded_as(tensor, found->second);
     }
   }
-  return nb::typed<nb::dict, nb::str, ArrayObject>(loaded);
+  return nb::typed<nb::dict, nb::str, nb::any>(loaded);
 }
 
 auto load_all(const Checkpoint& checkpoint, const nb::kwargs& given) {
   const StreamArgument order(given["stream"]);
   const LoadOptions options = load_options_of(given, order.get());
-  const Checkpoint listed =
-      options.dequantize ? interruptible([&] { return checkpoint.dequantized(); }) : checkpoint;
+  const Checkpoint listed = listed_for(checkpoint, options, given);
   return in_order(unlocked([&] { return listed.load(options); }), listed.tensors());
 }
 
@@ -78,22 +94,44 @@ JobObject start_load(nb::handle path, const nb::kwargs& given) {
   LoadOptions options = load_options_of(given, order.get());
   options.remote = to_remote(path, given["remote"]);
   std::vector<TensorInfo> tensors;
+  const bool packs = is_true(given["packs"]);
   const LoadJob job = with_source(
-      path, [&](const auto& from) { return detail::load_async(from, options, tensors); });
+      path, [&](const auto& from) { return detail::load_async(from, options, packs, tensors); });
   return {job, [job, tensors] { return nb::object(in_order(job.result(), tensors)); }};
 }
 
-Streaming<Items>* start_items(const Checkpoint& checkpoint, const nb::kwargs& given) {
-  auto items = std::make_unique<Streaming<Items>>(given["stream"]);
+struct ListedItems {
+  Checkpoint listed;
+  Items items;
+};
+
+Streaming<ListedItems>* start_items(const Checkpoint& checkpoint, const nb::kwargs& given) {
+  auto items = std::make_unique<Streaming<ListedItems>>(given["stream"]);
   const LoadOptions options = load_options_of(given, items->order.get());
-  items->reader = interruptible([&] { return checkpoint.items(options); });
+  const Checkpoint listed = listed_for(checkpoint, options, given);
+  items->reader = interruptible([&] { return ListedItems{listed, listed.items(options)}; });
   return items.release();
 }
 
-std::optional<Parts> next_item(Streaming<Items>& self) {
-  const std::optional<Item> item = unlocked([&] { return self.reader.value().next(); });
-  return item ? std::optional<Parts>(nb::make_tuple(to_text(item->first), wrap(item->second)))
-              : std::nullopt;
+std::optional<Parts> next_item(Streaming<ListedItems>& self) {
+  auto& [listed, items] = self.reader.value();
+  const std::optional<Item> item = unlocked([&items = items] { return items.next(); });
+  if (!item) {
+    return std::nullopt;
+  }
+  return nb::make_tuple(to_text(item->first), loaded_as(listed.tensor(item->first), item->second));
+}
+
+/// For each weight that can stay packed, the bytes that it then takes.
+auto packed_sizes(const Checkpoint& checkpoint) {
+  const Checkpoint listed = interruptible([&] { return detail::list_packed(checkpoint); });
+  nb::dict sizes;
+  for (const TensorInfo& tensor : listed.tensors()) {
+    if (tensor.packing) {
+      sizes[to_text(tensor.name)] = tensor.nbytes;
+    }
+  }
+  return nb::typed<nb::dict, nb::str, int>(sizes);
 }
 
 std::vector<DType> dtypes_of(const Checkpoint& checkpoint, const nb::list& names) {
@@ -228,7 +266,7 @@ void check_losses(const Checkpoint& checkpoint, const nb::list& dtypes, const nb
 }  // namespace
 
 void bind_loads(nb::module_& module, nb::class_<Checkpoint>& type) {
-  nb::class_<Streaming<Items>>(module, "_Items", nb::is_final()).def("next", next_item);
+  nb::class_<Streaming<ListedItems>>(module, "_Items", nb::is_final()).def("next", next_item);
   nb::class_<Streaming<Loader>>(module, "_Loader", nb::is_final())
       .def("load",
            [](Streaming<Loader>& self) { interruptible([&] { self.reader.value().load(); }); })
@@ -238,6 +276,7 @@ void bind_loads(nb::module_& module, nb::class_<Checkpoint>& type) {
   type.def("load", load_all)
       .def("load_into", load_into)
       .def("items", start_items)
+      .def("packed_sizes", packed_sizes)
       .def("loader", make_loader)
       .def("plan_dtypes", plan_dtypes, "dtype"_a.none(), "keep"_a)
       .def("map", map_tensors, "dtypes"_a)

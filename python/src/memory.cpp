@@ -59,7 +59,7 @@ void bind_memory(nb::module_& module) {
       "set_memory_limit",
       [](nb::handle device, nb::handle nbytes) {
         const auto limit =
-            nbytes.is_none() ? std::nullopt : std::optional(to_size(nbytes, "a limit"));
+            nbytes.is_none() ? std::nullopt : std::optional(to_bytes(nbytes, "a limit"));
         with_pool(device, [&](Pool& pool) { pool.set_limit(limit); });
       },
       "device"_a, "nbytes"_a.none(),

@@ -31,6 +31,8 @@ It is row-major, unless `strides`, in bytes, put its axes in another dense order
   bind_copies(module);
   bind_jobs(module);
   bind_files(module);
+  bind_packed(module);
+  bind_residency(module);
   bind_archives(module);
   bind_remote(module);
   bind_memory(module);

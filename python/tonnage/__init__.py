@@ -6,6 +6,7 @@ CuPy's, or the integer of a cudaStream_t on the current GPU.
 """
 
 from . import _sharing, cuda
+from ._arrangements import Joined, Strided
 from ._core import (
     Array,
     BFloat16Storage,
@@ -21,6 +22,7 @@ from ._core import (
     IntStorage,
     LongStorage,
     OutOfMemoryError,
+    Packed,
     ShortStorage,
     Storage,
     Stream,
@@ -60,15 +62,18 @@ __all__ = [
     "IntStorage",
     "Job",
     "JobProgress",
+    "Joined",
     "LongStorage",
     "MemoryUsage",
     "OutOfMemoryError",
+    "Packed",
     "Region",
     "Remote",
     "ShortStorage",
     "Slice",
     "Storage",
     "Stream",
+    "Strided",
     "TensorInfo",
     "__version__",
     "copy",

@@ -805,14 +805,6 @@ class Array:
         A copy on a GPU, the current one by default, or this Array itself if it is there.
         """
 
-def dequantize(array: Array, device: object | None = None, dtype: object | None = None, *, stream: object | None = None) -> Array:
-    """
-    The numbers of an Array that has one of GGUF's encodings, such as "q4_k".
-
-    They are what ggml computes in float32, rounded once to `dtype`, which is float32 by default. The
-    default device is the array's own. Only the stored bytes cross a link.
-    """
-
 def _encodings() -> list[Any]:
     """
     The rows of the library's table of encodings, as `tonnage._encodings` names their fields.
@@ -908,6 +900,8 @@ class _Checkpoint:
 
     def are_tied(self, first: object, second: object) -> bool: ...
 
+    def rearrange(self, sources: dict) -> _Checkpoint: ...
+
     def read_boxes(self, requests: Iterable) -> None: ...
 
     def read(self, arg0: object, /, **kwargs) -> Array: ...
@@ -918,11 +912,13 @@ class _Checkpoint:
 
     def save(self, arg0: object, /, **kwargs) -> list[str]: ...
 
-    def load(self, **kwargs) -> dict[str, Array]: ...
+    def load(self, **kwargs) -> dict[str, Any]: ...
 
     def load_into(self, arg0: object, /, **kwargs) -> None: ...
 
     def items(self, **kwargs) -> _Items: ...
+
+    def packed_sizes(self) -> dict[str, int]: ...
 
     def loader(self, arg0: Iterable, arg1: list, arg2: object, /, **kwargs) -> _Loader: ...
 
@@ -961,6 +957,67 @@ def _save(arg0: object, arg1: dict, /, **kwargs) -> list[str]: ...
 def _save_file(arg0: object, arg1: dict, /, **kwargs) -> None: ...
 
 def _save_async(arg0: object, arg1: dict, /, **kwargs) -> _Job: ...
+
+class Packed:
+    """
+    A quantised weight in memory, as small as it was stored.
+
+    A load with `dequantize="on_use"` gives these, and `tonnage.dequantize` gives their numbers.
+    """
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of its numbers."""
+
+    @property
+    def dtype(self) -> str:
+        """The dtype that `dequantize=True` would have given it."""
+
+    @property
+    def encoding(self) -> str:
+        """Such as "q4_k", "fp8", "int4", "mxfp4" or "nf4"."""
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of its codes, scales and zero points."""
+
+    @property
+    def device(self) -> str: ...
+
+    def to(self, device: object, *, stream: object | None = None) -> Packed:
+        """The same weight on another device, still packed."""
+
+    def __repr__(self) -> str: ...
+
+def dequantize(array: Packed | Array, device: object = None, dtype: object = None, out: Any = None, rows: object = None, *, stream: object = None) -> Any:
+    """
+    The numbers of a Packed, or of an Array in one of GGUF's encodings, as an Array.
+
+    They have the bits that `dequantize=True` gives. The defaults are the weight's own device, and a
+    Packed's own dtype or else float32. Only the stored bytes cross a link.
+
+    `out`, an array of any library, takes the numbers and is returned. `rows` picks indices on the first
+    axis, as `gather` takes them, and only those are decoded.
+    """
+
+class _Residency:
+    def __init__(self, weights: Iterable, device: object, budget: object | None, pin_share: float) -> None: ...
+
+    def acquire(self, weight: int, stream: int, watches: bool) -> Array: ...
+
+    def release(self, weight: int, stream: int) -> None: ...
+
+    def decode(self, weight: int, dst: object, size: int, stream: int, rows: object | None, count: int) -> None: ...
+
+    def decode_row(self, weight: int, dst: object, size: int, stream: int, row: int) -> None: ...
+
+    def packed(self, weight: int, pins: bool) -> Packed: ...
+
+    def was_written(self, weight: int) -> bool: ...
+
+    def discard(self, weight: int) -> None: ...
+
+    def usage(self) -> tuple[int, ...]: ...
 
 def _save_archives(arg0: object, arg1: list, /, **kwargs) -> tuple[int, ...]: ...
 

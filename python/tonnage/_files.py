@@ -6,9 +6,10 @@ import json
 import os
 import types
 from collections.abc import Callable, Iterable, Iterator, KeysView, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from . import _core, _pickling
+from ._arrangements import Arrangement
 from ._core import Array
 from ._jobs import Job, start
 from ._remote import Remote, is_url, shown
@@ -20,7 +21,28 @@ from ._warnings import warn
 Patterns = str | Iterable[str]
 Progress = Callable[[int, int], object] | bool
 OverflowHandler = Callable[[str], object]
+Dequantize = bool | Literal["on_use"]
+Loaded = Array | Any
+"""An Array, or with dequantize="on_use" a Packed."""
 T = TypeVar("T")
+
+
+def checked_dequantize(value: object) -> Dequantize:
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, str) and value == "on_use":
+        return "on_use"
+    raise ValueError(f'dequantize is False, True or "on_use", not {value!r}')
+
+
+def refuse_packed(value: object, call: str) -> bool:
+    """`dequantize` for a call that fills other libraries' arrays, which can't stay packed."""
+    if checked_dequantize(value) == "on_use":
+        raise ValueError(
+            f'{call} gives plain tensors, so it can\'t take dequantize="on_use"; use tonnage.load, '
+            "or for a model tonnage.torch.load_model"
+        )
+    return bool(value)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +99,7 @@ class Checkpoint:
         variant: str | None = None,
         only: Patterns | None = None,
         key: str | None = None,
-        dequantize: bool = False,
+        dequantize: Dequantize = False,
         skip_objects: bool = False,
         remote: Remote | None = None,
     ) -> None:
@@ -87,21 +109,28 @@ class Checkpoint:
             "variant": variant,
             "only": only if only is None or isinstance(only, str) else list(only),
             "key": key,
-            "dequantize": dequantize,
+            "dequantize": checked_dequantize(dequantize),
             "skip_objects": skip_objects,
             "remote": remote,
         }
-        self._files: _core._Checkpoint | None = _core._Checkpoint(
-            source, on_warning=warn, **options
-        )
+        self._take(_core._Checkpoint(source, on_warning=warn, **options), dequantize == "on_use")
         self._opened_by = None
         if isinstance(source, str):
             # On Ubuntu 24.04, making a Path imports a module, which fails while Python exits.
             folder = "" if source.startswith("/") or is_url(source) else os.getcwd()  # noqa: PTH109
             self._opened_by = os.path.join(folder, source), options  # noqa: PTH118
-        self._metadata = self._files.metadata()
-        self._metadata_types = self._files.metadata_types()
-        self._left_out = self._files.left_out()
+
+    def _take(self, files: _core._Checkpoint, packs: bool) -> None:
+        self._files: _core._Checkpoint | None = files
+        self._packs = packs
+        self._metadata = files.metadata()
+        self._metadata_types = files.metadata_types()
+        self._left_out = files.left_out()
+
+    def _decoding(self, dequantize: object) -> dict[str, bool]:
+        """A load's options for its own `dequantize`, which goes before that of the open."""
+        mode = checked_dequantize(dequantize)
+        return {"dequantize": bool(mode), "packs": mode == "on_use" or (self._packs and not mode)}
 
     def __reduce__(self) -> tuple[object, ...]:
         if self._opened_by is None:
@@ -183,6 +212,17 @@ class Checkpoint:
             raise KeyError(f"{self._path} has no tensor {name!r}")
         return self._tensors[name]
 
+    def rearrange(self, tensors: Mapping[str, Arrangement]) -> "Checkpoint":
+        """A checkpoint of the same files with only these tensors, renamed, viewed or joined.
+
+        Each value is a tensor's name, a Strided or a Joined. Nothing is read: a later read takes
+        each range of the files straight to its place.
+        """
+        other = object.__new__(Checkpoint)
+        other._path, other._opened_by = self._path, None
+        other._take(self._open().rearrange(dict(tensors)), self._packs)
+        return other
+
     def load(
         self,
         device: object = "cpu",
@@ -191,12 +231,12 @@ class Checkpoint:
         *,
         only: Patterns | None = None,
         mmap: bool = False,
-        dequantize: bool = False,
+        dequantize: Dequantize = False,
         stream: object = None,
         progress: Progress | None = None,
         on_overflow: OverflowHandler | None = None,
         direct_io: bool = False,
-    ) -> dict[str, Array]:
+    ) -> dict[str, Loaded]:
         """Loads the tensors, as `tonnage.load` does."""
         return self._open().load(
             device=device,
@@ -204,7 +244,7 @@ class Checkpoint:
             keep=keep,
             only=only,
             mmap=mmap,
-            dequantize=dequantize,
+            **self._decoding(dequantize),
             stream=stream,
             progress=progress,
             on_overflow=on_overflow,
@@ -239,7 +279,7 @@ class Checkpoint:
             keep=keep,
             only=only,
             mmap=False,
-            dequantize=dequantize,
+            dequantize=refuse_packed(dequantize, "load_into"),
             stream=stream,
             progress=progress,
             on_overflow=on_overflow,
@@ -256,12 +296,12 @@ class Checkpoint:
         *,
         only: Patterns | None = None,
         mmap: bool = False,
-        dequantize: bool = False,
+        dequantize: Dequantize = False,
         stream: object = None,
         progress: Progress | None = None,
         on_overflow: OverflowHandler | None = None,
         direct_io: bool = False,
-    ) -> Iterator[tuple[str, Array]]:
+    ) -> Iterator[tuple[str, Loaded]]:
         """Gives what `load` would, a name and an array at a time, in the order of the files.
 
         It reads ahead, by at most 256 MiB or one tensor, until the iterator is dropped.
@@ -272,7 +312,7 @@ class Checkpoint:
             keep=keep,
             only=only,
             mmap=mmap,
-            dequantize=dequantize,
+            **self._decoding(dequantize),
             stream=stream,
             progress=progress,
             on_overflow=on_overflow,
@@ -280,7 +320,7 @@ class Checkpoint:
             direct_io=direct_io,
         )
 
-        def one_by_one() -> Iterator[tuple[str, Array]]:
+        def one_by_one() -> Iterator[tuple[str, Loaded]]:
             """A generator refuses a second thread while one waits in it."""
             while (item := items.next()) is not None:
                 yield item[0], item[1]
@@ -371,7 +411,7 @@ class Checkpoint:
         dtype: object = None,
         keep: Patterns = (),
         quantize: str | None = None,
-        shard_bytes: int | None = None,
+        shard_bytes: int | str | None = None,
         variant: str | None = None,
         force: bool = False,
         progress: Progress | None = None,
@@ -409,7 +449,7 @@ def open(
     variant: str | None = None,
     only: Patterns | None = None,
     key: str | None = None,
-    dequantize: bool = False,
+    dequantize: Dequantize = False,
     skip_objects: bool = False,
     remote: Remote | None = None,
 ) -> Checkpoint:
@@ -423,8 +463,10 @@ def open(
     tensors whose names match one of those shell patterns.
 
     With `dequantize`, it lists each quantised weight as the unquantised model has it, and reads
-    decode. A PyTorch file with other classes' objects is refused, unless `key` avoids them or you
-    give `skip_objects`. No code in a file is ever run.
+    decode. If that is "on_use", `load`, `items` and models keep such weights packed.
+
+    A PyTorch file with other classes' objects is refused, unless `key` avoids them or you give
+    `skip_objects`. No code in a file is ever run.
     """
     return Checkpoint(
         path,
@@ -447,13 +489,13 @@ def load(
     only: Patterns | None = None,
     key: str | None = None,
     mmap: bool = False,
-    dequantize: bool = False,
+    dequantize: Dequantize = False,
     stream: object = None,
     progress: Progress | None = None,
     on_overflow: OverflowHandler | None = None,
     direct_io: bool = False,
     remote: Remote | None = None,
-) -> dict[str, Array]:
+) -> dict[str, Loaded]:
     """Loads every tensor of anything that `open` takes. It is complete on return.
 
     `dtype` is a float dtype for the float16, bfloat16, float32 and float64 tensors. It leaves alone
@@ -464,6 +506,7 @@ def load(
     To accept that, give `on_overflow`, which is called with each such tensor's name.
 
     `dequantize` decodes quantised weights, to `dtype`, or else to the config's dtype or float32.
+    With "on_use", each is a Packed, which stays small until `tonnage.dequantize` decodes it.
     `key` picks a subtree of a PyTorch file, such as "state_dict".
 
     `only` takes names or shell patterns, and no other tensor is read. `mmap` gives arrays on "cpu"
@@ -498,13 +541,13 @@ def load_async(
     only: Patterns | None = None,
     key: str | None = None,
     mmap: bool = False,
-    dequantize: bool = False,
+    dequantize: Dequantize = False,
     stream: object = None,
     progress: Progress | None = None,
     on_overflow: OverflowHandler | None = None,
     direct_io: bool = False,
     remote: Remote | None = None,
-) -> Job[dict[str, Array]]:
+) -> Job[dict[str, Loaded]]:
     """Does `load` in the background, once it has opened the files and allocated the arrays.
 
     The callbacks run in another thread.
@@ -519,7 +562,8 @@ def load_async(
         only=only,
         key=key,
         mmap=mmap,
-        dequantize=dequantize,
+        dequantize=checked_dequantize(dequantize),
+        packs=dequantize == "on_use",
         stream=stream,
         progress=progress,
         on_overflow=on_overflow,
@@ -549,7 +593,7 @@ def save(
     dtype: object = None,
     keep: Patterns = (),
     quantize: str | None = None,
-    shard_bytes: int | None = None,
+    shard_bytes: int | str | None = None,
     variant: str | None = None,
     force: bool = False,
     stream: object = None,
@@ -598,10 +642,10 @@ def save_async(
     dtype: object = None,
     keep: Patterns = (),
     quantize: str | None = None,
-    shard_bytes: int | None = None,
+    shard_bytes: int | str | None = None,
     variant: str | None = None,
     force: bool = False,
-    budget: int | None = None,
+    budget: int | str | None = None,
     stream: object = None,
     progress: Progress | None = None,
     on_overflow: OverflowHandler | None = None,

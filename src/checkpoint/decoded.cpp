@@ -120,6 +120,25 @@ void remove_markers(Contents& contents, bool has_decoded) {
   }
 }
 
+std::string_view name_of_packed(const Contents& contents, const formats::FoundWeight& found) {
+  using detail::Codec;
+  const detail::Quantised& weight = found.quantised;
+  const TensorInfo& codes = contents.tensors[found.tensor];
+  if (codes.encoding().has_scales) {
+    return codes.encoding().name;
+  }
+  if (weight.table.cell_bytes != 0) {
+    return contents.numbers.contains(codes.name + ".quant_state.bitsandbytes__fp4") ? "fp4" : "nf4";
+  }
+  if (weight.codec == Codec::e2m1 || weight.codec == Codec::table4) {
+    return weight.scale_type == detail::ScaleType::e8m0 ? "mxfp4" : "nvfp4";
+  }
+  if (weight.codec == Codec::e4m3 || weight.codec == Codec::e5m2) {
+    return "fp8";
+  }
+  return weight.codec == Codec::uint4 || weight.codec == Codec::awq ? "int4" : "int8";
+}
+
 std::string read_small_tensor(const Contents& contents, std::size_t tensor) {
   ReadRanges ranges(contents);
   ranges.add(elements_in_file(contents, tensor));
@@ -160,7 +179,8 @@ std::shared_ptr<const Contents> decoded(const std::shared_ptr<const Contents>& c
       result->add(formats::describe_tensor(weight->name, numbers, weight->layout.shape()),
                   {.layout = weight->layout,
                    .file = all.places[at].file,
-                   .quantised = std::make_shared<detail::Quantised>(weight->quantised)});
+                   .quantised = std::make_shared<detail::Quantised>(weight->quantised),
+                   .packed_as = name_of_packed(all, *weight)});
       ++weight;
     } else if (!found.is_part[at]) {
       result->add(all.tensors[at], all.places[at]);

@@ -304,7 +304,9 @@ void Driver::add_allocated(Part& part, std::size_t at) const {
                                  name(dtype), options_.device.name(), name(dst.side.dtype),
                                  device.name()));
   }
-  part.batch.add(tensor, dst, elements_in_file(*contents_, tensor));
+  const auto& packing = contents_->tensors[tensor].packing;
+  packing ? part.batch.add_packed(dst, *packing)
+          : part.batch.add(tensor, dst, elements_in_file(*contents_, tensor));
 }
 
 void Driver::add_given(Part& part, std::size_t at) const {

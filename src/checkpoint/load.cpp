@@ -5,6 +5,7 @@
 #include <tonnage/checkpoint.hpp>
 #include <tonnage/interop/checkpoint_access.hpp>
 #include <tonnage/interop/process.hpp>
+#include <tonnage/interop/residency_access.hpp>
 #include <tonnage/interop/text.hpp>
 #include <tonnage/interop/wait_hook.hpp>
 #include <tuple>
@@ -264,14 +265,15 @@ std::map<std::string, Array> load(const Source& source, const LoadOptions& optio
 
 LoadJob load_async(const std::filesystem::path& path, const LoadOptions& options) {
   std::vector<TensorInfo> tensors;
-  return detail::load_async(path, options, tensors);
+  return detail::load_async(path, options, false, tensors);
 }
 
 namespace detail {
 
 template <class PathOrSource>
 static LoadJob open_and_start(const PathOrSource& path, const std::string& name,
-                              const LoadOptions& options, std::vector<TensorInfo>& tensors) {
+                              const LoadOptions& options, bool packs,
+                              std::vector<TensorInfo>& tensors) {
   const auto failed = [&] {
     const LoadJob job(failed_job(name + ": the load"), nullptr);
     job.report_to(options.on_warning);
@@ -279,7 +281,8 @@ static LoadJob open_and_start(const PathOrSource& path, const std::string& name,
   };
   try {
     LoadOptions rest = options;
-    const Checkpoint checkpoint = open_for(path, rest);
+    const Checkpoint opened = open_for(path, rest);
+    const Checkpoint checkpoint = packs ? list_packed(opened, rest.dtype, rest.keep) : opened;
     tensors = checkpoint.tensors();
     return checkpoint.load_async(rest);
   } catch (const SystemError&) {
@@ -289,14 +292,14 @@ static LoadJob open_and_start(const PathOrSource& path, const std::string& name,
   }
 }
 
-LoadJob load_async(const std::filesystem::path& path, const LoadOptions& options,
+LoadJob load_async(const std::filesystem::path& path, const LoadOptions& options, bool packs,
                    std::vector<TensorInfo>& tensors) {
-  return open_and_start(path, os::checked_name(path), options, tensors);
+  return open_and_start(path, os::checked_name(path), options, packs, tensors);
 }
 
-LoadJob load_async(const Source& source, const LoadOptions& options,
+LoadJob load_async(const Source& source, const LoadOptions& options, bool packs,
                    std::vector<TensorInfo>& tensors) {
-  return open_and_start(source, printable(source.name), options, tensors);
+  return open_and_start(source, printable(source.name), options, packs, tensors);
 }
 
 }  // namespace detail

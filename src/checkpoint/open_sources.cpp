@@ -10,6 +10,7 @@
 #include <tonnage/interop/text.hpp>
 
 #include "core/joined.hpp"
+#include "os/file.hpp"
 
 namespace tonnage::checkpoint {
 
@@ -20,6 +21,10 @@ detail::Elements elements_in_file(const Contents& contents, std::size_t tensor,
   if (contents.is_decoded && info.encoding().has_scales) {
     throw TypeError(fmt::format("{}: tensor {} is {}, which Tonnage carries, but can't decode",
                                 contents.name, detail::quote(info.name), info.encoding().name));
+  }
+  if (info.packing) {
+    throw TypeError(fmt::format("{}: tensor {} is packed, and can only be loaded whole",
+                                contents.name, detail::quote(info.name)));
   }
   if (place.is_skipped) {
     throw StateError(fmt::format("{}: tensor {} wasn't selected when the checkpoint was opened",
@@ -54,13 +59,16 @@ void check_tensors(const Contents& contents, std::span<const std::size_t> tensor
 }
 
 void ReadRanges::add(const detail::Elements& elements, std::optional<std::size_t> count) {
-  const std::size_t bytes = count.value_or(elements.size) * element_size(elements.side.dtype);
-  bytes_ += bytes;
+  bytes_ += count.value_or(elements.size) * element_size(elements.side.dtype);
+  demand(elements, count.value_or(elements.size));
+}
+
+void ReadRanges::demand(const detail::Elements& elements, std::size_t count) {
+  const std::size_t bytes = count * element_size(elements.side.dtype);
   if (elements.side.joined != nullptr) {
     elements.side.joined->for_each_part(elements, [&](const detail::Elements& part) {
       const double share = static_cast<double>(part.size) / static_cast<double>(elements.size);
-      by_file_[part.side.file].add(
-          part, static_cast<std::size_t>(std::ceil(share * static_cast<double>(bytes))));
+      demand(part, static_cast<std::size_t>(std::ceil(share * static_cast<double>(count))));
     });
     return;
   }
@@ -72,12 +80,23 @@ void ReadRanges::add(const detail::Elements& elements, std::optional<std::size_t
   for (const auto member : detail::Quantised::planes) {
     if (const detail::Plane& plane = weight->*member; plane.cell_bytes != 0 && bytes != 0) {
       const std::size_t all = plane.bytes_for(weight->rows, weight->columns);
-      const std::size_t parts = weight->rows * weight->columns / count.value_or(elements.size);
+      const std::size_t parts = weight->rows * weight->columns / count;
       by_file_[plane.file].add({transfer::in_file(plane.file - 1, plane.start, DType::uint8),
                                 Encoding::of(DType::uint8),
                                 {{all, 1}},
                                 false},
                                detail::divide_up(all, std::max<std::size_t>(parts, 1)));
+    }
+  }
+}
+
+void ReadRanges::refuse_removed_files() const {
+  for (const auto& [number, demand] : by_file_) {
+    for (const io::SourcePtr& file : contents_.files()) {
+      if (file->local_file() != nullptr &&
+          file->path().native() == contents_.source(number - 1).path().native()) {
+        file->local_file()->check_not_removed();
+      }
     }
   }
 }

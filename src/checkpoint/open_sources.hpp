@@ -29,9 +29,13 @@ class ReadRanges {
   /// Adds `count` of some elements in a file, or all of them.
   void add(const detail::Elements& elements, std::optional<std::size_t> count = {});
   std::size_t bytes() const { return bytes_; }
+  /// Throws FormatError if one of the local files has been removed or replaced since it was opened.
+  void refuse_removed_files() const;
 
  private:
   friend class OpenSources;
+
+  void demand(const detail::Elements& elements, std::size_t count);
 
   const Contents& contents_;
   std::map<std::uint32_t, io::Demand> by_file_;

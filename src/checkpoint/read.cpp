@@ -7,6 +7,7 @@
 
 #include "core/loss.hpp"
 #include "core/profiled.hpp"
+#include "encodings/packing.hpp"
 #include "os/pages.hpp"
 #include "transfer/run.hpp"
 
@@ -32,6 +33,20 @@ void ReadBatch::add(std::size_t tensor, const detail::Elements& dst, const detai
   rows ? batch_.add_rows(dst, src, detail::Role::src, std::move(*rows), losses)
        : batch_.add(dst, src, losses);
   ranges_.add(src, dst.size);
+  ++added_;
+}
+
+void ReadBatch::add_packed(const detail::Elements& dst, const detail::Packing& packing) {
+  if (dst.size * element_size(dst.side.dtype) != packing.bytes) {
+    detail::refuse_sizes(dst.size, packing.bytes);
+  }
+  for (detail::Move move : packing.reads) {
+    move.dst.start += dst.side.start;
+    move.dst.device = dst.side.device;
+    move.number = added_;
+    ranges_.add(source_of(move, Encoding::of(move.src.dtype)));
+    batch_.moves.push_back(std::move(move));
+  }
   ++added_;
 }
 

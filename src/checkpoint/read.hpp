@@ -22,8 +22,12 @@ class ReadBatch {
   void add(std::size_t tensor, const detail::Elements& dst, const detail::Elements& src,
            std::optional<detail::Indices> rows = {});
 
+  /// Reads a weight's packed form to contiguous bytes.
+  void add_packed(const detail::Elements& dst, const detail::Packing& packing);
+
   /// The bytes that it will read.
   std::size_t bytes() const { return ranges_.bytes(); }
+  const ReadRanges& ranges() const { return ranges_; }
 
   /// Refuses destinations that overlap. `run` does this if it hasn't been done.
   void plan();

@@ -18,6 +18,7 @@
 namespace tonnage::detail {
 
 struct Decoding;
+struct Lookup;
 
 struct StreamRef {
   int device;
@@ -134,6 +135,9 @@ class Backend {
   /// Launches a kernel. The planes and the destination are on the stream's GPU, and the destination
   /// has a dtype that `gpu_decodes_to`.
   virtual void decode(const Decoding& decoding, StreamRef stream) = 0;
+  /// The same for some rows of a whole weight, which go to the destination one after another. The
+  /// indices are on the stream's GPU, and in range.
+  virtual void look_up(const Decoding& weight, const Lookup& rows, StreamRef stream) = 0;
   /// Launches a kernel. `value` has the dtype of `dst`, which is pinned or on the stream's GPU.
   virtual void fill(const Span& dst, const Scalar& value, StreamRef stream) = 0;
   /// Launches a kernel that sets each tile's `crc`. The list is pinned and not empty, and the bytes

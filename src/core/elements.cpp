@@ -114,6 +114,14 @@ std::uintptr_t Elements::address_of(std::size_t index) const {
   return address;
 }
 
+Elements source_of(const Move& move, const Encoding& encoding) {
+  Layout layout;
+  for (const MoveAxis& axis : move.axes) {
+    layout.push_back({axis.length, axis.src_stride / move.src.element_bytes()});
+  }
+  return {move.src, encoding, std::move(layout), false};
+}
+
 void pair_up(const Elements& dst, const Elements& src, const Move& model,
              std::vector<Move>& moves) {
   if (dst.size == 0) {

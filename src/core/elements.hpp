@@ -39,6 +39,9 @@ struct Elements {
 /// TypeError for any other copy of them.
 void check_encodings(const Encoding& to, const Encoding& from);
 
+/// The elements that a move reads, which has no indices.
+Elements source_of(const Move& move, const Encoding& encoding);
+
 /// Appends the moves that copy `src` to `dst`, which have one size. Each is a copy of `model`, with
 /// its sides and axes filled in, after any axes that the model has.
 void pair_up(const Elements& dst, const Elements& src, const Move& model, std::vector<Move>& moves);

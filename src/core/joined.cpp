@@ -134,6 +134,10 @@ void Joined::cut(const Move& move, std::vector<Move>& moves) const {
       part.losses = move.losses;
       part.number = move.number;
       part.normalise();
+      if (part.src.joined != nullptr) {
+        part.src.joined->cut(part, moves);
+        return;
+      }
       part.src.shares_gaps = part.permutes();
       moves.push_back(std::move(part));
     });
@@ -149,11 +153,7 @@ void Joined::for_each_part(const Elements& elements,
     cut(move, parts);
   }
   for (const Move& part : parts) {
-    Layout layout;
-    for (const MoveAxis& axis : part.axes) {
-      layout.push_back({axis.length, axis.src_stride / part.src.element_bytes()});
-    }
-    visit({part.src, *elements.encoding, std::move(layout), false});
+    visit(source_of(part, *elements.encoding));
   }
 }
 

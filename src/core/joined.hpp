@@ -1,8 +1,9 @@
 // A tensor that is made of pieces, as the source of a move.
 //
-// Each piece is a box of the tensor, and lies in a file with a layout of its own, as the shards of
-// a distributed checkpoint do. A move from the tensor is cut into plain moves from the pieces that
-// it touches. A tree finds those, so the other pieces cost no time.
+// Each piece is a box of the tensor, and has a layout of its own. It lies in a file, as the shards
+// of a distributed checkpoint do, or in a quantised or another joined tensor. A move from the
+// tensor is cut into moves from the pieces that it touches. A tree finds those, so the other pieces
+// cost no time.
 #pragma once
 
 #include <functional>
@@ -32,7 +33,7 @@ class Joined {
   /// The side of the tensor's first element. This object must outlive it.
   Side side() const;
 
-  /// Appends moves from the pieces, in place of one move from this tensor.
+  /// Appends moves from files and quantised weights, in place of one move from this tensor.
   void cut(const Move& move, std::vector<Move>& moves) const;
   /// Calls `visit` with the parts of the pieces that hold some of this tensor's elements.
   void for_each_part(const Elements& elements,

@@ -290,6 +290,12 @@ class CudaBackend final : public detail::Backend {
          [&] { return launch_decode(decoding, handle(stream)); });
   }
 
+  void look_up(const detail::Decoding& weight, const detail::Lookup& rows,
+               StreamRef stream) override {
+    call(stream.device, "the decode kernel",
+         [&] { return launch_look_up(weight, rows, handle(stream)); });
+  }
+
   void fill(const Span& dst, const Scalar& value, StreamRef stream) override {
     const auto launch = dst.is_contiguous() ? launch_fill : launch_pitched_fill;
     call(stream.device, "the fill kernel", [&] { return launch(dst, value, handle(stream)); });

@@ -9,6 +9,7 @@
 #include "cuda/kernels.hpp"
 #include "cuda/watch.cuh"
 #include "encodings/codecs.hpp"
+#include "encodings/packing.hpp"
 
 namespace tonnage::cuda {
 namespace {
@@ -45,6 +46,11 @@ struct DecodeJob {
   /// 2^band_shift neighbouring threads take the same unit of different rows.
   unsigned band_shift;
   detail::ConversionLosses* losses;
+  /// If set, the destination has a row of `row_units` for each of these indices.
+  const std::int64_t* indices = nullptr;
+  unsigned index_count = 0;
+  /// Whether those rows lie one after another in the weight's only row.
+  bool is_one_row = false;
 };
 
 /// What a block's threads work out together, and keep in shared memory.
@@ -275,6 +281,17 @@ struct Share {
     dst = job.dst + top * job.row_stride + column * job.column_stride;
   }
 
+  /// Makes it the share of a look-up, in which a thread has a unit of one row.
+  __device__ __forceinline__ void look_up(const DecodeJob& job) {
+    const unsigned at = top / unit_size;
+    is_wanted = at < job.index_count;
+    const auto row = static_cast<unsigned>(is_wanted ? job.indices[at] : 0);
+    dst = job.dst + at * job.row_stride + unit * unit_size * job.column_stride;
+    unit += job.is_one_row ? row * job.row_units : 0;
+    top = job.is_one_row ? 0 : row;
+    height = 1;
+  }
+
   /// The last row stands in for those below it.
   __device__ __forceinline__ unsigned within(unsigned down) const { return min(down, height - 1); }
 
@@ -292,7 +309,7 @@ __device__ __forceinline__ unsigned decode_row_by_row(const DecodeJob& job, cons
                                                       const Tables& tables) {
   const float last_factor = HasLastFactor ? codecs::last_factor(job.weight) : 1;
   UnitReader<C> reader(job.weight, share.unit, tables);
-  if (job.band_shift == 0) {  // Otherwise the eight rows' codes lie together.
+  if (job.band_shift == 0 && share.height > 1) {  // In a band, the rows' codes lie together.
     reader.prefetch(share.top);
   }
   return with_type(job.dtype, [&]<class To>(To /*type*/) {
@@ -448,7 +465,10 @@ enum class Way { row_by_row, patch, turned_patch };
 
 template <Codec C, Way W>
 __device__ __forceinline__ unsigned decode_share(const DecodeJob& job, const Tables& tables) {
-  const Share share(job, threadIdx.x);
+  Share share(job, threadIdx.x);
+  if (W == Way::row_by_row && job.indices != nullptr) {
+    share.look_up(job);
+  }
   if constexpr (W == Way::turned_patch) {
     const Patch<C> patch = load_turned_patch<C>(job, tables);
     return share.is_wanted ? store_columns<C>(job, share, patch, tables) : 0;
@@ -530,6 +550,13 @@ Launch launch_for(const detail::Decoding& part) {
                       : Launch{e2m1_kernel, straight_band};
 }
 
+cudaError_t launch_job(void (*kernel)(DecodeJob), DecodeJob& job, std::size_t threads,
+                       cudaStream_t stream) {
+  const auto blocks = static_cast<unsigned>(detail::divide_up(threads, decode_threads));
+  void* arguments[] = {&job};
+  return cudaLaunchKernel(kernel, blocks, decode_threads, arguments, 0, stream);
+}
+
 cudaError_t launch_part(const detail::Decoding& part, cudaStream_t stream) {
   const Quantised& weight = part.weight;
   const auto [kernel, band_shift] = launch_for(part);
@@ -545,10 +572,7 @@ cudaError_t launch_part(const detail::Decoding& part, cudaStream_t stream) {
                 static_cast<unsigned>(row_units),
                 band_shift,
                 part.losses};
-  const std::size_t blocks = detail::divide_up(bands * row_units << band_shift, decode_threads);
-  void* arguments[] = {&job};
-  return cudaLaunchKernel(kernel, static_cast<unsigned>(blocks), decode_threads, arguments, 0,
-                          stream);
+  return launch_job(kernel, job, bands * row_units << band_shift, stream);
 }
 
 }  // namespace
@@ -565,6 +589,32 @@ cudaError_t launch_decode(const detail::Decoding& decoding, cudaStream_t stream)
   decoding.for_each_part(max_launch_numbers, 1, [&](const detail::Decoding& part) {
     status = status != cudaSuccess ? status : launch_part(part, stream);
   });
+  return status;
+}
+
+cudaError_t launch_look_up(const detail::Decoding& weight, const detail::Lookup& rows,
+                           cudaStream_t stream) {
+  const std::size_t row_units = detail::divide_up(rows.row_size, unit_size);
+  const std::size_t step = std::max<std::size_t>(max_launch_numbers / unit_size / row_units, 1);
+  const auto row_bytes = static_cast<std::ptrdiff_t>(rows.row_size) * weight.column_stride;
+  cudaError_t status = cudaSuccess;
+  for (std::size_t first = 0; first < rows.count && status == cudaSuccess; first += step) {
+    DecodeJob job{weight.weight,
+                  detail::stepped(weight.dst.start, first, row_bytes),
+                  row_bytes,
+                  weight.column_stride,
+                  weight.dst.dtype,
+                  0,
+                  static_cast<unsigned>(rows.row_size),
+                  static_cast<unsigned>(row_units),
+                  0,
+                  nullptr,
+                  rows.indices + first,
+                  static_cast<unsigned>(std::min(step, rows.count - first)),
+                  weight.columns != rows.row_size};
+    status = launch_job(straight_kernels[static_cast<std::size_t>(weight.weight.codec)], job,
+                        job.index_count * row_units, stream);
+  }
   return status;
 }
 

@@ -44,6 +44,8 @@ cudaError_t launch_plain_upload(std::span<const detail::Move> moves, cudaStream_
 
 cudaError_t launch_crc(std::span<detail::CrcTile> tiles, cudaStream_t stream);
 cudaError_t launch_decode(const detail::Decoding& decoding, cudaStream_t stream);
+cudaError_t launch_look_up(const detail::Decoding& weight, const detail::Lookup& rows,
+                           cudaStream_t stream);
 cudaError_t launch_permute(const detail::Move& move, cudaStream_t stream);
 cudaError_t launch_pitched_fill(const Span& dst, const Scalar& value, cudaStream_t stream);
 

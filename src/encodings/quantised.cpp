@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/boxes.hpp"
+#include "core/joined.hpp"
 
 namespace tonnage::detail {
 namespace {
@@ -104,6 +105,14 @@ Side side_of(const Quantised& weight, DType dtype, Device device) {
 }
 
 void cut_into_boxes(const Move& move, std::vector<Move>& boxes) {
+  if (move.src.joined != nullptr) {
+    std::vector<Move> parts;
+    move.src.joined->cut(move, parts);
+    for (const Move& part : parts) {
+      part.src.quantised != nullptr ? cut_into_boxes(part, boxes) : boxes.push_back(part);
+    }
+    return;
+  }
   for_each_box(move, axes_of(*move.src.quantised),
                [&](const Box& box) { append_moves(move, box, boxes); });
 }

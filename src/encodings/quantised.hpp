@@ -143,7 +143,7 @@ void separate_matrices(Quantised& weight, std::size_t matrices, bool each_has_se
 Side side_of(const Quantised& weight, DType dtype, Device device);
 
 /// Appends moves of neighbouring rows and columns of one matrix, in place of any move from a
-/// weight.
+/// weight. A move from a joined tensor becomes such boxes, and plain moves from its other pieces.
 void cut_into_boxes(const Move& move, std::vector<Move>& boxes);
 
 /// A box of a weight, and where its numbers go.
@@ -156,6 +156,8 @@ struct Decoding {
   /// Whether the destination's rows are the weight's columns.
   bool turns() const;
 
+  /// A smaller box, of that many rows and columns.
+  Decoding part(std::size_t row, std::size_t rows, std::size_t column, std::size_t count) const;
   /// Calls `visit` with parts of about `numbers` that cover it, as wide as `least_rows` lets them
   /// be.
   template <class Visit>
@@ -182,7 +184,6 @@ struct Decoding {
  private:
   std::pair<std::size_t, std::size_t> extent_of_part(std::size_t numbers,
                                                      std::size_t least_rows) const;
-  Decoding part(std::size_t row, std::size_t rows, std::size_t column, std::size_t count) const;
 };
 
 /// The dtypes that a GPU decodes to. The host decodes to any.

@@ -32,6 +32,8 @@ struct Place {
   std::shared_ptr<const detail::Joined> joined{};
   /// Set if the place is unknown, because it costs time to find and the tensor wasn't selected.
   bool is_skipped = false;
+  /// If all of the tensor is decoded, what `Packed::encoding` calls its stored form.
+  std::string_view packed_as{};
 };
 
 /// Something in a file that can't be listed as a tensor.

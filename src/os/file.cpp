@@ -51,12 +51,23 @@ void File::inspect() {
   size_ = static_cast<std::uint64_t>(opened_.st_size);
 }
 
-// The time of the last change of status is no guide, as a new link to the file sets that too.
-void File::check_unchanged() const {
+struct stat File::status() const {
   struct stat now {};
   if (fstat(descriptor(), &now) != 0) {
     throw SystemError(name_, errno, path_);
   }
+  return now;
+}
+
+void File::check_not_removed() const {
+  if (opened_.st_nlink != 0 && status().st_nlink == 0) {
+    throw FormatError(name_ + ": the file was removed or replaced after it was opened");
+  }
+}
+
+// The time of the last change of status is no guide, as a new link to the file sets that too.
+void File::check_unchanged() const {
+  const struct stat now = status();
   if (now.st_size != opened_.st_size || now.st_mtim.tv_sec != opened_.st_mtim.tv_sec ||
       now.st_mtim.tv_nsec != opened_.st_mtim.tv_nsec) {
     throw FormatError(fmt::format("{}: the file {} after it was opened; open it again", name_,

@@ -43,6 +43,8 @@ class File {
   /// Throws FormatError if the file has been written since it was opened. Call it after reading,
   /// since the bytes may then be of two versions.
   void check_unchanged() const;
+  /// Throws FormatError if the file has lost its last name since it was opened.
+  void check_not_removed() const;
 
   /// Reads all of a range within `size()`. Throws FormatError if the file has shrunk.
   void read(void* dst, std::size_t bytes, std::uint64_t offset) const;
@@ -51,6 +53,7 @@ class File {
 
  private:
   void inspect();
+  struct stat status() const;
 
   std::filesystem::path path_;
   std::string name_;

@@ -1,17 +1,217 @@
+#include "storage/dequantize.hpp"
+
 #include <fmt/format.h>
 
-#include <tonnage/array.hpp>
+#include <algorithm>
+#include <deque>
 #include <tonnage/interop/dtype_traits.hpp>
+#include <tonnage/interop/sizes.hpp>
+#include <tonnage/packed.hpp>
 
 #include "core/profiled.hpp"
-#include "encodings/quantised.hpp"
+#include "core/shapes.hpp"
+#include "core/stream_state.hpp"
+#include "encodings/codecs.hpp"
+#include "memory/defaults.hpp"
 #include "storage/operands.hpp"
 #include "transfer/run.hpp"
 
 namespace tonnage {
+namespace detail {
+namespace {
 
-Array dequantize(const Array& array, Device device, DType dtype, const Stream& stream) {
-  const Encoding& encoding = array.encoding();
+/// A kernel counts a part's columns in 32 bits.
+constexpr std::size_t most_columns = std::size_t{1} << 30;
+
+void require_float(DType dtype) {
+  if (!is_real_float(dtype)) {
+    throw TypeError(fmt::format("dequantize gives a float dtype, and {} is not one", name(dtype)));
+  }
+}
+
+std::size_t row_size_of(const Packing& packing) {
+  return packing.shape.empty() ? 1 : packing.size() / std::max<std::size_t>(packing.shape[0], 1);
+}
+
+/// The index on the weight's first axis of a part's first number.
+std::size_t first_row_of(const Decoding& part, std::size_t row_size) {
+  return part.dst.start / row_size;
+}
+
+/// Whether no part spans two indices on the first axis, as in a stack of experts.
+bool has_parts_in_rows(const Packing& packing) {
+  const std::size_t row_size = row_size_of(packing);
+  return std::ranges::all_of(packing.parts, [&](const Decoding& part) {
+    const std::size_t last = stepped(stepped(part.dst.start, part.rows() - 1, part.row_stride),
+                                     part.columns - 1, part.column_stride);
+    return last / row_size == first_row_of(part, row_size);
+  });
+}
+
+/// Gives the engine the parts of a weight as the sources of moves.
+class PartsBatch {
+ public:
+  explicit PartsBatch(const PackedBlock& block) : block_(block) {}
+
+  /// All of a row-major weight.
+  Elements whole(DType dtype) {
+    return {source(block_.packing.parts[0], dtype), Encoding::of(dtype),
+            Layout::row_major(block_.packing.shape), false};
+  }
+
+  /// `numbers` is where the weight's first number would go.
+  void add(const Decoding& part, const Side& numbers) {
+    Side from = source(part, numbers.dtype);
+    from.start = part.first_column * element_size(from.dtype);
+    const Encoding& encoding = Encoding::of(numbers.dtype);
+    batch.add({placed(part, 0, numbers).dst,
+               encoding,
+               {{part.rows(), part.row_stride}, {part.columns, part.column_stride}},
+               true},
+              {from,
+               encoding,
+               {{part.rows(), static_cast<std::ptrdiff_t>(part.weight.columns)}, {part.columns, 1}},
+               false});
+  }
+
+  void run(const Stream& stream) {
+    transfer::run(transfer::plan_here(std::move(batch), stream), {{stream}});
+  }
+
+  transfer::Batch batch;
+
+ private:
+  Side source(const Decoding& part, DType dtype) {
+    return side_of(weights_.emplace_back(placed(part, block_.start, {}).weight), dtype,
+                   block_.device);
+  }
+
+  const PackedBlock& block_;
+  std::deque<Quantised> weights_;
+};
+
+/// Decodes the parts as they are, without the packing's turn, to contiguous memory.
+void decode_parts(const PackedBlock& block, const Side& dst, const Stream& stream) {
+  PartsBatch parts(block);
+  for (const Decoding& part : block.packing.parts) {
+    parts.add(part, dst);
+  }
+  parts.run(stream);
+}
+
+void decode_rows_of_parts(const PackedBlock& block, const Side& dst, const Indices& rows,
+                          const Stream& stream) {
+  const std::size_t row_size = row_size_of(block.packing);
+  const auto row_bytes = static_cast<std::ptrdiff_t>(row_size) * dst.element_bytes();
+  PartsBatch parts(block);
+  for (std::size_t at = 0; at < rows.size(); ++at) {
+    const auto row = static_cast<std::size_t>(rows[at]);
+    Side numbers = dst;
+    numbers.start = stepped(dst.start, at - row, row_bytes);
+    for (const Decoding& part : block.packing.parts) {
+      if (first_row_of(part, row_size) == row) {
+        parts.add(part, numbers);
+      }
+    }
+  }
+  parts.run(stream);
+}
+
+/// For what no kernel does at once: decodes all numbers beside the block, and copies from there.
+void decode_through_buffer(const PackedBlock& block, const Elements& dst, const Indices* rows,
+                           const Stream& stream) {
+  const Packing& packing = block.packing;
+  const bool is_on_gpu = block.device.is_cuda();
+  const Device device = is_on_gpu ? block.device : Device::cpu();
+  const DType dtype =
+      !is_on_gpu || gpu_decodes_to(dst.side.dtype) ? dst.side.dtype : DType::float32;
+  const Stream own = is_on_gpu && stream && stream.device() == device ? stream : Stream();
+  transfer::wait_for(own ? Stream() : stream);
+  const Storage buffer(packing.size(), dtype, device, own);
+  const Side numbers = side_of(buffer.data(), dtype, device);
+  decode_parts(block, numbers, own);
+  const Elements src(numbers, Encoding::of(dtype),
+                     packing.turn.value_or(Layout::row_major(packing.shape)), false);
+  transfer::Batch batch;
+  rows != nullptr ? batch.add_rows(dst, src, Role::src, *rows) : batch.add(dst, src);
+  transfer::run(transfer::plan_here(std::move(batch), own), {{own}});
+}
+
+/// Makes the checks of a copy or a gather from the weight's numbers to `dst`.
+void check_destination(const Packing& packing, const Elements& dst, const Indices* rows) {
+  require_float(dst.side.dtype);
+  const Elements src({.file = Side::in_tensor, .dtype = dst.side.dtype},
+                     Encoding::of(dst.side.dtype), Layout::row_major(packing.shape), false);
+  transfer::Batch batch;
+  rows != nullptr ? batch.add_rows(dst, src, Role::src, *rows) : batch.add(dst, src);
+}
+
+}  // namespace
+
+void decode_packed(const PackedBlock& block, const Elements& dst, const Indices* rows,
+                   const Stream& stream) {
+  const Packing& packing = block.packing;
+  check_destination(packing, dst, rows);
+  if (dst.size == 0) {
+    return;
+  }
+  const Profiled scope("dequantize", packing.stored_bytes);
+  const bool has_kernel =
+      !packing.turn && (!block.device.is_cuda() ||
+                        (block.device == dst.side.device && gpu_decodes_to(dst.side.dtype)));
+  const bool is_contiguous = dst.first == 0 && Layout(dst.layout).collapsed() ==
+                                                   Layout{{dst.size, dst.side.element_bytes()}};
+  if (has_kernel && packing.is_row_major()) {
+    PartsBatch parts(block);
+    const Elements src = parts.whole(dst.side.dtype);
+    rows != nullptr ? parts.batch.add_rows(dst, src, Role::src, *rows) : parts.batch.add(dst, src);
+    parts.run(stream);
+  } else if (has_kernel && is_contiguous && rows == nullptr) {
+    decode_parts(block, dst.side, stream);
+  } else if (has_kernel && is_contiguous && has_parts_in_rows(packing)) {
+    decode_rows_of_parts(block, dst.side, *rows, stream);
+  } else {
+    decode_through_buffer(block, dst, rows, stream);
+  }
+}
+
+void decode_in_place(const PackedBlock& block, const Span& dst, const std::optional<Span>& rows,
+                     const Stream& stream) {
+  const Packing& packing = block.packing;
+  const std::size_t row_size = row_size_of(packing);
+  if (const std::size_t size = rows ? rows->size() * row_size : packing.size();
+      dst.size() != size) {
+    refuse_sizes(dst.size(), size);
+  }
+  const Side numbers = side_of(dst.data(), dst.dtype(), dst.device());
+  const bool has_kernel =
+      block.device.is_cuda() && gpu_decodes_to(dst.dtype()) && !packing.turn && dst.size() != 0;
+  if (has_kernel && !rows) {
+    for (const Decoding& part : packing.parts) {
+      backend().decode(placed(part, block.start, numbers), native(stream));
+    }
+    return;
+  }
+  if (has_kernel && packing.is_row_major()) {
+    const Decoding& part = packing.parts[0];
+    if (part.columns == row_size ||
+        (part.rows() == 1 && part.columns <= most_columns && row_size % codecs::unit_size == 0)) {
+      backend().look_up(placed(part, block.start, numbers),
+                        {static_cast<const std::int64_t*>(rows->data()), rows->size(), row_size},
+                        native(stream));
+      return;
+    }
+  }
+  const Indices indices = rows ? Operands(stream).read_indices(*rows) : Indices();
+  decode_packed(block, Elements(dst), rows ? &indices : nullptr, stream);
+}
+
+}  // namespace detail
+
+namespace {
+
+std::shared_ptr<const detail::Packing> packing_of_array(const Array& blocks) {
+  const Encoding& encoding = blocks.encoding();
   if (!encoding.codec) {
     throw TypeError(encoding.has_scales
                         ? fmt::format("Tonnage carries {}, but can't decode it", encoding.name)
@@ -19,30 +219,56 @@ Array dequantize(const Array& array, Device device, DType dtype, const Stream& s
                                       "load it with dequantize",
                                       encoding.name));
   }
-  if (!detail::is_real_float(dtype)) {
-    throw TypeError(fmt::format("dequantize gives a float dtype, and {} is not one", name(dtype)));
+  return std::make_shared<detail::Packing>(
+      detail::packing_of_blocks(encoding, blocks.shape_of_numbers(), DType::float32));
+}
+
+}  // namespace
+
+Packed::Packed(const Array& blocks) : Packed(blocks.storage(), packing_of_array(blocks)) {}
+
+Packed::Packed(const Storage& bytes, std::shared_ptr<const detail::Packing> packing)
+    : bytes_(bytes.view(DType::uint8)), packing_(std::move(packing)) {
+  if (!packing_ || packing_->bytes != bytes_.size()) {
+    throw ValueError("these bytes aren't those of the packed weight");
   }
-  device = detail::resolve(device);
-  if (array.device().is_cuda() && array.device() != device) {  // The stored bytes are the fewer.
-    const Array moved = array.to(device, stream);
+}
+
+const Shape& Packed::shape() const noexcept { return packing_->shape; }
+DType Packed::dtype() const noexcept { return packing_->dtype; }
+std::string_view Packed::encoding() const noexcept { return packing_->encoding; }
+std::size_t Packed::nbytes() const noexcept { return packing_->stored_bytes; }
+
+void dequantize_into(const Operand& dst, const Packed& weight, const std::optional<Operand>& rows,
+                     const Stream& stream) {
+  const Device device = std::visit([](const auto& side) { return side.device(); }, dst);
+  if (weight.device().is_cuda() && detail::resolve(device) != weight.device()) {
+    const Packed moved = weight.to(device, stream);  // The stored bytes are the fewer.
     transfer::wait_for(stream);
-    return dequantize(moved, device, dtype,
-                      stream && stream.device() == device ? stream : Stream());
+    dequantize_into(dst, moved, rows, stream && stream.device() == device ? stream : Stream());
+    return;
   }
-  if (array.device().is_cuda() && !detail::gpu_decodes_to(dtype)) {
-    return dequantize(array, device, DType::float32, stream).to(dtype, stream);
-  }
-  const Shape shape = array.shape_of_numbers();
-  const Array result(shape, dtype, device, stream);
   detail::Operands operands(stream);
-  const detail::Side blocks = operands.elements_of(&array).side;
-  const detail::Quantised weight = detail::weight_of_blocks(encoding, shape, blocks);
-  transfer::Batch batch;
-  batch.add(operands.elements_of(&result), {side_of(weight, dtype, blocks.device),
-                                            Encoding::of(dtype), Layout::row_major(shape), false});
-  const detail::Profiled scope("dequantize", array.nbytes());
-  transfer::run(transfer::plan_here(std::move(batch), stream), {{stream}});
+  const detail::Indices indices = rows ? operands.read_indices(*rows) : detail::Indices();
+  const detail::Side block = operands.elements_of(&weight.bytes()).side;
+  detail::decode_packed({*weight.packing(), block.start, block.device},
+                        operands.elements_of(detail::refer_to(dst)), rows ? &indices : nullptr,
+                        stream);
+}
+
+Array dequantize(const Packed& weight, Device device, std::optional<DType> dtype,
+                 const Stream& stream) {
+  detail::require_float(dtype.value_or(weight.dtype()));
+  device = detail::resolve(device);
+  const bool is_own = !stream || !device.is_cuda() || stream.device() == device;
+  const Array result(weight.shape(), dtype.value_or(weight.dtype()), device,
+                     is_own ? stream : Stream());
+  dequantize_into(result, weight, {}, stream);
   return result;
+}
+
+Array dequantize(const Array& array, Device device, DType dtype, const Stream& stream) {
+  return dequantize(Packed(array), device, dtype, stream);
 }
 
 }  // namespace tonnage

@@ -5,7 +5,6 @@
 #include <tonnage/interop/sizes.hpp>
 #include <vector>
 
-#include "core/joined.hpp"
 #include "transfer/decode_plan.hpp"
 #include "transfer/interleaved.hpp"
 
@@ -24,7 +23,7 @@ void announce(Move move, const Context& context) {
                         std::back_inserter(parts));
     }
   } else if (move.src.joined != nullptr) {
-    move.src.joined->cut(move, parts);
+    cut_into_boxes(move, parts);
   } else if (move.src.file != 0) {
     // A move onto its own source has the source's order, and its longest runs.
     move.dst = {.start = move.src.start, .dtype = move.src.dtype};

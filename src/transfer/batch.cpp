@@ -11,7 +11,6 @@
 #include <unordered_set>
 #include <utility>
 
-#include "core/joined.hpp"
 #include "core/overlap.hpp"
 #include "core/shapes.hpp"
 #include "encodings/quantised.hpp"
@@ -237,10 +236,9 @@ void Batch::finish() {
   };
   if (std::ranges::any_of(moves, is_from_tensor)) {
     for (const Move& move : std::exchange(moves, {})) {
-      if (move.src.quantised != nullptr && move.dst.quantised == nullptr) {
+      if ((move.src.quantised != nullptr && move.dst.quantised == nullptr) ||
+          (move.src.joined != nullptr && move.dst.file == 0)) {
         cut_into_boxes(move, moves);
-      } else if (move.src.joined != nullptr && move.dst.file == 0) {
-        move.src.joined->cut(move, moves);
       } else {
         moves.push_back(move);
       }

@@ -38,6 +38,15 @@ void compute_crcs_on_gpu(int gpu, std::span<CrcTile* const> tiles) {
 
 }  // namespace
 
+std::vector<CrcTile> cut_into_crc_tiles(const Span& span) {
+  std::vector<CrcTile> tiles;
+  for (std::size_t done = 0; done < span.nbytes(); done += crc_tile_bytes) {
+    tiles.push_back({static_cast<const std::byte*>(span.data()) + done,
+                     static_cast<std::uint32_t>(std::min(crc_tile_bytes, span.nbytes() - done))});
+  }
+  return tiles;
+}
+
 std::vector<CrcTile> crcs_of_tiles(std::span<const Span> spans) {
   std::size_t count = 0;
   for (const Span& span : spans) {
@@ -53,10 +62,8 @@ std::vector<CrcTile> crcs_of_tiles(std::span<const Span> spans) {
     if (!device.is_cuda()) {
       follow(device, {});
     }
-    for (std::size_t done = 0; done < span.nbytes(); done += crc_tile_bytes) {
-      CrcTile& tile = tiles.emplace_back(
-          CrcTile{static_cast<const std::byte*>(span.data()) + done,
-                  static_cast<std::uint32_t>(std::min(crc_tile_bytes, span.nbytes() - done))});
+    for (const CrcTile& cut : cut_into_crc_tiles(span)) {
+      CrcTile& tile = tiles.emplace_back(cut);
       if (device.is_cuda()) {
         by_gpu[device.index()].push_back(&tile);
       } else {

@@ -10,6 +10,9 @@
 
 namespace tonnage::transfer {
 
+/// The tiles of a contiguous span, without their CRCs.
+std::vector<detail::CrcTile> cut_into_crc_tiles(const Span& span);
+
 /// Cuts contiguous spans into tiles, in order, and returns each tile with its CRC. It follows the
 /// legacy streams, and is complete on return.
 std::vector<detail::CrcTile> crcs_of_tiles(std::span<const Span> spans);

@@ -2,8 +2,8 @@
 
 #include <vector>
 
-#include "core/joined.hpp"
 #include "cpu/permute.hpp"
+#include "encodings/quantised.hpp"
 #include "os/workers.hpp"
 #include "transfer/decode.hpp"
 #include "transfer/read.hpp"
@@ -17,7 +17,7 @@ void move_to_host(const Move& move, const Context& context, cpu::Stores stores) 
   }
   if (move.src.joined != nullptr) {
     std::vector<Move> parts;
-    move.src.joined->cut(move, parts);
+    cut_into_boxes(move, parts);
     for (const Move& part : parts) {
       move_to_host(part, context, stores);
     }

@@ -15,6 +15,7 @@
 #include "core/stream_state.hpp"
 #include "cpu/decode.hpp"
 #include "cpu/permute.hpp"
+#include "encodings/packing.hpp"
 #include "os/descriptor.hpp"
 #include "simulated/memory.hpp"
 #include "simulated/timeline.hpp"
@@ -295,20 +296,42 @@ struct Gpus final : detail::Backend {
     EXPECT_TRUE(detail::gpu_decodes_to(decoding.dst.dtype));
     EXPECT_TRUE(decoding.losses == nullptr || memory.locate(decoding.losses, 1) == Device::pinned())
         << "a kernel can't reach its losses";
-    timeline.enqueue(stream, [this, decoding, gpu = Device::cuda(stream.device)] {
-      const auto behind = [&](std::uintptr_t address) {
-        return detail::address(
-            memory.backing(Span(detail::pointer_to(address), 1, DType::uint8, gpu)).data());
-      };
-      detail::Decoding on_host = decoding;
-      on_host.dst.start = behind(decoding.dst.start);
-      on_host.dst.device = Device::cpu();
-      for (const auto member : detail::Quantised::planes) {
-        detail::Plane& plane = on_host.weight.*member;
-        plane.start = plane.cell_bytes != 0 ? behind(plane.start) : 0;
+    timeline.enqueue(stream, [this, decoding, stream] { decode_behind(decoding, stream); });
+  }
+
+  void look_up(const detail::Decoding& weight, const detail::Lookup& rows,
+               StreamRef stream) override {
+    const Lock lock = enter("look_up");
+    ++launches;
+    EXPECT_TRUE(detail::gpu_decodes_to(weight.dst.dtype));
+    timeline.enqueue(stream, [this, weight, rows, stream] {
+      const Span indices =
+          memory.backing(Span(rows.indices, rows.count, Device::cuda(stream.device)));
+      for (std::size_t at = 0; at < rows.count; ++at) {
+        const auto row =
+            static_cast<std::size_t>(static_cast<const std::int64_t*>(indices.data())[at]);
+        detail::Decoding one = weight.columns == rows.row_size
+                                   ? weight.part(row, 1, 0, rows.row_size)
+                                   : weight.part(0, 1, row * rows.row_size, rows.row_size);
+        one.dst.start = detail::stepped(weight.dst.start, at * rows.row_size, weight.column_stride);
+        decode_behind(one, stream);
       }
-      cpu::decode(on_host);
     });
+  }
+
+  /// Decodes on the host, from and to the memory behind the GPU's addresses.
+  void decode_behind(detail::Decoding decoding, StreamRef stream) {
+    const auto behind = [&](std::uintptr_t address) {
+      const Span first(detail::pointer_to(address), 1, DType::uint8, Device::cuda(stream.device));
+      return detail::address(memory.backing(first).data());
+    };
+    decoding.dst.start = behind(decoding.dst.start);
+    decoding.dst.device = Device::cpu();
+    for (const auto member : detail::Quantised::planes) {
+      detail::Plane& plane = decoding.weight.*member;
+      plane.start = plane.cell_bytes != 0 ? behind(plane.start) : 0;
+    }
+    cpu::decode(decoding);
   }
 
   void fill(const Span& dst, const Scalar& value, StreamRef stream) override {

@@ -65,10 +65,11 @@ struct TONNAGE_API CheckpointAccess {
                            const OverflowHandler& on_overflow);
 };
 
-/// As the public call. It also lists the tensors, if the checkpoint opens.
+/// As the public call. It also lists the tensors, if the checkpoint opens. If it `packs`, they are
+/// those of `list_packed`.
 TONNAGE_API LoadJob load_async(const std::filesystem::path& path, const LoadOptions& options,
-                               std::vector<TensorInfo>& tensors);
-TONNAGE_API LoadJob load_async(const Source& source, const LoadOptions& options,
+                               bool packs, std::vector<TensorInfo>& tensors);
+TONNAGE_API LoadJob load_async(const Source& source, const LoadOptions& options, bool packs,
                                std::vector<TensorInfo>& tensors);
 
 /// Whether `path` has that variant.

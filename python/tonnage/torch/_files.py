@@ -7,7 +7,15 @@ import torch
 
 from .. import _core
 from .._errors import also, raising_also, safetensor_error
-from .._files import AnyPath, Checkpoint, OverflowHandler, Patterns, Progress, sources_of
+from .._files import (
+    AnyPath,
+    Checkpoint,
+    OverflowHandler,
+    Patterns,
+    Progress,
+    refuse_packed,
+    sources_of,
+)
 from .._frameworks import Results, check_backend, open_checkpoint
 from .._peers import dtype_name
 from .._remote import Remote
@@ -90,6 +98,7 @@ def load_file(
     and all get the whole. They map nothing, and report no progress.
     """
     check_backend(backend)
+    refuse_packed(dequantize, "load_file")
     device = checked_device(device)
     framework = PyTorch(device)
     with _ranks.together(group, framework.device) as facts:

@@ -143,7 +143,7 @@ def save_async(
     obj: object,
     f: Any,
     optimizer: Any = None,
-    budget: int | None = None,
+    budget: int | str | None = None,
     *,
     gpu_budget: int | None = None,
     pickle_module: Any = pickle,

@@ -1,0 +1,114 @@
+#include "residency/copies.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <tonnage/interop/cleanup.hpp>
+#include <tonnage/interop/text.hpp>
+
+#include "storage/body.hpp"
+
+namespace tonnage::residency {
+
+Copies::Copies(std::span<const Home> homes, std::shared_ptr<Pool> pool)
+    : homes_(homes),
+      pool_(std::move(pool)),
+      uploads_(pool_->device().is_cuda() ? Stream(pool_->device()) : Stream()),
+      copies_(homes.size()),
+      checksums_(homes.size()) {}
+
+Copies::~Copies() {
+  for (const std::optional<Copy>& copy : copies_) {
+    if (copy && copy->staged) {
+      copy->staged->is_cancelled = true;
+    }
+  }
+  for (const std::optional<Copy>& copy : copies_) {
+    if (copy && copy->staged) {
+      detail::attempt([&] { lanes_.cancel(copy->staged); });
+    }
+  }
+  detail::attempt([&] { transfer::wait_for(uploads_); });
+}
+
+void Copies::fetch(std::size_t weight) {
+  const Home& home = homes_[weight];
+  Copy copy{Storage(home.bytes, DType::uint8, pool_, stream_), stream_};
+  const Event allocated = stream_ ? stream_.record() : Event();
+  if (home.is_queued(pool_->device())) {
+    uploads_.wait(allocated);
+    try {
+      home.fetch(copy.memory, {uploads_}, nullptr);
+      copy.arrived = uploads_.record();
+    } catch (...) {
+      copy.memory.record_stream(uploads_);  // A part of the copy may be queued.
+      throw;
+    }
+  } else {
+    copy.staged = lanes_.add([&home, memory = copy.memory, allocated](transfer::Meter& meter) {
+      allocated.synchronize();
+      home.fetch(memory, {.is_detached = true}, &meter);
+    });
+  }
+  copies_[weight] = std::move(copy);
+}
+
+void Copies::drop(std::size_t weight) {
+  Copy& copy = copies_[weight].value();
+  if (copy.staged) {
+    lanes_.cancel(copy.staged);
+  }
+  if (copy.stream && std::ranges::count(copy.readers, copy.stream) == 0) {
+    copy.stream.accepts_work() ? copy.stream.wait(copy.arrived) : copy.arrived.synchronize();
+  }
+  if (copy.is_watched) {
+    const Stream& last = copy.readers.back();
+    const bool is_gone = last && !last.accepts_work();
+    if (is_gone) {
+      last.synchronize();
+      copy.memory.record_stream(stream_);
+    }
+    checksums_[weight]->take_last(copy.memory, is_gone ? stream_ : last);
+  }
+  copies_[weight].reset();
+}
+
+// Each array that `acquire` gives is a view, which holds a lease.
+bool Copies::is_in_use(std::size_t weight) const {
+  return detail::Lease::body_of(copies_[weight].value().memory).leases > 0;
+}
+
+const Storage& Copies::take(std::size_t weight, const Stream& stream) {
+  if (!copies_[weight]) {
+    throw StateError(fmt::format("another thread has discarded the copy of weight {}",
+                                 detail::quote(homes_[weight].name)));
+  }
+  Copy& copy = *copies_[weight];
+  copy.staged.reset();
+  if (const auto reader = std::ranges::find(copy.readers, stream); reader != copy.readers.end()) {
+    std::iter_swap(reader, copy.readers.end() - 1);
+    return copy.memory;
+  }
+  if (stream) {
+    stream.wait(copy.arrived);
+    if (stream != copy.stream) {
+      copy.memory.record_stream(stream);
+    }
+  }
+  copy.readers.push_back(stream);
+  return copy.memory;
+}
+
+void Copies::watch(std::size_t weight, const Stream& stream) {
+  const Storage& memory = take(weight, stream);
+  if (!checksums_[weight]) {
+    checksums_[weight] = std::make_unique<Checksums>(memory, stream);
+  }
+  copies_[weight].value().is_watched = true;
+}
+
+bool Copies::was_written(std::size_t weight) {
+  return checksums_[weight] && checksums_[weight]->differ();
+}
+
+}  // namespace tonnage::residency
