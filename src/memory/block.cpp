@@ -283,6 +283,16 @@ void Block::hand_over(const Stream& consumer) {
   remember(call, true);
 }
 
+void Block::move_home(const Stream& stream) {
+  if (!home_ || (home_ == stream && others_.empty()) || capturing(stream) ||
+      std::ranges::any_of(streams(), capturing)) {
+    return;
+  }
+  hand_over(stream);
+  home_ = stream;
+  others_.clear();
+}
+
 bool Block::is_in_a_graph() {
   const std::lock_guard lock(mutex_);
   return !std::all_of(graphs_.begin(), graphs_.end(), std::mem_fn(&Fence::passed));

@@ -77,6 +77,9 @@ class Block {
   }
   /// Declares `consumer`, and makes it wait for the work on the block's other streams.
   void hand_over(const Stream& consumer);
+  /// For a block's last owner: makes `stream` wait for the block's streams and take their place, so
+  /// that the allocator can reuse the memory on `stream` at once. It does nothing during a capture.
+  void move_home(const Stream& stream);
   /// Makes the first work on any other stream follow that on the block's own.
   void follow_home() { follows_home_ = true; }
   bool is_in_a_graph();

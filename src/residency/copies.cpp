@@ -41,7 +41,10 @@ void Copies::fetch(std::size_t weight) {
       home.fetch(copy.memory, {uploads_}, nullptr);
       copy.arrived = uploads_.record();
     } catch (...) {
-      copy.memory.record_stream(uploads_);  // A part of the copy may be queued.
+      // A part of the copy may be queued.
+      if (!detail::attempt([&] { copy.memory.record_stream(uploads_); })) {
+        uploads_.synchronize();
+      }
       throw;
     }
   } else {
@@ -55,9 +58,6 @@ void Copies::fetch(std::size_t weight) {
 
 void Copies::drop(std::size_t weight) {
   Copy& copy = copies_[weight].value();
-  if (copy.staged) {
-    lanes_.cancel(copy.staged);
-  }
   if (copy.stream && std::ranges::count(copy.readers, copy.stream) == 0) {
     copy.stream.accepts_work() ? copy.stream.wait(copy.arrived) : copy.arrived.synchronize();
   }
@@ -70,15 +70,21 @@ void Copies::drop(std::size_t weight) {
     }
     checksums_[weight]->take_last(copy.memory, is_gone ? stream_ : last);
   }
+  if (stream_.accepts_work() && !is_in_use(weight)) {
+    detail::Lease::body_of(copy.memory).block->move_home(stream_);
+  }
+  if (copy.staged) {  // This comes last, as it can't be undone.
+    lanes_.cancel(copy.staged);
+  }
   copies_[weight].reset();
 }
 
-// Each array that `acquire` gives is a view, which holds a lease.
+// A copy is only ever lent as a view, which holds a lease.
 bool Copies::is_in_use(std::size_t weight) const {
   return detail::Lease::body_of(copies_[weight].value().memory).leases > 0;
 }
 
-const Storage& Copies::take(std::size_t weight, const Stream& stream) {
+Storage Copies::take(std::size_t weight, const Stream& stream) {
   if (!copies_[weight]) {
     throw StateError(fmt::format("another thread has discarded the copy of weight {}",
                                  detail::quote(homes_[weight].name)));
@@ -87,7 +93,7 @@ const Storage& Copies::take(std::size_t weight, const Stream& stream) {
   copy.staged.reset();
   if (const auto reader = std::ranges::find(copy.readers, stream); reader != copy.readers.end()) {
     std::iter_swap(reader, copy.readers.end() - 1);
-    return copy.memory;
+    return copy.memory.view(DType::uint8);
   }
   if (stream) {
     stream.wait(copy.arrived);
@@ -96,11 +102,11 @@ const Storage& Copies::take(std::size_t weight, const Stream& stream) {
     }
   }
   copy.readers.push_back(stream);
-  return copy.memory;
+  return copy.memory.view(DType::uint8);
 }
 
 void Copies::watch(std::size_t weight, const Stream& stream) {
-  const Storage& memory = take(weight, stream);
+  const Storage memory = take(weight, stream);
   if (!checksums_[weight]) {
     checksums_[weight] = std::make_unique<Checksums>(memory, stream);
   }

@@ -3,7 +3,8 @@
 // A copy is allocated on the stream that computes, so the pool gives its memory only to later work
 // on that stream. Each fetch first waits for the work that the stream had queued at the allocation,
 // which includes all that used the memory before. However far the host runs ahead of the GPU, the
-// copies therefore take no more memory than the schedule counts.
+// copies therefore take no more memory than the schedule counts. Where several streams compute, the
+// one that needs a copy's room first waits, on the GPU, for the others that have used the copy.
 #pragma once
 
 #include <optional>
@@ -36,8 +37,8 @@ class Copies final : public Schedule::Memory {
     return copies_[weight] ? copies_[weight]->staged : nullptr;
   }
   void wait_for(const Lanes::Ticket& fetch) { lanes_.finish(fetch); }
-  /// The stored form, ready for `stream`. A pending fetch must have been waited for.
-  const Storage& take(std::size_t weight, const Stream& stream);
+  /// A view of the stored form, ready for `stream`. A pending fetch must have been waited for.
+  Storage take(std::size_t weight, const Stream& stream);
 
   void watch(std::size_t weight, const Stream& stream);
   bool was_written(std::size_t weight);

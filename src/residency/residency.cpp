@@ -110,6 +110,9 @@ class State {
     const Home& of_weight = home(weight);
     std::unique_lock lock = enter(order);
     Storage stored = schedule_ ? fetch(weight, order, lock) : *of_weight.storage_on(device);
+    if (!schedule_ && detail::capturing(order)) {
+      stored.record_stream(order);  // So the graph keeps the memory alive.
+    }
     ++held_[weight];
     decoded_bytes_ += decoded_size(of_weight);
     note_peak();
@@ -127,9 +130,13 @@ class State {
     decoded_bytes_ -= decoded_size(of_weight);
     if (schedule_) {
       schedule_->leave(weight);
-      copies_->follow(order);
       // A fetch that fails here fails again, and is reported, when its weight is acquired.
-      detail::attempt([&] { schedule_->prefetch(); });
+      detail::attempt([&] {
+        if (process_ == getpid() && !detail::capturing(order)) {
+          copies_->follow(order);
+          schedule_->prefetch();
+        }
+      });
       note_peak();
     }
   }
@@ -138,8 +145,9 @@ class State {
   template <class Work>
   void if_streaming(std::size_t weight, const Work& work) {
     home(weight);
-    const std::lock_guard lock(mutex_);
     if (schedule_) {
+      refuse_forked_child();
+      const std::lock_guard lock(mutex_);
       work(*schedule_, *copies_);
     }
   }
@@ -209,18 +217,29 @@ class State {
     }
   }
 
+  /// Lets go of the streams that are idle, and that the program can give no more work.
+  void drop_finished_readers() {
+    std::erase_if(readers_, [](const Stream& stream) {
+      const auto& state = detail::StreamAccess::state(stream);
+      return (state->forgotten || (state->owned && state.use_count() == 1)) &&
+             !detail::capturing(stream) && stream.idle();
+    });
+  }
+
+  void refuse_forked_child() const {
+    if (process_ != getpid()) {
+      throw StateError("these weights are streamed by the process that this one was forked from");
+    }
+  }
+
   std::unique_lock<std::mutex> enter(const Stream& order) {
     if (schedule_) {
+      refuse_forked_child();
       detail::refuse_capture(order, "the fetch of a weight that doesn't fit the budget");
-      if (process_ != getpid()) {
-        throw StateError("these weights are streamed by the process that this one was forked from");
-      }
     }
     std::unique_lock lock(mutex_);
     if (!schedule_ && order && std::ranges::count(readers_, order) == 0) {
-      std::erase_if(readers_, [](const Stream& each) {
-        return detail::state_of(each).forgotten && each.idle();
-      });
+      drop_finished_readers();
       readers_.push_back(order);
     }
     return lock;
@@ -287,6 +306,7 @@ class Holding {
   Holding(const Holding&) = delete;
   Holding& operator=(const Holding&) = delete;
   ~Holding() {
+    stored.reset();  // The release may need its room.
     if (state_ != nullptr) {
       detail::attempt([&] { state_->let_go(weight_, order); });
     }
@@ -295,12 +315,12 @@ class Holding {
   /// Leaves the release to the caller.
   void keep() { state_ = nullptr; }
   detail::PackedBlock block() const {
-    return {*home.packing, detail::address(stored.data()), stored.device()};
+    return {*home.packing, detail::address(stored->data()), stored->device()};
   }
-  Array numbers() const { return {stored.view(home.dtype), home.shape}; }
+  Array numbers() const { return {stored->view(home.dtype), home.shape}; }
 
   const Stream order;
-  const Storage stored;
+  std::optional<Storage> stored;
   const Home& home;
 
  private:
@@ -345,14 +365,13 @@ void Residency::release(std::size_t weight, const Stream& stream) {
 
 void Residency::read(std::size_t weight, const Operand& dst, const std::optional<Operand>& rows,
                      const Stream& stream) {
-  const Holding held(*state_, weight, stream);
-  const Stream& order = held.order ? held.order : stream;
-  if (held.home.packing) {
-    dequantize_into(dst, Packed(held.stored, held.home.packing), rows, order);
-  } else {
-    rows ? gather(dst, held.numbers(), *rows, order) : copy(dst, held.numbers(), order);
-  }
+  Holding held(*state_, weight, stream);
   transfer::wait_for(stream ? Stream() : held.order);
+  if (held.home.packing) {
+    dequantize_into(dst, Packed(*held.stored, held.home.packing), rows, stream);
+  } else {
+    rows ? gather(dst, held.numbers(), *rows, stream) : copy(dst, held.numbers(), stream);
+  }
 }
 
 ResidencyUsage Residency::usage() const { return state_->usage(); }
@@ -361,7 +380,7 @@ namespace detail {
 
 void ResidencyAccess::decode(Residency& residency, std::size_t weight, const Span& dst,
                              const std::optional<Span>& rows, const Stream& stream) {
-  const Holding held(*residency.state_, weight, stream);
+  Holding held(*residency.state_, weight, stream);
   if (!held.home.packing) {
     throw TypeError(fmt::format("weight {} is not packed", quote(held.home.name)));
   }
