@@ -209,6 +209,7 @@ add_library(
   c/core.cpp
   c/file_options.cpp
   c/job.cpp
+  c/residency.cpp
   c/storage.cpp)
 set_source_files_properties(c/core.cpp PROPERTIES COMPILE_DEFINITIONS TONNAGE_VERSION="${PROJECT_VERSION}")
 # Highway includes these files once for each SIMD target.

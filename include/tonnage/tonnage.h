@@ -540,6 +540,67 @@ tn_status tn_save_to_sink(const tn_sink* sink, const tn_array* arrays, int64_t c
 tn_status tn_save_async(const char* path, const tn_array* arrays, int64_t count,
                         const tn_save_options* options, tn_job** out);
 
+/* Packed weights stay quantised in memory, and are decoded at each use. */
+
+typedef struct tn_packed tn_packed;
+
+/* The shape and the encoding live as long as the handle. */
+typedef struct tn_packed_info {
+  size_t struct_size;
+  const size_t* shape; /* The shape of the numbers. */
+  int64_t rank;
+  const char* encoding;
+  int64_t nbytes;
+  tn_dtype dtype; /* The one that a load with `dequantize` would give. */
+  tn_device device;
+} tn_packed_info;
+
+/* As tn_checkpoint_load, for a checkpoint that was opened with `dequantize`. A quantised weight
+ * gets a handle in `packed`, any other tensor gets one in `storages`, and the other handle is null.
+ */
+tn_status tn_checkpoint_load_packed(const tn_checkpoint* checkpoint, const tn_load_options* options,
+                                    tn_storage** storages, tn_packed** packed, int64_t count);
+tn_status tn_packed_get_info(const tn_packed* packed, tn_packed_info* out);
+/* `dst` has a float dtype. `rows` is null, or indices on the first axis, as for tn_gather. */
+tn_status tn_dequantize_into(const tn_span* dst, const tn_packed* packed, const tn_span* rows,
+                             const tn_stream* stream);
+void tn_packed_release(tn_packed* packed);
+
+/* A residency keeps a checkpoint's tensors within a budget of a device's memory, and lends them out
+ * for each use. A weight's number is its index in the checkpoint. */
+
+typedef struct tn_residency tn_residency;
+
+typedef struct tn_residency_options {
+  size_t struct_size;
+  tn_device device;
+  tn_dtype dtype;   /* As for a load, but a number that is too large for it is no error. */
+  int64_t budget;   /* In bytes. 0: none. */
+  double pin_share; /* 0: half of the host's free memory. -1: none. */
+} tn_residency_options;
+
+typedef struct tn_residency_usage {
+  size_t struct_size;
+  int64_t resident_bytes;
+  int64_t peak_bytes;
+  int64_t fetched_bytes;
+  int64_t pinned_bytes;
+} tn_residency_usage;
+
+tn_status tn_residency_new(const tn_checkpoint* checkpoint, const tn_residency_options* options,
+                           tn_residency** out);
+/* Gives the weight's numbers, for later work on `stream`. Once that work is queued, release the
+ * storage and then the weight. */
+tn_status tn_residency_acquire_weight(tn_residency* residency, int64_t weight,
+                                      const tn_stream* stream, tn_storage** out);
+tn_status tn_residency_release_weight(tn_residency* residency, int64_t weight,
+                                      const tn_stream* stream);
+/* Writes the weight's numbers, or those of some rows, to `dst`. */
+tn_status tn_residency_read(tn_residency* residency, int64_t weight, const tn_span* dst,
+                            const tn_span* rows, const tn_stream* stream);
+tn_status tn_residency_get_usage(const tn_residency* residency, tn_residency_usage* out);
+void tn_residency_release(tn_residency* residency);
+
 #pragma GCC visibility pop
 #ifdef __cplusplus
 }

@@ -16,6 +16,17 @@ struct tn_job {  // NOLINT(readability-identifier-naming)
   std::function<std::vector<std::optional<tonnage::Storage>>()> storages{};
 };
 
+struct tn_checkpoint {  // NOLINT(readability-identifier-naming)
+  tonnage::Checkpoint value;
+  std::vector<std::pair<std::string, std::string>> metadata{value.metadata().begin(),
+                                                            value.metadata().end()};
+  tonnage::Metadata types = value.metadata_types();
+};
+
+struct tn_packed {  // NOLINT(readability-identifier-naming)
+  tonnage::Packed value;
+};
+
 namespace tonnage::c {
 
 /// Keeps the message of the exception that is being handled.
@@ -138,6 +149,9 @@ inline const Stream& of(const tn_stream* stream) { return required(stream, "stre
 inline const Storage& of(const tn_storage* storage) { return required(storage, "storage")->value; }
 inline const std::shared_ptr<Allocator>& of(const tn_allocator* allocator) {
   return required(allocator, "allocator")->value;
+}
+inline const Checkpoint& opened(const tn_checkpoint* checkpoint) {
+  return required(checkpoint, "checkpoint")->value;
 }
 
 }  // namespace tonnage::c

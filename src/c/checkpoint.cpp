@@ -7,23 +7,12 @@
 using namespace tonnage;
 using namespace tonnage::c;
 
-struct tn_checkpoint {  // NOLINT(readability-identifier-naming)
-  Checkpoint value;
-  std::vector<std::pair<std::string, std::string>> metadata{value.metadata().begin(),
-                                                            value.metadata().end()};
-  Metadata types = value.metadata_types();
-};
-
 struct tn_items {  // NOLINT(readability-identifier-naming)
   Checkpoint checkpoint;
   Items value;
 };
 
 namespace {
-
-const Checkpoint& opened(const tn_checkpoint* checkpoint) {
-  return required(checkpoint, "checkpoint")->value;
-}
 
 template <class Entry>
 const Entry& entry_at(const std::vector<Entry>& entries, int64_t index) {
@@ -65,7 +54,8 @@ int64_t index_of(const Checkpoint& checkpoint, const std::string& name) {
   return &checkpoint.tensor(name) - checkpoint.tensors().data();
 }
 
-void check_room(tn_storage** out, int64_t count, std::size_t tensors) {
+template <class Handle>
+void check_room(Handle** out, int64_t count, std::size_t tensors) {
   if (to_size(count, "count") != tensors) {
     throw ValueError(fmt::format("count is {}, but the checkpoint has {} tensors", count, tensors));
   }
@@ -156,6 +146,30 @@ tn_status tn_checkpoint_load(const tn_checkpoint* checkpoint, const tn_load_opti
     check_room(out, count, opened(checkpoint).tensors().size());
     hand_out(storages_in_order(checkpoint->value, checkpoint->value.load(to_options(options))),
              out);
+  });
+}
+
+tn_status tn_checkpoint_load_packed(const tn_checkpoint* checkpoint, const tn_load_options* options,
+                                    tn_storage** storages, tn_packed** packed, int64_t count) {
+  return guarded([&] {
+    const std::vector<TensorInfo>& tensors = opened(checkpoint).tensors();
+    check_room(storages, count, tensors.size());
+    check_room(packed, count, tensors.size());
+    const Checkpoint decoded = checkpoint->value.dequantized();
+    if (!std::ranges::equal(tensors, decoded.tensors(), {}, &TensorInfo::name, &TensorInfo::name)) {
+      throw ValueError("this checkpoint lists the parts of its weights; open it with dequantize");
+    }
+    Storages plain(tensors.size());
+    std::vector<std::unique_ptr<tn_packed>> handles(tensors.size());
+    for (const auto& [name, loaded] : decoded.load_packed(to_options(options))) {
+      if (const Packed* const weight = std::get_if<Packed>(&loaded)) {
+        handles[index_of(decoded, name)] = std::make_unique<tn_packed>(tn_packed{*weight});
+      } else {
+        plain[index_of(decoded, name)] = std::get<Array>(loaded).storage();
+      }
+    }
+    hand_out(plain, storages);
+    std::ranges::transform(handles, packed, [](auto& handle) { return handle.release(); });
   });
 }
 

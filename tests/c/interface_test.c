@@ -196,13 +196,17 @@ static void checkpoints_are_listed_and_loaded(void) {
   CHECK(remove(file.path) == 0);
 }
 
-static void quantised_weights_are_decoded(void) {
-  /* GGUF with one tensor "w", which is one block of Q8_0: the scale 2, and codes of 3. */
+/* GGUF with one tensor "w", which is one block of Q8_0: the scale 2, and codes of 3. */
+static TemporaryFile quantised_file(void) {
   char contents[64 + 34] =
       "GGUF\3\0\0\0\1\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\1\0\0\0\0\0\0\0w\1\0\0\0\x20\0\0\0\0\0\0\0\x08";
   contents[65] = 0x40;
   memset(contents + 66, 3, 32);
-  const TemporaryFile file = file_with(contents, sizeof contents);
+  return file_with(contents, sizeof contents);
+}
+
+static void quantised_weights_are_decoded(void) {
+  const TemporaryFile file = quantised_file();
   const tn_load_options onto = {.struct_size = sizeof onto, .device = device};
   for (tn_open_options options = {.struct_size = sizeof options}; options.dequantize < 2;
        ++options.dequantize) {
@@ -221,6 +225,70 @@ static void quantised_weights_are_decoded(void) {
     tn_storage_release(storage);
     tn_checkpoint_release(checkpoint);
   }
+  CHECK(remove(file.path) == 0);
+}
+
+static void quantised_weights_stay_packed(void) {
+  const TemporaryFile file = quantised_file();
+  const tn_open_options options = {.struct_size = sizeof options, .dequantize = 1};
+  const tn_load_options onto = {.struct_size = sizeof onto, .device = device, .dtype = TN_FLOAT16};
+  tn_checkpoint* checkpoint = NULL;
+  tn_storage* plain = NULL;
+  tn_packed* packed = NULL;
+  OK(tn_checkpoint_open_with(file.path, &options, &checkpoint));
+  FAILS(tn_checkpoint_load_packed(checkpoint, &onto, &plain, NULL, 1), TN_ERROR_VALUE, "null");
+  OK(tn_checkpoint_load_packed(checkpoint, &onto, &plain, &packed, 1));
+  tn_checkpoint_release(checkpoint);
+  tn_packed_info info = {.struct_size = sizeof info};
+  OK(tn_packed_get_info(packed, &info));
+  CHECK(plain == NULL && info.rank == 1 && info.shape[0] == 32 && info.nbytes == 34);
+  CHECK(strcmp(info.encoding, "q8_0") == 0 && info.dtype == TN_FLOAT16 && info.device == device);
+
+  tn_storage* const numbers = with_digits("00", TN_FLOAT32);
+  int32_t indices[] = {31, 0};
+  const tn_span dst = all_of(numbers);
+  const tn_span rows = ints(indices, 2);
+  FAILS(tn_dequantize_into(&dst, packed, NULL, stream), TN_ERROR_VALUE, "32");
+  OK(tn_dequantize_into(&dst, packed, &rows, stream));
+  tn_packed_release(packed);
+  CHECK(holds(numbers, "66"));
+  tn_storage_release(numbers);
+  CHECK(remove(file.path) == 0);
+}
+
+static void a_residency_lends_weights_within_its_budget(void) {
+  const char contents[] =
+      "\x6B\0\0\0\0\0\0\0{\"a\":{\"dtype\":\"U8\",\"shape\":[2],\"data_offsets\":[0,2]},"
+      "\"b\":{\"dtype\":\"F16\",\"shape\":[1],\"data_offsets\":[2,4]}} \1\2\0\x42";
+  const TemporaryFile file = file_with(contents, sizeof contents - 1);
+  tn_checkpoint* checkpoint = NULL;
+  tn_residency* residency = NULL;
+  tn_residency_options options = {sizeof options, device, TN_FLOAT32, .budget = 1, .pin_share = -1};
+  OK(tn_checkpoint_open(file.path, &checkpoint));
+  FAILS(tn_residency_new(checkpoint, &options, &residency), TN_ERROR_VALUE, "works is 512");
+  options.budget = 512;
+  OK(tn_residency_new(checkpoint, &options, &residency));
+  tn_checkpoint_release(checkpoint);
+  for (int64_t weight = 0; weight < 2; ++weight) {
+    tn_storage* numbers = NULL;
+    OK(tn_residency_acquire_weight(residency, weight, stream, &numbers));
+    CHECK(holds(numbers, weight == 0 ? "12" : "3") && info_of(numbers).device == device);
+    CHECK(info_of(numbers).dtype == (weight == 0 ? TN_UINT8 : TN_FLOAT32));
+    tn_storage_release(numbers);
+    OK(tn_residency_release_weight(residency, weight, stream));
+  }
+  FAILS(tn_residency_release_weight(residency, 0, stream), TN_ERROR_STATE, "more often");
+  FAILS(tn_residency_release_weight(residency, 2, stream), TN_ERROR_INDEX, "no weight 2");
+  int32_t index = 1;
+  int32_t value = 0;
+  const tn_span dst = ints(&value, 1);
+  const tn_span rows = ints(&index, 1);
+  OK(tn_residency_read(residency, 0, &dst, &rows, NULL));
+  tn_residency_usage usage = {.struct_size = sizeof usage};
+  OK(tn_residency_get_usage(residency, &usage));
+  CHECK(value == 2 && usage.peak_bytes == 512 && usage.fetched_bytes > 1024);
+  CHECK(usage.resident_bytes == 0 && usage.pinned_bytes == 0);
+  tn_residency_release(residency);
   CHECK(remove(file.path) == 0);
 }
 
@@ -759,6 +827,8 @@ int main(int argc, char** argv) {
   files_are_mapped();
   checkpoints_are_listed_and_loaded();
   quantised_weights_are_decoded();
+  quantised_weights_stay_packed();
+  a_residency_lends_weights_within_its_budget();
   a_checkpoint_opens_from_memory_or_a_function();
   checkpoints_are_saved_and_read_in_slices();
   views_turn_gather_and_scatter();
