@@ -67,6 +67,9 @@ tonnage_add_tests(
           os/pages_test.cpp
           os/pinnable_pages_test.cpp
           os/workers_test.cpp
+          residency/order_test.cpp
+          residency/residents_test.cpp
+          residency/schedule_test.cpp
           storage/foreign_test.cpp
           storage/local_memory_test.cpp
           storage/storage_test.cpp
@@ -99,9 +102,11 @@ add_library(
   contract/mixed_load_test.cpp
   contract/model.cpp
   contract/order_test.cpp
+  contract/packed_test.cpp
   contract/pitched_test.cpp
   contract/pool_test.cpp
   contract/region_test.cpp
+  contract/residency_test.cpp
   contract/sink_test.cpp
   contract/storage_test.cpp
   contract/view_test.cpp)
@@ -112,8 +117,8 @@ add_library(simulated OBJECT simulated/device.cpp simulated/memory.cpp simulated
 target_link_libraries(simulated PUBLIC test_support)
 tonnage_add_tests(
   simulated
-  SOURCES simulated/memory_test.cpp simulated/pinned_files_test.cpp simulated/routes_test.cpp
-          simulated/tenant_test.cpp
+  SOURCES simulated/memory_test.cpp simulated/pinned_files_test.cpp simulated/residency_test.cpp
+          simulated/routes_test.cpp simulated/tenant_test.cpp
   LIBRARIES contract simulated tonnage_common)
 
 # The number of threads decides a load's way: one pins alone, and many read its first parts in jobs.
@@ -132,7 +137,8 @@ if(NOT CMAKE_CXX_FLAGS MATCHES "sanitize=thread")
   tonnage_add_tests(
     faults
     SOURCES faults/allocators_test.cpp faults/c_test.cpp faults/copies_test.cpp faults/files_test.cpp
-            faults/heap.cpp faults/jobs_test.cpp faults/storage_test.cpp faults/sweep.cpp faults/system.cpp
+            faults/heap.cpp faults/jobs_test.cpp faults/residency_test.cpp faults/storage_test.cpp
+            faults/sweep.cpp faults/system.cpp
     LIBRARIES simulated tonnage_common tonnage_thc_objects)
   set_source_files_properties(faults/heap.cpp faults/system.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 endif()

@@ -5,7 +5,7 @@
 #include <array>
 
 #include "faults/sweep.hpp"
-#include "support/files.hpp"
+#include "support/weights.hpp"
 
 namespace tonnage::test {
 namespace {
@@ -70,6 +70,33 @@ TEST_F(Faults, CallsFromC) {
       tn_stream_release(stream);
     });
   });
+}
+
+TEST_F(Faults, PackedWeightsAndAResidencyFromC) {
+  const TemporaryFolder folder;
+  tn_checkpoint* checkpoint = nullptr;
+  tn_open_options options{};
+  options.struct_size = sizeof options;
+  options.dequantize = 1;
+  require(
+      tn_checkpoint_open_with(write_gguf_model(folder, 1, 32).path.c_str(), &options, &checkpoint));
+  sweep([&](const Trial& faulty) {
+    tn_storage* storage = nullptr;
+    tn_packed* packed = nullptr;
+    tn_residency* residency = nullptr;
+    faulty([&] {
+      require(tn_checkpoint_load_packed(checkpoint, nullptr, &storage, &packed, 1));
+      require(tn_residency_new(checkpoint, nullptr, &residency));
+      require(tn_residency_acquire_weight(residency, 0, nullptr, &storage));
+    });
+    EXPECT_EQ(tn_residency_release_weight(residency, 0, nullptr) == TN_OK, storage != nullptr);
+    faulty([&] {
+      tn_storage_release(storage);
+      tn_residency_release(residency);
+      tn_packed_release(packed);
+    });
+  });
+  tn_checkpoint_release(checkpoint);
 }
 
 /// Stands in for a handler's longjmp.

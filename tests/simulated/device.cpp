@@ -81,6 +81,7 @@ struct Gpus final : detail::Backend {
 
   void* allocate(Heap heap, std::size_t bytes, StreamRef stream) override {
     Lock lock = enter("allocate");
+    ++allocations;
     void* const data = memory.allocate(bytes, stream.device);
     if (data != nullptr || heap != Heap::ordered) {
       return data;
@@ -115,6 +116,7 @@ struct Gpus final : detail::Backend {
 
   bool map(void* data, std::size_t bytes, int device) override {
     const Lock lock = enter("map");
+    ++allocations;
     return memory.map(data, bytes, device);
   }
 
@@ -143,6 +145,7 @@ struct Gpus final : detail::Backend {
 
   bool pin(void* data, std::size_t bytes, int /*device*/) override {
     const Lock lock = enter("pin");
+    ++allocations;
     memory.pin(data, bytes);
     return true;
   }
@@ -409,6 +412,7 @@ struct Gpus final : detail::Backend {
   std::uintptr_t last_event = 0;
   bool (*fails)(Call) = nullptr;
   std::size_t link_bytes = 0;
+  std::size_t allocations = 0;
   std::size_t launches = 0;
   std::size_t failed_checks = 0;
   std::size_t gates = 0;
@@ -474,6 +478,11 @@ void allow_pinning_files(bool allows) {
 bool is_open_to_peer(int device, int peer) {
   const Lock lock(gpus().mutex);
   return gpus().peers.contains({device, peer});
+}
+
+std::size_t allocations() {
+  const Lock lock(gpus().mutex);
+  return gpus().allocations;
 }
 
 std::size_t launches() {

@@ -51,6 +51,9 @@ void allow_pinning_files(bool allows);
 /// Whether `peer`'s kernels have been given access to `device`'s mapped pages.
 bool is_open_to_peer(int device, int peer);
 
+/// The calls so far that took memory from the driver, or pinned some.
+std::size_t allocations();
+
 /// The calls so far that queued a copy or a conversion.
 std::size_t launches();
 

@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 
 #include "support/zip.hpp"
 
@@ -94,6 +95,34 @@ QuantisedModel write_gptq_model(const TemporaryFolder& folder, std::size_t rows,
                R"({"quantization_config": {"quant_method": "gptq", "bits": 8, "group_size": 32}})");
   model.path = folder.write("model.safetensors", safetensors_of(tensors));
   return model;
+}
+
+QuantisedModel write_nf4_model(const TemporaryFolder& folder, std::size_t rows,
+                               std::size_t columns) {
+  const auto bytes_in = [](const auto& values) {
+    const auto bytes = std::as_bytes(std::span(values));
+    return Bytes(bytes.begin(), bytes.end());
+  };
+  const Bytes codes = random_bytes(rows * columns / 2);
+  std::vector<float> table(16);
+  std::vector<float> scales((rows * columns + 63) / 64);
+  std::iota(table.begin(), table.end(), -7.25F);
+  std::iota(scales.begin(), scales.end(), 0.3F);
+  std::vector<float> values(rows * columns);
+  for (std::size_t at = 0; at < values.size(); ++at) {
+    values[at] =
+        table[std::to_integer<int>(codes[at / 2]) >> (at % 2 == 0 ? 4 : 0) & 15] * scales[at / 64];
+  }
+  const std::string state = R"({"quant_type": "nf4", "blocksize": 64, "shape": [)" +
+                            std::to_string(rows) + ", " + std::to_string(columns) + "]}";
+  folder.write("config.json", R"({"quantization_config": {"quant_method": "bitsandbytes"}})");
+  const std::vector<Tensor> tensors{
+      {"nf4.weight", "U8", {codes.size(), 1}, codes},
+      {"nf4.weight.absmax", "F32", {scales.size()}, bytes_in(scales)},
+      {"nf4.weight.quant_map", "F32", {16}, bytes_in(table)},
+      {"nf4.weight.quant_state.bitsandbytes__nf4", "U8", {state.size()}, bytes_in(state)}};
+  return {folder.write("model.safetensors", safetensors_of(tensors)),
+          {{"nf4.weight", std::move(values)}}};
 }
 
 std::string gguf_of(std::uint32_t type, std::size_t rows, std::size_t columns,

@@ -26,6 +26,10 @@ QuantisedModel write_safetensors_model(const TemporaryFolder& folder, std::size_
 QuantisedModel write_gptq_model(const TemporaryFolder& folder, std::size_t rows,
                                 std::size_t columns);
 
+/// bitsandbytes' NF4 as "nf4.weight", which is stored as one long row. Its size is even.
+QuantisedModel write_nf4_model(const TemporaryFolder& folder, std::size_t rows,
+                               std::size_t columns);
+
 /// A GGUF file whose one tensor, "w", has these blocks. `type` is ggml's number for them.
 std::string gguf_of(std::uint32_t type, std::size_t rows, std::size_t columns, const Bytes& blocks);
 
