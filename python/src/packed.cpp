@@ -83,6 +83,7 @@ A load with `dequantize="on_use"` gives these, and `tonnage.dequantize` gives th
           "encoding", [](const Packed& self) { return to_text(self.encoding()); },
           R"(Such as "q4_k", "fp8", "int4", "mxfp4" or "nf4".)")
       .def_prop_ro("nbytes", &Packed::nbytes, "The bytes of its codes, scales and zero points.")
+      .def_prop_ro("_block_bytes", [](const Packed& self) { return self.bytes().size(); })
       .def_prop_ro("device", [](const Packed& self) { return to_text(self.device().name()); })
       .def("to", move_weight, "device"_a, nb::kw_only(), "stream"_a = nb::none(),
            "The same weight on another device, still packed.")

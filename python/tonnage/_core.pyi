@@ -982,6 +982,9 @@ class Packed:
         """The bytes of its codes, scales and zero points."""
 
     @property
+    def _block_bytes(self) -> int: ...
+
+    @property
     def device(self) -> str: ...
 
     def to(self, device: object, *, stream: object | None = None) -> Packed:

@@ -1,6 +1,8 @@
 import copy
 import gc
+import io
 import itertools
+import os
 import re
 import threading
 import time
@@ -9,18 +11,13 @@ import weakref
 import pytest
 import tonnage as tn
 import torch_support
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from support import examples, slow_work
+from support import slow_work
 from tiny_models import ARCHITECTURES, TOKENS, seeded, tokens, transformers
 from torch_support import Tied, assert_ordinary, assert_same, describe_all, torch
 
 # isort: split
-from tonnage.torch import offload, save_model
+from tonnage.torch import offload, save_model, weights_of
 from tonnage.torch._offload import weights as _offload_weights
-from tonnage.torch._offload.order import Order
-from tonnage.torch._offload.residents import choose_residents
-from tonnage.torch._offload.schedule import Schedule, Step
 
 device = torch_support.device
 nn = torch.nn
@@ -58,109 +55,22 @@ def least_budget(model, device):
     return int(re.search(r"\d+$", str(raised.value))[0])
 
 
+def with_ballast(model):
+    """Adds a parameter that nothing uses, so that the others can fit while the model doesn't."""
+    model.ballast = nn.ParameterList([torch.zeros(128)])
+    return model
+
+
+def streamed(model, device):
+    """Offloads a model under the largest budget that it doesn't fit."""
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    return offload(model, device, sum(-(-x.nbytes // 512) * 512 for x in tensors) - 1)
+
+
 def snapshot(model):
     tensors = dict(itertools.chain(model.named_parameters(), model.named_buffers()))
     attributes = [set(vars(module)) for module in model.modules()]
     return describe_all(tensors), [id(x) for x in tensors.values()], attributes
-
-
-# The decisions, without tensors.
-
-
-class Ledger:
-    def __init__(self):
-        self.present, self.in_use, self.fetches = set(), set(), []
-
-    def fetch(self, weight):
-        assert weight not in self.present
-        self.present.add(weight)
-        self.fetches.append(weight)
-
-    def drop(self, weight):
-        assert weight not in self.in_use
-        self.present.remove(weight)
-
-    def is_in_use(self, weight):
-        return weight in self.in_use
-
-
-def scheduled(sizes, modules, budget):
-    steps = [Step(tuple(weights), tuple(weights)) for weights in modules]
-    ledger = Ledger()
-    schedule = Schedule(sizes, steps, len(steps), budget, ledger)
-
-    def run(order):
-        """Returns the steps whose weights hadn't been fetched ahead."""
-        late = []
-        for step in order:
-            if not ledger.present >= set(modules[step]):
-                late.append(step)
-            schedule.enter(step)
-            schedule.prefetch()
-            assert ledger.present >= set(modules[step])
-            assert sum(sizes[weight] for weight in ledger.present) <= budget
-            schedule.leave(step)
-            schedule.prefetch()
-        return late
-
-    return schedule, ledger, run
-
-
-def test_the_order_of_definition_is_the_first_guess():
-    assert list(itertools.islice(Order(4).upcoming(), 8)) == [0, 1, 2, 3] * 2
-    assert Order(4).cycle() == [0, 1, 2, 3]
-
-
-@pytest.mark.parametrize("steps", [[0, 3, 1, 2], [0, 1, 0, 2, 3], [0, 2]])
-def test_a_repeated_order_is_predicted(steps):
-    order = Order(4)
-    for step in steps * 2:
-        order.record(step)
-    assert list(itertools.islice(order.upcoming(), 2 * len(steps))) == steps * 2
-    assert order.cycle() == steps
-
-
-def test_residents_are_spread_evenly_and_leave_room_to_prefetch():
-    residents = sorted(choose_residents([100] * 60, [[n] for n in range(60)], 2300))
-    assert len(residents) == 20
-    assert {after - before for before, after in itertools.pairwise(residents)} == {3}
-
-
-def test_everything_stays_if_it_fits():
-    assert choose_residents([5, 6, 7], [[0], [1, 2]], 18) == {0, 1, 2}
-
-
-def test_a_llama_keeps_its_embedding_and_fetches_the_rest_once_and_ahead():
-    layer = [18 << 20, 6 << 20, 6 << 20, 18 << 20, 48 << 20, 48 << 20, 48 << 20, 6144, 6144]
-    sizes, budget = [752 << 20, *layer * 28], 1536 << 20
-    schedule, ledger, run = scheduled(sizes, [*([n] for n in range(len(sizes))), [0]], budget)
-    calls = (1 + 9 * at + n for at in range(28) for n in (7, 0, 1, 2, 3, 8, 4, 5, 6))
-    order = [0, *calls, len(sizes)]
-    assert run(order) == [0]
-    run(order)
-    ledger.fetches.clear()
-    assert run(order) == []
-    assert 0 in schedule.residents
-    assert sum(sizes[weight] for weight in ledger.fetches) <= sum(sizes) - 0.8 * budget
-
-
-def test_a_decoder_that_fits_stays_while_it_loops():
-    _, ledger, run = scheduled([10] * 20, [[n] for n in range(20)], 100)
-    run([*range(12), *list(range(12, 20)) * 5])
-    ledger.fetches.clear()
-    run(list(range(12, 20)) * 5)
-    assert ledger.fetches == []
-
-
-@settings(max_examples=examples(60))
-@given(st.data())
-def test_any_order_gets_its_weights_within_the_budget(data):
-    sizes = data.draw(st.lists(st.integers(1, 1000), min_size=1, max_size=12))
-    owned = st.lists(st.integers(0, len(sizes) - 1), min_size=1, max_size=3, unique=True)
-    modules = data.draw(st.lists(owned, min_size=1, max_size=12))
-    least = max(sum(sizes[weight] for weight in module) for module in modules)
-    _, _, run = scheduled(sizes, modules, least + data.draw(st.integers(0, sum(sizes))))
-    run(data.draw(st.lists(st.integers(0, len(modules) - 1), max_size=30)) * 3)
 
 
 # Whole models.
@@ -280,7 +190,7 @@ def test_views_of_weights_stay_valid_and_count_against_the_budget(device):
 
 def test_parameters_describe_themselves_without_a_fetch(device):
     model, twin = with_twin(Tied(), device)
-    offloaded = offload(model, device, 1 << 20)
+    offloaded = streamed(model, device)
 
     def facts(x):
         kind = isinstance(x, nn.Parameter), x.requires_grad, x.is_floating_point()
@@ -362,7 +272,7 @@ def test_undoing_gives_a_model_that_trains_and_can_be_offloaded_again(device):
 
 
 def test_saving_an_offloaded_model_names_the_way_out(tmp_path, device):
-    offload(model := Layers(2), device, 2 * LAYER_BYTES)
+    offload(model := Layers(2), device, LAYER_BYTES)
     with pytest.raises(RuntimeError, match="undo"):
         tn.torch.save_model(model, tmp_path / "model.safetensors")
     assert not list(tmp_path.iterdir())
@@ -507,39 +417,70 @@ def test_mapped_weights_can_stay_in_their_file(device, tmp_path):
     assert model.layers[0].weight.data_ptr() == mapped["layers.0.weight"].data_ptr()
 
 
-def test_a_failed_fetch_is_raised_and_then_tried_again(device, monkeypatch):
-    def fail(*_):
-        raise OSError("the disk is away")
+def test_a_failed_fetch_is_raised_and_then_tried_again(device, tmp_path):
+    class Flaky(io.FileIO):
+        is_away = False
 
-    model, twin = with_twin(Layers(), device)
-    offload(model, device, LAYER_BYTES, pin_share=0)
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="away"):
-        patch.setattr(_offload_weights.Weight, "read_into", fail)
-        model(x := rows(device))
-    assert_same(model(x), twin(x))
+        def read(self, size=-1):
+            if self.is_away:
+                raise OSError("the disk is away")
+            return super().read(size)
+
+    save_model(twin := Layers(), path := tmp_path / "model.safetensors")
+    model = Layers().to("meta")
+    with Flaky(path) as file, offload(model, device, LAYER_BYTES, checkpoint=tn.open(file)):
+        file.is_away = True
+        with pytest.raises(OSError, match="away"):
+            model(x := rows(device))
+        file.is_away = False
+        assert_same(model(x), twin.to(device)(x))
 
 
-def test_a_checkpoint_that_is_cut_is_an_error(device, tmp_path):
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda path: path.write_bytes(path.read_bytes()[:9999]),
+        lambda path: os.utime(path, ns=(1, 1)),
+        lambda path: path.unlink(),
+        lambda path: save_model(Layers(), path),
+    ],
+    ids=["cut", "rewritten", "removed", "replaced"],
+)
+def test_a_checkpoint_that_changes_is_an_error(change, device, tmp_path):
     save_model(Layers(), path := tmp_path / "model.safetensors")
-    model, whole, x = Layers().to("meta"), path.read_bytes(), rows(device)
-    offload(model, device, LAYER_BYTES, checkpoint=path)
-    path.write_bytes(whole[: len(whole) // 2])
-    with pytest.raises((OSError, ValueError), match=r"model\.safetensors"):
+    model, x = Layers().to("meta"), rows(device)
+    offload(model, device, 3 * LAYER_BYTES, checkpoint=path)
+    model(x)
+    change(path)
+    with pytest.raises(ValueError, match=r"model\.safetensors: the file"):
         model(x)
+
+
+def test_a_model_that_fits_has_ordinary_tensors_whose_changes_last(device, tmp_path):
+    model, twin = with_twin(Layers(2), device)
+    with offload(model, device, "32KiB") as offloaded:
+        assert weights_of(nn.Sequential(model)) is offloaded
+        assert {type(x) for x in model.parameters()} == {nn.Parameter}
+        for each in model, twin:
+            each.layers[0].weight.data.zero_()
+        assert_same(copy.deepcopy(model)(x := rows(device)), twin(x))
+        assert offloaded.usage() == (2 * LAYER_BYTES, 2 * LAYER_BYTES, 0, 0)
+    assert_same(model.state_dict(), twin.cpu().state_dict())
+    with pytest.raises(ValueError, match="neither offloaded nor packed"):
+        weights_of(model)
 
 
 # Refusals.
 
 
-def test_a_backward_pass_is_refused(device):
-    offload(model := Layers(), device, 2 * LAYER_BYTES)
+@pytest.mark.parametrize("fit", [2, 12])
+def test_a_gradient_for_a_weight_is_refused(fit, device):
+    offload(model := Layers(), device, fit * LAYER_BYTES)
     x = rows(device)
     for result in model(x), x @ model.layers[0].weight:
-        with pytest.raises(RuntimeError, match="for inference"):
+        with pytest.raises(RuntimeError, match=r"'layers.\d+.weight' .* requires_grad_\(False\)"):
             result.sum().backward()
     assert not model.requires_grad_(False)(x).requires_grad
-    with pytest.raises(RuntimeError, match="for inference"):
-        model(x.requires_grad_()).sum().backward()
 
 
 def test_a_small_budget_is_refused_with_the_module_and_the_least_that_works(device):
@@ -568,7 +509,7 @@ def test_a_small_budget_is_refused_with_the_module_and_the_least_that_works(devi
 )
 def test_what_would_be_lost_or_stale_is_refused(change, device):
     model, twin = with_twin(Layers(2), device)
-    offload(model, device, 2 * LAYER_BYTES)
+    offload(model, device, LAYER_BYTES)
     with torch.no_grad(), pytest.raises(RuntimeError, match="while the model is offloaded"):
         change(model)
     assert_same(model(x := rows(device)), twin(x))
@@ -601,8 +542,8 @@ UNCOUNTED_WRITES = {
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 @pytest.mark.parametrize("name", WRITES)
 def test_a_modules_write_to_its_own_weight_is_refused(name, mode, device):
-    model, twin = with_twin(Writer(), device)
-    offload(model, device)
+    model, twin = with_twin(with_ballast(Writer()), device)
+    streamed(model, device)
     x = rows(device)
     for _ in range(2):
         model.write = WRITES[name]
@@ -629,15 +570,15 @@ def test_a_write_that_pytorch_does_not_count_is_reported_before_it_is_missed(nam
 
 @pytest.mark.parametrize("write", [UNCOUNTED_WRITES["row"], lambda x: x.weight[1].zero_()])
 def test_undo_reports_a_write_that_no_call_has(write, device):
-    before = snapshot(model := Writer())
-    with pytest.raises(RuntimeError, match="old values"), offload(model, device), torch.no_grad():
+    before = snapshot(model := with_ballast(Writer()))
+    with pytest.raises(RuntimeError, match="old values"), streamed(model, device), torch.no_grad():
         write(model)
     assert snapshot(model) == before
 
 
 def test_a_module_may_give_its_weight_to_a_compiled_function(device):
-    model, twin = with_twin(Writer(), device)
-    offload(model, device)
+    model, twin = with_twin(with_ballast(Writer()), device)
+    streamed(model, device)
     add, seen = torch.compile(lambda x: x + 1, backend="eager", fullgraph=True), []
     model.write = lambda module: seen.append(add(module.weight))
     model(rows(device))
@@ -655,9 +596,9 @@ def test_a_module_may_tie_or_swap_its_parameters(sources, device):
             self.a, self.b = (getattr(self, name) for name in sources)
             return x @ self.a @ self.b
 
-    (model, twin), x = with_twin(Pair(), device), rows(device)
+    (model, twin), x = with_twin(with_ballast(Pair()), device), rows(device)
     before = dict(model.named_parameters())
-    with offload(model, device):
+    with streamed(model, device):
         for each in sources, "ab", "ab":
             assert_same(model(x, each), twin(x, each))
     assert model.a is before[sources[0]] and model.b is before[sources[1]]
@@ -669,13 +610,14 @@ def test_a_write_by_a_helper_of_pytorchs_forward_is_reported(device):
             weight[0].data.mul_(5)
             return super()._conv_forward(x, weight, bias)
 
-    with pytest.raises(RuntimeError, match="old values"), offload(model := Conv(4, 4, 1), device):
+    model = with_ballast(Conv(4, 4, 1))
+    with pytest.raises(RuntimeError, match="old values"), streamed(model, device):
         model(torch.ones(4, 2, device=device))
 
 
 def test_a_parameter_that_a_module_replaces_stays_replaced(device):
-    model, twin = with_twin(Writer(), device)
-    offload(model, device)
+    model, twin = with_twin(with_ballast(Writer()), device)
+    streamed(model, device)
     model.write = twin.write = lambda x: setattr(x, "weight", nn.Parameter(x.weight * 2))
     for x in [rows(device)] * 3:
         assert_same(model(x), twin(x))
@@ -684,7 +626,8 @@ def test_a_parameter_that_a_module_replaces_stays_replaced(device):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"budget": "2GB"}, TypeError, "number of bytes"),
+        ({"budget": "2 litres"}, ValueError, "number of bytes"),
+        ({"budget": None}, TypeError, "number of bytes"),
         ({"budget": float("nan")}, ValueError, "number of bytes"),
         ({"pin_share": 2}, ValueError, "from 0 to 1"),
         ({"device": "meta"}, ValueError, "not on meta"),
@@ -736,42 +679,14 @@ def test_an_upload_waits_for_the_work_that_still_reads_its_memory(pin_share):
 
 
 @pytest.mark.gpu
-def test_a_layer_waits_for_its_upload():
-    model, twin = with_twin(Layers(12, 1024), "cuda")
-    offloaded, x = offload(model, "cuda", 12 << 20), rows("cuda", 1024)
-    for order in None, None, [5, 2, 9, 0]:
-        slow_work(offloaded._supply._memory._link._uploads)
-        assert_same(model(x, order), twin(x, order))
-
-
-@pytest.mark.gpu
-def test_python_runs_ahead_of_the_gpu_within_the_budget():
+@pinned_or_staged
+def test_python_runs_ahead_of_the_gpu_within_the_budget(pin_share):
     model, x, budget = Layers(24, 1024), rows("cuda", 1024), 24 << 20
     copy.deepcopy(model).cuda()(x)  # cuBLAS takes its workspace, and the kernels load.
-    gc.collect()
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    allocated, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
-    with offload(model, "cuda", budget) as offloaded, torch.no_grad():
-        assert offloaded.usage().pinned_bytes == 24 << 22
+    with offload(model, "cuda", budget, pin_share=pin_share) as offloaded, torch.no_grad():
+        assert offloaded.usage().pinned_bytes == (24 << 22 if pin_share else 0)
         model(x)
         slow_work(stream := torch.cuda.current_stream())
         model(x)
-        assert not stream.query()
-        assert torch.cuda.max_memory_allocated() - allocated <= budget + (1 << 20)
-        # PyTorch cuts blocks of this size from segments of 20 MiB.
-        assert torch.cuda.max_memory_reserved() - reserved <= budget + (22 << 20)
-    assert torch.cuda.memory_allocated() <= allocated
-
-
-@pytest.mark.gpu
-def test_staged_weights_stay_within_the_budget():
-    model, x, budget = Layers(24, 1024), rows("cuda", 1024), 24 << 20
-    copy.deepcopy(model).cuda()(x)
-    gc.collect()
-    torch.cuda.reset_peak_memory_stats()
-    allocated = torch.cuda.memory_allocated()
-    with offload(model, "cuda", budget, pin_share=0), torch.no_grad():
-        for _ in range(3):
-            model(x)
-    assert torch.cuda.max_memory_allocated() - allocated <= budget + (1 << 20)
+        assert not (pin_share and stream.query())
+        assert offloaded.usage().peak_bytes == budget

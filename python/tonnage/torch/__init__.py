@@ -7,12 +7,13 @@ from ._allocator import use_allocator
 from ._files import load_file, save_file
 from ._load import load
 from ._models import load_model, save_model
-from ._offload import offload
+from ._offload import attach, offload, weights_of
 from ._region import region
 from ._save import save, save_async
 from ._to import to
 
 __all__ = [
+    "attach",
     "load",
     "load_file",
     "load_model",
@@ -24,6 +25,7 @@ __all__ = [
     "save_model",
     "to",
     "use_allocator",
+    "weights_of",
 ]
 
 

@@ -7,7 +7,15 @@ from typing import Any
 import torch
 
 from .._errors import also, safetensor_error
-from .._files import AnyPath, Checkpoint, OverflowHandler, Patterns, TensorInfo
+from .._files import (
+    AnyPath,
+    Checkpoint,
+    Dequantize,
+    OverflowHandler,
+    Patterns,
+    TensorInfo,
+    refuse_packed,
+)
 from .._frameworks import check_backend, open_checkpoint
 from .._remote import Remote, shown
 from .._warnings import warn
@@ -15,6 +23,8 @@ from . import _ranks
 from ._files import load_file, save_file
 from ._framework import checked_device
 from ._meta import Placeholders, on_meta
+from ._offload import keep_packed
+from ._offload.weights import find_packed
 from ._scales import find_unused_scales
 from ._sharded import is_sharded, read_shards, ties_of
 from ._tensors import aliases, converts_alike, is_dense, is_plain, is_strided, overlapping
@@ -205,7 +215,7 @@ def load_model(
     *,
     variant: str | None = None,
     key: str | None = None,
-    dequantize: bool = False,
+    dequantize: Dequantize = False,
     group: Any = None,
     backend: str = "pread",
     remote: Remote | None = None,
@@ -218,6 +228,9 @@ def load_model(
     and `remote` are those of `load_file`. Of a DTensor, each rank reads only its own slice. The
     file may hold a tied weight under several names, if their values agree. Returns the set of
     missing names and the list of unexpected ones.
+
+    With dequantize="on_use", each quantised weight stays packed in its parameter's place, frozen,
+    and is decoded whenever the model uses it.
     """
     check_backend(backend)
     device = checked_device(device)
@@ -230,6 +243,7 @@ def load_model(
     home = next(gpus, device)
     opening: Any = {"variant": variant, "key": key, "dequantize": dequantize, "remote": remote}
     if any(map(is_sharded, state.values())):
+        refuse_packed(dequantize, "a load into DTensors")
         with _ranks.together(group, home):
             checkpoint = open_checkpoint(filename, **opening)
             _warn_of_codes(filename, state, checkpoint.tensors)
@@ -246,8 +260,17 @@ def load_model(
                 in_place = _can_read_in_place(state, stored) and not any(
                     state[name].is_meta for name in supplied
                 )
+            packed = find_packed(model, checkpoint, stored) if checkpoint._packs else []
+            if packed and not in_place:
+                raise ValueError(
+                    f'{shown(filename)}: dequantize="on_use" needs a model of plain tensors '
+                    "that has no load hooks of its own; give dequantize=True"
+                )
             if in_place:
-                dsts = {name: state[name] for name in stored if name in state}
+                skipped = {each.name for weight in packed for each in weight.holders}
+                dsts = {
+                    name: state[name] for name in stored if name in state and name not in skipped
+                }
                 for name in dsts.keys() & placeholders.tensors.keys():
                     placeholders.allocate(placeholders.tensors[name])
                     dsts[name] = placeholders.tensors[name].detach()
@@ -255,13 +278,15 @@ def load_model(
         _warn_of_codes(filename, state, stored)
         if in_place:
             _ranks.read(checkpoint, dsts, group, home)
+            if packed:
+                keep_packed(model, packed, device)
         else:
             tensors = load_file(
                 filename,
                 device if group is None else home,
                 group=group,
                 backend=backend,
-                **opening,
+                **opening | {"dequantize": bool(dequantize)},
             )
             with placeholders.allocating_on_load():
                 missing, unexpected = _load_state(model, state, tensors, strict, repeated)

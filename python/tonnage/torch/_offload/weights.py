@@ -1,16 +1,18 @@
 """Finds a model's weights, and keeps them while it is offloaded: on the host, or in their files."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from ... import _core
+from ..._arrangements import Strided
 from ..._files import Checkpoint
 from ..._warnings import warn
 from .._scales import find_unused_scales
 from .._tensors import (
+    DTYPES,
     extent,
     give_back_when_dropped,
     is_plain,
@@ -19,6 +21,8 @@ from .._tensors import (
     use_huge_pages,
 )
 from .._ties import are_equal, same_bits
+from .stand_ins import StandIn
+from .supply import Lendable
 
 _BLOCK_BYTES = 512  # PyTorch's allocator rounds sizes up to this.
 _TRIM_BYTES = 1 << 30
@@ -40,19 +44,28 @@ class Holder(NamedTuple):
         return self.table is module._buffers and self.key not in module._non_persistent_buffers_set
 
 
-@dataclasses.dataclass
+def _allocated(nbytes: int) -> int:
+    return -(-nbytes // _BLOCK_BYTES) * _BLOCK_BYTES
+
+
+@dataclasses.dataclass(eq=False)
 class Weight:
     """A parameter or a buffer, with all that are tied to it."""
 
     holders: list[Holder]
     stored: tuple[Checkpoint, str] | None = None
     """Where its values are, if they come from a checkpoint."""
-    is_pinned: bool = False
+    packed_size: int = 0
+    """The bytes that it takes while it is packed, or 0 if it is plain."""
     was_pinned_here: bool = False
 
     def __post_init__(self) -> None:
         self.name, self.tensor = self.holders[0].name, self.holders[0].original
-        self.size = -(-self.tensor.numel() * self.tensor.itemsize // _BLOCK_BYTES) * _BLOCK_BYTES
+        self.size = _allocated(self.tensor.numel() * self._dtype.itemsize)
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return self.tensor._weight.dtype if isinstance(self.tensor, StandIn) else self.tensor.dtype
 
     @property
     def can_stream(self) -> bool:
@@ -68,17 +81,40 @@ class Weight:
         with torch.inference_mode(False):  # It may be used after that mode has ended.
             return torch.empty_like(self.tensor, device=device)
 
-    def read_into(self, dst: torch.Tensor, stream: object = None) -> None:
+    def lendable(self) -> Lendable:
+        x = self.tensor
+        if isinstance(x, StandIn):
+            return dataclasses.replace(x._weight, name=self.name)
+        strides = self.empty(torch.device("meta")).stride()
+        return Lendable(
+            self.name, tuple(x.shape), strides, x.dtype, self.packed_size > 0, x.requires_grad
+        )
+
+    def home(self) -> tuple[str, object, str, bool]:
+        """For the library, which sees the axes in the order in which they lie in memory."""
+        x, dtype = self.tensor, DTYPES[self._dtype]
+        if isinstance(x, StandIn):
+            return self.name, x._supply.packed(x._number, False), dtype, True
+        like = self.empty(torch.device("meta"))
+        order = sorted(range(x.ndim), key=like.stride, reverse=True)
         if self.stored is None:
-            _core.copy(dst, self.tensor.detach(), stream)
-        else:
-            checkpoint, name = self.stored
-            checkpoint.read_into({name: dst}, stream=stream)
+            return self.name, x.detach().permute(order), dtype, False
+        checkpoint, name = self.stored
+        if not like.is_contiguous():
+            view = torch.empty(x.shape, device="meta").permute(order)
+            checkpoint = checkpoint.rearrange({name: Strided(name, view.shape, view.stride())})
+        return name, checkpoint._open(), dtype, self.packed_size > 0
+
+    def on_meta(self) -> "Weight":
+        """The same with no memory, for a parameter whose values are about to be replaced."""
+        x = torch.nn.Parameter(self.empty(torch.device("meta")), self.tensor.requires_grad)
+        vars(x).update(vars(self.tensor))
+        return dataclasses.replace(self, holders=[at._replace(original=x) for at in self.holders])
 
     def move(self, allocate_like: Callable[[torch.Tensor], torch.Tensor]) -> None:
         """The model's own tensors get new memory on the host, and let go of what they had."""
         with torch.inference_mode(self.tensor.is_inference()):  # `data` must keep its kind.
-            self.read_into(memory := allocate_like(self.tensor))
+            _core.copy(memory := allocate_like(self.tensor), self.tensor.detach())
             for holder in self.holders:
                 holder.original.data = memory
 
@@ -97,12 +133,21 @@ def _identity(x: torch.Tensor) -> object:
     return (extent(x), x.dtype, x.shape, x.stride()) if is_strided(x) and x.numel() else id(x)
 
 
+def check_on_host(weights: Sequence[Weight]) -> None:
+    for weight in weights:
+        if weight.can_stream and not ((x := weight.tensor).is_cpu or x.is_meta):
+            raise ValueError(
+                f"{weight.name!r} is on {x.device}; offload takes a model on cpu or meta"
+            )
+
+
 def _check_kind(weight: Weight, is_read: bool) -> None:
     x = weight.tensor
     if not (weight.can_stream or is_read):
         return
-    if weight.can_stream and not (x.is_cpu or x.is_meta):
-        raise ValueError(f"{weight.name!r} is on {x.device}; offload takes a model on cpu or meta")
+    if isinstance(x, StandIn) and x._is_whole and not x._supply.streams and weight.can_stream:
+        weight.packed_size = _allocated(x._supply.packed(x._number, False)._block_bytes)
+        return
     is_ordinary = type(x) in (torch.Tensor, torch.nn.Parameter)
     if not (is_ordinary and is_plain(x.new_empty(0, device="cpu") if x.is_meta else x)):
         kind = f"{type(x).__name__} of {x.dtype} and {x.layout}"
@@ -134,8 +179,8 @@ def _find_stored(weight: Weight, checkpoint: Checkpoint | None) -> tuple[Checkpo
 
 def _check_own_values(weight: Weight, checkpoint: Checkpoint) -> None:
     """They may be meant to replace the checkpoint's, or be those that the model was built with."""
-    stored = Weight(weight.holders, _find_stored(weight, checkpoint))
-    stored.read_into(values := stored.empty(weight.tensor.device))
+    name, values = _find_stored(weight, checkpoint)[1], weight.empty(weight.tensor.device)
+    checkpoint.read_into({name: values})
     if not same_bits(values, weight.tensor.detach()):
         raise ValueError(
             f"{weight.name!r} has other values than in {checkpoint._path}; to take those, put it "
@@ -156,22 +201,52 @@ def _check_use(checkpoint: Checkpoint, weights: Sequence[Weight]) -> None:
     floats = [x.stored[1] for x in weights if x.stored and x.tensor.is_floating_point()]
     if fault := find_unused_scales(tensors, floats, unused):
         raise ValueError(f"{path}: {fault}; give checkpoint=tonnage.open(path, dequantize=True)")
+
+
+def warn_of_lacking_buffers(checkpoint: Checkpoint, weights: Sequence[Weight]) -> None:
     if lacking := [
         weight.name
         for weight in weights
         if weight.stored is None and any(each.is_saved_buffer for each in weight.holders)
     ]:
-        warn(f"{path} lacks the buffers {lacking}, which keep the values that they have")
+        warn(
+            f"{checkpoint._path} lacks the buffers {lacking}, which keep the values that they have"
+        )
 
 
-def find_weights(model: torch.nn.Module, checkpoint: Checkpoint | None) -> list[Weight]:
-    """Checks that each has values and can be moved, and changes nothing."""
+def _tied_weights(model: torch.nn.Module) -> list[Weight]:
     tied: dict[object, list[Holder]] = {}
     for holder in _holders(model):
         if torch.nn.parameter.is_lazy(holder.original):
             raise ValueError(f"{holder.name!r} has no shape yet; run the model once before offload")
         tied.setdefault(_identity(holder.original), []).append(holder)
-    weights = [Weight(holders) for holders in tied.values()]
+    return [Weight(holders) for holders in tied.values()]
+
+
+def _mark_packed(weights: Sequence[Weight], checkpoint: Checkpoint) -> None:
+    sizes = checkpoint._open().packed_sizes() if checkpoint._packs else {}
+    for weight in weights:
+        is_float = weight.tensor.is_floating_point() and weight.tensor.itemsize > 1
+        if weight.stored and weight.can_stream and is_float:
+            weight.packed_size = _allocated(sizes.get(weight.stored[1], 0))
+
+
+def find_packed(
+    model: torch.nn.Module, checkpoint: Checkpoint, names: Container[str]
+) -> list[Weight]:
+    """The weights that can stay packed, of those that are about to be loaded from `names`."""
+    weights = _tied_weights(model)
+    for weight in weights:
+        weight.stored = next(
+            ((checkpoint, x.name) for x in weight.holders if x.name in names), None
+        )
+    _mark_packed(weights, checkpoint)
+    return [weight for weight in weights if weight.packed_size]
+
+
+def find_weights(model: torch.nn.Module, checkpoint: Checkpoint | None) -> list[Weight]:
+    """Checks that each has values and can be moved, and changes nothing."""
+    weights = _tied_weights(model)
     for weight in weights:
         is_read = weight.tensor.is_meta or any(
             checkpoint is not None and each.is_saved_buffer and each.name in checkpoint
@@ -182,6 +257,7 @@ def find_weights(model: torch.nn.Module, checkpoint: Checkpoint | None) -> list[
             weight.stored = _find_stored(weight, checkpoint)
     if checkpoint is not None:
         _check_use(checkpoint, weights)
+        _mark_packed(weights, checkpoint)
     return weights
 
 
@@ -214,23 +290,28 @@ def _pageable_like(x: torch.Tensor) -> torch.Tensor:
     return memory
 
 
-def pin(weights: Sequence[Weight], limit: int) -> None:
-    """Moves up to `limit` bytes to pinned memory, a weight at a time, freeing what each had."""
-    on_host = {n: weight.tensor for n, weight in enumerate(weights) if weight.stored is None}
+def pin(weights: Sequence[Weight], limit: int) -> int:
+    """Moves up to `limit` bytes to pinned memory, a weight at a time, freeing what each had.
+
+    Returns what is left of the limit.
+    """
+    on_host = {x: x.tensor for x in weights if not (x.stored or x.packed_size)}
     # Parameters that share only a part of their memory would stop sharing it.
     movable = {group[0] for group in overlapping(on_host) if len(group) == 1}
-    for number, tensor in on_host.items():
-        weight = weights[number]
-        weight.is_pinned = tensor.is_pinned()
-        if not weight.is_pinned and number in movable and tensor.nbytes <= limit:
-            give_back_when_dropped([tensor])
+    for weight in weights:
+        x = weight.tensor
+        if isinstance(x, StandIn) and weight.packed_size <= limit:
+            x._supply.packed(x._number, True)
+            limit -= weight.packed_size
+        elif weight in movable and not x.is_pinned() and x.nbytes <= limit:
+            give_back_when_dropped([x])
             try:
                 weight.move(_pinned_like)
             except _core.OutOfMemoryError:  # The rest is staged.
-                limit = 0
-                continue
-            weight.is_pinned = weight.was_pinned_here = True
-            limit -= tensor.nbytes
+                return 0
+            weight.was_pinned_here = True
+            limit -= x.nbytes
+    return limit
 
 
 def unpin(weights: Sequence[Weight]) -> None:
@@ -238,7 +319,7 @@ def unpin(weights: Sequence[Weight]) -> None:
     pinned, freed = [weight for weight in weights if weight.was_pinned_here], 0
     for weight in pinned:
         weight.move(_pageable_like)
-        weight.is_pinned = weight.was_pinned_here = False
+        weight.was_pinned_here = False
         freed += weight.size
         if freed >= _TRIM_BYTES or weight is pinned[-1]:
             _core.trim("pinned")

@@ -1,0 +1,232 @@
+"""Puts a model's weights where they go, and notes how to undo each change."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ... import _core
+from .._move import Target, move
+from .._tensors import is_plain, use_huge_pages
+from .budget import all_fit, choose_fixed, find_adapters, has_forward
+from .calls import Forward
+from .compiled import Compilable
+from .gradients import refusing_gradient
+from .stand_ins import StandIn
+from .supply import Supply
+from .weights import Holder, Weight, pin, unpin
+
+_HANDLE = "_tonnage_weights"
+
+
+class OffloadUsage(NamedTuple):
+    """In bytes of weights and buffers."""
+
+    resident_bytes: int
+    """Chosen to stay on the device."""
+    peak_bytes: int
+    """The most that were on the device at once, a packed weight's decoded numbers included."""
+    fetched_bytes: int
+    """All that were streamed to the device so far."""
+    pinned_bytes: int
+    """In pinned memory on the host."""
+
+
+class Offload:
+    """The weights of a model that is offloaded or packed.
+
+    Dropping it changes nothing, and `with` undoes it.
+    """
+
+    def __init__(self) -> None:
+        self._supplies: list[Supply] = []
+        self._fixed_bytes = 0
+        self._changes = contextlib.ExitStack()
+
+    def usage(self) -> OffloadUsage:
+        """Its figures so far."""
+        fixed = self._fixed_bytes, self._fixed_bytes, 0, 0
+        return OffloadUsage(
+            *map(sum, zip(fixed, *(x.usage() for x in self._supplies), strict=True))
+        )
+
+    def undo(self) -> None:
+        """Gives the model its own tensors back, on the host or on `meta`, and frees the rest.
+
+        Having done so, it raises RuntimeError for a write to a weight that no call has reported.
+        """
+        with torch.inference_mode(False), torch.no_grad():
+            self._changes.close()
+
+    def __enter__(self) -> "Offload":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # A model that can be copied has only ordinary tensors.
+
+
+def weights_of(model: torch.nn.Module) -> Offload:
+    """What `offload` returns, for any model that is offloaded or packed, or that holds one."""
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"weights_of takes a module, not {type(model).__name__}")
+    for module in model.modules():
+        if isinstance(handle := vars(module).get(_HANDLE), Offload):
+            return handle
+    raise ValueError(f"this {type(model).__name__} is neither offloaded nor packed")
+
+
+@contextlib.contextmanager
+def placing(model: torch.nn.Module) -> Iterator[Offload]:
+    """Gives a handle for `place`. If the block fails, the model is left as it was."""
+    handle, before, alive = Offload(), vars(model).get(_HANDLE), weakref.ref(model)
+
+    def remove() -> None:  # It holds the model weakly, so that dropping that frees the weights.
+        if (found := alive()) is not None:
+            vars(found).pop(_HANDLE, None)
+            vars(found).update({_HANDLE: before} if before else {})
+
+    with torch.inference_mode(False), torch.no_grad():
+        try:
+            yield handle
+        except BaseException:
+            handle._changes.close()
+            raise
+    vars(model)[_HANDLE] = handle
+    handle._changes.callback(remove)
+
+
+def _on_device(weights: Sequence[Weight], device: torch.device) -> list[torch.Tensor]:
+    """Those that come from a checkpoint are read as one job."""
+    stored = [x for x in weights if x.stored is not None]
+    if device.type == "cuda":  # PyTorch cuts the tensors from this, and spares a cudaMalloc each.
+        torch.empty(
+            sum(x.size for x in weights if not x.tensor.is_cuda), dtype=torch.uint8, device=device
+        )
+    read = {x: x.empty(device) for x in stored}
+    use_huge_pages(read.values())
+    if stored and (first := stored[0].stored):
+        first[0].read_into([(x.stored[1], read[x]) for x in stored if x.stored])
+    return [
+        read[x] if x in read else move(x.tensor.detach(), Target(device, None)) for x in weights
+    ]
+
+
+@contextlib.contextmanager
+def _keeping(weight: Weight, values: torch.Tensor, is_frozen: bool) -> Iterator[None]:
+    """Leaves a tensor on the device, and in the end takes back what the model has written to it."""
+    placed, is_buffer = values, not isinstance(weight.tensor, torch.nn.Parameter)
+    if not is_buffer:
+        placed = torch.nn.Parameter(values, values.is_floating_point() or values.is_complex())
+        if is_frozen and placed.requires_grad:
+            placed.register_hook(refusing_gradient(weight.name))  # type: ignore[no-untyped-call,unused-ignore]
+        vars(placed.requires_grad_(weight.tensor.requires_grad)).update(vars(weight.tensor))
+    for holder in weight.holders:
+        holder.table[holder.key] = placed
+    yield
+    for _, _, table, key, original in weight.holders:
+        now = table.get(key)
+        if now is None:
+            continue
+        if now is placed:
+            table[key] = original
+            if is_plain(original) and not torch.equal(back := placed.to(original.device), original):
+                with torch.inference_mode(original.is_inference()):
+                    original.data = back.detach().clone()
+        elif is_buffer and not original.is_meta:
+            table[key] = now.to(original.device)
+
+
+@contextlib.contextmanager
+def _training(weight: Weight, values: torch.Tensor) -> Iterator[None]:
+    """Moves the parameters themselves, which an optimizer may hold already."""
+
+    def move_to(data: torch.Tensor) -> None:
+        for x in {id(each.original): each.original for each in weight.holders}.values():
+            gradient, x.grad, x.data = x.grad, None, data
+            x.grad = None if gradient is None else gradient.to(data.device)
+
+    home = weight.tensor.device
+    move_to(values)
+    del values
+    yield
+    move_to(weight.tensor.detach().to(home))
+
+
+@contextlib.contextmanager
+def _replacing(table: dict[str, Any], key: str, value: object, before: object) -> Iterator[None]:
+    """What somebody else puts there later stays."""
+    table[key] = value
+    yield
+    if table.get(key) is value:
+        table[key] = before
+        if before is None:
+            del table[key]
+
+
+def _restore_moved(supply: Supply, weights: Sequence[Weight]) -> None:
+    """A stand-in that the model has put in another place becomes its weight there."""
+    tables = {id(each.table): each.table for weight in weights for each in weight.holders}
+    for table in tables.values():
+        for key, x in table.items():
+            if isinstance(x, StandIn) and x._supply is supply:
+                table[key] = weights[x._number].tensor
+
+
+def _install(supply: Supply, weights: Sequence[Weight], changes: contextlib.ExitStack) -> None:
+    changes.callback(_restore_moved, supply, weights)
+    places: dict[torch.nn.Module, list[tuple[Holder, StandIn]]] = {}
+    for number, weight in enumerate(weights):
+        x = StandIn.of(supply, number) if supply.streams else Compilable.anchored(supply, number)
+        if isinstance(weight.tensor, StandIn) and (casts := weight.tensor._casts):
+            x = x.of(supply, number, casts, anchor=x._anchor)
+        x.requires_grad_(weight.tensor.requires_grad and not weight.packed_size)
+        # It counts as a Parameter.
+        vars(x).update({**vars(weight.tensor), **vars(x)}, _is_param=True)
+        # A module with several names holds its weights only once.
+        for holder in {(id(each.table), each.key): each for each in weight.holders}.values():
+            changes.enter_context(_replacing(holder.table, holder.key, x, holder.original))
+            if not weight.packed_size and has_forward(holder.module):
+                places.setdefault(holder.module, []).append((holder, x))
+    for module, own in places.items():
+        forward, before = Forward(module, supply, own), vars(module).get("forward")
+        changes.enter_context(_replacing(vars(module), "forward", forward, before))
+
+
+def place(
+    handle: Offload,
+    model: torch.nn.Module,
+    weights: Sequence[Weight],
+    device: torch.device,
+    budget: int | None,
+    pin_share: float = 0,
+    pins_files: bool = False,
+) -> None:
+    """Makes the weights usable on the device, within the budget if there is one."""
+    adapters = set(find_adapters(weights))
+    fixed = dict.fromkeys(choose_fixed(model, weights, list(adapters), budget))
+    lent = [weight for weight in weights if weight not in fixed]
+    fixed_bytes, changes = sum(weight.size for weight in fixed), handle._changes
+    on_device = _on_device(list(fixed), device)
+    room = None if budget is None or all_fit(weights, budget) else budget - fixed_bytes
+    spare = _core._spare_host_bytes() if room is not None and device.type == "cuda" else 0
+    changes.callback(unpin, lent)
+    unused = pin(lent, int(pin_share * spare)) if spare else 0
+    if lent:
+        share = min(1, unused / max(_core._spare_host_bytes(), 1)) if pins_files and spare else 0
+        lendables, homes = [x.lendable() for x in lent], [x.home() for x in lent]
+        handle._supplies.append(supply := Supply(lendables, homes, device, room, share))
+        changes.callback(supply.close)
+        _install(supply, lent, changes)
+    for weight, values in zip(fixed, on_device, strict=True):
+        is_trained = weight in adapters
+        changes.enter_context(
+            _training(weight, values)
+            if is_trained
+            else _keeping(weight, values, budget is not None)
+        )
+    handle._fixed_bytes += fixed_bytes
