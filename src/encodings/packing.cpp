@@ -1,5 +1,7 @@
 #include "encodings/packing.hpp"
 
+#include <utility>
+
 namespace tonnage::detail {
 
 bool Packing::is_row_major() const {
@@ -8,7 +10,7 @@ bool Packing::is_row_major() const {
   }
   const Decoding& part = parts[0];
   return part.columns == part.weight.columns && part.column_stride == 1 &&
-         (part.rows() == 1 || part.row_stride == static_cast<std::ptrdiff_t>(part.columns));
+         (part.rows() == 1 || std::cmp_equal(part.row_stride, part.columns));
 }
 
 Packing packing_of_blocks(const Encoding& encoding, const Shape& shape, DType dtype) {

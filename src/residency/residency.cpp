@@ -44,7 +44,8 @@ class State {
  public:
   State(std::vector<Weight> weights, const ResidencyOptions& options)
       : device(detail::resolve(options.device)) {
-    if (device == Device::pinned() || !(options.pin_share >= 0 && options.pin_share <= 1)) {
+    const bool is_share = options.pin_share >= 0 && options.pin_share <= 1;
+    if (device == Device::pinned() || !is_share) {
       throw ValueError("a Residency is for a GPU or cpu, and its pin_share is from 0 to 1");
     }
     std::vector<std::size_t> sizes;
