@@ -12,9 +12,9 @@ namespace {
 
 using PackedWeights = GpuTest;
 using Floats = std::vector<float>;
-using Rows = std::vector<std::int64_t>;
+using RowNumbers = std::vector<std::int64_t>;
 
-Floats rows_in(const Floats& values, std::size_t row_size, const Rows& rows) {
+Floats rows_in(const Floats& values, std::size_t row_size, const RowNumbers& rows) {
   Floats picked;
   for (const std::int64_t row : rows) {
     const auto first = values.begin() + row * static_cast<std::int64_t>(row_size);
@@ -55,7 +55,7 @@ void expect_packed_weights_decode(Device from, Device to) {
     const Shape& shape = checkpoint.tensor(name).shape;
     EXPECT_TRUE(weight.shape() == shape && weight.device() == from);
     EXPECT_LT(weight.nbytes(), values.size() * 3 / 2);
-    const Rows rows{static_cast<std::int64_t>(shape[0]) - 1, 0, 3, 3};
+    const RowNumbers rows{static_cast<std::int64_t>(shape[0]) - 1, 0, 3, 3};
     for (const DType dtype : {DType::bfloat16, DType::float64}) {
       EXPECT_TRUE(has_rounded(dequantize(weight, to, dtype), values)) << dtype;
       const Fenced some(rows.size() * shape[1], dtype, to, 1);
@@ -110,7 +110,7 @@ TEST_F(PackedWeights, AreDecodedInAGraphThatKeepsThemAlive) {
 }
 
 /// The rows of the residency's first weight, by indices that the GPU writes just before.
-Storage looked_up(Residency& residency, const Rows& rows, std::size_t row_size, DType dtype,
+Storage looked_up(Residency& residency, const RowNumbers& rows, std::size_t row_size, DType dtype,
                   std::size_t offset, bool may_wait) {
   const Device gpu = Device::cuda(0);
   const Stream stream(gpu);
@@ -135,7 +135,7 @@ TEST_F(PackedWeights, RowsAreLookedUpByIndicesOnTheGpu) {
     const Shape& shape = checkpoint.tensor(name).shape;
     // The kernel takes no transposed weight, and no rows that start within a unit.
     const bool may_wait = name == "mxfp4" || shape[1] == 43;
-    Rows rows(77);  // They need several blocks of threads.
+    RowNumbers rows(77);  // They need several blocks of threads.
     for (std::size_t at = 0; at < rows.size(); ++at) {
       rows[at] = static_cast<std::int64_t>(shape[0] - 1 - at * 7 % shape[0]);
     }
@@ -155,7 +155,7 @@ void expect_the_hosts_rows(const std::filesystem::path& path) {
   const TensorInfo& tensor = checkpoint.tensors().at(0);
   const Floats all = values_of<float>(checkpoint.load({.dtype = DType::float32}).at(tensor.name));
   Residency residency(checkpoint, {.device = Device::cuda(0)});
-  const Rows rows{7, 0, 2, 7, 5};
+  const RowNumbers rows{7, 0, 2, 7, 5};
   EXPECT_THAT(
       values_of<float>(looked_up(residency, rows, tensor.shape[1], DType::float32, 0, false)),
       testing::Pointwise(testing::NanSensitiveFloatEq(), rows_in(all, tensor.shape[1], rows)));
