@@ -28,7 +28,7 @@ struct Remote {
   /// Sent with each request to the path's own host, and never to a host that it redirects to.
   std::map<std::string, std::string> headers{};
   /// The most requests at a time, from 1 to 256.
-  std::size_t connections = 96;
+  std::size_t connections = 160;
   /// How many times in a row a request is tried again after a fault that may pass.
   std::size_t retries = 6;
   /// A connection that moves no byte for this long counts as dropped.

@@ -373,7 +373,7 @@ typedef struct tn_remote {
   int32_t (*credentials)(void* context, tn_credentials* out);
   const tn_metadata* headers; /* For the URL's own host alone. */
   int64_t header_count;
-  int64_t connections; /* 0: 96. */
+  int64_t connections; /* 0: 160. */
   int64_t retries;     /* 0: 6 in a row. -1: none. */
   int64_t timeout_ms;  /* How long a connection may be silent. 0: 15 s. */
   double max_overread; /* 0: a read transfers at most 1.2 times what it needs. */

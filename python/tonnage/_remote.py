@@ -37,7 +37,7 @@ class Remote:
     headers: Mapping[str, str] | None = dataclasses.field(default=None, hash=False)
     """Sent to the URL's own host, and never to a host that it redirects to."""
     connections: int | None = None
-    """The most requests at a time, from 1 to 256. The default is 96."""
+    """The most requests at a time, from 1 to 256. The default is 160."""
     retries: int | None = None
     """How many times in a row a request is tried again after a fault. The default is 6."""
     timeout: float | None = None

@@ -16,6 +16,8 @@ namespace {
 
 /// Two rounds are in memory at a time.
 constexpr std::size_t windows_in_a_round = 8;
+/// An upload is slower than two threads, and puts its memory to better use in parts under way.
+constexpr std::size_t windows_in_a_round_of_uploads = 2;
 
 /// A range of one file, and the parts of moves that fill it.
 struct FileWindow {
@@ -80,9 +82,9 @@ class FileWindows {
   }
 
   /// Empty after the last window.
-  std::vector<FileWindow> next_round() {
+  std::vector<FileWindow> next_round(std::size_t most_windows) {
     std::vector<FileWindow> round;
-    while (round.size() < windows_in_a_round && !(begun_.empty() && waiting_.empty())) {
+    while (round.size() < most_windows && !(begun_.empty() && waiting_.empty())) {
       round.push_back(next());
     }
     return round;
@@ -141,11 +143,14 @@ void write_windows(const Stage& stage, const Context& context) {
     }
   };
   FileWindows windows(stage.moves);
+  const std::size_t most_windows = std::ranges::any_of(context.destinations, &io::Sink::borrows)
+                                       ? windows_in_a_round_of_uploads
+                                       : windows_in_a_round;
   std::array<detail::Scratch, windows_in_a_round> buffers;
   std::array<detail::Scratch, windows_in_a_round> buffers_of_filled;
   do {
-    std::vector<FileWindow> round = windows.next_round();
-    context.share_out(round.size(), windows_in_a_round, [&](std::size_t number) {
+    std::vector<FileWindow> round = windows.next_round(most_windows);
+    context.share_out(round.size(), most_windows, [&](std::size_t number) {
       FileWindow& window = round[number];
       if (context.destinations[window.file - 1]->borrows() && lies_ready(window)) {
         window.data = detail::pointer_to(window.moves.front().src.start);

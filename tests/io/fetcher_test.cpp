@@ -18,21 +18,31 @@ using detail::mib;
 
 /// A file whose bytes follow from their offsets, and that counts what it is asked.
 struct CountedFile {
-  static std::byte byte_at(std::uint64_t offset) { return static_cast<std::byte>(offset % 251); }
+  static constexpr std::size_t step_bytes = 100'000;
+
+  CountedFile() {
+    for (std::size_t at = 0; at < 2 * mib + 251; ++at) {
+      pattern += static_cast<char>(at % 251);
+    }
+  }
 
   /// Whether the fetcher gives the right bytes.
   bool reads_right(Fetcher& fetcher, ByteRange range) const {
-    std::vector<std::byte> got(range.size());
-    fetcher.read(fetch, got, range.begin);
-    return std::ranges::all_of(got, [&](std::byte each) { return each == byte_at(range.begin++); });
+    std::string got(range.size(), 0);
+    fetcher.read(fetch, std::as_writable_bytes(std::span(got)), range.begin);
+    return pattern.compare(range.begin % 251, got.size(), got) == 0;
   }
 
+  std::string pattern;
   mutable std::atomic<std::size_t> requests = 0;
   mutable std::atomic<std::size_t> bytes = 0;
-  Fetcher::Fetch fetch = [this](std::span<std::byte> dst, std::uint64_t offset) {
+  Fetcher::Fetch fetch = [this](ByteRange range, const Receiver& receiver) {
     ++requests;
-    bytes += dst.size();
-    std::ranges::generate(dst, [&] { return byte_at(offset++); });
+    for (std::size_t count = 0; range.size() != 0; range.begin += count) {
+      count = std::min(range.size(), step_bytes);
+      receiver(std::string_view(pattern).substr(range.begin % 251, count));
+      bytes += count;
+    }
   };
 };
 
@@ -73,9 +83,38 @@ TEST(Fetcher, GivesTheRightBytesWhateverWasListed) {
   }
 }
 
+TEST(Fetcher, AsksForMoreThanItsBuffersHold) {
+  CountedFile file;
+  std::atomic<std::size_t> asked_bytes = 0;
+  file.fetch = [&, answer = file.fetch](ByteRange range, const Receiver& receiver) {
+    for (asked_bytes += range.size(); asked_bytes < 256 * mib;) {
+      os::pause_for(std::chrono::milliseconds(10));
+    }
+    answer(range, receiver);
+  };
+  Fetcher fetcher({});
+  fetcher.expect(file.fetch, {0, 512 * mib});
+  for (std::uint64_t at = 0; at < 512 * mib; at += mib) {
+    ASSERT_TRUE(file.reads_right(fetcher, {at, at + mib}));
+    ASSERT_LE(file.bytes, at + 148 * mib);
+  }
+  EXPECT_EQ(asked_bytes, 512 * mib);
+}
+
+TEST(Fetcher, GoesOnWhenHalfReadPiecesHoldAllTheBuffers) {
+  const CountedFile file;
+  Fetcher fetcher({});
+  fetcher.expect(file.fetch, {0, 256 * mib});
+  for (const std::uint64_t half : {0UL, mib}) {
+    for (std::uint64_t at = half; at < 256 * mib; at += 2 * mib) {
+      ASSERT_TRUE(file.reads_right(fetcher, {at, at + mib}));
+    }
+  }
+}
+
 TEST(Fetcher, EndsTheOtherRequestsWhenOneFails) {
-  const Fetcher::Fetch fetch = [](std::span<std::byte> /*dst*/, std::uint64_t offset) {
-    if (offset == 16 * mib) {
+  const Fetcher::Fetch fetch = [](ByteRange range, const Receiver& /*receiver*/) {
+    if (range.begin == 16 * mib) {
       throw FormatError("it has changed");
     }
     os::pause_for(std::chrono::hours(1));

@@ -26,7 +26,7 @@ constexpr std::uint64_t least_part_bytes = 5 * mib;
 constexpr std::uint64_t most_parts = 10'000;
 constexpr std::uint64_t most_object_bytes = std::uint64_t{5} << 40;
 /// What a writer's parts take in all, while they go up.
-constexpr std::size_t upload_budget_bytes = 200 * mib;
+constexpr std::size_t upload_budget_bytes = 170 * mib;
 /// What a writer's small files take in all, while they wait for their commits.
 constexpr std::size_t most_held_bytes = 8 * mib;
 /// A cancelled save waits this long for its aborts, which then go on without it.

@@ -35,7 +35,7 @@ struct Exchange::Connection {
 namespace {
 
 /// Each takes three or four descriptors.
-constexpr std::size_t most_idle_connections = 96;
+constexpr std::size_t most_idle_connections = 160;
 constexpr std::size_t most_reply_headers = 256;
 constexpr long socket_step_bytes = 128 * detail::kib;
 
@@ -78,17 +78,20 @@ std::unique_ptr<Exchange::Connection> take_connection() {
   return std::make_unique<Exchange::Connection>();
 }
 
+}  // namespace
+
 /// A callback of libcurl's that gives its bytes to a member. A short count fails the transfer.
 template <void (Exchange::*Take)(std::string_view)>
-std::size_t pass_to(char* data, std::size_t /*one*/, std::size_t size, void* exchange) {
-  return detail::attempt([&] {
-    (static_cast<Exchange*>(exchange)->*Take)({data, size});
-  })
-             ? size
-             : 0;
+std::size_t Exchange::pass_to(char* data, std::size_t /*one*/, std::size_t size, void* exchange) {
+  Exchange& self = *static_cast<Exchange*>(exchange);
+  try {
+    (self.*Take)({data, size});
+    return size;
+  } catch (...) {
+    self.thrown_ = std::current_exception();
+    return 0;
+  }
 }
-
-}  // namespace
 
 void Exchange::GiveBack::operator()(Connection* connection) const {
   if (connection->process != getpid()) {
@@ -119,6 +122,10 @@ void Exchange::run_until(const IsReady& is_ready) {
     if (curl().multi_perform(multi, &count) != CURLM_OK) {
       fail(CURLE_OUT_OF_MEMORY);
     }
+    if (thrown_) {
+      connection_->has_failed = true;
+      std::rethrow_exception(thrown_);
+    }
     if (const CURLMsg* const message = curl().multi_info_read(multi, &count)) {
       result_ = message->data.result;
     }
@@ -147,7 +154,6 @@ Exchange::Exchange(const Request& request)
     : name_(request.name),
       url_(request.url),
       timeout_(request.timeout),
-      dst_(request.into),
       header_lines_(nullptr, curl().slist_free_all),
       connection_(take_connection().release()) {
   if (connection_->easy == nullptr || connection_->multi == nullptr) {
@@ -244,7 +250,6 @@ void Exchange::take_header(std::string_view line) {
     std::from_chars(line.begin(), line.end(), status_);
   } else if (line.empty()) {
     has_headers_ = status_ >= 200;
-    dst_ = !has_headers_ || status_ == 206 ? dst_ : std::span<std::byte>();
   } else if (const std::size_t colon = line.find(':');
              colon != std::string_view::npos && headers_.size() < most_reply_headers) {
     headers_[detail::lower_case(std::string(line.substr(0, colon)))] =
@@ -253,9 +258,11 @@ void Exchange::take_header(std::string_view line) {
 }
 
 void Exchange::take_body(std::string_view bytes) {
-  const std::size_t count =
-      bytes.copy(reinterpret_cast<char*>(dst_.data()) + filled_, dst_.size() - filled_);
-  filled_ += count;
+  const std::size_t count = std::min(bytes.size(), wanted_bytes_);
+  if (count != 0) {
+    (*receiver_)(bytes.substr(0, count));
+    wanted_bytes_ -= count;
+  }
   surplus_ += bytes.substr(count);
 }
 
@@ -270,29 +277,22 @@ std::optional<std::chrono::seconds> Exchange::age() const {
   return now < 0 || then < 0 ? std::nullopt : std::optional(std::chrono::seconds(now - then));
 }
 
-void Exchange::fill() {
-  run_until([&] { return filled_ == dst_.size(); });
-}
-
-void Exchange::fill(std::span<std::byte> dst) {
-  dst_ = dst;
-  filled_ = surplus_.copy(reinterpret_cast<char*>(dst.data()), dst.size(), surplus_start_);
-  surplus_start_ += filled_;
-  if (surplus_start_ == surplus_.size()) {
-    surplus_.clear();
-    surplus_start_ = 0;
-  }
-  fill();
+bool Exchange::receive(std::size_t bytes, const Receiver& receiver) {
+  receiver_ = &receiver;
+  wanted_bytes_ = bytes;
+  take_body(std::exchange(surplus_, {}));
+  run_until([&] { return wanted_bytes_ == 0; });
+  return std::exchange(wanted_bytes_, 0) == 0;
 }
 
 std::string Exchange::text(std::size_t most_bytes) {
-  const auto is_too_long = [&] { return surplus_.size() - surplus_start_ > most_bytes; };
+  const auto is_too_long = [&] { return surplus_.size() > most_bytes; };
   run_until(is_too_long);
   if (is_too_long()) {
     throw FormatError(fmt::format("{}: the server's reply is over the limit of {}", name_,
                                   detail::format_bytes(most_bytes)));
   }
-  return std::exchange(surplus_, {}).erase(0, std::exchange(surplus_start_, 0));
+  return std::exchange(surplus_, {});
 }
 
 void Exchange::fail(CURLcode code) const {

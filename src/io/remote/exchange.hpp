@@ -6,10 +6,11 @@
 
 #include <array>
 #include <chrono>
+#include <exception>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
-#include <span>
 #include <string>
 #include <string_view>
 #include <tonnage/error.hpp>
@@ -22,6 +23,16 @@ namespace tonnage::io {
 /// The names are in lower case.
 using Headers = std::map<std::string, std::string>;
 
+/// Gets a body's bytes in order, a few at a time. While it waits, the socket holds the next ones.
+using Receiver = std::function<void(std::string_view bytes)>;
+
+/// Puts the bytes one after another from `dst` on.
+inline Receiver copying_to(void* dst) {
+  return [next = static_cast<char*>(dst)](std::string_view bytes) mutable {
+    next += bytes.copy(next, bytes.size());
+  };
+}
+
 struct Request {
   /// What messages call the thing that it is about. It holds no secret, unlike the URL.
   std::string name;
@@ -29,8 +40,6 @@ struct Request {
   std::string method = "GET";
   Headers headers{};
   std::string_view body{};
-  /// Where the body of a partial reply goes, which saves a copy.
-  std::span<std::byte> into{};
   /// Whether the server may work long before it answers.
   bool is_slow = false;
 
@@ -76,12 +85,8 @@ class Exchange {
   /// How long ago the file was written, by the server's clock, if the reply says both.
   std::optional<std::chrono::seconds> age() const;
 
-  /// Waits until the request's `into`, or the last call's `dst`, is full or the body has ended.
-  void fill();
-  /// Does that for the body's next bytes.
-  void fill(std::span<std::byte> dst);
-  /// How many bytes have gone there, also after a fault.
-  std::size_t filled() const { return filled_; }
+  /// Gives `receiver` the body's next `bytes`. False if the body ends before those.
+  bool receive(std::size_t bytes, const Receiver& receiver);
   /// The rest of the body. Throws FormatError if it has more than `most_bytes`.
   std::string text(std::size_t most_bytes);
 
@@ -93,6 +98,8 @@ class Exchange {
   };
 
   void configure(const Request& request);
+  template <void (Exchange::*Take)(std::string_view)>
+  static std::size_t pass_to(char* data, std::size_t one, std::size_t size, void* exchange);
   void take_header(std::string_view line);
   void take_body(std::string_view bytes);
   template <class IsReady>
@@ -105,11 +112,13 @@ class Exchange {
   int status_ = 0;
   bool has_headers_ = false;
   Headers headers_;
-  std::span<std::byte> dst_;
-  std::size_t filled_ = 0;
-  /// What has arrived and had no place to go, from `surplus_start_` on.
+  /// It is only used while `wanted_bytes_` isn't 0.
+  const Receiver* receiver_ = nullptr;
+  std::size_t wanted_bytes_ = 0;
+  /// What a callback has thrown, which can't pass through libcurl.
+  std::exception_ptr thrown_;
+  /// What has arrived and had no place to go.
   std::string surplus_;
-  std::size_t surplus_start_ = 0;
   curl_off_t moved_bytes_ = 0;
   std::optional<CURLcode> result_;
   std::array<char, CURL_ERROR_SIZE> error_{};

@@ -98,10 +98,13 @@ class Object final : public Source {
   [[noreturn]] void refuse_change() const {
     throw FormatError(name_ + ": the file changed after it was opened; open it again");
   }
-  [[noreturn]] void refuse_short_reply() const {
-    Fault fault(name_ + ": the server's reply ends too soon", EIO, name_);
-    fault.may_pass = true;
-    throw Fault(std::move(fault));
+  /// Throws unless the reply has that many more bytes.
+  void receive(Exchange& reply, std::size_t bytes, const Receiver& receiver) const {
+    if (!reply.receive(bytes, receiver)) {
+      Fault fault(name_ + ": the server's reply ends too soon", EIO, name_);
+      fault.may_pass = true;
+      throw Fault(std::move(fault));
+    }
   }
 
  private:
@@ -115,7 +118,8 @@ class Object final : public Source {
   void read_start();
   void check_encoding(const Exchange& reply) const;
   void check_range(const Exchange& reply, std::uint64_t offset, std::size_t bytes) const;
-  void fetch_range(Bytes dst, std::uint64_t offset) const;
+  void fetch(Bytes dst, std::uint64_t offset) const;
+  void fetch_range(ByteRange range, const Receiver& receiver) const;
   void fetch_from_stream(Bytes dst, std::uint64_t offset) const;
 
   ClientPtr client_;
@@ -126,13 +130,7 @@ class Object final : public Source {
   std::string modified_;
   bool has_ranges_ = true;
   std::string start_;
-  Fetcher::Fetch fetch_ = [this](Bytes dst, std::uint64_t offset) {
-    if (offset + dst.size() <= start_.size()) {
-      start_.copy(reinterpret_cast<char*>(dst.data()), dst.size(), offset);
-    } else {
-      has_ranges_ ? fetch_range(dst, offset) : fetch_from_stream(dst, offset);
-    }
-  };
+  Fetcher::Fetch fetch_ = std::bind_front(&Object::fetch_range, this);
 
   mutable std::mutex mutex_;
   mutable std::string link_;
@@ -173,10 +171,7 @@ class Pass {
 
  private:
   std::uint32_t take(Exchange& reply, Bytes dst, std::uint32_t crc) const {
-    reply.fill(dst);
-    if (reply.filled() != dst.size()) {
-      object_.refuse_short_reply();
-    }
+    object_.receive(reply, dst.size(), copying_to(dst.data()));
     return libdeflate_crc32(crc, dst.data(), dst.size());
   }
 
@@ -277,10 +272,7 @@ void Object::read_start() {
   if (reply->status() == 206) {
     check_range(*reply, 0, start_.size());
   }
-  reply->fill(bytes_of(start_));
-  if (reply->filled() != start_.size()) {
-    refuse_short_reply();
-  }
+  receive(*reply, start_.size(), copying_to(start_.data()));
 }
 
 void Object::check_encoding(const Exchange& reply) const {
@@ -345,27 +337,31 @@ std::unique_ptr<Exchange> Object::send(Request request) const {
   return reply;
 }
 
-void Object::fetch_range(Bytes dst, std::uint64_t offset) const {
-  std::uint64_t done = 0;
+void Object::fetch(Bytes dst, std::uint64_t offset) const {
+  if (has_ranges_ || offset + dst.size() <= start_.size()) {
+    fetch_range({offset, offset + dst.size()}, copying_to(dst.data()));
+  } else {
+    fetch_from_stream(dst, offset);
+  }
+}
+
+void Object::fetch_range(ByteRange range, const Receiver& receiver) const {
+  if (range.end <= start_.size()) {
+    receiver(std::string_view(start_).substr(range.begin, range.size()));
+    return;
+  }
   client_->persist(
       [&] {
         Request request = whole_request();
-        request.into = dst.subspan(done);
-        request.headers["range"] = range_header(offset + done, request.into.size());
+        request.headers["range"] = range_header(range.begin, range.size());
         const std::unique_ptr<Exchange> reply = send(request);
-        check_range(*reply, offset + done, request.into.size());
-        try {
-          reply->fill();
-        } catch (const Fault&) {
-          done += reply->filled();
-          throw;
-        }
-        done += reply->filled();
-        if (done != dst.size()) {
-          refuse_short_reply();
-        }
+        check_range(*reply, range.begin, range.size());
+        receive(*reply, range.size(), [&](std::string_view bytes) {
+          receiver(bytes);
+          range.begin += bytes.size();
+        });
       },
-      &done);
+      &range.begin);
 }
 
 void Object::fetch_from_stream(Bytes dst, std::uint64_t offset) const {
@@ -410,7 +406,7 @@ void Object::read(void* dst, std::size_t bytes, std::uint64_t offset) const {
   }
   lock.unlock();
   if (bytes == 0 || bytes >= largest_window_bytes) {
-    fetch_({reinterpret_cast<std::byte*>(rest), bytes}, bytes == 0 ? 0 : offset);
+    fetch({reinterpret_cast<std::byte*>(rest), bytes}, bytes == 0 ? 0 : offset);
     return;
   }
   const std::uint64_t ahead =
@@ -418,7 +414,7 @@ void Object::read(void* dst, std::size_t bytes, std::uint64_t offset) const {
   const std::uint64_t end = detail::round_up(offset + std::max(bytes, ahead), window_alignment);
   Window window{offset - offset % window_alignment, {}, run_start};
   window.bytes.resize(std::min(end, size_) - window.offset);
-  fetch_(bytes_of(window.bytes), window.offset);
+  fetch(bytes_of(window.bytes), window.offset);
   take(window.bytes, window.offset);
   lock.lock();
   std::erase_if(windows_, [&](const Window& old) {
