@@ -5,16 +5,15 @@ import json
 import pathlib
 import threading
 
+import pretrained_support
 import pytest
 import tonnage as tn
 import torch_support
-from tiny_models import ARCHITECTURES, SIZES, TOKENS, seeded, tokens, transformers
+from pretrained_support import CausalLM, assert_same_model, compare, from_pretrained
+from tiny_models import ARCHITECTURES, LAYERS, SIZES, TOKENS, seeded, tokens, transformers
 from torch_support import assert_same, ours, torch
 
-pytest.importorskip("accelerate")  # transformers needs it for a device map.
-from_pretrained = pytest.importorskip("tonnage.transformers").from_pretrained
-device = torch_support.device
-CausalLM = transformers.AutoModelForCausalLM
+device, reads = torch_support.device, pretrained_support.reads
 AUTO_CLASSES = {
     "gpt2": CausalLM,
     "bert": transformers.AutoModelForMaskedLM,
@@ -40,59 +39,12 @@ def saved(tmp_path_factory):
     return folder_of
 
 
-@pytest.fixture
-def reads(monkeypatch):
-    """The names of the tensors in each of Tonnage's jobs."""
-    jobs = []
-
-    def spying_on(read):
-        def spy(checkpoint, requests, **options):
-            jobs.extend([list(requests)] if requests else [])
-            return read(checkpoint, requests, **options)
-
-        return spy
-
-    for name in "read_into", "read_async":
-        monkeypatch.setattr(tn.Checkpoint, name, spying_on(getattr(tn.Checkpoint, name)))
-    return jobs
-
-
 @pytest.fixture(params=[False, True], ids=["small", "large"])
 def either_size(request, monkeypatch):
     """A large model is read while transformers builds it."""
     if request.param:
         monkeypatch.setattr("tonnage.transformers._head_start.LEAST_BYTES", 0)
     return request.param
-
-
-def tensors_of(model):
-    return dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers())
-
-
-def assert_same_model(actual, expected):
-    def facts(model):
-        return (
-            type(model),
-            model.config.to_dict() | {"_name_or_path": ""},
-            model.can_generate() and model.generation_config.to_dict(),
-            [each.training for each in model.modules()],
-            [(name, x.requires_grad) for name, x in model.named_parameters()],  # Shows the ties.
-        )
-
-    assert facts(actual) == facts(expected)
-    assert_same(tensors_of(actual), tensors_of(expected))
-
-
-def compare(cls, path, device, **options):
-    """Loads both ways, with the same seed for missing weights. Gives our model and report."""
-    options["output_loading_info"] = True
-    torch.manual_seed(0)
-    expected, their_report = cls.from_pretrained(path, **{"device_map": device} | options)
-    torch.manual_seed(0)
-    actual, report = from_pretrained(cls, path, device, **options)
-    assert_same_model(actual, expected)
-    assert (actual.name_or_path, report) == (expected.name_or_path, their_report)
-    return actual, report
 
 
 def save_weights(folder, config, tensors):
@@ -123,7 +75,7 @@ def test_a_large_model_is_read_before_it_is_built(saved, reads, device, name, mo
 
     monkeypatch.setattr(head_start, "take", spy)
     compare(AUTO_CLASSES[name], saved(name), device, dtype=torch.bfloat16)
-    assert set(under_way) == {1} and reads == [list(tn.open(saved(name)))]
+    assert set(under_way) == {1} and len(reads) == 1
 
 
 def test_a_float32_module_never_passes_through_float16(saved, device, either_size):
@@ -179,13 +131,30 @@ def test_a_wrong_shape_is_an_error_unless_it_is_ignored(saved, reads, device, ei
 
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16], ids=str)
-def test_stacks_experts_as_transformers_does(tmp_path, reads, device, dtype, either_size):
+def test_reads_experts_into_their_stacks_in_the_one_job(
+    tmp_path, reads, device, dtype, either_size
+):
     config = transformers.MixtralConfig(
         num_local_experts=3, num_key_value_heads=1, **SIZES, **TOKENS
     )
     seeded(transformers.MixtralForCausalLM, config).save_pretrained(tmp_path)
     compare(CausalLM, tmp_path, device, dtype=dtype)
-    assert sorted(name for job in reads for name in job) == sorted(tn.open(tmp_path))
+    assert len(reads) == 1 and len(reads[0]) < len(tn.open(tmp_path))
+
+
+def test_a_conversion_that_computes_gets_the_values(saved, reads, device, either_size, monkeypatch):
+    loading = transformers.core_model_loading
+
+    class Negate(loading.ConversionOps):
+        def convert(self, tensors, source_patterns, target_patterns, **_):
+            return {target_patterns[0]: -tensors[source_patterns[0]][0]}
+
+    transformers.conversion_mapping.get_checkpoint_conversion_mapping("llama")
+    rules = transformers.conversion_mapping._checkpoint_conversion_mapping_cache
+    rule = loading.WeightConverter("up_proj.weight", "up_proj.weight", [Negate()])
+    monkeypatch.setitem(rules, "llama", [rule])
+    compare(CausalLM, saved("llama"), device)
+    assert len(reads) == 1 + LAYERS
 
 
 def test_a_module_that_copies_its_weight_gets_the_values(saved, device, monkeypatch, either_size):
@@ -438,6 +407,19 @@ def test_leaves_transformers_as_it_was_and_other_threads_alone(saved, reads, tmp
     with pytest.raises(OSError, match=r"no file named model\.safetensors"):
         from_pretrained(CausalLM, tmp_path, "cpu")
     assert functions() == before and len(reads) == 1
+
+
+def test_transformers_has_the_private_names_that_the_adapter_uses():
+    private, hooks = tn.transformers._private, tn.transformers._hooks
+    assert not hooks.unknown_steps(private.STEPS | private.GGUF_STEPS)
+    assert callable(transformers.PreTrainedModel._adjust_missing_and_unexpected_keys)
+    assert private.class_for(CausalLM, transformers.GPT2Config()) is transformers.GPT2LMHeadModel
+    converter = transformers.conversion_mapping.get_checkpoint_conversion_mapping("mixtral")[-1]
+    assert private.is_unused(converter)
+    converter.add_tensor("target", "source", "pattern", None)
+    assert not private.is_unused(converter)
+    quantizer = transformers.quantizers.AutoHfQuantizer.from_config(transformers.GgufConfig())
+    assert private.block_names(quantizer) is None and {"header", "quantized"} < {*vars(quantizer)}
 
 
 def test_an_unknown_release_of_transformers_loads_by_itself(saved, reads, monkeypatch):

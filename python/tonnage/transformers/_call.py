@@ -1,23 +1,24 @@
 """Decides, at each step of one from_pretrained, whether Tonnage or transformers does the work."""
 
-import contextlib
 import copy
 import dataclasses
+import functools
 import pathlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig, modeling_utils
+from transformers import GgufConfig, PreTrainedConfig
 from transformers.integrations import is_deepspeed_zero3_enabled
 
-from .._files import Checkpoint
-from .._remote import Remote, is_url
-from ..torch._scales import find_unused_scales
+from .. import Checkpoint, Remote
+from .._files import Dequantize
+from .._remote import is_url
 from ..torch._tensors import as_device
-from . import _sources, _weights
+from . import _checks, _gguf, _private, _sources, _weights
 from ._head_start import HeadStart
-from ._sources import Source
+from ._lazy import Lazy
+from ._sources import Found
 
 Original = Callable[..., Any]
 
@@ -42,90 +43,72 @@ def _only_device(device_map: Mapping[str, Any] | None) -> torch.device | None:
 
 def _takes_all_weights(cls: Any, config: Any) -> bool:
     """Whether the class, or an Auto class's choice, is the one that saved the model."""
-    with contextlib.suppress(AttributeError, KeyError):
-        cls = cls._model_mapping[type(config)]
-    return getattr(cls, "__name__", None) in (config.architectures or ())
-
-
-def _left_random(names: Iterable[str], model: Any, report: Any) -> list[str]:
-    """The weights that a whole checkpoint would have supplied. A new head is not among them."""
-    stored = model.state_dict().keys() - report.missing_keys
-    report = copy.copy(report)
-    model._adjust_missing_and_unexpected_keys(report)  # Some may be absent from any checkpoint.
-    state = model.state_dict(keep_vars=True)
-    missing = set(report.missing_keys) & state.keys()
-    # Tied weights are one object already, or will be made one.
-    sources = getattr(model, "all_tied_weights_keys", {})
-    tie = {name: id(state.get(sources.get(name), x)) for name, x in state.items()}
-    loaded = {tie[name] for name in state.keys() - missing}
-    left = sorted(name for name in missing if tie[name] not in loaded)
-    saved_by = model.config.architectures or ()
-    if type(model).__name__ in saved_by:
-        return left
-    base = "" if model.base_model is model else f"{model.base_model_prefix}."
-    begun = {name.rpartition(".")[0] for name in stored}
-    # With no sign that another class saved the file, a head for the vocabulary isn't new.
-    is_foreign = saved_by or report.unexpected_keys or not any(x.startswith(base) for x in names)
-    own_head = None if is_foreign else model.get_output_embeddings()
-
-    def is_new(name: str) -> bool:
-        owner = name.rpartition(".")[0]
-        if name.startswith(base) and "pooler" not in owner.split("."):  # Only some heads add one.
-            return False
-        return owner not in begun and model.get_submodule(owner) is not own_head
-
-    return [name for name in left if not is_new(name)]
-
-
-def _refuse_codes(
-    checkpoints: Iterable[Checkpoint], model: Any, report: Any, quantizer: Any
-) -> None:
-    """If the config doesn't declare a scheme, transformers takes the codes for the weights."""
-    if quantizer.pre_quantized if quantizer else any(x.itemsize == 1 for x in model.parameters()):
-        return  # The model decodes them itself.
-    # The report has the names as transformers has changed them, which leaves their ends.
-    ends = {name.rpartition(".")[2] for name in report.unexpected_keys} - {"weight", "bias"}
-    opened = list(checkpoints) if ends else []
-    stored = {name: info for each in opened for name, info in each.tensors.items()}
-    unused = {name for name in stored if name.rpartition(".")[2] in ends}
-    if fault := find_unused_scales(stored, (name for name in stored if name not in unused), unused):
-        raise ValueError(f"{opened[0]._path}: {fault}; give dequantize=True")
+    return getattr(_private.class_for(cls, config), "__name__", "") in (config.architectures or ())
 
 
 @dataclasses.dataclass
 class Call:
-    """The handler of `_hooks.handled_by`. A model made of others takes each step several times."""
+    """The handler of `_private.STEPS`. A model made of others takes each step several times."""
 
     cls: Any
     name: str
-    dequantize: bool
+    dequantize: Dequantize
+    budget: int | str | None
+    pin_share: float
+    remote: Remote | None
     dtype: object = None
     file: str | None = None
     """The file in the folder `name` that holds the weights, if the caller has named one.
 
     Or the URL of a folder, of which `name` is a local copy without the weights.
     """
-    remote: Remote | None = None
     device: torch.device | None = None
     """Where the weights go if transformers has no device map."""
     only_device: torch.device | None = None
     """Set if the caller has chosen one device for all the weights."""
     head_start: HeadStart = dataclasses.field(default_factory=HeadStart)
+    is_attached: bool = False
+    """Whether the model has been made a packed or an offloaded one."""
     _config: Any = None
     """The first model's, unless that is quantised or its class may leave weights unused."""
     _was_quantised: bool = False
     _early: dict[str, Checkpoint] = dataclasses.field(default_factory=dict)
-    _opened: dict[str, Source] = dataclasses.field(default_factory=dict)
+    _opened: dict[str, Found] = dataclasses.field(default_factory=dict)
     _file_counts: dict[str, int] = dataclasses.field(default_factory=dict)
     """These are by the first file that a search has found. transformers may add files after it."""
+    _attach_on: torch.device | None = None
+    """Set from `load_weights` up to `finalize`, if the weights stay lazy for that long."""
+    _converters: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    """The latest copy of each."""
+
+    @functools.cached_property
+    def gguf(self) -> _gguf.Steps:
+        return _gguf.Steps(self.dequantize, has_budget=self.budget is not None)
+
+    @property
+    def _stays_small(self) -> bool:
+        return self.budget is not None or self.dequantize == "on_use"
+
+    def _refusal(self, obstacle: str) -> ValueError:
+        option = 'dequantize="on_use"' if self.budget is None else "a budget"
+        return ValueError(f"{option} can't be combined with {obstacle}")
 
     def choose_quantizer(self, original: Original, arguments: dict[str, Any]) -> Any:
-        if self.dequantize and arguments["gguf_file"] is None:
-            self._was_quantised = _drop_quantization(arguments["config"])
+        config, asked = arguments["config"], arguments["quantization_config"]
+        if self._stays_small and not isinstance(asked, GgufConfig | None):
+            raise self._refusal("a quantization_config; load a model that is already quantised")
+        if self.dequantize and arguments["gguf_file"] is not None and asked is None:
+            arguments["quantization_config"] = GgufConfig(dequantize=True)
+        elif self.dequantize and isinstance(asked, GgufConfig):
+            arguments["quantization_config"] = GgufConfig(**asked.to_dict() | {"dequantize": True})
+        elif self.dequantize:
+            self._was_quantised = _drop_quantization(config)
+        elif self.budget is not None and _drop_quantization(copy.deepcopy(config)):
+            raise self._refusal('a quantiser of transformers; give dequantize="on_use"')
         try:
             quantizer, config, _ = result = original(**arguments)
         except ImportError as error:
-            if not hasattr(arguments["config"], "quantization_config"):
+            if not hasattr(config, "quantization_config"):
                 raise
             raise ImportError(
                 f"{error}\nWith dequantize=True, Tonnage decodes it itself."
@@ -135,28 +118,27 @@ class Call:
         return result
 
     def find_files(self, original: Original, arguments: dict[str, Any]) -> Any:
-        if arguments["pretrained_model_name_or_path"] is None or arguments.get("gguf_file"):
+        has_no_name = arguments["pretrained_model_name_or_path"] is None
+        is_adapter = (arguments["transformers_explicit_filename"] or "").startswith("adapter_")
+        if has_no_name or is_adapter or arguments["gguf_file"]:
             return original(**arguments)
         found = self._find(original, arguments)
-        files, metadata = found.as_found() if isinstance(found, Source) else found
-        if isinstance(found, Source):
+        files, metadata = found.as_found() if isinstance(found, Found) else found
+        is_packed = isinstance(found, Found) and self.dequantize == "on_use"
+        if isinstance(found, Found):
             self._opened[files[0]] = found
         self._file_counts[files[0]] = len(files)
-        if self._config is not None and self.only_device is not None:
-            opened = found.checkpoint if isinstance(found, Source) else _sources.open_found(*found)
+        if self._config is not None and self.only_device and self.budget is None and not is_packed:
+            opened = found.checkpoint if isinstance(found, Found) else _sources.open_found(*found)
             dtype = self._config.dtype if self.dtype in (None, "auto") else self.dtype
             if opened is not None and isinstance(dtype, torch.dtype | None):
                 self._early[files[0]] = opened
-                self.head_start.start(opened, self.only_device, dtype)
+                is_built_in = type(self._config).__module__.startswith("transformers.")
+                self.head_start.start(opened, self.only_device, dtype, stacks=is_built_in)
         return files, metadata
 
-    def warm_up(self, original: Original, arguments: dict[str, Any]) -> None:
-        """It would reserve the model's size a second time."""
-        if not self.head_start.has_started:
-            original(**arguments)
-
     def _find(self, original: Original, arguments: dict[str, Any]) -> Any:
-        """A Source, or else what transformers finds."""
+        """A `Found`, or else what transformers finds."""
         name = str(arguments["pretrained_model_name_or_path"])
         downloads = arguments["download_kwargs"] or {}
         if self.file is not None and name == self.name:
@@ -176,64 +158,96 @@ class Call:
         if self.dequantize:
             if not pathlib.Path(name).exists():
                 _sources.download_scheme(name, downloads, self._was_quantised)
-            if source := _sources.open_decoded(files, metadata, self._was_quantised):
-                return source
+            found = _sources.open_decoded(files, metadata, self.dequantize, self._was_quantised)
+            if found is not None:
+                return found
         return files, metadata
 
     def load_weights(self, original: Original, arguments: dict[str, Any]) -> Any:
         model, files, options = (arguments[x] for x in ("model", "checkpoint_files", "load_config"))
         is_adapter = arguments["expected_keys"] is not None
-        if is_adapter or not files or files[0] not in self._file_counts:
+        if is_adapter or not files:
             return original(**arguments)
         if options.device_map is None and self.device is not None:
             options = dataclasses.replace(options, device_map={"": self.device})
-        count, source = self._file_counts[files[0]], self._opened.get(files[0])
-
-        def load(state_dict: dict[str, Any]) -> Any:
-            for file in files[count:]:
-                state_dict |= modeling_utils.load_state_dict(file)
-            # Given the files, offloading to a disk would go back to them for the weights.
-            ours = {"state_dict": state_dict, "checkpoint_files": None, "load_config": options}
-            return original(**arguments | ours)
-
-        quantizer = options.hf_quantizer
         is_distributed = options.device_mesh is not None or is_deepspeed_zero3_enabled()
-        device = None if quantizer or is_distributed else _only_device(options.device_map)
-        if source is not None:
-            if is_distributed or (quantizer and quantizer.pre_quantized):
-                flag = " --dequantize" if self.dequantize else ""
-                raise ValueError(
-                    f"{source.path}: transformers reads a distributed or quantised model itself,"
-                    f" and can't read this one; run `tonnage convert{flag}` on it first"
-                )
-            checkpoint = source.checkpoint
-        elif files[0] in self._early:
-            checkpoint = self._early.pop(files[0])
-        elif device and (opened := _sources.open_found(files[:count], options.sharded_metadata)):
-            checkpoint = opened
-        else:
-            result = original(**arguments)
-            _refuse_codes(_sources.open_each(files[:count]), model, result[0], quantizer)
+        device = None if is_distributed else _only_device(options.device_map)
+        if device is None and self._stays_small:
+            raise self._refusal("a model that isn't on one GPU or on the host")
+        arguments["load_config"] = self._on_the_host_if_offloaded(options)
+        found, quantizer = self._opened.get(files[0]), options.hf_quantizer
+        is_gguf = self.gguf.has_opened(files[0])
+        if self.budget is not None or (self.dequantize == "on_use" and (found or is_gguf)):
+            self._attach_on = device
+
+        def load(state_dict: Mapping[str, Any]) -> Any:
+            # Given the files, offloading to a disk would go back to them for the weights.
+            result = original(**arguments | {"state_dict": state_dict, "checkpoint_files": None})
+            if self._attach_on is None:
+                _weights.read_into_place(model, self.head_start)
             return result
 
-        with checkpoint:
-            if device is None:
-                result = _weights.load_one_by_one(load, checkpoint)
-            else:
-                rules = options.weight_mapping or []
-                result = _weights.load_as_one_job(
-                    load, checkpoint, model, rules, device, self.head_start
-                )
-        not_found = source and source.not_found
-        if not_found and (left := _left_random(checkpoint, model, result[0])):
-            raise OSError(
-                f"{not_found} The other file of tensors there lacks {len(left)} of the"
-                f" model's weights, such as {left[0]!r}; to load it anyway, give its own path"
-            )
-        if source is not None and result[0].missing_keys >= model.state_dict().keys():
+        if is_gguf:
+            state_dict = arguments["state_dict"]
+            return load(state_dict if device else _weights.read_now(state_dict))
+        if files[0] not in self._file_counts:
+            return original(**arguments)
+        if found is not None and (is_distributed or (quantizer and quantizer.pre_quantized)):
+            flag = " --dequantize" if self.dequantize else ""
             raise ValueError(
-                f"{source.path} has no weight of {type(model).__name__}, but such as"
-                f" {list(checkpoint)[:3]}; give key_mapping=, or for GGUF gguf_file="
+                f"{found.path}: transformers reads a distributed or quantised model itself,"
+                f" and can't read this one; run `tonnage convert{flag}` on it first"
             )
-        _refuse_codes([checkpoint], model, result[0], quantizer)
+        count, is_lazy = self._file_counts[files[0]], device is not None and quantizer is None
+        checkpoint = self._early.pop(files[0], None) if found is None else found.checkpoint
+        if checkpoint is None and is_lazy:
+            checkpoint = _sources.open_found(files[:count], options.sharded_metadata)
+        if checkpoint is None:
+            result = original(**arguments)
+            _checks.refuse_codes(_sources.open_each(files[:count]), model, result[0], quantizer)
+            return result
+        state_dict = {name: _weights.Placeholder(checkpoint, name, is_lazy) for name in checkpoint}
+        for file in files[count:]:
+            state_dict |= _private.load_state_dict(file)
+        result = load(state_dict)
+        if found is not None:
+            _checks.refuse_other_model(found, model, result[0])
+        _checks.refuse_codes([checkpoint], model, result[0], quantizer)
         return result
+
+    def _on_the_host_if_offloaded(self, options: Any) -> Any:
+        """Under a budget, what transformers computes or initialises must not fill the GPU."""
+        host = {"": torch.device("cpu")}
+        return options if self.budget is None else dataclasses.replace(options, device_map=host)
+
+    def warm_up(self, original: Original, arguments: dict[str, Any]) -> None:
+        """It reserves the plain model's size on the GPU, as the head start has done already."""
+        if not (self.head_start.has_started or self._attach_on or self.is_attached):
+            original(**arguments)
+
+    def copy_converter(self, original: Original, arguments: dict[str, Any]) -> Any:
+        """transformers makes a slow copy for each expert, and keeps only one for each stack."""
+        if not isinstance(converter := arguments["x"], _private.WeightConverter):
+            return original(converter)
+        if converter not in self._converters or not _private.is_unused(self._converters[converter]):
+            self._converters[converter] = original(converter)
+        return self._converters[converter]
+
+    def materialize(self, original: Original, arguments: dict[str, Any]) -> Any:
+        """A lazy tensor needs no worker thread, which wouldn't be on the caller's stream."""
+        tensor = arguments["tensor"]
+        is_lazy = isinstance(tensor, _weights.Placeholder) and tensor.is_lazy
+        if is_lazy or isinstance(tensor, Lazy):
+            arguments["thread_pool"] = None
+        return original(**arguments)
+
+    def finalize(self, original: Original, arguments: dict[str, Any]) -> Any:
+        """It initialises the missing weights and ties the others, so the model is then whole."""
+        model, options = arguments["model"], arguments["load_config"]
+        if self.budget is not None and self.is_attached:
+            raise self._refusal("a class that loads several models")
+        report = original(**arguments | {"load_config": self._on_the_host_if_offloaded(options)})
+        if self._attach_on is not None:
+            _weights.attach_to_files(model, self._attach_on, self.budget, self.pin_share)
+            self._attach_on, self.is_attached = None, True
+        return report

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import importlib.util
 import os
 import pathlib
 from typing import Any
@@ -11,11 +12,12 @@ import transformers
 from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.utils import is_accelerate_available
 
+from .._files import Dequantize, checked_dequantize
 from .._remote import Remote, is_url, joined
 from .._warnings import warn
 from ..torch._framework import checked_device
 from ..torch._to import _torch_dtype
-from . import _bucket, _hooks
+from . import _bucket, _hooks, _private
 from ._call import Call
 
 # With any of these, transformers chooses the devices.
@@ -34,13 +36,16 @@ def _checked_dtype(dtype: object) -> object:
 
 
 def _run(cls: Any, call: Call, kwargs: dict[str, Any]) -> Any:
-    if unknown := _hooks.unknown_steps():
+    steps = _private.STEPS | (_private.GGUF_STEPS if kwargs.get("gguf_file") else {})
+    if importlib.util.find_spec("gguf") is None:  # transformers says so, if it needs the package.
+        steps = {name: step for name, step in steps.items() if step.owner != "gguf"}
+    if unknown := _hooks.unknown_steps(steps):
         fault = f"Tonnage doesn't know {', '.join(unknown)} of transformers"
-        if call.dequantize or call.file:
+        if call.dequantize or call.file or call.budget is not None:
             raise RuntimeError(f"{fault} {transformers.__version__}; use `tonnage convert` first")
         warn(f"{fault} {transformers.__version__}, which loads the model at its own speed")
         return cls.from_pretrained(call.name, **kwargs)
-    with _hooks.handled_by(call), contextlib.closing(call.head_start):
+    with _hooks.handled_by(call, steps), contextlib.closing(call.head_start):
         return cls.from_pretrained(call.name, **kwargs)
 
 
@@ -61,7 +66,9 @@ def from_pretrained(
     device: Any = "cuda",
     dtype: object = None,
     *,
-    dequantize: bool = False,
+    dequantize: Dequantize = False,
+    budget: int | str | None = None,
+    pin_share: float = 0.5,
     remote: Remote | None = None,
     **kwargs: Any,
 ) -> Any:
@@ -74,8 +81,12 @@ def from_pretrained(
     The folder may be a URL, such as s3://bucket/model/, and `remote` says how to reach it. Its
     weights touch no disk.
 
-    `dequantize` decodes a quantised checkpoint, and gives an ordinary model. Without it,
-    transformers reads such a checkpoint itself, as it does for a model on several devices.
+    `dequantize=True` decodes a quantised checkpoint or a `gguf_file`, and gives an ordinary model.
+    With "on_use" the weights stay packed, and each is decoded when a layer needs it. Without
+    either, the result is transformers' own quantised model.
+
+    `budget`, such as "8GiB", bounds what the weights take on `device`. The rest are pinned, up to
+    `pin_share` of the host's free memory, or stay in their files, and are copied at each use.
     """
     wrong_class = f"the first argument is a model's class, such as AutoModel, not {cls!r}"
     if not callable(getattr(cls, "from_pretrained", None)):
@@ -84,7 +95,12 @@ def from_pretrained(
         raise ValueError(f"device is one device; to spread the model, give device_map={device!r}")
     if not isinstance(name_or_path, str | os.PathLike):
         raise TypeError(f"name_or_path is a name on the hub or a path, not {name_or_path!r}")
-    call = Call(cls, os.fspath(name_or_path), dequantize, remote=remote)
+    placing = [x for x in _PLACING if kwargs.get(x) is not None]
+    placing += ["DeepSpeed's ZeRO-3"] if is_deepspeed_zero3_enabled() else []
+    if placing and budget is not None:
+        raise ValueError(f"a budget is for one `device`, and can't be combined with {placing[0]}")
+    dequantize = checked_dequantize(dequantize)
+    call = Call(cls, os.fspath(name_or_path), dequantize, budget, pin_share, remote)
     if not is_url(call.name) and (path := pathlib.Path(call.name)).is_file():
         call.file = call.name
         if path.with_name("config.json").is_file():
@@ -98,7 +114,7 @@ def from_pretrained(
         kwargs["dtype"] = _checked_dtype(dtype)
     call.dtype = kwargs.get("dtype", kwargs.get("torch_dtype"))
 
-    if all(kwargs.get(x) is None for x in _PLACING) and not is_deepspeed_zero3_enabled():
+    if not placing:
         chosen = checked_device(device)
         call.only_device = chosen if chosen.type in ("cpu", "cuda") else None
         if is_accelerate_available():
@@ -108,7 +124,11 @@ def from_pretrained(
     result = (_run_on_url if is_url(call.name) else _run)(cls, call, kwargs)
     if not isinstance(model := result[0] if isinstance(result, tuple) else result, torch.nn.Module):
         raise TypeError(wrong_class)
-    if call.device is not None:
+    if budget is not None and not call.is_attached:
+        raise ValueError(
+            f"{call.name} is loaded in a way that keeps to no budget; convert it first"
+        )
+    if call.device is not None and not call.is_attached:
         # Buffers, missing weights and all that transformers has read itself are on the host.
         model.to(call.device)
     return result

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers.utils import cached_file
 
-from .._files import Checkpoint
+from .._files import Checkpoint, Dequantize
 from .._frameworks import open_checkpoint
 from .._remote import Remote, shown
 
@@ -17,7 +17,7 @@ _WEIGHT_DTYPES = ("float16", "bfloat16", "float32", "float64")
 _SCHEME_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 
 
-class Source(NamedTuple):
+class Found(NamedTuple):
     """A checkpoint that transformers can't read by itself."""
 
     checkpoint: Checkpoint
@@ -67,10 +67,10 @@ def open_each(files: list[str]) -> Iterator[Checkpoint]:
 
 
 def open_other(
-    path: str, variant: str | None, dequantize: bool, remote: Remote | None = None
-) -> Source:
+    path: str, variant: str | None, dequantize: Dequantize, remote: Remote | None = None
+) -> Found:
     checkpoint = open_checkpoint(path, variant=variant, dequantize=dequantize, remote=remote)
-    return Source(checkpoint, shown(path))
+    return Found(checkpoint, shown(path))
 
 
 def download_scheme(name: str, download_kwargs: Mapping[str, Any], is_in_config: bool) -> None:
@@ -86,16 +86,16 @@ def download_scheme(name: str, download_kwargs: Mapping[str, Any], is_in_config:
 
 
 def open_decoded(
-    files: list[str], metadata: Mapping[str, Any] | None, is_in_config: bool
-) -> Source | None:
+    files: list[str], metadata: Mapping[str, Any] | None, dequantize: Dequantize, is_in_config: bool
+) -> Found | None:
     """None if there is nothing to decode."""
     if (path := _path_to_open(files, metadata)) is None:
-        raise ValueError(f"{files[0]}: dequantize=True needs the shards beside their index")
-    source = open_other(path, None, dequantize=True)
-    if source.checkpoint.tensors != Checkpoint(path).tensors:
-        return source
+        raise ValueError(f"{files[0]}: dequantize needs the shards beside their index")
+    found = open_other(path, None, dequantize)
+    if found.checkpoint.tensors != Checkpoint(path).tensors:
+        return found
     # Without their scales, codes would pass for weights.
-    for name, stored in source.checkpoint.tensors.items() if is_in_config else ():
+    for name, stored in found.checkpoint.tensors.items() if is_in_config else ():
         is_weight = name.rpartition(".")[2].startswith(("weight", "qweight"))
         if is_weight and len(stored.shape) > 1 and stored.dtype not in _WEIGHT_DTYPES:
             raise ValueError(

@@ -1,133 +1,106 @@
-"""Reads the weights that transformers asks for, straight to their device and dtype.
+"""Gives transformers a checkpoint's tensors, and then gives the model their values.
 
 transformers gets a state dict of placeholders, renames their keys, and calls `to` on each that the
-model has a place for. The answer is an empty tensor, which the model adopts, and one job then fills
-them all. So transformers alone decides names and dtypes, and no weight is copied or rounded twice.
-Only a tensor that transformers computes with, as when it stacks experts, is read at once.
+model has a place for. The answer is a lazy tensor, which transformers rearranges and puts in the
+model. So transformers alone decides names and dtypes, and no weight is copied or rounded twice.
 """
 
-import copy
 import dataclasses
-from collections.abc import Callable, Container
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from transformers import core_model_loading
 
-from .._files import Checkpoint
+from .. import Checkpoint
+from ..torch import attach, offload
 from ..torch._framework import PyTorch, carried_dtype, checked_device
-from ..torch._tensors import DTYPES, converts_alike
+from ..torch._tensors import DTYPES
 from ._head_start import HeadStart
-
-Load = Callable[[dict[str, Any]], Any]
-"""transformers' own load of a state dict into the model. Its result begins with the report."""
-
-
-class _Reader:
-    """transformers calls it from several threads."""
-
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        postponed: Container[str] = (),
-        stream: Any = None,
-        head_start: HeadStart | None = None,
-    ) -> None:
-        self._checkpoint, self._postponed, self._stream = checkpoint, postponed, stream
-        self._stored = checkpoint.tensors
-        self._head_start = head_start or HeadStart()
-        self.unfilled: dict[str, torch.Tensor] = {}
-        self.under_way: set[str] = set()
-        """Those of `unfilled` that the head start fills."""
-
-    def state_dict(self) -> dict[str, Any]:
-        return {name: _Placeholder(self, name) for name in self._stored}
-
-    def read(self, name: str, device: Any, dtype: torch.dtype | None) -> torch.Tensor:
-        stream, stored = self._stream, self._stored[name]
-        if stream is not None and stream != torch.cuda.current_stream(stream.device):
-            torch.cuda.set_stream(stream)  # This is a worker, which ends with the load.
-        if (early := self._head_start.take(name, checked_device(device), dtype)) is not None:
-            if name in self._postponed:
-                self.unfilled[name] = early
-                self.under_way.add(name)
-            else:
-                self._head_start.wait()
-            return early
-        framework = PyTorch(device)
-        if stored.encoding:
-            carried = carried_dtype(name, stored.encoding)
-            return self._read_as(name, framework, stored.dtype).view(carried).to(device, dtype)
-        if dtype not in DTYPES or not converts_alike(getattr(torch, stored.dtype), dtype):
-            return self._read_as(name, framework, stored.dtype).to(device, dtype)
-        if name not in self._postponed:
-            return self._read_as(name, framework, DTYPES[dtype]).to(device)
-        [self.unfilled[name]] = framework.empty([stored.shape], [DTYPES[dtype]])
-        return self.unfilled[name]
-
-    def _read_as(self, name: str, framework: PyTorch, dtype: str) -> torch.Tensor:
-        [tensor] = framework.empty([self._stored[name].shape], [dtype])
-        self._checkpoint.read_into({name: tensor})
-        return tensor
+from ._lazy import Lazy, can_read_as, read_all
 
 
 @dataclasses.dataclass(frozen=True)
-class _Placeholder:
+class Placeholder:
     """All that transformers uses of a state dict's value: `value[...].to(device, dtype)`."""
 
-    reader: _Reader
+    checkpoint: Checkpoint
     name: str
+    is_lazy: bool
+    """Otherwise `to` reads, as a quantiser's kernels and offloading to a disk need."""
 
     def __getitem__(self, index: Any) -> Any:
         return self if index is ... else self.to()[index]
 
     def to(self, device: Any = None, dtype: torch.dtype | None = None) -> torch.Tensor:
-        return self.reader.read(self.name, device, dtype)
+        info = self.checkpoint.tensors[self.name]
+        stored, device = getattr(torch, info.dtype), checked_device(device)
+        if info.encoding:
+            carried = carried_dtype(self.name, info.encoding)
+            return self._read(device, stored).view(carried).to(device, dtype)
+        if dtype is None or not can_read_as(stored, dtype, device):
+            return self._read(device, stored).to(device, dtype)
+        if self.is_lazy and not self.name.endswith("_extra_state"):  # That may be kept anywhere.
+            return Lazy.stored(self.checkpoint, info, dtype, device)
+        return self._read(device, dtype)
+
+    def _read(self, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+        shape = self.checkpoint.tensors[self.name].shape
+        [tensor] = PyTorch(device).empty([shape], [DTYPES[dtype]])
+        self.checkpoint.read_into({self.name: tensor})
+        return tensor
 
 
-def _only_renamed(checkpoint: Checkpoint, weight_mapping: list[Any]) -> set[str]:
-    """The tensors whose values transformers doesn't look at while it loads."""
-    names = {name for name in checkpoint if not name.endswith("_extra_state")}
-    if not any(isinstance(x, core_model_loading.WeightConverter) for x in weight_mapping):
-        return names
-    # A rule remembers the keys that it has seen, and goes by their order.
-    rules = copy.deepcopy(weight_mapping)
-    renamings = [x for x in rules if isinstance(x, core_model_loading.WeightRenaming)]
-    converters = [x for x in rules if isinstance(x, core_model_loading.WeightConverter)]
-    return {
-        name
-        for name in sorted(names, key=core_model_loading.dot_natural_key)
-        if core_model_loading.rename_source_key(name, renamings, converters)[1] is None
-    }
+def read_now(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    """The same state dict with no lazy tensor."""
+    lazy = {name: x for name, x in state_dict.items() if isinstance(x, Lazy)}
+    return {**state_dict, **read_all(lazy)}
 
 
-def load_one_by_one(load: Load, checkpoint: Checkpoint, stream: Any = None) -> Any:
-    """Each tensor has its values when transformers gets it, whatever it then does with them."""
-    return load(_Reader(checkpoint, stream=stream).state_dict())
+def _lazy_tensors(model: torch.nn.Module) -> dict[str, Lazy]:
+    """Tied tensors appear once."""
+    named = (*model.named_parameters(), *model.named_buffers())
+    return {name: x for name, x in named if isinstance(x, Lazy)}
 
 
-def load_as_one_job(
-    load: Load,
-    checkpoint: Checkpoint,
+def _replace(model: torch.nn.Module, old: Mapping[str, Lazy], new: Mapping[str, Any]) -> None:
+    """Puts each new tensor in all the places of the old one, with the marks of transformers."""
+    by_id = {}
+    for name, tensor in new.items():
+        lazy = old[name]
+        if isinstance(lazy, torch.nn.Parameter):
+            tensor = torch.nn.Parameter(tensor, lazy.requires_grad)
+        marks = {key: x for key, x in vars(lazy).items() if key not in ("memory", "_is_param")}
+        vars(tensor).update(marks)
+        by_id[id(lazy)] = tensor
+    for module in model.modules():
+        tables: tuple[dict[str, Any], ...] = module._parameters, module._buffers
+        for table in tables:
+            table.update({key: by_id[id(x)] for key, x in table.items() if id(x) in by_id})
+
+
+def read_into_place(model: torch.nn.Module, head_start: HeadStart) -> None:
+    """Makes the model's lazy tensors ordinary ones."""
+    lazy = _lazy_tensors(model)
+    values = head_start.take({name: x for name, x in lazy.items() if x.is_unread})
+    values |= read_all({name: x for name, x in lazy.items() if name not in values})
+    _replace(model, lazy, values)
+
+
+def attach_to_files(
     model: torch.nn.Module,
-    weight_mapping: list[Any],
     device: torch.device,
-    head_start: HeadStart,
-) -> Any:
-    stream = PyTorch(device).stream()
-    reader = _Reader(checkpoint, _only_renamed(checkpoint, weight_mapping), stream, head_start)
-    result = load(reader.state_dict())
-    head_start.wait()
-    head_start.close()
-
-    held = {x.data_ptr() for x in (*model.parameters(), *model.buffers())}
-    mismatched = {shape for _, shape, _ in result[0].mismatched_keys}
-    dsts = {name: reader.unfilled.pop(name) for name in checkpoint if name in reader.unfilled}
-    if any(x.data_ptr() not in held and x.shape not in mismatched for x in dsts.values()):
-        # The model may hold a copy of an empty tensor, which no later read would reach.
-        dsts.clear()
-        return load_one_by_one(load, checkpoint, stream)
-    checkpoint.read_into(
-        {n: x for n, x in dsts.items() if x.data_ptr() in held and n not in reader.under_way}
-    )
-    return result
+    budget: int | str | None,
+    pin_share: float,
+) -> None:
+    """Makes the model's lazy parameters packed or offloaded, and reads its lazy buffers."""
+    lazy = _lazy_tensors(model)
+    weights = {n: x for n, x in lazy.items() if x.is_unread and isinstance(x, torch.nn.Parameter)}
+    values = read_all({name: x for name, x in lazy.items() if name not in weights})
+    values |= {n: torch.empty(x.shape, dtype=x.dtype, device="meta") for n, x in weights.items()}
+    _replace(model, lazy, values)
+    if weights:
+        [checkpoint] = {x.memory.checkpoint for x in weights.values()}
+        listing = checkpoint.rearrange({name: x.source for name, x in weights.items()})
+        attach(model, listing, device, budget, pin_share)
+    elif budget is not None:  # transformers has read or computed every weight, on the host.
+        offload(model, device, budget, pin_share=pin_share)
