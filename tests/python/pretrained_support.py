@@ -1,6 +1,8 @@
 """What the tests of tonnage.transformers share. Importing it skips them if they can't run."""
 
+import contextlib
 import re
+import warnings
 
 import pytest
 import tonnage as tn
@@ -68,6 +70,19 @@ def is_ordinary(parameter):
     return type(parameter) is torch.nn.Parameter
 
 
+@contextlib.contextmanager
+def repeatably():
+    """On a GPU, some models add their experts' results in any order."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*[dD]eterministic")
+            yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@repeatably()
 def outputs_of(model):
     """The result of one pass, and the tokens that the model generates if it can."""
     generator = torch.Generator().manual_seed(1)

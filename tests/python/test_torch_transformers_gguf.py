@@ -90,7 +90,8 @@ def test_a_budget_needs_no_dequantize(llama, device):
 
 
 def test_a_device_map_may_spread_the_model(llama, device):
-    options = {"gguf_file": "model.gguf", "device_map": {"model": "cpu", "lm_head": "meta"}}
+    places = {"model": device, "lm_head": "meta" if device == "cpu" else "cpu"}
+    options = {"gguf_file": "model.gguf", "device_map": places}
     options |= {"tie_word_embeddings": False, "use_kernels": False}
     model = from_pretrained(CausalLM, llama, **options)
     expected = CausalLM.from_pretrained(llama, **options)

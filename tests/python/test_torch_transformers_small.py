@@ -4,6 +4,7 @@ A sample of the architectures and schemes runs by default, and all with TONNAGE_
 """
 
 import json
+import os
 import re
 import shutil
 
@@ -252,22 +253,29 @@ each_kind = pytest.mark.parametrize("kind", ["packed", "offloaded", "both"])
 
 
 @each_kind
-def test_saving_writes_the_decoded_model_or_raises(quantised, tmp_path, device, kind):
+def test_saving_raises_before_it_touches_the_folder(quantised, tmp_path, device, kind):
     model = from_pretrained(CausalLM, quantised, device, **small_options(kind, quantised, device))
-    decoded = from_pretrained(CausalLM, quantised, device, dequantize=True)
-    try:
+    with pytest.raises(RuntimeError, match="is packed or offloaded; load it with dequantize=True"):
         model.save_pretrained(tmp_path)
-    except RuntimeError:
-        assert not list(tmp_path.glob("*.safetensors"))
-    else:
-        assert_same_small_model(CausalLM.from_pretrained(tmp_path, device_map=device), decoded)
-    assert_same_small_model(model, decoded)
+    assert not list(tmp_path.iterdir())
+    decoded = from_pretrained(CausalLM, quantised, device, dequantize=True)
+    model.save_pretrained(tmp_path, state_dict={n: x.clone() for n, x in model.named_parameters()})
+    assert_same_small_model(CausalLM.from_pretrained(tmp_path, device_map=device), decoded)
 
 
-def with_lora(model):
+def test_a_file_that_shrinks_under_a_model_is_named(llama, tmp_path, device):
+    shutil.copytree(llama, tmp_path, dirs_exist_ok=True)
+    budget = least_budget(CausalLM, tmp_path, device)
+    model = from_pretrained(CausalLM, tmp_path, device, budget=budget, pin_share=0)
+    os.truncate(tmp_path / "model.safetensors", 5000)
+    with pytest.raises(ValueError, match=r"model\.safetensors: the file shrank"):
+        outputs_of(model)
+
+
+def with_lora(model, **options):
     peft = pytest.importorskip("peft")
     torch.manual_seed(0)
-    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False, **options)
     return peft.get_peft_model(model, config)
 
 
@@ -302,6 +310,25 @@ def test_an_adapters_folder_loads_onto_its_base(quantised, tmp_path, device, kin
     model = from_pretrained(CausalLM, tmp_path, device, **small_options(kind, quantised, device))
     assert_same(outputs_of(model), outputs_of(expected))
     assert not is_ordinary(model.model.layers[0].mlp.up_proj.base_layer.weight)
+    model.save_pretrained(tmp_path / "again")
+    saved = [
+        ours.load_file(x / "adapter_model.safetensors") for x in (tmp_path / "again", tmp_path)
+    ]
+    assert_same(*saved)
+
+
+@each_kind
+def test_a_new_head_trains_beside_lora(quantised, device, kind):
+    gradients, batch = [], tokens(8).to(device)
+    for options in small_options(kind, quantised, device), {"dequantize": True}:
+        cls = transformers.AutoModelForSequenceClassification
+        model = from_pretrained(cls, quantised, device, **options)
+        torch.nn.init.eye_(model.score.weight)
+        model = with_lora(model, task_type="SEQ_CLS")
+        model(batch, labels=batch[:, 0] % 2).loss.backward()
+        gradients.append({n: x.grad for n, x in model.named_parameters() if x.requires_grad})
+    assert any("score" in name for name in gradients[0])
+    torch.testing.assert_close(*gradients)
 
 
 @pytest.mark.gpu

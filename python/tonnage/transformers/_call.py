@@ -15,7 +15,7 @@ from .. import Checkpoint, Remote
 from .._files import Dequantize
 from .._remote import is_url
 from ..torch._tensors import as_device
-from . import _checks, _gguf, _private, _sources, _weights
+from . import _checks, _gguf, _private, _saving, _sources, _weights
 from ._head_start import HeadStart
 from ._lazy import Lazy
 from ._sources import Found
@@ -239,6 +239,9 @@ class Call:
         is_lazy = isinstance(tensor, _weights.Placeholder) and tensor.is_lazy
         if is_lazy or isinstance(tensor, Lazy):
             arguments["thread_pool"] = None
+        if isinstance(tensor, Lazy) and tensor.ndim == 1 and self._attach_on is not None:
+            # GGUF's converters take logarithms, whose last bit must not depend on the budget.
+            arguments["device"] = self._attach_on
         return original(**arguments)
 
     def finalize(self, original: Original, arguments: dict[str, Any]) -> Any:
@@ -248,6 +251,9 @@ class Call:
             raise self._refusal("a class that loads several models")
         report = original(**arguments | {"load_config": self._on_the_host_if_offloaded(options)})
         if self._attach_on is not None:
+            if self.budget is not None:
+                _weights.keep_trainable(model, report.missing_and_mismatched())
             _weights.attach_to_files(model, self._attach_on, self.budget, self.pin_share)
+            _saving.guard(model)
             self._attach_on, self.is_attached = None, True
         return report

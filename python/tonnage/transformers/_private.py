@@ -41,7 +41,7 @@ STEPS = {
     ),
     "warm_up": Step(_MODELS, "caching_allocator_warmup"),
     "copy_converter": Step(_LOADING, "deepcopy", ("x",)),
-    "materialize": Step(_LOADING, "spawn_materialize", ("thread_pool", "tensor")),
+    "materialize": Step(_LOADING, "spawn_materialize", ("thread_pool", "tensor", "device")),
     "finalize": Step(
         f"{_MODELS}:PreTrainedModel", "_finalize_model_loading", ("model", "load_config")
     ),
@@ -70,6 +70,11 @@ def final_report(model: Any, report: Any) -> Any:
     report = copy.copy(report)
     model._adjust_missing_and_unexpected_keys(report)
     return report
+
+
+def has_adapter(model: Any) -> bool:
+    """Then `save_pretrained` saves only the adapter."""
+    return bool(model._hf_peft_config_loaded)
 
 
 def is_unused(converter: Any) -> bool:

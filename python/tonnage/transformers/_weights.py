@@ -6,7 +6,7 @@ model. So transformers alone decides names and dtypes, and no weight is copied o
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 import torch
@@ -86,6 +86,13 @@ def read_into_place(model: torch.nn.Module, head_start: HeadStart) -> None:
     _replace(model, lazy, values)
 
 
+def keep_trainable(model: torch.nn.Module, new: Set[str]) -> None:
+    """Freezes all but the new parameters, if there are any. Then those stay on the device."""
+    named = dict(model.named_parameters())
+    for name in named.keys() - new if named.keys() & new else ():
+        named[name].requires_grad_(False)
+
+
 def attach_to_files(
     model: torch.nn.Module,
     device: torch.device,
@@ -98,6 +105,9 @@ def attach_to_files(
     values = read_all({name: x for name, x in lazy.items() if name not in weights})
     values |= {n: torch.empty(x.shape, dtype=x.dtype, device="meta") for n, x in weights.items()}
     _replace(model, lazy, values)
+    if budget is not None:
+        for computed in (x for x in model.parameters() if x.is_cuda):
+            computed.data = computed.data.cpu()
     if weights:
         [checkpoint] = {x.memory.checkpoint for x in weights.values()}
         listing = checkpoint.rearrange({name: x.source for name, x in weights.items()})
