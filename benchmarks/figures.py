@@ -10,6 +10,8 @@ from typing import TypeVar
 
 T = TypeVar("T")
 FROM_PYTHON = "Tonnage, from Python"
+UNCOMPRESSED = "Tonnage, compress=False"
+RESIDENT = "Resident"
 SAFE_OPEN = "Tonnage, safe_open"
 
 
@@ -32,6 +34,11 @@ def print_figure(work: str, by: str, values: Sequence[float], unit: str = "GB/s"
     """One line of JSON, as figure.cpp writes it."""
     figure = Figure(work, by, unit, statistics.median(values), min(values), max(values))
     print(json.dumps(dataclasses.asdict(figure)), flush=True)
+
+
+def parsed(output: str) -> list[Figure]:
+    """The figures among the lines that a program has printed."""
+    return [Figure(**json.loads(line)) for line in output.splitlines() if line.startswith("{")]
 
 
 def merged(figures: Iterable[Figure]) -> list[Figure]:

@@ -5,7 +5,6 @@ At 1024 MiB the model is a Llama of 3B parameters, and the budget is 1.5 GiB.
 
 import statistics
 import sys
-import time
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from figures import FROM_PYTHON, print_figure
 from first_loads import llama
 from programs import has
 from tonnage.torch import offload, to
-from with_torch import DEVICE, link_speeds
+from with_torch import DEVICE, clock, link_speeds
 
 TOKENS = 1024, 16384
 
@@ -37,13 +36,6 @@ def random_llama(mib: int) -> Any:
     torch.manual_seed(0)
     with torch.device(DEVICE):
         return build(transformers.LlamaConfig(**settings), dtype=torch.bfloat16).eval()
-
-
-def clock() -> float:
-    """Waits for all streams, so a pass also pays for what it fetches for the next one."""
-    if DEVICE == "cuda":
-        torch.cuda.synchronize()
-    return time.perf_counter()
 
 
 def logits(model: Any, ids: torch.Tensor) -> Any:
@@ -70,13 +62,13 @@ def dispatch(model: Any, budget: int) -> None:
     """The same budget for accelerate: the embedding, room for one layer, and those that fit."""
     import accelerate
 
-    layers = model.model.layers
+    layers, device = model.model.layers, 0 if DEVICE == "cuda" else "cpu"
     fit = (budget - nbytes(model.lm_head)) // nbytes(layers[0]) - 1
     places: dict[str, Any] = {
-        f"model.layers.{n}": 0 if n < fit else "cpu" for n in range(len(layers))
+        f"model.layers.{n}": device if n < fit else "cpu" for n in range(len(layers))
     }
-    places |= dict.fromkeys(["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"], 0)
-    accelerate.dispatch_model(model, places, main_device=0)
+    others = "model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"
+    accelerate.dispatch_model(model, places | dict.fromkeys(others, device), main_device=device)
 
 
 def main() -> None:

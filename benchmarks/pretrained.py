@@ -4,12 +4,9 @@ Each is the first call in a new process that has started CUDA and imported the m
 imports take far longer than the loads, so all the processes start together, and then take turns.
 """
 
-import concurrent.futures
 import functools
-import gc
 import importlib
 import json
-import multiprocessing
 import sys
 import tempfile
 import time
@@ -20,13 +17,11 @@ from typing import Any
 import torch
 from figures import FROM_PYTHON, print_figure
 from first_loads import Model, in_new_process, llama
+from turns import Job, take_turns
 
 WORK, RIVAL = "from_pretrained of a model", "transformers"
 RUNS = (FROM_PYTHON, RIVAL) * 3
 HEAD_WIDTH = 128
-
-FORK = multiprocessing.get_context("fork")
-everyone, turn = FORK.Barrier(len(RUNS), timeout=300), FORK.Lock()
 
 
 def config_of(shapes: dict[str, tuple[int, ...]]) -> dict[str, object]:
@@ -54,7 +49,6 @@ def imported_loader(by: str) -> Callable[[Path], Any]:
 
 
 def seconds_of(model: Model, load: Callable[[Path], Any]) -> float:
-    gc.collect()  # Of what the imports have left.
     start = time.perf_counter()
     loaded = load(model.folder)
     torch.cuda.synchronize()
@@ -65,23 +59,10 @@ def seconds_of(model: Model, load: Callable[[Path], Any]) -> float:
     return seconds
 
 
-def measure(model: Model, by: str) -> float:
+def prepare(model: Model, by: str) -> Callable[[], None]:
+    torch.zeros(1, device="cuda").item()
     load = imported_loader(by)
-    everyone.wait()
-    with turn:
-        seconds = seconds_of(model, load)
-        gc.collect()
-        torch.cuda.empty_cache()
-    everyone.wait()  # The end of a process would disturb the next one's turn.
-    return seconds
-
-
-def run(model: Model, by: str) -> float:
-    try:
-        return in_new_process(lambda: measure(model, by))
-    except RuntimeError:
-        everyone.abort()
-        raise
+    return lambda: print_figure(WORK, by, [seconds_of(model, load)], "s")
 
 
 def main() -> None:
@@ -92,10 +73,9 @@ def main() -> None:
         in_new_process(model.write)
         (model.folder / "config.json").write_text(json.dumps(config_of(shapes)))
         model.set_cached(True)
-        with concurrent.futures.ProcessPoolExecutor(len(RUNS), FORK) as pool:
-            runs = list(zip(RUNS, pool.map(functools.partial(run, model), RUNS), strict=True))
-    for by in FROM_PYTHON, RIVAL:
-        print_figure(WORK, by, [seconds for each, seconds in runs if each == by], "s")
+        jobs = [Job(by, functools.partial(prepare, model, by)) for by in RUNS]
+        if failed := take_turns(jobs, timeout=300):
+            sys.exit(f"failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import adapters
-from figures import Figure, link_before
+from figures import Figure, link_before, parsed
 from rows import TRACES
 
 HERE = Path(__file__).parent
@@ -64,9 +64,9 @@ class Programs:
         return done.stdout
 
     def run(self, program: str, *arguments: object, **settings: str) -> None:
-        lines = self.output(program, *arguments, **settings).splitlines()
-        self.figures += [Figure(**json.loads(line)) for line in lines if line.startswith("{")]
-        for line in lines:
+        output = self.output(program, *arguments, **settings)
+        self.figures += parsed(output)
+        for line in output.splitlines():
             if line.startswith("Couldn't run"):
                 print(line, file=sys.stderr)
 
@@ -176,6 +176,10 @@ class Programs:
             self.run("pretrained.py", self.mib)
             self.run("offload.py", self.mib)
 
+    def residency(self) -> None:
+        if has("torch", "transformers", "accelerate", "gguf", "diffusers", "peft"):
+            self.run("residency.py", *["--small"] * (self.mib < 1024))
+
     def built(self, build: Callable[[Path], Path | None], folder: Path) -> Path | None:
         try:
             return build(folder)
@@ -202,4 +206,5 @@ GPU_PARTS = (
     Programs.regions,
     Programs.saves,
     Programs.models,
+    Programs.residency,
 )

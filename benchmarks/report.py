@@ -1,4 +1,7 @@
-"""Writes a run as JSON, a table and a chart. Given a run's JSON, it writes the three again."""
+"""Writes a run as JSON, a table and a chart. Given a run's JSON, it writes the three again.
+
+Given files with what programs have printed, it prints their table.
+"""
 
 import dataclasses
 import json
@@ -8,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from chart import draw
-from figures import Figure
+from figures import Figure, merged, parsed
 from rows import Outcome, outcomes
 
 
@@ -102,8 +105,16 @@ def write(run: Run, folder: Path) -> None:
     print(f"Wrote bench.json, bench.md{', bench.svg' * has_chart} in {folder}")
 
 
-if __name__ == "__main__":
+def main() -> None:
     source = Path(sys.argv[1])
-    saved = json.loads(source.read_text())
-    figures = [Figure(**each) for each in saved["figures"]]
-    write(Run(saved["machine"], figures, saved["failures"]), source.parent)
+    if source.suffix == ".json":
+        saved = json.loads(source.read_text())
+        figures = [Figure(**each) for each in saved["figures"]]
+        write(Run(saved["machine"], figures, saved["failures"]), source.parent)
+    else:
+        figures = parsed("\n".join(Path(each).read_text() for each in sys.argv[1:]))
+        print("\n".join(markdown(Run({}, merged(figures), []))))
+
+
+if __name__ == "__main__":
+    main()

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 
-from figures import FROM_PYTHON, SAFE_OPEN, Figure, link_before
+from figures import FROM_PYTHON, RESIDENT, SAFE_OPEN, UNCOMPRESSED, Figure, link_before
 
 OURS = "Tonnage"
 TRACES = "gpt2-train", "llama-generate"
@@ -100,7 +100,7 @@ def of_memory(number: int, work: str, must_reach: float, aim: float, by: str = O
 
 
 def beside(
-    number: int, work: str, rival: str, must_reach: float, aim: float | None, by: str = OURS
+    number: int, work: str, rival: str, must_reach: float | None, aim: float | None, by: str = OURS
 ) -> Row:
     return Row(
         number,
@@ -204,6 +204,73 @@ def program_rows() -> Iterator[Row]:
         yield over_times(36, f"Offloaded pass of {tokens} tokens", ["Link", "Resident"], 1.4, 1.05)
 
 
+def ratio(
+    number: int,
+    work: str,
+    to: str,
+    must_reach: float | None = None,
+    aim: float | None = None,
+    less_is_better: bool = True,
+) -> Row:
+    """Our figure over another of the same work."""
+    unit = f"times {to.removeprefix(f'{OURS}, ').lower()}"
+    return Row(
+        number,
+        work,
+        unit,
+        lambda f: f(work, FROM_PYTHON) / f(work, to),
+        must_reach,
+        aim,
+        less_is_better,
+    )
+
+
+def reported(number: int, work: str, unit: str, by: str = FROM_PYTHON) -> Row:
+    return Row(number, f"{work}, {by}", unit, lambda f: f(work, by), None)
+
+
+def packed_rows() -> Iterator[Row]:
+    step, token = "A step of Flux that stays Q4_K", "A token of Llama that stays Q4_K"
+    for number, work, must_reach, aim in (37, step, 1.15, 1.05), (38, token, 1.3, 1.0):
+        yield ratio(number, work, RESIDENT, must_reach, aim)
+        yield beside(number, work, "diffusers", None, None, FROM_PYTHON)
+    for work in step, token:
+        yield ratio(39, f"{work}: GPU memory", "Stored bytes and one decoded weight", 1.1, 1.0)
+    yield beside(40, "from_pretrained of Llama from Q4_K_M", "transformers", 10, 40, FROM_PYTHON)
+    # Level, within the noise.
+    yield beside(41, "A LoRA step on Llama that stays NF4", "bitsandbytes", 0.95, 1.3, FROM_PYTHON)
+
+
+def budget_rows() -> Iterator[Row]:
+    yield ratio(42, "A token of Llama under a budget that it fits", RESIDENT, 1.05, 1.0)
+    yield beside(43, "from_pretrained of Experts", "transformers", 5, 8, FROM_PYTHON)
+
+    work = "A token of Experts in 3 GiB"
+    yield ratio(44, work, RESIDENT, 1.8, 1.2)
+    yield beside(44, work, "accelerate", None, None, FROM_PYTHON)
+    yield reported(44, f"{work}: hit rate", "of the experts chosen")
+    yield ratio(44, "A prompt of 4,096 tokens for Experts in 3 GiB", "Link")
+    work = "A token of Experts that stay Q4_K in 1.5 GiB"
+    yield ratio(45, work, RESIDENT, 1.6, 1.1)
+    yield reported(45, f"{work}: hit rate", "of the experts chosen")
+    work = "A token of Qwen3-30B-A3B's shape in Q4_K in 6 GiB"
+    unit = "tokens/s (seeded routers choose more evenly than trained ones)"
+    yield Row(45, work, unit, lambda f: 1 / f(work, FROM_PYTHON), None)
+    yield reported(45, f"{work}: hit rate", "of the experts chosen")
+
+    token = "A token of Llama in 1.5 GiB"
+    yield ratio(46, f"{token}: plain bytes that arrive", "Link", 1.22, 1.42, less_is_better=False)
+    yield ratio(46, f"{token}: pinned memory", "Plain bytes", 0.75, 0.69)
+    yield beside(46, token, "accelerate", None, None, FROM_PYTHON)
+    yield ratio(46, "Setting up Llama in 1.5 GiB", UNCOMPRESSED, 1.25)
+    yield ratio(46, "A pass of 16,384 tokens for Llama in 1.5 GiB", UNCOMPRESSED, 1.03)
+
+    step = "A step of Flux in 512 MiB"
+    yield beside(47, step, "diffusers", 1.4, 1.8, FROM_PYTHON)
+    for by in FROM_PYTHON, "diffusers, by leaves", "diffusers, by blocks":
+        yield reported(47, f"{step}: GPU peak", "MiB", by)
+
+
 def store_rows(work: str) -> Iterator[Row]:
     yield Row(48, work, "times the defaults", lambda f: f.gain_on_defaults(work, FROM_PYTHON), 2)
     # Level, within the noise.
@@ -256,6 +323,8 @@ def all_rows() -> Iterator[Row]:
     yield from load_rows()
     yield from sorted(format_rows(), key=lambda row: row.number)
     yield from program_rows()
+    yield from packed_rows()
+    yield from budget_rows()
     for work in "Load a model from a store", "Save to a store":
         yield from store_rows(work)
 
@@ -273,6 +342,8 @@ def judge(row: Row, figures: Figures) -> Outcome:
 
     if not reaches(row.must_reach):
         verdict = "FALLS SHORT"
+    elif row.must_reach is None and row.aim is None:
+        verdict = "no target"
     elif row.aim is not None and reaches(row.aim):
         verdict = "aim met"
     else:

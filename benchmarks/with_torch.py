@@ -1,6 +1,7 @@
 """What the programs that use PyTorch's tensors share."""
 
 import itertools
+import time
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
@@ -64,3 +65,10 @@ def link_speeds(source: torch.Tensor) -> list[float]:
 def print_link(work: str, source: torch.Tensor) -> None:
     """For the figure of ours that is measured next."""
     figures.print_figure(work, figures.link_before(figures.FROM_PYTHON), link_speeds(source))
+
+
+def clock() -> float:
+    """Waits for all streams, so a pass also pays for what it fetches for the next one."""
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()

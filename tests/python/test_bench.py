@@ -13,7 +13,8 @@ BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 sys.path.append(str(BENCHMARKS))
 
 from chart import bars, draw  # noqa: E402
-from figures import Figure, merged, speeds  # noqa: E402
+from figures import Figure, merged, parsed, speeds  # noqa: E402
+from programs import has  # noqa: E402
 from rows import outcomes  # noqa: E402
 
 
@@ -31,7 +32,7 @@ def judged(*figures):
 
 def test_every_row_is_listed_though_nothing_was_measured():
     rows = {(each.number, each.verdict) for each in outcomes([])}
-    assert rows == {(number, "not measured") for number in (*range(1, 37), 48)}
+    assert rows == {(number, "not measured") for number in range(1, 49)}
 
 
 @pytest.mark.parametrize(("speed", "verdict"), [(42, "FALLS SHORT"), (43, "met"), (49, "aim met")])
@@ -97,3 +98,18 @@ def test_a_run_writes_json_and_a_table(tmp_path):
     assert all(0 < each["low"] <= each["median"] <= each["high"] for each in run["figures"])
     assert {"Copy (host)", "Convert, mean (host)"} <= {each["work"] for each in run["figures"]}
     assert "| Convert, mean (host)" in (tmp_path / "bench.md").read_text()
+
+
+@pytest.mark.skipif(
+    not has("torch", "transformers", "accelerate", "gguf", "diffusers", "peft", "bitsandbytes"),
+    reason="needs the models' libraries and the rivals",
+)
+def test_small_models_give_checked_figures_for_the_rows_of_residency(tmp_path):
+    numbers = {*range(37, 44), 47}
+    command = [sys.executable, BENCHMARKS / "residency.py", "--small", "--inputs", tmp_path]
+    command += "--rows", *map(str, numbers)
+    settings = environment() | {"CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(command, capture_output=True, text=True, env=settings, timeout=600)
+    assert done.returncode == 0, done.stderr
+    rows = outcomes(merged(parsed(done.stdout)))
+    assert {each.number for each in rows if each.value is not None} == numbers
