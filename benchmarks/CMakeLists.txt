@@ -3,7 +3,7 @@ target_link_libraries(bench_figure PUBLIC tonnage_tools)
 
 set(names conditions files)
 if(TONNAGE_HAS_CUDA)
-  list(APPEND names allocators copies decode thrust_and_cub)
+  list(APPEND names allocators copies decode lossless thrust_and_cub)
 endif()
 
 # `make bench` builds this target, and runs bench.py.

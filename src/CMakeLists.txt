@@ -66,6 +66,7 @@ add_library(
   cpu/convert.cpp
   cpu/decode.cpp
   cpu/kernels.cpp
+  cpu/lossless.cpp
   cpu/permute.cpp
   cpu/quantise.cpp
   cuda/permute_plan.cpp
@@ -121,7 +122,9 @@ add_library(
   storage/array.cpp
   storage/body.cpp
   storage/change.cpp
+  storage/compress.cpp
   storage/copy.cpp
+  storage/decompress.cpp
   storage/dequantize.cpp
   storage/exchange.cpp
   storage/foreign.cpp
@@ -229,7 +232,8 @@ target_link_libraries(
 add_library(tonnage_backend OBJECT)
 target_link_libraries(tonnage_backend PUBLIC tonnage_common)
 if(TONNAGE_HAS_CUDA)
-  set(kernels cuda/convert.cu cuda/crc.cu cuda/decode.cu cuda/fill.cu cuda/permute.cu cuda/probe.cu cuda/upload.cu)
+  set(kernels cuda/convert.cu cuda/crc.cu cuda/decode.cu cuda/fill.cu cuda/lossless.cu cuda/permute.cu
+              cuda/probe.cu cuda/upload.cu)
   # From 3.31 on, CMake would batch these too, and their file-local names collide.
   set_source_files_properties(${kernels} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   target_sources(tonnage_backend PRIVATE cuda/backend.cpp cuda/capture.cpp cuda/driver.cpp cuda/nvtx.cpp

@@ -99,6 +99,7 @@ add_library(
   contract/file_sources_test.cpp
   contract/job_test.cpp
   contract/losses_test.cpp
+  contract/lossless_test.cpp
   contract/mixed_load_test.cpp
   contract/model.cpp
   contract/order_test.cpp

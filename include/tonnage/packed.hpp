@@ -3,10 +3,13 @@
 #include <cstddef>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string_view>
 #include <tonnage/array.hpp>
 #include <tonnage/copy.hpp>
 #include <tonnage/export.hpp>
+#include <tonnage/view.hpp>
+#include <vector>
 
 namespace tonnage {
 
@@ -34,7 +37,8 @@ class TONNAGE_API Packed {
   /// The dtype that the option `dequantize` would have given it.
   DType dtype() const noexcept;
   /// One of GGUF's encodings, such as "q4_k", or "fp8", "int8", "int4", "mxfp4", "nvfp4", "nf4" or
-  /// "fp4". It is "mixed" for a weight that was joined from several kinds. A NUL follows it.
+  /// "fp4". It is "mixed" for a weight that was joined from several kinds, and "bf16_lossless" for
+  /// one from `compress`. A NUL follows it.
   std::string_view encoding() const noexcept;
   /// The bytes of its codes, scales and zero points.
   std::size_t nbytes() const noexcept;
@@ -65,5 +69,17 @@ TONNAGE_API void dequantize_into(const Operand& dst, const Packed& weight,
 /// The same into new memory. Without a `dtype`, it has the weight's.
 TONNAGE_API Array dequantize(const Packed& weight, Device device, std::optional<DType> dtype = {},
                              const Stream& stream = {});
+
+/// Encodes bfloat16 tensors of any layout and device in about 11 bits for each number, from which
+/// `dequantize` gives back the same bits. A GPU as `device` does the work, and leaves the results
+/// in the default pinned pool; with `cpu`, the host does it and keeps them. The call takes at most
+/// `scratch_bytes` of `device`, or room for the largest tensor, and is complete on return.
+///
+/// A tensor gives nullopt if it wouldn't shrink by a sixteenth, or if there is no memory for the
+/// result. Throws TypeError for any other dtype.
+TONNAGE_API std::vector<std::optional<Packed>> compress(std::span<const View> tensors,
+                                                        Device device,
+                                                        std::size_t scratch_bytes = std::size_t{256}
+                                                                                    << 20);
 
 }  // namespace tonnage

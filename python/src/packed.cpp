@@ -66,6 +66,29 @@ Packed move_weight(const Packed& weight, nb::handle device, nb::handle stream) {
   return unlocked([&] { return weight.to(place, order.get()); });
 }
 
+nb::list compress_arrays(const nb::iterable& arrays, nb::handle device, std::size_t scratch_bytes) {
+  const Device place = to_device(device);
+  std::vector<Elements> tensors;
+  for (const nb::handle array : arrays) {
+    tensors.push_back(elements_of(array));
+  }
+  const std::vector<std::optional<Packed>> weights = unlocked([&] {
+    const Stream none;
+    Participants call(none);
+    std::vector<View> views;
+    views.reserve(tensors.size());
+    for (Elements& tensor : tensors) {
+      views.push_back(call.add(tensor));
+    }
+    return compress(views, place, scratch_bytes);
+  });
+  nb::list results;
+  for (const std::optional<Packed>& weight : weights) {
+    results.append(weight ? nb::cast(*weight) : nb::none());
+  }
+  return results;
+}
+
 }  // namespace
 
 void bind_packed(nb::module_& module) {
@@ -91,6 +114,11 @@ A load with `dequantize="on_use"` gives these, and `tonnage.dequantize` gives th
         return nb::str("<tonnage.Packed {} of shape {} on {}>")
             .format(self.attr("encoding"), self.attr("shape"), self.attr("device"));
       });
+  module.def(
+      "_compress", compress_arrays, "arrays"_a, "device"_a, "scratch_bytes"_a,
+      nb::sig("def _compress(arrays: Iterable[Any], device: object, scratch_bytes: int) -> "
+              "list[Packed | None]"),
+      "Encodes bfloat16 arrays losslessly on `device`. None stands for one that stays plain.");
   module.def(
       "dequantize", decode_weight, "array"_a, "device"_a = nb::none(), "dtype"_a = nb::none(),
       "out"_a = nb::none(), "rows"_a = nb::none(), nb::kw_only(), "stream"_a = nb::none(),

@@ -20,6 +20,11 @@ namespace tonnage::detail {
 struct Decoding;
 struct Lookup;
 
+namespace lossless {
+struct Source;
+struct Expansion;
+}  // namespace lossless
+
 struct StreamRef {
   int device;
   void* handle;
@@ -138,6 +143,16 @@ class Backend {
   /// The same for some rows of a whole weight, which go to the destination one after another. The
   /// indices are on the stream's GPU, and in range.
   virtual void look_up(const Decoding& weight, const Lookup& rows, StreamRef stream) = 0;
+  /// Launches kernels that fill in the source's headers, and set `*escape_words`, which is pinned,
+  /// to the length of all blocks' escapes. The source is on the stream's GPU, and not empty.
+  virtual void measure_lossless(const lossless::Source& source, std::uint64_t* escape_words,
+                                StreamRef stream) = 0;
+  /// Launches a kernel that encodes a measured source to `dst`, which is aligned to 16 bytes, and
+  /// pinned or on the stream's GPU.
+  virtual void encode_lossless(const lossless::Source& source, std::span<std::uint8_t> dst,
+                               StreamRef stream) = 0;
+  /// Launches a kernel. All memory is on the stream's GPU, and there is a number to write.
+  virtual void decode_lossless(const lossless::Expansion& expansion, StreamRef stream) = 0;
   /// Launches a kernel. `value` has the dtype of `dst`, which is pinned or on the stream's GPU.
   virtual void fill(const Span& dst, const Scalar& value, StreamRef stream) = 0;
   /// Launches a kernel that sets each tile's `crc`. The list is pinned and not empty, and the bytes

@@ -15,6 +15,7 @@
 #include "cuda/kernels.hpp"
 #include "cuda/pages.hpp"
 #include "cuda/probe.hpp"
+#include "encodings/lossless.hpp"
 
 namespace tonnage::cuda {
 namespace {
@@ -155,6 +156,7 @@ class CudaBackend final : public detail::Backend {
       call(device, "loading the CRC kernel", load_crc_kernel);
       call(device, "loading the decode kernels", load_decode_kernels);
       call(device, "loading the fill kernels", load_fill_kernels);
+      call(device, "loading the lossless kernels", load_lossless_kernels);
       call(device, "loading the permute kernels", load_permute_kernels);
       call(device, "loading the probe kernel", load_probe_kernel);
       call(device, "loading the upload kernel", load_upload_kernel);
@@ -294,6 +296,23 @@ class CudaBackend final : public detail::Backend {
                StreamRef stream) override {
     call(stream.device, "the decode kernel",
          [&] { return launch_look_up(weight, rows, handle(stream)); });
+  }
+
+  void measure_lossless(const detail::lossless::Source& source, std::uint64_t* escape_words,
+                        StreamRef stream) override {
+    call(stream.device, "the lossless encoder",
+         [&] { return launch_measure_lossless(source, escape_words, handle(stream)); });
+  }
+
+  void encode_lossless(const detail::lossless::Source& source, std::span<std::uint8_t> dst,
+                       StreamRef stream) override {
+    call(stream.device, "the lossless encoder",
+         [&] { return launch_encode_lossless(source, dst.data(), handle(stream)); });
+  }
+
+  void decode_lossless(const detail::lossless::Expansion& expansion, StreamRef stream) override {
+    call(stream.device, "the lossless decoder",
+         [&] { return launch_decode_lossless(expansion, handle(stream)); });
   }
 
   void fill(const Span& dst, const Scalar& value, StreamRef stream) override {

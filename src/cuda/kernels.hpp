@@ -30,6 +30,7 @@ cudaError_t load_convert_kernels();
 cudaError_t load_crc_kernel();
 cudaError_t load_decode_kernels();
 cudaError_t load_fill_kernels();
+cudaError_t load_lossless_kernels();
 cudaError_t load_permute_kernels();
 cudaError_t load_upload_kernel();
 
@@ -46,6 +47,11 @@ cudaError_t launch_crc(std::span<detail::CrcTile> tiles, cudaStream_t stream);
 cudaError_t launch_decode(const detail::Decoding& decoding, cudaStream_t stream);
 cudaError_t launch_look_up(const detail::Decoding& weight, const detail::Lookup& rows,
                            cudaStream_t stream);
+cudaError_t launch_measure_lossless(detail::lossless::Source source, std::uint64_t* escape_words,
+                                    cudaStream_t stream);
+cudaError_t launch_encode_lossless(detail::lossless::Source source, std::uint8_t* dst,
+                                   cudaStream_t stream);
+cudaError_t launch_decode_lossless(detail::lossless::Expansion expansion, cudaStream_t stream);
 cudaError_t launch_permute(const detail::Move& move, cudaStream_t stream);
 cudaError_t launch_pitched_fill(const Span& dst, const Scalar& value, cudaStream_t stream);
 

@@ -32,7 +32,9 @@ const Encoding* Encoding::find(std::string_view name) {
 }
 
 const Encoding& Encoding::carried(std::string_view name) {
-  if (const Encoding* const encoding = find(name); encoding != nullptr && !encoding->is_plain) {
+  if (const Encoding* const encoding = find(name);
+      encoding != nullptr && !encoding->is_plain &&
+      name != detail::codecs::bf16_lossless.encoding.name) {
     return *encoding;
   }
   throw ValueError(fmt::format("{} is not a dtype that is carried as bytes", detail::quote(name)));

@@ -29,6 +29,8 @@ struct Packing {
   std::optional<Layout> turn{};
   /// The moves that fill the block from a checkpoint's sources. Their destinations are offsets.
   std::vector<Move> reads{};
+  /// Whether the block is laid out as lossless.hpp says. Then it has no parts.
+  bool is_lossless = false;
 
   std::size_t size() const { return Layout::row_major(shape).size(); }
   /// Whether the weight is one part, whose numbers are stored in row-major order.

@@ -44,6 +44,10 @@ constexpr Row<BlockCodec> gguf(std::string_view name, std::uint32_t type, std::s
   return {{name, DType::uint8, false, numbers, bytes, true, {}, {}, type}};
 }
 
+/// No format has a name for it, and only a `Packed` holds it. Its blocks differ in size, so the row
+/// counts plain bytes, and its kernels are its own: see lossless.hpp.
+inline constexpr Row<> bf16_lossless{{"bf16_lossless", DType::uint8, false}};
+
 /// What the kernels and the rest of the library take from the rows.
 template <class... BlockCodecs>
 struct Table {
@@ -117,6 +121,7 @@ inline constexpr Table table{
     gguf<Mxfp4>("mxfp4", 39, 32, 17),
     gguf<Nvfp4>("nvfp4", 40, 64, 36),
     gguf<Q1Type0>("q1_0", 41, 128, 18),
+    bf16_lossless,
 };
 
 using AllRows = decltype(table);

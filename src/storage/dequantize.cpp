@@ -13,6 +13,7 @@
 #include "core/stream_state.hpp"
 #include "encodings/codecs.hpp"
 #include "memory/defaults.hpp"
+#include "storage/decompress.hpp"
 #include "storage/operands.hpp"
 #include "transfer/run.hpp"
 
@@ -156,6 +157,10 @@ void decode_packed(const PackedBlock& block, const Elements& dst, const Indices*
     return;
   }
   const Profiled scope("dequantize", packing.stored_bytes);
+  if (packing.is_lossless) {
+    decompress(block, dst, rows, stream);
+    return;
+  }
   const bool has_kernel =
       !packing.turn && (!block.device.is_cuda() ||
                         (block.device == dst.side.device && gpu_decodes_to(dst.side.dtype)));
@@ -183,9 +188,14 @@ void decode_in_place(const PackedBlock& block, const Span& dst, const std::optio
       dst.size() != size) {
     refuse_sizes(dst.size(), size);
   }
+  if (packing.is_lossless && block.device.is_cuda() && dst.dtype() == DType::bfloat16 &&
+      dst.size() != 0) {
+    launch_decompress(block, dst.writable_data(), rows, stream);
+    return;
+  }
   const Side numbers = side_of(dst.data(), dst.dtype(), dst.device());
-  const bool has_kernel =
-      block.device.is_cuda() && gpu_decodes_to(dst.dtype()) && !packing.turn && dst.size() != 0;
+  const bool has_kernel = block.device.is_cuda() && !packing.is_lossless &&
+                          gpu_decodes_to(dst.dtype()) && !packing.turn && dst.size() != 0;
   if (has_kernel && !rows) {
     for (const Decoding& part : packing.parts) {
       backend().decode(placed(part, block.start, numbers), native(stream));

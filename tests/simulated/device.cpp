@@ -14,6 +14,7 @@
 #include "core/profiled.hpp"
 #include "core/stream_state.hpp"
 #include "cpu/decode.hpp"
+#include "cpu/lossless.hpp"
 #include "cpu/permute.hpp"
 #include "encodings/packing.hpp"
 #include "os/descriptor.hpp"
@@ -335,6 +336,59 @@ struct Gpus final : detail::Backend {
       plane.start = plane.cell_bytes != 0 ? behind(plane.start) : 0;
     }
     cpu::decode(decoding);
+  }
+
+  void measure_lossless(const detail::lossless::Source& source, std::uint64_t* escape_words,
+                        StreamRef stream) override {
+    const Lock lock = enter("measure_lossless");
+    EXPECT_NE(source.size, 0U);
+    EXPECT_EQ(memory.locate(escape_words, sizeof(*escape_words)), Device::pinned())
+        << "a kernel can't reach its result";
+    timeline.enqueue(stream, [this, source, escape_words, stream] {
+      *escape_words = cpu::measure_lossless(source_behind(source, stream));
+    });
+  }
+
+  void encode_lossless(const detail::lossless::Source& source, std::span<std::uint8_t> dst,
+                       StreamRef stream) override {
+    const Lock lock = enter("encode_lossless");
+    const Device device = memory.locate(dst.data(), dst.size());
+    EXPECT_TRUE(reaches(stream, device)) << "a kernel can't reach its memory";
+    EXPECT_EQ(detail::address(dst.data()) % detail::lossless::alignment, 0U);
+    link_bytes += device.is_cuda() ? 0 : dst.size();
+    timeline.enqueue(stream, [this, source, dst, device, stream] {
+      cpu::encode_lossless(source_behind(source, stream),
+                           array_behind(dst.data(), dst.size(), device));
+    });
+  }
+
+  void decode_lossless(const detail::lossless::Expansion& expansion, StreamRef stream) override {
+    const Lock lock = enter("decode_lossless");
+    ++launches;
+    EXPECT_NE(expansion.row_count * expansion.row_size, 0U);
+    timeline.enqueue(stream, [this, expansion, gpu = Device::cuda(stream.device)] {
+      detail::lossless::Expansion behind = expansion;
+      behind.encoded =
+          array_behind(behind.encoded, detail::lossless::escapes_start(behind.size), gpu);
+      behind.rows =
+          behind.rows != nullptr ? array_behind(behind.rows, behind.row_count, gpu) : nullptr;
+      behind.dst = array_behind(behind.dst, behind.row_count * behind.row_size, gpu);
+      cpu::decode_lossless(behind);
+    });
+  }
+
+  template <class T>
+  T* array_behind(T* data, std::size_t count, Device device) const {
+    const Span bytes = memory.backing(Span(data, count * sizeof(T), DType::uint8, device));
+    return reinterpret_cast<T*>(detail::pointer_to(detail::address(bytes.data())));
+  }
+
+  detail::lossless::Source source_behind(const detail::lossless::Source& source,
+                                         StreamRef stream) const {
+    const Device gpu = Device::cuda(stream.device);
+    EXPECT_EQ(detail::address(source.numbers) % detail::lossless::alignment, 0U);
+    return {array_behind(source.numbers, source.size, gpu), source.size,
+            array_behind(source.headers, detail::lossless::blocks_for(source.size), gpu)};
   }
 
   void fill(const Span& dst, const Scalar& value, StreamRef stream) override {
