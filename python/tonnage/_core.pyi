@@ -992,6 +992,11 @@ class Packed:
 
     def __repr__(self) -> str: ...
 
+def _compress(arrays: Iterable[Any], device: object, scratch_bytes: int) -> list[Packed | None]:
+    """
+    Encodes bfloat16 arrays losslessly on `device`. None stands for one that stays plain.
+    """
+
 def dequantize(array: Packed | Array, device: object = None, dtype: object = None, out: Any = None, rows: object = None, *, stream: object = None) -> Any:
     """
     The numbers of a Packed, or of an Array in one of GGUF's encodings, as an Array.

@@ -3,11 +3,8 @@
 import numpy as np
 import pytest
 import tonnage as tn
+from ml_dtypes import bfloat16
 from tonnage import _core
-
-
-def bfloats(bits):
-    return tn.asarray(bits.view(pytest.importorskip("ml_dtypes").bfloat16))
 
 
 def bits_of(weight, **options):
@@ -21,7 +18,7 @@ def test_weights_shrink_and_keep_every_bit(device):
     patterns.flat[:65536] = np.arange(65536)
     noise = np.random.default_rng(1).integers(0, 65536, 9000, "uint16")
     tensors = [weight, patterns, weight.T, noise]
-    *packed, plain = _core._compress([bfloats(x) for x in tensors], device, 2**21)
+    *packed, plain = _core._compress([x.view(bfloat16) for x in tensors], device, 2**21)
     assert plain is None
     assert (packed[0].encoding, packed[0].dtype) == ("bf16_lossless", "bfloat16")
     assert weight.nbytes / packed[0].nbytes > 1.47
