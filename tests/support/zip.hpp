@@ -17,8 +17,8 @@ std::string fields_of(Field... field) {
 inline std::string raw_deflate(const std::string& data) {
   std::string packed(compressBound(data.size()), '\0');
   uLongf size = packed.size();
-  if (compress(reinterpret_cast<Bytef*>(packed.data()), &size,
-               reinterpret_cast<const Bytef*>(data.data()), data.size()) != Z_OK) {
+  if (::compress(reinterpret_cast<Bytef*>(packed.data()), &size,
+                 reinterpret_cast<const Bytef*>(data.data()), data.size()) != Z_OK) {
     throw std::bad_alloc();
   }
   return packed.substr(2, size - 6);  // Without zlib's own header and checksum.
