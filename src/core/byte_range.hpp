@@ -6,7 +6,7 @@
 
 namespace tonnage::detail {
 
-/// Offsets in a file or another source.
+/// Offsets in a file or another source, or addresses.
 struct ByteRange {
   std::uint64_t begin = 0;
   std::uint64_t end = 0;

@@ -8,6 +8,7 @@
 #include <functional>
 #include <numeric>
 #include <tonnage/error.hpp>
+#include <tonnage/interop/sizes.hpp>
 #include <vector>
 
 #include "core/footprint.hpp"
@@ -191,8 +192,8 @@ std::vector<Move> boxes_of(const Elements& elements) {
 }
 
 /// They may include bytes of a span's first and last rows that it lacks.
-Bounds bounds_of(const Elements& elements) {
-  Bounds bounds{elements.side.start, elements.side.start + element_size(elements.side.dtype)};
+ByteRange bounds_of(const Elements& elements) {
+  ByteRange bounds{elements.side.start, elements.side.start + element_size(elements.side.dtype)};
   for (const Axis& axis : elements.layout) {
     std::uintptr_t& edge = axis.stride < 0 ? bounds.begin : bounds.end;
     edge = stepped(edge, axis.length - 1, axis.stride);
@@ -202,9 +203,9 @@ Bounds bounds_of(const Elements& elements) {
 
 }  // namespace
 
-Bounds bounds_of(const Move& move, Role role) {
+ByteRange bounds_of(const Move& move, Role role) {
   const Side& side = role == Role::dst ? move.dst : move.src;
-  Bounds bounds{side.start, side.start + element_size(side.dtype)};
+  ByteRange bounds{side.start, side.start + element_size(side.dtype)};
   for (const MoveAxis& axis : move.axes) {
     const std::ptrdiff_t stride = role == Role::dst ? axis.dst_stride : axis.src_stride;
     std::uintptr_t& edge = stride < 0 ? bounds.begin : bounds.end;
@@ -213,12 +214,45 @@ Bounds bounds_of(const Move& move, Role role) {
   return bounds;
 }
 
+void add_parts_within(Move move, Role role, ByteRange range, std::vector<Move>& parts) {
+  const ByteRange all = bounds_of(move, role);
+  if (all.end <= range.begin || all.begin >= range.end) {
+    return;
+  }
+  if (all.begin >= range.begin && all.end <= range.end) {
+    parts.emplace_back(std::move(move)).normalise();
+    return;
+  }
+  const auto stride_of = [role](const MoveAxis& axis) {
+    return axis.length == 1 ? 0 : role == Role::dst ? axis.dst_stride : axis.src_stride;
+  };
+  const auto slowest = std::ranges::max_element(move.axes, {}, stride_of);
+  const auto [length, dst_stride, src_stride] = *slowest;
+  const std::uintptr_t dst_start = move.dst.start;
+  const std::uintptr_t src_start = move.src.start;
+  const auto stride = static_cast<std::uint64_t>(stride_of(*slowest));
+  const std::uint64_t first_end = all.end - (length - 1) * stride;
+  // The number of indices on that axis at which a point, which moves with them, is below a bound.
+  const auto below = [&, length = length](std::uint64_t point, std::uint64_t bound) {
+    return point >= bound ? 0 : std::min(length, divide_up(bound - point, stride));
+  };
+  const std::size_t end = below(all.begin, range.end);
+  const std::size_t first_inside = below(all.begin, range.begin);
+  const std::size_t end_inside = below(first_end, range.end + 1);
+  for (std::size_t at = below(first_end, range.begin + 1); at < end; at += slowest->length) {
+    slowest->length = at == first_inside && at < end_inside ? end_inside - at : 1;
+    move.dst.start = stepped(dst_start, at, dst_stride);
+    move.src.start = stepped(src_start, at, src_stride);
+    add_parts_within(move, role, range, parts);
+  }
+}
+
 bool overlap(const Elements& a, const Elements& b) {
   if (a.size == 0 || b.size == 0 || a.side.file != 0 || b.side.file != 0) {
     return false;
   }
-  const Bounds of_a = bounds_of(a);
-  const Bounds of_b = bounds_of(b);
+  const ByteRange of_a = bounds_of(a);
+  const ByteRange of_b = bounds_of(b);
   if (of_a.end <= of_b.begin || of_b.end <= of_a.begin) {
     return false;
   }
@@ -253,7 +287,7 @@ void refuse_overlaps(std::span<const Move> moves, std::string_view what) {
   const OverlapSearch search(moves, what);
   std::vector<Interval> sides;
   sides.reserve(moves.size());
-  Bounds written{UINTPTR_MAX, 0};
+  ByteRange written{UINTPTR_MAX, 0};
   for (std::size_t index = 0; index < moves.size(); ++index) {
     const Interval& dst = sides.emplace_back(search.interval_of(2 * index));
     written = {std::min(written.begin, dst.begin), std::max(written.end, dst.end)};

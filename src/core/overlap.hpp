@@ -5,20 +5,20 @@
 #include <cstdint>
 #include <span>
 #include <string_view>
+#include <vector>
 
+#include "core/byte_range.hpp"
 #include "core/elements.hpp"
 #include "core/tiles.hpp"
 
 namespace tonnage::detail {
 
-/// The addresses from a side's lowest byte to just past its highest.
-struct Bounds {
-  std::uintptr_t begin;
-  std::uintptr_t end;
-};
+/// The addresses from a side's lowest byte to just past its highest. The side isn't indexed.
+ByteRange bounds_of(const Move& move, Role role);
 
-/// For a side that isn't indexed.
-Bounds bounds_of(const Move& move, Role role);
+/// Adds the parts of a move that lie within a range on one side. That side has no negative stride,
+/// and no element across an edge of the range.
+void add_parts_within(Move move, Role role, ByteRange range, std::vector<Move>& parts);
 
 bool overlap(const Elements& a, const Elements& b);
 

@@ -5,6 +5,7 @@
 #include <tonnage/interop/sizes.hpp>
 #include <tuple>
 
+#include "core/overlap.hpp"
 #include "core/scratch.hpp"
 #include "transfer/host.hpp"
 #include "transfer/pipeline.hpp"
@@ -15,14 +16,7 @@ namespace {
 
 using detail::ByteRange;
 
-/// The move's strides in the source aren't negative.
-ByteRange extent_of(const Move& move) {
-  std::uint64_t end = move.src.start + element_size(move.src.dtype);
-  for (const detail::MoveAxis& axis : move.axes) {
-    end = detail::stepped(end, axis.length - 1, axis.src_stride);
-  }
-  return {move.src.start, end};
-}
+ByteRange extent_of(const Move& move) { return bounds_of(move, Role::src); }
 
 /// A move that quantises doesn't count, because a band would cut its cells. Nor does one into a
 /// reversed view, which goes backwards through its source.
@@ -44,38 +38,6 @@ auto kind_of(const Move& move) {
   const std::size_t element = element_size(move.src.dtype);
   return std::tuple(move.src.file, element, move.src.start % element, move.dst.file != 0,
                     move.dst.device.is_cuda() ? move.dst.device.index() : -1);
-}
-
-/// Adds the parts of a move that lie within a band.
-void add_parts(Move move, ByteRange band, std::vector<Move>& parts) {
-  const ByteRange all = extent_of(move);
-  if (all.end <= band.begin || all.begin >= band.end) {
-    return;
-  }
-  if (all.begin >= band.begin && all.end <= band.end) {
-    parts.emplace_back(std::move(move)).normalise();
-    return;
-  }
-  const auto slowest = std::ranges::max_element(move.axes, {}, [](const detail::MoveAxis& axis) {
-    return axis.length > 1 ? axis.src_stride : 0;
-  });
-  const auto [length, dst_stride, src_stride] = *slowest;
-  const std::uintptr_t dst_start = move.dst.start;
-  const auto stride = static_cast<std::uint64_t>(src_stride);
-  const std::uint64_t first_end = all.end - (length - 1) * stride;
-  // The number of indices on that axis at which a point, which moves with them, is below a bound.
-  const auto below = [&, length = length](std::uint64_t point, std::uint64_t bound) {
-    return point >= bound ? 0 : std::min(length, detail::divide_up(bound - point, stride));
-  };
-  const std::size_t end = below(all.begin, band.end);
-  const std::size_t first_inside = below(all.begin, band.begin);
-  const std::size_t end_inside = below(first_end, band.end + 1);
-  for (std::size_t at = below(first_end, band.begin + 1); at < end; at += slowest->length) {
-    slowest->length = at == first_inside && at < end_inside ? end_inside - at : 1;
-    move.dst.start = detail::stepped(dst_start, at, dst_stride);
-    move.src.start = all.begin + at * stride;
-    add_parts(move, band, parts);
-  }
 }
 
 }  // namespace
@@ -139,7 +101,7 @@ void read_interleaved(const Stage& stage, const Context& context) {
     run_on_host(make_stage(Route::host, {flat_move(in_buffer, in_source, band.size())}), uncounted);
     std::vector<Move> parts;
     for (const Move& move : stage.moves) {
-      add_parts(move, band, parts);
+      add_parts_within(move, Role::src, band, parts);
     }
     for (Move& part : parts) {
       part.src =

@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/overlap.hpp"
 #include "core/scratch.hpp"
 #include "transfer/write.hpp"
 
@@ -24,51 +25,10 @@ struct FileWindow {
   std::uint32_t file = 0;
   detail::ByteRange range{};
   std::vector<Move> moves{};
-  std::size_t covered_bytes = 0;
   std::size_t source_bytes = 0;
   std::byte* data = nullptr;
   bool is_lent = false;
 };
-
-/// The bytes from the first that a move writes to its last, on the axes from `first` on.
-std::uint64_t written_span(const Move& move, std::size_t first = 0) {
-  std::uint64_t bytes = element_size(move.dst.dtype);
-  for (std::size_t axis = first; axis < move.axes.size(); ++axis) {
-    bytes += (move.axes[axis].length - 1) * static_cast<std::size_t>(move.axes[axis].dst_stride);
-  }
-  return bytes;
-}
-
-/// Adds the boxes of a move that lie in the window. The axes before `axis` have one index each.
-void add_boxes_within(FileWindow& window, const Move& move, std::size_t axis = 0) {
-  const auto [length, dst_stride, src_stride] = move.axes[axis];
-  const std::uint64_t row_bytes = written_span(move, axis + 1);
-  const auto rows_that_start_before = [&, length = length, stride = dst_stride](std::uint64_t end) {
-    return std::min(length, detail::divide_up(end - std::min(end, move.dst.start),
-                                              static_cast<std::size_t>(stride)));
-  };
-  const auto rows_that_end_by = [&](std::uint64_t end) {
-    return rows_that_start_before(end + 1 - std::min(end + 1, row_bytes));
-  };
-  const std::size_t whole_rows_end = rows_that_end_by(window.range.end);
-  const std::size_t end = rows_that_start_before(window.range.end);
-  for (std::size_t row = rows_that_end_by(window.range.begin); row < end;) {
-    Move box = move;
-    box.dst.start = detail::stepped(move.dst.start, row, dst_stride);
-    box.src.start = detail::stepped(move.src.start, row, src_stride);
-    const bool is_whole = box.dst.start >= window.range.begin && row < whole_rows_end;
-    box.axes[axis].length = is_whole ? whole_rows_end - row : 1;
-    row += box.axes[axis].length;
-    if (is_whole) {
-      box.normalise();
-      window.covered_bytes += box.dst_bytes();
-      window.source_bytes += box.src_bytes();
-      window.moves.push_back(std::move(box));
-    } else {
-      add_boxes_within(window, box, axis + 1);  // No element crosses a window's edge.
-    }
-  }
-}
 
 /// Cuts the ranges that some moves cover into windows, from first to last.
 class FileWindows {
@@ -91,7 +51,7 @@ class FileWindows {
   }
 
  private:
-  static std::uint64_t end_of(const Move* move) { return move->dst.start + written_span(*move); }
+  static std::uint64_t end_of(const Move* move) { return bounds_of(*move, Role::dst).end; }
 
   FileWindow next() {
     if (begun_.empty()) {
@@ -107,9 +67,14 @@ class FileWindows {
     const std::uint64_t end = std::min(limit, end_of(std::ranges::max(begun_, {}, end_of)));
     FileWindow window{file_, {std::exchange(offset_, end), end}};
     for (const Move* const move : begun_) {
-      add_boxes_within(window, *move);
+      add_parts_within(*move, Role::dst, window.range, window.moves);
     }
-    if (window.covered_bytes != window.range.size()) {
+    std::size_t covered_bytes = 0;
+    for (const Move& part : window.moves) {
+      covered_bytes += part.dst_bytes();
+      window.source_bytes += part.src_bytes();
+    }
+    if (covered_bytes != window.range.size()) {
       throw StateError("a file that is written in order can't have gaps");
     }
     std::erase_if(begun_, [&](const Move* move) { return end_of(move) <= end; });
