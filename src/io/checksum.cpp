@@ -7,8 +7,6 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <map>
-#include <mutex>
 #include <span>
 #include <tonnage/error.hpp>
 #include <tonnage/interop/text.hpp>
@@ -26,72 +24,6 @@ constexpr std::size_t checksum_step_bytes = 256 * detail::kib;
 
 bool is_sound(StoredEntry& entry) { return std::atomic_ref(entry.is_sound).load(); }
 
-/// The CRCs of some ranges of a file, which may overlap.
-class PieceCrcs {
- public:
-  explicit PieceCrcs(const Source& file) : file_(file) {}
-
-  /// Safe from any thread.
-  void add(const std::byte* data, ByteRange range) {
-    const std::uint32_t crc = libdeflate_crc32(0, data, range.size());
-    const std::lock_guard lock(mutex_);
-    pieces_.emplace(range.begin, Piece{range.end, crc});
-  }
-
-  void check(std::span<StoredEntry* const> entries) {
-    read_gaps(entries);
-    for (StoredEntry* const entry : entries) {
-      uLong crc = 0;
-      for (std::uint64_t at = entry->range.begin; at < entry->range.end;) {
-        const Piece piece = pieces_.at(at);
-        crc = crc32_combine(crc, piece.crc, static_cast<z_off_t>(piece.end - at));
-        at = piece.end;
-      }
-      if (crc != entry->crc) {
-        file_.check_unchanged();
-        throw FormatError(fmt::format("{}: the entry {} is damaged: its CRC is wrong", file_.name(),
-                                      detail::quote(entry->name)));
-      }
-      std::atomic_ref(entry->is_sound).store(true);
-    }
-  }
-
- private:
-  struct Piece {
-    std::uint64_t end;
-    std::uint32_t crc;
-  };
-
-  /// Afterwards a chain of pieces leads from each entry's start to its end.
-  void read_gaps(std::span<StoredEntry* const> entries) {
-    std::vector<ByteRange> gaps;
-    std::size_t cost = 0;
-    for (const StoredEntry* const entry : entries) {
-      for (std::uint64_t at = entry->range.begin; at < entry->range.end;) {
-        const auto next = pieces_.lower_bound(at);
-        const std::uint64_t known = next != pieces_.end() ? next->first : UINT64_MAX;
-        if (known == at) {
-          at = next->second.end;
-          continue;
-        }
-        gaps.push_back({at, std::min({known, entry->range.end, at + checksum_step_bytes})});
-        cost += std::max(gaps.back().size(), least_kept_piece_bytes);
-        at = gaps.back().end;
-      }
-    }
-    os::parallel_for(gaps.size(), 1 + cost / detail::mib, [&](std::size_t number) {
-      const ByteRange gap = gaps[number];
-      const detail::Scratch buffer = detail::scratch(gap.size());
-      file_.read(buffer.get(), gap.size(), gap.begin);
-      add(buffer.get(), gap);
-    });
-  }
-
-  const Source& file_;
-  std::mutex mutex_;
-  std::map<std::uint64_t, Piece> pieces_;  // By their first bytes.
-};
-
 /// The entries that end after `offset`, of some that are in the order of their offsets.
 std::span<StoredEntry> entries_from(std::vector<StoredEntry>& entries, std::uint64_t offset) {
   return {std::ranges::upper_bound(entries, offset, {},
@@ -103,7 +35,7 @@ std::span<StoredEntry> entries_from(std::vector<StoredEntry>& entries, std::uint
 class CheckingSource final : public Wrapper {
  public:
   CheckingSource(SourcePtr source, const Source& file, StoredEntries& entries, Checks checks)
-      : Wrapper(std::move(source)), entries_(entries), checks_(checks), pieces_(file) {}
+      : Wrapper(std::move(source)), file_(file), entries_(entries), checks_(checks) {}
 
   Pace pace() const override { return inner().pace(); }
   void expect(ByteRange range) const override { inner().expect(range); }
@@ -141,10 +73,11 @@ class CheckingSource final : public Wrapper {
         due.push_back(entry);
       }
     }
-    pieces_.check(due);
+    pieces_.check(file_, due);
   }
 
  private:
+  const Source& file_;
   StoredEntries& entries_;
   Checks checks_;
   mutable PieceCrcs pieces_;
@@ -183,7 +116,7 @@ class CheckedArchive final : public Wrapper {
         due.push_back(later.data());
       }
     }
-    PieceCrcs(inner()).check(due);
+    PieceCrcs().check(inner(), due);
   }
 
  private:
@@ -192,8 +125,61 @@ class CheckedArchive final : public Wrapper {
 
 }  // namespace
 
+void PieceCrcs::add(const std::byte* data, ByteRange range) {
+  const std::uint32_t crc = libdeflate_crc32(0, data, range.size());
+  const std::lock_guard lock(mutex_);
+  pieces_.emplace(range.begin, Piece{range.end, crc});
+}
+
+std::uint32_t PieceCrcs::crc_of(ByteRange range) const {
+  uLong crc = 0;
+  for (std::uint64_t at = range.begin; at < range.end;) {
+    const Piece piece = pieces_.at(at);
+    crc = crc32_combine(crc, piece.crc, static_cast<z_off_t>(piece.end - at));
+    at = piece.end;
+  }
+  return static_cast<std::uint32_t>(crc);
+}
+
+void PieceCrcs::check(const Source& file, std::span<StoredEntry* const> entries) {
+  read_gaps(file, entries);
+  for (StoredEntry* const entry : entries) {
+    if (crc_of(entry->range) != entry->crc) {
+      file.check_unchanged();
+      throw FormatError(fmt::format("{}: the entry {} is damaged: its CRC is wrong", file.name(),
+                                    detail::quote(entry->name)));
+    }
+    std::atomic_ref(entry->is_sound).store(true);
+  }
+}
+
+/// Afterwards a chain of pieces leads from each entry's start to its end.
+void PieceCrcs::read_gaps(const Source& file, std::span<StoredEntry* const> entries) {
+  std::vector<ByteRange> gaps;
+  std::size_t cost = 0;
+  for (const StoredEntry* const entry : entries) {
+    for (std::uint64_t at = entry->range.begin; at < entry->range.end;) {
+      const auto next = pieces_.lower_bound(at);
+      const std::uint64_t known = next != pieces_.end() ? next->first : UINT64_MAX;
+      if (known == at) {
+        at = next->second.end;
+        continue;
+      }
+      gaps.push_back({at, std::min({known, entry->range.end, at + checksum_step_bytes})});
+      cost += std::max(gaps.back().size(), least_kept_piece_bytes);
+      at = gaps.back().end;
+    }
+  }
+  os::parallel_for(gaps.size(), 1 + cost / detail::mib, [&](std::size_t number) {
+    const ByteRange gap = gaps[number];
+    const detail::Scratch buffer = detail::scratch(gap.size());
+    file.read(buffer.get(), gap.size(), gap.begin);
+    add(buffer.get(), gap);
+  });
+}
+
 void check_entry(const Source& file, StoredEntry entry) {
-  PieceCrcs(file).check(std::array{&entry});
+  PieceCrcs().check(file, std::array{&entry});
 }
 
 SourcePtr checked(const Source& file, StoredEntries entries) {

@@ -8,6 +8,8 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
+#include <mutex>
 #include <string>
 #include <vector>
 
@@ -33,6 +35,28 @@ struct StoredEntries {
   std::vector<StoredEntry> descriptions{};
   /// Whether the format's own tool checks the CRCs when it loads.
   bool are_checked_by_loads = false;
+};
+
+/// The CRCs of pieces of a file, which come in any order and may overlap.
+class PieceCrcs {
+ public:
+  /// Safe from any thread.
+  void add(const std::byte* data, ByteRange range);
+  /// The CRC of a range, from whose start a chain of pieces leads to its end.
+  std::uint32_t crc_of(ByteRange range) const;
+  /// Reads from `file` what no piece covers, and throws FormatError if an entry is damaged.
+  void check(const Source& file, std::span<StoredEntry* const> entries);
+
+ private:
+  struct Piece {
+    std::uint64_t end;
+    std::uint32_t crc;
+  };
+
+  void read_gaps(const Source& file, std::span<StoredEntry* const> entries);
+
+  std::mutex mutex_;
+  std::map<std::uint64_t, Piece> pieces_;  // By their first bytes.
 };
 
 /// Reads and checks one entry. Throws a FormatError that names the file and the entry.

@@ -1,8 +1,5 @@
 #include "io/checksum_sink.hpp"
 
-#include <libdeflate.h>
-#include <zlib.h>
-
 #include <algorithm>
 
 namespace tonnage::io {
@@ -25,10 +22,7 @@ void ChecksumSink::take_crcs(std::uint64_t offset, const void* data, std::size_t
     const detail::ByteRange part{std::max(offset, range->begin),
                                  std::min(offset + size, range->end)};
     if (part.size() != 0) {
-      const std::uint32_t crc =
-          libdeflate_crc32(0, static_cast<const char*>(data) + (part.begin - offset), part.size());
-      const std::lock_guard lock(mutex_);
-      pieces_.emplace(part.begin, Piece{part.size(), crc});
+      pieces_.add(static_cast<const std::byte*>(data) + (part.begin - offset), part);
     }
   }
 }
@@ -36,13 +30,7 @@ void ChecksumSink::take_crcs(std::uint64_t offset, const void* data, std::size_t
 std::vector<std::uint32_t> ChecksumSink::crcs() const {
   std::vector<std::uint32_t> crcs;
   for (const detail::ByteRange& range : ranges_) {
-    uLong crc = 0;
-    for (std::uint64_t at = range.begin; at < range.end;) {
-      const Piece piece = pieces_.at(at);
-      crc = crc32_combine(crc, piece.crc, static_cast<z_off_t>(piece.size));
-      at += piece.size;
-    }
-    crcs.push_back(static_cast<std::uint32_t>(crc));
+    crcs.push_back(pieces_.crc_of(range));
   }
   return crcs;
 }

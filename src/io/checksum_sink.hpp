@@ -5,11 +5,9 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
-#include <mutex>
 #include <vector>
 
-#include "core/byte_range.hpp"
+#include "io/checksum.hpp"
 #include "io/sink.hpp"
 
 namespace tonnage::io {
@@ -30,17 +28,11 @@ class ChecksumSink final : public Sink {
   std::vector<std::uint32_t> crcs() const;
 
  private:
-  struct Piece {
-    std::size_t size;
-    std::uint32_t crc;
-  };
-
   void take_crcs(std::uint64_t offset, const void* data, std::size_t size);
 
   Sink& sink_;
   std::vector<detail::ByteRange> ranges_;
-  std::mutex mutex_;
-  std::map<std::uint64_t, Piece> pieces_;  // By their first bytes.
+  PieceCrcs pieces_;
 };
 
 }  // namespace tonnage::io
