@@ -48,7 +48,6 @@ add_library(
   io/local_sink.cpp
   io/local_source.cpp
   io/local_store.cpp
-  io/local_writer.cpp
   io/sink.cpp
   io/source.cpp
   io/store.cpp

@@ -1,12 +1,9 @@
 #include "checkpoint/distributed.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
-#include <cerrno>
 #include <tonnage/interop/checkpoint_access.hpp>
-#include <tonnage/interop/text.hpp>
 
+#include "checkpoint/open.hpp"
 #include "checkpoint/patterns.hpp"
 #include "formats/common.hpp"
 #include "formats/distributed.hpp"
@@ -42,39 +39,6 @@ std::vector<bool> choose_values(const std::vector<SavedValue>& values, const Ope
   return chosen;
 }
 
-/// Null for each file that holds none of the values.
-std::vector<io::SourcePtr> open_data_files(const Contents& contents, const io::Source& index_file,
-                                           const std::vector<std::string>& names,
-                                           std::span<const SavedValue* const> values) {
-  std::vector<bool> is_needed(names.size());
-  for (const SavedValue* const value : values) {
-    for (const formats::Chunk& chunk : value->chunks) {
-      is_needed[chunk.file] = true;
-    }
-  }
-  std::vector<io::SourcePtr> files(names.size());
-  const io::Store& store = *contents.location.store;
-  os::parallel_for_disk(names.size(), store.is_local() ? 1 : SIZE_MAX, [&](std::size_t at) {
-    try {
-      if (is_needed[at]) {
-        files[at] = store.open(index_file.path().parent_path() / names[at]);
-      }
-    } catch (const SystemError& error) {
-      if (!store.is_local()) {  // Its message has the server's word.
-        throw;
-      }
-      const std::string cause =
-          error.code().value() == EMFILE
-              ? fmt::format("can't keep its {} files open; raise the limit with `ulimit -n`",
-                            std::count(is_needed.begin(), is_needed.end(), true))
-              : "can't open its file " + detail::quote(names[at]);
-      throw SystemError(fmt::format("{}: {}", contents.name, cause), error.code().value(),
-                        error.path());
-    }
-  });
-  return files;
-}
-
 /// The listing's sources are the files, in which a save checks the CRCs of what it reads.
 formats::Listing merge_values(std::vector<formats::ValueListing> values,
                               const std::vector<SavedValue>& saved, formats::DataFiles files) {
@@ -106,13 +70,17 @@ void add_distributed(Contents& contents, const io::SourcePtr& index_file,
       formats::naming(contents.name, [&] { return formats::read_distributed_index(*index_file); });
   const std::vector<bool> is_chosen = choose_values(index.values, options);
   std::vector<const SavedValue*> chosen;
+  std::vector<std::string> needed_files(index.files.size());
   std::size_t chunks = 0;
   for (std::size_t at = 0; at < index.values.size(); ++at) {
     if (is_chosen[at]) {
       chunks += chosen.emplace_back(&index.values[at])->chunks.size();
+      for (const formats::Chunk& chunk : chosen.back()->chunks) {
+        needed_files[chunk.file] = index.files[chunk.file];
+      }
     }
   }
-  const auto files = open_data_files(contents, *index_file, index.files, chosen);
+  const auto files = open_listed(contents, *index_file, needed_files, "file");
   check_chunks_apart(chosen, files);
 
   // Each header is a few small reads, which may wait for a disk or a server.

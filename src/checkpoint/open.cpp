@@ -178,23 +178,11 @@ void add_tensors(Contents& contents, const formats::Shards& shards,
 void add_shards(Contents& contents, const io::Source& index_file) {
   formats::ShardIndex index = formats::read_index(index_file);
   const io::Store& store = *contents.location.store;
-  std::vector<const std::string*> shards;
+  std::vector<std::string> shards;
   for (const auto& [shard, names] : index.shards) {
-    shards.push_back(&shard);
+    shards.push_back(shard);
   }
-  std::vector<io::SourcePtr> files(shards.size());
-  os::parallel_for_disk(files.size(), store.is_local() ? 1 : SIZE_MAX, [&](std::size_t file) {
-    try {
-      files[file] = store.open(index_file.path().parent_path() / *shards[file]);
-    } catch (const SystemError& error) {
-      if (!store.is_local()) {  // Its message has the server's word.
-        throw;
-      }
-      throw SystemError(
-          fmt::format("{}: can't open its shard {}", contents.name, quote(*shards[file])),
-          error.code().value(), error.path());
-    }
-  });
+  const std::vector<io::SourcePtr> files = open_listed(contents, index_file, shards, "shard");
   // A long index means long headers, which are worth the threads.
   constexpr std::size_t long_index_bytes = 100'000;
   std::vector<formats::Listing> listings(files.size());
@@ -303,6 +291,28 @@ Contents open_found(const std::string& name, const OpenOptions& options, const F
 }
 
 }  // namespace
+
+std::vector<io::SourcePtr> open_listed(const Contents& contents, const io::Source& index,
+                                       std::span<const std::string> names, std::string_view kind) {
+  const io::Store& store = *contents.location.store;
+  std::vector<io::SourcePtr> files(names.size());
+  os::parallel_for_disk(names.size(), store.is_local() ? 1 : SIZE_MAX, [&](std::size_t at) {
+    try {
+      files[at] = names[at].empty() ? nullptr : store.open(index.path().parent_path() / names[at]);
+    } catch (const SystemError& error) {
+      if (!store.is_local()) {  // Its message has the server's word.
+        throw;
+      }
+      const std::string cause =
+          error.code().value() == EMFILE
+              ? fmt::format("can't keep its {} {}s open; raise the limit with `ulimit -n`",
+                            std::ssize(names) - std::ranges::count(names, ""), kind)
+              : fmt::format("can't open its {} {}", kind, quote(names[at]));
+      throw SystemError(contents.name + ": " + cause, error.code().value(), error.path());
+    }
+  });
+  return files;
+}
 
 Contents open_checkpoint(const fs::path& path, const OpenOptions& options) {
   const io::StoredPath stored = find_store(path, options.variant, options.remote);

@@ -40,14 +40,13 @@ std::string path_of(int descriptor) { return fmt::format("/proc/self/fd/{}", des
 /// a file take turns, and spend most of their time on making small pages.
 os::Page map_huge_page(int descriptor, std::uint64_t offset) {
   using detail::page_bytes;
-  constexpr int collapse = 25;  // MADV_COLLAPSE, from Linux 6.1.
   os::Page page(os::reserve_pages(page_bytes));
   // Only a range that has a page can be collapsed. Populating reports what would be a SIGBUS.
   const bool ready = page &&
                      mmap(page.get(), page_bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED,
                           descriptor, static_cast<off_t>(offset)) == page.get() &&
                      madvise(page.get(), 1, os::populate_write) == 0 &&
-                     madvise(page.get(), page_bytes, collapse) == 0 &&
+                     madvise(page.get(), page_bytes, os::collapse_to_huge) == 0 &&
                      madvise(page.get(), page_bytes, os::populate_write) == 0;
   return ready ? std::move(page) : nullptr;
 }

@@ -1,9 +1,14 @@
 // The local file system as a store.
 #include <fmt/format.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
+#include <cerrno>
+
+#include "io/local_sink.hpp"
 #include "io/local_source.hpp"
-#include "io/local_writer.hpp"
 #include "io/store.hpp"
+#include "os/folder_lock.hpp"
 #include "os/paths.hpp"
 
 namespace tonnage::io {
@@ -12,6 +17,70 @@ namespace {
 namespace fs = std::filesystem;
 
 std::string text_of(os::FileId id) { return fmt::format("{} {}", id.first, id.second); }
+
+/// A folder that is made if it is missing, and goes again if it is left empty.
+struct MadeFolder {
+  MadeFolder(fs::path wanted, MissingFolder missing) {
+    if (missing == MissingFolder::refuse || wanted.empty()) {
+      return;
+    }
+    if (mkdir(wanted.c_str(), 0777) == 0) {
+      path = std::move(wanted);
+    } else if (errno != EEXIST) {
+      os::fail_at(wanted, errno);
+    }
+  }
+  MadeFolder(const MadeFolder&) = delete;
+  MadeFolder& operator=(const MadeFolder&) = delete;
+  // This fails, as it should, once there are files in the folder.
+  ~MadeFolder() { static_cast<void>(rmdir(path.c_str())); }
+
+  fs::path path;  // Empty if no folder was made.
+};
+
+class LocalWriter final : public FolderWriter {
+ public:
+  LocalWriter(const fs::path& path, MissingFolder missing)
+      : made_(path, missing), folder_(path), in_place_(needs_writing_in_place(folder_)) {
+    if (!made_.path.empty()) {
+      os::Folder(made_.path / "..").sync();
+    }
+  }
+
+  Way way() const override { return in_place_ ? Way::writes_in_place : Way::renames; }
+  bool has(const std::string& name) const override { return folder_.has(name); }
+  std::unique_ptr<Sink> create(const NewFile& file) override {
+    return std::make_unique<LocalSink>(folder_, file, in_place_);
+  }
+  void commit(Sink& file, const std::string& name) override {
+    dynamic_cast<LocalSink&>(file).publish(name);
+  }
+  void copy(const std::string& name, const std::string& second) override {
+    if (!folder_.link(name, second)) {
+      const SourcePtr original = open_local(folder_.path() / name);
+      LocalSink file(folder_, {second, original->size(), name}, in_place_);
+      file.write_all_of(*original);
+      file.finish();
+      file.publish(second);
+    }
+  }
+  void remove(const std::string& name) override { folder_.remove(name); }
+  void sync() override { folder_.sync(); }
+  void take_turn(const std::function<void()>& waiting,
+                 const std::function<void()>& action) override {
+    if (in_place_) {  // There the lock's file couldn't be opened twice, and perhaps not removed.
+      action();
+      return;
+    }
+    const os::FolderLock turn(folder_, waiting);
+    action();
+  }
+
+ private:
+  MadeFolder made_;
+  os::Folder folder_;
+  bool in_place_;
+};
 
 class LocalStore final : public Store {
  public:
@@ -43,7 +112,7 @@ class LocalStore final : public Store {
 
   std::unique_ptr<FolderWriter> write_to(const fs::path& folder,
                                          MissingFolder missing) const override {
-    return local_writer(folder, missing);
+    return std::make_unique<LocalWriter>(folder, missing);
   }
 };
 
