@@ -39,9 +39,9 @@ auto save_archives_with(const Save& save, nb::handle path, const nb::list& given
 }
 
 detail::ArchiveOptions archive_options_of(nb::handle path, const nb::kwargs& given) {
-  const Callbacks callbacks(given.get("raised", nb::none()));
-  return {to_size(given["alignment"], "an alignment"), callbacks.progress(given["progress"]),
-          callbacks.text_handler(given["on_warning"]), is_true(given.get("force", nb::none())),
+  return {to_size(given["alignment"], "an alignment"),
+          to_progress(given["progress"], given.contains("is_job")),
+          to_handler<std::string>(given["on_warning"]), is_true(given.get("force", nb::none())),
           to_remote(path, given["remote"])};
 }
 
@@ -63,7 +63,7 @@ JobObject save_later(nb::handle path, const nb::list& archives, const nb::kwargs
   for (const auto [gpu, bytes] : nb::cast<nb::dict>(given["gpu_budgets"])) {
     options.gpu_budgets[nb::cast<int>(gpu)] = to_size(bytes, "gpu_budget");
   }
-  options.on_copied = Callbacks(given["raised"]).action(given["on_copied"]);
+  options.on_copied = to_handler<>(given["on_copied"]);
   return {save_archives_with(detail::save_archives_async, path, archives, options)};
 }
 

@@ -1,4 +1,4 @@
-// Python's functions as the library's callbacks.
+// Python's functions as the library's callbacks, which any thread may call.
 #pragma once
 
 #include <tonnage/checkpoint.hpp>
@@ -7,26 +7,26 @@
 
 namespace tonnage::python {
 
-/// A blocking call runs its callbacks in its own thread, and their exceptions pass through it.
-///
-/// A job runs them in any thread, and may outlive Python, so it can't hold Python's exceptions.
-/// They go into the list `raised` instead, and the job fails with an error of the library's.
-class Callbacks {
- public:
-  /// For a blocking call, `raised` is None.
-  explicit Callbacks(nb::handle raised = nb::none()) : raised_(raised) {}
+/// True stands for a bar. For a blocking call the result also lets Ctrl-C in.
+Progress to_progress(nb::handle function, bool is_job = false);
 
-  /// True stands for a bar. For a blocking call it also lets Ctrl-C in.
-  Progress progress(nb::handle function) const;
-  /// Empty for None.
-  std::function<void(const std::string&)> text_handler(nb::handle function) const;
-  std::function<void(std::size_t)> index_handler(nb::handle function) const;
-  std::function<void()> action(nb::handle function) const;
-  /// `function` gets a copy of the bytes, which it may keep.
-  std::function<void(std::span<const std::byte>)> writer(nb::handle function) const;
+// What a Python function gets for each kind of argument. Bytes are copied, so it may keep them.
+inline std::size_t as_argument(std::size_t number) { return number; }
+inline nb::str as_argument(const std::string& text) { return to_text(text); }
+inline nb::object as_argument(std::span<const std::byte> bytes) {
+  return checked(PyBytes_FromStringAndSize(reinterpret_cast<const char*>(bytes.data()),
+                                           static_cast<Py_ssize_t>(bytes.size())));
+}
 
- private:
-  nb::handle raised_;
-};
+/// Empty for None. The result keeps the function alive.
+template <class... Arguments>
+std::function<void(const Arguments&...)> to_handler(nb::handle function) {
+  if (function.is_none()) {
+    return {};
+  }
+  return [function, owner = own(function)](const Arguments&... arguments) {
+    from_any_thread("a callback", [&] { function(as_argument(arguments)...); });
+  };
+}
 
 }  // namespace tonnage::python

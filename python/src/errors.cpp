@@ -39,9 +39,9 @@ void translate(const std::exception_ptr& exception, void* /*unused*/) {
   try {
     std::rethrow_exception(exception);
   } catch (const RaisedInPython& error) {
-    if (!error.restore()) {
-      set_error(PyExc_RuntimeError, message_of(error));
-    }
+    const nb::object raised = error.take();
+    raised.is_valid() ? set_error(raised.type().ptr(), raised)
+                      : set_error(PyExc_RuntimeError, message_of(error));
   } catch (const IndexError& error) {
     set_error(PyExc_IndexError, message_of(error));
   } catch (const ValueError& error) {

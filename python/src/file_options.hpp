@@ -18,19 +18,18 @@ std::vector<std::string> patterns_of(nb::handle given);
 std::optional<std::vector<std::string>> only_of(nb::handle only);
 std::optional<Slice> slice_of(nb::handle slice);
 
-/// Sets those of the options that `Options` has. Those of a job have the list "raised".
+/// Sets those of the options that `Options` has. Those of a job have the keyword "is_job".
 template <class Options>
 Options options_of(const nb::kwargs& given, const Stream& stream) {
   Options options;
   options.stream = stream;
-  const Callbacks callbacks(given.get("raised", nb::none()));
-  options.progress = callbacks.progress(given["progress"]);
-  options.on_overflow = callbacks.text_handler(given["on_overflow"]);
+  options.progress = to_progress(given["progress"], given.contains("is_job"));
+  options.on_overflow = to_handler<std::string>(given["on_overflow"]);
   if constexpr (requires { options.keep; }) {
     options.dtype = optional_dtype(given["dtype"]);
     options.keep = patterns_of(given["keep"]);
     options.variant = optional_text(given.get("variant", nb::none()), "variant");
-    options.on_warning = callbacks.text_handler(given.get("on_warning", nb::none()));
+    options.on_warning = to_handler<std::string>(given.get("on_warning", nb::none()));
   }
   if constexpr (requires { options.metadata; }) {
     const nb::handle metadata = given["metadata"];

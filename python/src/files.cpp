@@ -126,7 +126,7 @@ struct Requests {
 
 ReadOptions read_options_of(const nb::kwargs& given, const Stream& stream) {
   auto options = options_of<ReadOptions>(given, stream);
-  options.on_read = Callbacks(given.get("raised", nb::none())).index_handler(given["on_read"]);
+  options.on_read = to_handler<std::size_t>(given["on_read"]);
   return options;
 }
 
@@ -150,7 +150,7 @@ JobObject start_read(const Checkpoint& checkpoint, const nb::iterable& requests,
   };
   std::optional<Job> job;
   parsed.run(order.get(), [&](const auto& ready) { job = checkpoint.read_async(ready, options); });
-  job->report_to(Callbacks(given["raised"]).text_handler(given["on_warning"]));
+  job->report_to(to_handler<std::string>(given["on_warning"]));
   return {*job};
 }
 
@@ -289,7 +289,7 @@ void bind_files(nb::module_& module) {
           "__init__",
           [](Checkpoint* self, nb::handle path, const nb::kwargs& given) {
             const OpenOptions options{optional_text(given["variant"], "variant"),
-                                      Callbacks().text_handler(given["on_warning"]),
+                                      to_handler<std::string>(given["on_warning"]),
                                       only_of(given["only"]),
                                       optional_text(given["key"], "key"),
                                       is_true(given["dequantize"]),
@@ -324,7 +324,8 @@ void bind_files(nb::module_& module) {
       .def(
           "__init__",
           [](Sink* self, nb::handle name, nb::handle write) {
-            new (self) Sink{from_text(name, "a file's name"), Callbacks().writer(write)};
+            new (self) Sink{from_text(name, "a file's name"),
+                            to_handler<std::span<const std::byte>>(write)};
           },
           "name"_a, "write"_a);
   nb::class_<Elements>(module, "_Source", nb::is_final())

@@ -99,15 +99,6 @@ RaisedInPython::RaisedInPython(const std::string& name, const nb::python_error& 
   owner_ = own(box);
 }
 
-bool RaisedInPython::restore() const {
-  if (nb::len(box_) == 0) {
-    return false;
-  }
-  const nb::object value = box_.attr("pop")();
-  PyErr_SetObject(value.type().ptr(), value.ptr());
-  return true;
-}
-
 void require_python() {
   if (released_thread == nullptr && Py_IsInitialized() == 0) {
     throw StateError("Python has ended");

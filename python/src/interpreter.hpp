@@ -77,9 +77,9 @@ class RaisedInPython : public Error {
   /// `name` is that of the object that raised it.
   RaisedInPython(const std::string& name, const nb::python_error& error);
 
-  /// Raises the exception itself the first time, and then lets go of it: its traceback soon refers
-  /// to whatever holds this error, and Python couldn't collect that cycle. False afterwards.
-  bool restore() const;
+  /// Gives the exception the first time, and lets go of it: its traceback soon refers to whatever
+  /// holds this error, and Python couldn't collect that cycle. Null afterwards.
+  nb::object take() const { return nb::len(box_) != 0 ? box_.attr("pop")() : nb::object(); }
 
  private:
   nb::handle box_;  // A list with the exception.
@@ -94,7 +94,7 @@ template <class Call>
 auto from_any_thread(const std::string& name, const Call& call) {
   require_python();
   const Locked scope;
-  const nb::error_scope keep_the_error;
+  const nb::error_scope keep_the_error;  // A dropped job reports while an exception unwinds.
   try {
     return call();
   } catch (const nb::python_error& error) {

@@ -33,8 +33,21 @@ bool wait_for_job(const JobObject& self, double seconds) {
   }
 }
 
+/// An exception that Python's own code has raised comes back as the value, for the caller to keep.
+nb::any outcome_of(const JobObject& self) {
+  try {
+    unlocked([&] { self.job.result(); });
+  } catch (const RaisedInPython& error) {
+    if (const nb::object raised = error.take(); raised.is_valid()) {
+      return nb::borrow<nb::any>(raised);
+    }
+    throw;
+  }
+  return nb::borrow<nb::any>(self.value ? self.value() : nb::none());
+}
+
 JobObject start_copies(const nb::iterable& dsts, const nb::iterable& srcs, nb::handle stream,
-                       nb::handle on_warning, nb::handle raised) {
+                       const nb::kwargs& given) {
   const StreamArgument order(stream);
   std::vector<Copy> copies;
   Destinations written;
@@ -43,7 +56,7 @@ JobObject start_copies(const nb::iterable& dsts, const nb::iterable& srcs, nb::h
   }
   std::optional<Job> job;
   written.write([&] { job = unlocked([&] { return copy_async(copies, order.get()); }); });
-  job->report_to(Callbacks(raised).text_handler(on_warning));
+  job->report_to(to_handler<std::string>(given["on_warning"]));
   return {*job};
 }
 
@@ -70,12 +83,8 @@ void bind_jobs(nb::module_& module) {
              return nb::typed<nb::tuple, int, int>(nb::make_tuple(done, total));
            })
       .def("wait", wait_for_job)
-      .def("result", [](const JobObject& self) {
-        unlocked([&] { self.job.result(); });
-        return nb::borrow<nb::any>(self.value ? self.value() : nb::none());
-      });
-  module.def("_copy_async", start_copies, "dsts"_a, "srcs"_a, "stream"_a.none(), "on_warning"_a,
-             "raised"_a);
+      .def("result", outcome_of);
+  module.def("_copy_async", start_copies, "dsts"_a, "srcs"_a, "stream"_a.none(), "options"_a);
   module.def("_finish_jobs", [] { unlocked(detail::finish_jobs); });
   module.def("_lose_save", lose_save, "path"_a, "cause"_a);
   module.def("_has_lost_a_save", detail::has_lost_a_save);

@@ -69,7 +69,13 @@ auto load_all(const Checkpoint& checkpoint, const nb::kwargs& given) {
   const StreamArgument order(given["stream"]);
   const LoadOptions options = load_options_of(given, order.get());
   const Checkpoint listed = listed_for(checkpoint, options, given);
-  return in_order(unlocked([&] { return listed.load(options); }), listed.tensors());
+  const auto [selected, arrays] = unlocked([&] { return detail::load_in_order(listed, options); });
+  nb::dict loaded;
+  for (std::size_t at = 0; at < arrays.size(); ++at) {
+    const TensorInfo& tensor = selected.tensors()[at];
+    loaded[to_text(tensor.name)] = loaded_as(tensor, arrays[at]);
+  }
+  return nb::typed<nb::dict, nb::str, nb::any>(loaded);
 }
 
 /// `allocate` takes a tensor's row, and gives an array that it keeps.
@@ -209,10 +215,9 @@ Streaming<Loader>* make_loader(const Checkpoint& checkpoint, const nb::iterable&
     const Locked scope;
     results.attr("drop")(numbers_of(requests));
   };
-  loader->reader.emplace(
-      checkpoint, requests_of(checkpoint, tensors, dtypes), allocate,
-      LoaderOptions{device, loader->order.get(), Callbacks().progress(given["progress"]),
-                    Callbacks().text_handler(given["on_overflow"]), false, drop});
+  loader->reader.emplace(checkpoint, requests_of(checkpoint, tensors, dtypes), allocate,
+                         LoaderOptions{device, loader->order.get(), to_progress(given["progress"]),
+                                       to_handler<std::string>(given["on_overflow"]), false, drop});
   return loader.release();
 }
 
@@ -234,7 +239,7 @@ nb::bytes read_share(const Checkpoint& checkpoint, const nb::list& parts, const 
     requests.push_back(
         {tensor.name, Span(to_pointer(part[1]), size, to_dtype(dtypes[number]), place), slice});
   }
-  const ReadOptions options{.stream = order.get(), .progress = Callbacks().progress(nb::none())};
+  const ReadOptions options{.stream = order.get(), .progress = to_progress(nb::none())};
   const auto losses =
       interruptible([&] { return SharedLoad::read_watched(checkpoint, requests, options); });
   return nb::bytes(losses.data(), losses.size() * sizeof(detail::ConversionLosses));
@@ -259,7 +264,7 @@ void check_losses(const Checkpoint& checkpoint, const nb::list& dtypes, const nb
     }
   }
   const std::vector<DType> loaded = dtypes_of(checkpoint, dtypes);
-  const OverflowHandler handler = Callbacks().text_handler(on_overflow);
+  const OverflowHandler handler = to_handler<std::string>(on_overflow);
   unlocked([&] { SharedLoad::check_losses(checkpoint, loaded, losses, handler); });
 }
 

@@ -27,6 +27,13 @@ Loaded = Array | Any
 T = TypeVar("T")
 
 
+def options_of(arguments: dict[str, Any], **changes: object) -> dict[str, Any]:
+    """A call's `locals()` as the keywords for the core, which picks those that it needs."""
+    options = {**arguments, "on_warning": warn, **changes}
+    options.pop("self", None)
+    return options
+
+
 def checked_dequantize(value: object) -> Dequantize:
     if isinstance(value, bool):
         return value
@@ -238,19 +245,7 @@ class Checkpoint:
         direct_io: bool = False,
     ) -> dict[str, Loaded]:
         """Loads the tensors, as `tonnage.load` does."""
-        return self._open().load(
-            device=device,
-            dtype=dtype,
-            keep=keep,
-            only=only,
-            mmap=mmap,
-            **self._decoding(dequantize),
-            stream=stream,
-            progress=progress,
-            on_overflow=on_overflow,
-            on_warning=warn,
-            direct_io=direct_io,
-        )
+        return self._open().load(**options_of(locals(), **self._decoding(dequantize)))
 
     def load_into(
         self,
@@ -271,20 +266,12 @@ class Checkpoint:
         `allocate` gets each tensor as the options make it, and gives a new array of that dtype and
         shape on `device`. The first tensors are read while the later ones are being allocated.
         """
+        options = options_of(
+            locals(), mmap=False, dequantize=refuse_packed(dequantize, "load_into")
+        )
         arrays: dict[str, T] = {}
         self._open().load_into(
-            lambda row: arrays.setdefault(row[0], allocate(TensorInfo(*row))),
-            device=device,
-            dtype=dtype,
-            keep=keep,
-            only=only,
-            mmap=False,
-            dequantize=refuse_packed(dequantize, "load_into"),
-            stream=stream,
-            progress=progress,
-            on_overflow=on_overflow,
-            on_warning=warn,
-            direct_io=direct_io,
+            lambda row: arrays.setdefault(row[0], allocate(TensorInfo(*row))), **options
         )
         return arrays
 
@@ -306,19 +293,7 @@ class Checkpoint:
 
         It reads ahead, by at most 256 MiB or one tensor, until the iterator is dropped.
         """
-        items = self._open().items(
-            device=device,
-            dtype=dtype,
-            keep=keep,
-            only=only,
-            mmap=mmap,
-            **self._decoding(dequantize),
-            stream=stream,
-            progress=progress,
-            on_overflow=on_overflow,
-            on_warning=warn,
-            direct_io=direct_io,
-        )
+        items = self._open().items(**options_of(locals(), **self._decoding(dequantize)))
 
         def one_by_one() -> Iterator[tuple[str, Loaded]]:
             """A generator refuses a second thread while one waits in it."""
@@ -369,14 +344,7 @@ class Checkpoint:
         overflow is no error. `on_read` gets the index of each request, in order, once its
         destination is filled.
         """
-        self._open().read_into(
-            self._requests(requests),
-            stream=stream,
-            progress=progress,
-            on_overflow=on_overflow,
-            on_read=on_read,
-            direct_io=direct_io,
-        )
+        self._open().read_into(self._requests(requests), **options_of(locals()))
 
     def read_async(
         self,
@@ -393,15 +361,7 @@ class Checkpoint:
         A destination may be used once the job is done, or `on_read` has had its request's index.
         The callbacks run in another thread.
         """
-        return start(
-            self._open().read_async,
-            self._requests(requests),
-            stream=stream,
-            progress=progress,
-            on_overflow=on_overflow,
-            on_read=on_read,
-            direct_io=direct_io,
-        )
+        return start(self._open().read_async, self._requests(requests), **options_of(locals()))
 
     def save(
         self,
@@ -426,21 +386,7 @@ class Checkpoint:
         alone: the one that opened the checkpoint is not used.
         """
         with path_or_sink(path) as target:
-            return self._open().save(
-                target,
-                metadata=metadata,
-                dtype=dtype,
-                keep=keep,
-                quantize=quantize,
-                shard_bytes=shard_bytes,
-                stream=None,
-                progress=progress,
-                on_overflow=on_overflow,
-                variant=variant,
-                force=force,
-                on_warning=warn,
-                remote=remote,
-            )
+            return self._open().save(target, **options_of(locals(), stream=None))
 
 
 def open(
@@ -468,15 +414,7 @@ def open(
     A PyTorch file with other classes' objects is refused, unless `key` avoids them or you give
     `skip_objects`. No code in a file is ever run.
     """
-    return Checkpoint(
-        path,
-        variant=variant,
-        only=only,
-        key=key,
-        dequantize=dequantize,
-        skip_objects=skip_objects,
-        remote=remote,
-    )
+    return Checkpoint(**locals())
 
 
 def load(
@@ -552,24 +490,8 @@ def load_async(
 
     The callbacks run in another thread.
     """
-    return start(
-        _core._load_async,
-        source_of(path),
-        device=device,
-        dtype=dtype,
-        keep=keep,
-        variant=variant,
-        only=only,
-        key=key,
-        mmap=mmap,
-        dequantize=checked_dequantize(dequantize),
-        packs=dequantize == "on_use",
-        stream=stream,
-        progress=progress,
-        on_overflow=on_overflow,
-        direct_io=direct_io,
-        remote=remote,
-    )
+    options = options_of(locals(), packs=checked_dequantize(dequantize) == "on_use")
+    return start(_core._load_async, source_of(path), **options)
 
 
 def sources_of(arrays: Mapping[str, object]) -> dict[str, _core._Source]:
@@ -616,22 +538,7 @@ def save(
     thread, and the result is empty. After an error it has less than the whole checkpoint.
     """
     with path_or_sink(path) as target:
-        return _core._save(
-            target,
-            sources_of(arrays),
-            metadata=metadata,
-            dtype=dtype,
-            keep=keep,
-            quantize=quantize,
-            shard_bytes=shard_bytes,
-            variant=variant,
-            force=force,
-            on_warning=warn,
-            stream=stream,
-            progress=progress,
-            on_overflow=on_overflow,
-            remote=remote,
-        )
+        return _core._save(target, sources_of(arrays), **options_of(locals()))
 
 
 def save_async(
@@ -658,20 +565,4 @@ def save_async(
     others before it returns. Saves to one path take effect in the order of their calls, and a
     normal exit waits for them.
     """
-    return start(
-        _core._save_async,
-        path,
-        sources_of(arrays),
-        metadata=metadata,
-        dtype=dtype,
-        keep=keep,
-        quantize=quantize,
-        shard_bytes=shard_bytes,
-        variant=variant,
-        budget=budget,
-        force=force,
-        stream=stream,
-        progress=progress,
-        on_overflow=on_overflow,
-        remote=remote,
-    )
+    return start(_core._save_async, path, sources_of(arrays), **options_of(locals()))

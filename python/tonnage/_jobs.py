@@ -8,7 +8,7 @@ import multiprocessing
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from . import _core
@@ -24,17 +24,6 @@ class JobProgress(NamedTuple):
     total: int
 
 
-@contextlib.contextmanager
-def _raising_first(raised: list[BaseException]) -> Iterator[None]:
-    """Puts the exception of a callback in the place of the error that it caused."""
-    try:
-        yield
-    except RuntimeError:
-        if raised:
-            raise raised[0] from None
-        raise
-
-
 class Job(Generic[T]):
     """A copy, a load or a save that runs in the background, without the GIL.
 
@@ -44,9 +33,8 @@ class Job(Generic[T]):
     status 1 in place of 0.
     """
 
-    def __init__(self, job: _core._Job, raised: list[BaseException]) -> None:
+    def __init__(self, job: _core._Job) -> None:
         self._job = job
-        self._raised = raised
         self._is_settled = False  # Whether its owner has had its result, or given it up.
 
     def done(self) -> bool:
@@ -77,13 +65,15 @@ class Job(Generic[T]):
         if not self._job.wait(math.inf if timeout is None else float(timeout)):
             raise TimeoutError(f"the job is still running after {timeout} s")
         self._is_settled = True
-        return self._value
+        if isinstance(self._outcome, BaseException):
+            raise self._outcome
+        return self._outcome
 
     @functools.cached_property
-    def _value(self) -> T:
-        with _raising_first(self._raised):
-            value: T = self._job.result()
-        return value
+    def _outcome(self) -> T | BaseException:
+        """The result, or the exception of a callback or a file object."""
+        outcome: T | BaseException = self._job.result()
+        return outcome
 
     def __repr__(self) -> str:
         done, total = self.progress
@@ -123,9 +113,7 @@ def _watch_exit_of_child(_process: int) -> None:
 
 def start(call: Callable[..., _core._Job], *arguments: object, **options: object) -> Job[Any]:
     """Makes one of the core's calls that start a job."""
-    raised: list[BaseException] = []
-    with _raising_first(raised):
-        job = call(*arguments, on_warning=warn, raised=raised, **options)
+    job = call(*arguments, is_job=True, **options | {"on_warning": warn})
     if _is_exiting:
         job.wait(math.inf)
     elif multiprocessing.parent_process() is not None:
@@ -133,7 +121,7 @@ def start(call: Callable[..., _core._Job], *arguments: object, **options: object
             _watch_exit_of_child(os.getpid())
         except RuntimeError:  # No thread can start.
             job.wait(math.inf)
-    return Job(job, raised)
+    return Job(job)
 
 
 def copy_async(dsts: Iterable[object], srcs: Iterable[object], stream: object = None) -> Job[None]:

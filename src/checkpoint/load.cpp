@@ -270,6 +270,19 @@ LoadJob load_async(const std::filesystem::path& path, const LoadOptions& options
 
 namespace detail {
 
+std::pair<Checkpoint, std::vector<Array>> load_in_order(const Checkpoint& checkpoint,
+                                                        const LoadOptions& options) {
+  Loading loading(checkpoint, options);
+  loading.driver->run();
+  std::vector<Array> arrays;
+  arrays.reserve(loading.ties.size());
+  for (const std::size_t first : loading.ties) {
+    arrays.push_back(first < arrays.size() ? arrays[first]
+                                           : std::move(loading.arrays[first]).value());
+  }
+  return {loading.source, std::move(arrays)};
+}
+
 template <class PathOrSource>
 static LoadJob open_and_start(const PathOrSource& path, const std::string& name,
                               const LoadOptions& options, bool packs,

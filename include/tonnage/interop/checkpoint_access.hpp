@@ -65,6 +65,11 @@ struct TONNAGE_API CheckpointAccess {
                            const OverflowHandler& on_overflow);
 };
 
+/// What `Checkpoint::load` gives, without the cost of sorting by name: the tensors that the options
+/// select, and an array for each.
+TONNAGE_API std::pair<Checkpoint, std::vector<Array>> load_in_order(const Checkpoint& checkpoint,
+                                                                    const LoadOptions& options);
+
 /// As the public call. It also lists the tensors, if the checkpoint opens. If it `packs`, they are
 /// those of `list_packed`.
 TONNAGE_API LoadJob load_async(const std::filesystem::path& path, const LoadOptions& options,

@@ -13,13 +13,13 @@ from .._files import (
     OverflowHandler,
     Patterns,
     Progress,
+    options_of,
     refuse_packed,
     sources_of,
 )
 from .._frameworks import Results, check_backend, open_checkpoint
 from .._peers import dtype_name
 from .._remote import Remote
-from .._warnings import warn
 from . import _ranks
 from ._framework import CARRIED, PyTorch, carried_dtype, checked_device
 from ._tensors import DTYPES, aliases, use_huge_pages
@@ -148,21 +148,8 @@ def save_file(
     Tied tensors would come back untied, and are refused: use `save_model`. The other options are
     those of `tonnage.save`.
     """
+    options = options_of(locals(), stream=None, progress=None)
     _check_tensors(tensors)
     with raising_also(safetensor_error(), ValueError, OSError):
         arrays = {name: _as_saved(tensor) for name, tensor in tensors.items()}
-        _core._save_file(
-            filename,
-            sources_of(arrays),
-            metadata=metadata,
-            dtype=dtype,
-            keep=keep,
-            shard_bytes=shard_bytes,
-            variant=variant,
-            force=force,
-            stream=None,
-            progress=None,
-            on_overflow=on_overflow,
-            on_warning=warn,
-            remote=remote,
-        )
+        _core._save_file(filename, sources_of(arrays), **options)
