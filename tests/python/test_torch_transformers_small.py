@@ -263,6 +263,14 @@ def test_saving_raises_before_it_touches_the_folder(quantised, tmp_path, device,
     assert_same_small_model(CausalLM.from_pretrained(tmp_path, device_map=device), decoded)
 
 
+@each_kind
+def test_the_model_may_be_on_a_server(quantised, server, tmp_path, device, kind):
+    shutil.copytree(quantised, tmp_path / "served/model")
+    options = small_options(kind, quantised, device)
+    model = from_pretrained(CausalLM, f"{server.url}/model", device, **options)
+    assert_same_small_model(model, from_pretrained(CausalLM, quantised, device, dequantize=True))
+
+
 def test_a_file_that_shrinks_under_a_model_is_named(llama, tmp_path, device):
     shutil.copytree(llama, tmp_path, dirs_exist_ok=True)
     budget = least_budget(CausalLM, tmp_path, device)
