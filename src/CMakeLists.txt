@@ -131,6 +131,7 @@ add_library(
   storage/region.cpp
   storage/resize.cpp
   storage/sharing.cpp
+  storage/stacks.cpp
   storage/storage.cpp
   storage/tenant.cpp
   storage/view.cpp
@@ -198,12 +199,16 @@ add_library(
   checkpoint/target.cpp
   residency/checksums.cpp
   residency/copies.cpp
+  residency/expert_cache.cpp
   residency/homes.cpp
   residency/lanes.cpp
   residency/order.cpp
+  residency/planner.cpp
   residency/residency.cpp
   residency/residents.cpp
   residency/schedule.cpp
+  residency/settle.cpp
+  residency/state.cpp
   c/allocators.cpp
   c/bridge.cpp
   c/checkpoint.cpp

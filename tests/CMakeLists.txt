@@ -68,6 +68,7 @@ tonnage_add_tests(
           os/pinnable_pages_test.cpp
           os/workers_test.cpp
           residency/order_test.cpp
+          residency/planner_test.cpp
           residency/residents_test.cpp
           residency/schedule_test.cpp
           storage/foreign_test.cpp

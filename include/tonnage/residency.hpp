@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <tonnage/checkpoint.hpp>
 #include <tonnage/export.hpp>
@@ -30,6 +31,15 @@ struct Weight {
   std::optional<DType> dtype{};
   /// False decodes a checkpoint's quantised weight as it is fetched, and not at each use.
   bool stays_packed = true;
+  /// Set for a matrix of an expert, which a router chooses for some tokens only. It is fetched when
+  /// it is chosen, and stays while it is among the most recently used. A pass goes through the
+  /// layers in the order of these numbers.
+  std::optional<std::size_t> expert_layer{};
+  /// Set for an embedding table. A `read` of some of its rows then fetches only those, and waits
+  /// for the indices. The least budget leaves it out.
+  bool is_table = false;
+  /// False exempts it from the option `compress`.
+  bool may_compress = true;
 };
 
 struct ResidencyOptions {
@@ -41,18 +51,24 @@ struct ResidencyOptions {
   /// Otherwise, for a GPU, checkpoints' weights are read into pinned memory up to this share of
   /// the host's free memory. The rest stay in their files.
   double pin_share = 0.5;
+  /// Keeps those of them that are bfloat16 as `tonnage::compress` gives them, if the budget has
+  /// room to decode them.
+  bool compress = true;
 };
 
-/// In bytes of weights.
+/// The sizes are in bytes of weights.
 struct ResidencyUsage {
   /// Chosen to stay on the device.
   std::size_t resident_bytes = 0;
   /// The most that were on the device at once, stored and decoded.
   std::size_t peak_bytes = 0;
-  /// All that were streamed to the device so far.
+  /// All that have crossed to the device so far, as small as they crossed.
   std::size_t fetched_bytes = 0;
   /// In pinned memory on the host.
   std::size_t pinned_bytes = 0;
+  /// The uses of experts' matrices that needed no fetch, and those that did.
+  std::size_t expert_hits = 0;
+  std::size_t expert_misses = 0;
 };
 
 /// Keeps a model's weights within a budget of a device's memory, and lends them out for each use.
@@ -82,6 +98,10 @@ class TONNAGE_API Residency {
   /// Comes once for each `acquire`, when the work that reads the array has been queued. Drop the
   /// array first, so that its room can be used at once.
   void release(std::size_t weight, const Stream& stream = {});
+
+  /// Starts to fetch the experts that a router has chosen, all of one layer, before they are
+  /// acquired in that order. If those are nearly all, it fetches the next layers' ahead too.
+  void expect(std::span<const std::size_t> chosen, const Stream& stream = {});
 
   /// Acquires the weight, writes its numbers to your own memory as `dequantize_into` does, and
   /// releases it.

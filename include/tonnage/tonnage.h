@@ -577,6 +577,7 @@ typedef struct tn_residency_options {
   tn_dtype dtype;   /* As for a load, but a number that is too large for it is no error. */
   int64_t budget;   /* In bytes. 0: none. */
   double pin_share; /* 0: half of the host's free memory. -1: none. */
+  int64_t compress; /* 0: pinned bfloat16 weights are kept in a lossless encoding. -1: plain. */
 } tn_residency_options;
 
 typedef struct tn_residency_usage {

@@ -1,4 +1,6 @@
 // A Residency, beneath tonnage.torch. It runs for every layer, so its calls take bare integers.
+#include <nanobind/stl/vector.h>
+
 #include <tonnage/interop/residency_access.hpp>
 
 #include "bindings.hpp"
@@ -13,14 +15,17 @@ using detail::ResidencyAccess;
 
 class BoundResidency {
  public:
-  /// Each weight is a name, a home, a dtype, and whether it stays packed.
+  /// Each weight is a tuple of a Weight's fields.
   BoundResidency(const nb::iterable& given, nb::handle device, nb::handle budget, double pin_share)
       : device_(resolved_device(device).value()) {
     std::vector<Weight> weights;
     for (const nb::handle weight : given) {
       dtypes_.push_back(to_dtype(weight[2]));
-      weights.push_back({from_text(weight[0], "a weight's name"), home_of(weight[1]),
-                         dtypes_.back(), is_true(weight[3])});
+      weights.push_back(
+          {from_text(weight[0], "a weight's name"), home_of(weight[1]), dtypes_.back(),
+           is_true(weight[3]),
+           weight[4].is_none() ? std::nullopt : std::optional(to_size(weight[4], "a layer")),
+           is_true(weight[5]), is_true(weight[6])});
     }
     const ResidencyOptions options{
         device_, budget.is_none() ? std::nullopt : std::optional(to_size(budget, "budget")),
@@ -86,6 +91,20 @@ class BoundResidency {
     });
   }
 
+  void expect(const std::vector<std::size_t>& chosen, std::uintptr_t stream) const {
+    on(stream, [&](Residency& residency, const Stream& order) { residency.expect(chosen, order); });
+  }
+
+  void stack(const std::vector<std::size_t>& weights, nb::handle dst, std::size_t size,
+             std::uintptr_t stream) const {
+    if (!weights.empty()) {
+      const Span numbers(to_pointer(dst), size, dtypes_.at(weights[0]), device_);
+      on(stream, [&](Residency& residency, const Stream& order) {
+        ResidencyAccess::stack(residency, weights, numbers, order);
+      });
+    }
+  }
+
   Residency& get() const { return *residency_; }
 
  private:
@@ -117,6 +136,8 @@ void bind_residency(nb::module_& module) {
            "rows"_a.none(), "count"_a)
       .def("decode_row", &BoundResidency::decode_row, "weight"_a, "dst"_a, "size"_a, "stream"_a,
            "row"_a)
+      .def("expect", &BoundResidency::expect, "chosen"_a, "stream"_a)
+      .def("stack", &BoundResidency::stack, "weights"_a, "dst"_a, "size"_a, "stream"_a)
       .def(
           "packed",
           [](const BoundResidency& self, std::size_t weight, bool pins) {
@@ -138,8 +159,11 @@ void bind_residency(nb::module_& module) {
       .def("usage", [](const BoundResidency& self) {
         const ResidencyUsage usage = unlocked([&] { return self.get().usage(); });
         return to_tuple(std::vector{usage.resident_bytes, usage.peak_bytes, usage.fetched_bytes,
-                                    usage.pinned_bytes});
+                                    usage.pinned_bytes, usage.expert_hits, usage.expert_misses});
       });
+  module.def("_cut_stack", detail::cut_stack, "stack"_a);
+  module.def("_is_worth_compressing", detail::is_worth_compressing, "bytes"_a, "budget"_a,
+             "least_budget"_a);
 }
 
 }  // namespace tonnage::python

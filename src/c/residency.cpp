@@ -25,6 +25,7 @@ Residency residency_of(const Checkpoint& checkpoint, const tn_residency_options&
   if (given.pin_share != 0) {
     options.pin_share = given.pin_share == -1 ? 0 : given.pin_share;
   }
+  options.compress = given.compress != -1;
   return Residency(std::move(weights), options);
 }
 

@@ -19,14 +19,18 @@ using detail::Move;
 using detail::MoveAxis;
 using detail::Packing;
 
+/// With fewer numbers in a matrix, its planes' padding would outweigh them.
+constexpr std::size_t least_matrix = 256;
+
 /// The moves from the stored tensors to the positions of `src`'s numbers in row-major order.
-std::vector<Move> moves_to_positions(const detail::Elements& src) {
+/// They come in `runs` equal groups, and none reaches from one group's positions into the next's.
+std::vector<Move> moves_to_positions(const detail::Elements& src, std::size_t runs = 1) {
+  const detail::Elements dst({.dtype = DType::uint8}, Encoding::of(DType::uint8),
+                             Layout::row_major(src.layout.shape()), true);
   std::vector<Move> whole;
-  pair_up({{.dtype = DType::uint8},
-           Encoding::of(DType::uint8),
-           Layout::row_major(src.layout.shape()),
-           true},
-          src, {}, whole);
+  for (std::size_t first = 0, size = src.size / runs; first < src.size; first += size) {
+    pair_up(dst.range(first, size), src.range(first, size), {}, whole);
+  }
   if (src.side.joined == nullptr) {
     return whole;
   }
@@ -119,7 +123,9 @@ std::shared_ptr<const Packing> pack(const Contents& contents, std::size_t tensor
   if (auto blocks = packing.turn ? std::nullopt : pack_as_blocks(moves, shape, dtype)) {
     return std::make_shared<Packing>(std::move(*blocks));
   }
-  pack_boxes(moves, packing);
+  // Each matrix of a stack gets planes of its own, side by side, so that an expert can move alone.
+  const bool is_stack = !packing.turn && shape.size() == 3 && shape[1] * shape[2] >= least_matrix;
+  pack_boxes(is_stack ? moves_to_positions(src, shape[0]) : moves, packing);
   return std::make_shared<Packing>(std::move(packing));
 }
 

@@ -23,7 +23,7 @@ std::span<CrcTile> tiles_in(const Storage& list) {
 Checksums::Checksums(const Storage& copy, const Stream& stream) { take(first_, copy, stream); }
 
 void Checksums::take(Sum& sum, const Storage& copy, const Stream& stream) {
-  const Span bytes(copy.data(), copy.size(), DType::uint8, copy.device());
+  const Span bytes(copy.data(), copy.nbytes(), DType::uint8, copy.device());
   const std::vector<CrcTile> tiles =
       stream ? transfer::cut_into_crc_tiles(bytes) : transfer::crcs_of_tiles({&bytes, 1});
   if (sum.tiles.empty()) {

@@ -5,7 +5,9 @@
 // use, so that the comparison seldom waits.
 #pragma once
 
+#include <memory>
 #include <tonnage/storage.hpp>
+#include <vector>
 
 namespace tonnage::residency {
 
@@ -30,6 +32,26 @@ class Checksums {
   Sum first_;
   Sum last_;
   bool has_last_ = false;
+};
+
+/// The checksums of those of a model's weights that are watched.
+class Watches {
+ public:
+  explicit Watches(std::size_t weights) : sums_(weights) {}
+
+  /// Comes before a copy's use, and `end` when it leaves.
+  void begin(std::size_t weight, const Storage& copy, const Stream& stream) {
+    if (!sums_[weight]) {
+      sums_[weight] = std::make_unique<Checksums>(copy, stream);
+    }
+  }
+  void end(std::size_t weight, const Storage& copy, const Stream& stream) {
+    sums_[weight]->take_last(copy, stream);
+  }
+  bool was_written(std::size_t weight) { return sums_[weight] && sums_[weight]->differ(); }
+
+ private:
+  std::vector<std::unique_ptr<Checksums>> sums_;
 };
 
 }  // namespace tonnage::residency

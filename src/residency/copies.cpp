@@ -10,12 +10,12 @@
 
 namespace tonnage::residency {
 
-Copies::Copies(std::span<const Home> homes, std::shared_ptr<Pool> pool)
+Copies::Copies(std::span<const Home> homes, std::shared_ptr<Pool> pool, Watches& watches)
     : homes_(homes),
       pool_(std::move(pool)),
       uploads_(pool_->device().is_cuda() ? Stream(pool_->device()) : Stream()),
       copies_(homes.size()),
-      checksums_(homes.size()) {}
+      watches_(watches) {}
 
 Copies::~Copies() {
   for (const std::optional<Copy>& copy : copies_) {
@@ -54,6 +54,7 @@ void Copies::fetch(std::size_t weight) {
     });
   }
   copies_[weight] = std::move(copy);
+  fetched_bytes_ += home.link_bytes;
 }
 
 void Copies::drop(std::size_t weight) {
@@ -68,7 +69,7 @@ void Copies::drop(std::size_t weight) {
       last.synchronize();
       copy.memory.record_stream(stream_);
     }
-    checksums_[weight]->take_last(copy.memory, is_gone ? stream_ : last);
+    watches_.end(weight, copy.memory, is_gone ? stream_ : last);
   }
   if (stream_.accepts_work() && !is_in_use(weight)) {
     detail::Lease::body_of(copy.memory).block->move_home(stream_);
@@ -106,15 +107,8 @@ Storage Copies::take(std::size_t weight, const Stream& stream) {
 }
 
 void Copies::watch(std::size_t weight, const Stream& stream) {
-  const Storage memory = take(weight, stream);
-  if (!checksums_[weight]) {
-    checksums_[weight] = std::make_unique<Checksums>(memory, stream);
-  }
+  watches_.begin(weight, take(weight, stream), stream);
   copies_[weight].value().is_watched = true;
-}
-
-bool Copies::was_written(std::size_t weight) {
-  return checksums_[weight] && checksums_[weight]->differ();
 }
 
 }  // namespace tonnage::residency

@@ -20,8 +20,8 @@ namespace tonnage::residency {
 /// One thread at a time may use it, apart from `wait_for`.
 class Copies final : public Schedule::Memory {
  public:
-  /// The homes must outlive the copies.
-  Copies(std::span<const Home> homes, std::shared_ptr<Pool> pool);
+  /// The homes and the watches must outlive the copies.
+  Copies(std::span<const Home> homes, std::shared_ptr<Pool> pool, Watches& watches);
   /// Waits for the fetches, which read the homes.
   ~Copies() override;
 
@@ -41,7 +41,7 @@ class Copies final : public Schedule::Memory {
   Storage take(std::size_t weight, const Stream& stream);
 
   void watch(std::size_t weight, const Stream& stream);
-  bool was_written(std::size_t weight);
+  std::size_t fetched_bytes() const { return fetched_bytes_; }
 
  private:
   struct Copy {
@@ -62,7 +62,8 @@ class Copies final : public Schedule::Memory {
   Stream uploads_;
   Lanes lanes_;
   std::vector<std::optional<Copy>> copies_;
-  std::vector<std::unique_ptr<Checksums>> checksums_;
+  Watches& watches_;
+  std::size_t fetched_bytes_ = 0;
 };
 
 }  // namespace tonnage::residency

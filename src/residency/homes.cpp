@@ -9,12 +9,29 @@
 #include <tonnage/interop/wait_hook.hpp>
 
 #include "checkpoint/packed.hpp"
+#include "storage/compress.hpp"
 #include "storage/operands.hpp"
 #include "transfer/run.hpp"
 
 namespace tonnage::residency {
 
-Home::Home(Weight weight) : name(std::move(weight.name)) {
+namespace {
+
+/// Allocators round a block's size up to a multiple of this.
+constexpr std::size_t allocation_unit = 512;
+
+Span bytes_of(const Storage& storage) {
+  return {storage.data(), storage.nbytes(), DType::uint8, storage.device()};
+}
+
+}  // namespace
+
+Home::Home(Weight weight)
+    : name(std::move(weight.name)),
+      expert_layer(weight.expert_layer),
+      is_table(weight.is_table && !expert_layer),
+      may_compress_(weight.may_compress && !is_table) {
+  std::shared_ptr<const detail::Packing> in_files;
   const Encoding* encoding = nullptr;
   if (const auto* const packed = std::get_if<Packed>(&weight.home)) {
     packing = packed->packing();
@@ -30,7 +47,8 @@ Home::Home(Weight weight) : name(std::move(weight.name)) {
     tensor_ = contents_->number_of(name);
     shape = contents_->tensors[tensor_].shape;
     encoding = elements_in_file(*contents_, tensor_).encoding;
-    packing = weight.stays_packed ? pack(*contents_, tensor_, encoding->dtype) : nullptr;
+    in_files = pack(*contents_, tensor_, encoding->dtype);
+    packing = weight.stays_packed ? in_files : nullptr;
   }
   dtype = weight.dtype.value_or(encoding->dtype);
   if (!encoding->is_plain || (packing && !detail::is_real_float(dtype))) {
@@ -40,10 +58,20 @@ Home::Home(Weight weight) : name(std::move(weight.name)) {
                                 encoding->codec ? "; open its checkpoint with dequantize" : ""));
   }
   bytes = packing ? packing->bytes : detail::byte_size(Layout::row_major(shape).size(), dtype);
+  // The narrower dtype is the one that crosses.
+  link_bytes = in_files || packing
+                   ? (in_files ? in_files : packing)->stored_bytes
+                   : std::min(bytes, bytes / element_size(dtype) * element_size(encoding->dtype));
   if (memory_) {  // Fetches follow no stream, so the work that fills the memory must end now.
     detail::Operands(Stream()).elements_of(&*memory_);
     transfer::follow(memory_->device(), {});
   }
+}
+
+Need Home::need() const {
+  const std::size_t decoded = packing ? detail::byte_size(packing->size(), dtype) : 0;
+  return {detail::round_up(bytes, allocation_unit), detail::round_up(decoded, allocation_unit),
+          expert_layer, is_table};
 }
 
 bool Home::is_queued(Device device) const {
@@ -56,13 +84,13 @@ const Storage* Home::storage_on(Device device) const {
   return is_there ? &*stored_ : nullptr;
 }
 
-detail::Elements Home::elements_in(const Storage& stored) const {
+detail::Elements Home::elements_in(const Span& stored) const {
   const DType element = packing ? DType::uint8 : dtype;
   return {detail::side_of(stored.data(), element, stored.device()), Encoding::of(element),
           Layout::row_major(packing ? Shape{bytes} : shape), true};
 }
 
-void Home::add_read(checkpoint::ReadBatch& batch, const Storage& dst) const {
+void Home::add_read(checkpoint::ReadBatch& batch, const Span& dst) const {
   packing ? batch.add_packed(elements_in(dst), *packing)
           : batch.add(tensor_, elements_in(dst), elements_in_file(*contents_, tensor_));
 }
@@ -72,19 +100,20 @@ void Home::settle_in(const Storage& stored) {
                     : View(stored.view(dtype), Layout::row_major(shape));
   stored_ = stored;
   contents_.reset();
+  link_bytes = packing ? packing->stored_bytes : bytes;
 }
 
 void Home::fetch(const Storage& dst, const transfer::Ordering& ordering,
                  transfer::Meter* meter) const {
   if (!memory_) {
     checkpoint::ReadBatch batch(contents_, 1, false);
-    add_read(batch, dst);
+    add_read(batch, bytes_of(dst));
     batch.ranges().refuse_removed_files();
     batch.run(ordering, meter, false);
     return;
   }
   transfer::Batch batch;
-  batch.add(elements_in(dst),
+  batch.add(elements_in(bytes_of(dst)),
             {detail::side_of(memory_->data(), memory_->dtype(), memory_->device()),
              memory_->encoding(), memory_->layout(), false});
   transfer::run(transfer::plan_here(std::move(batch), ordering.stream), {ordering, meter});
@@ -103,27 +132,73 @@ void Home::move(std::span<Home* const> homes, const std::shared_ptr<Allocator>& 
       throw;
     }
   }
+  std::vector<Home*> in_files;
+  std::vector<Span> dsts;
+  for (std::size_t at = 0; at < places.size(); ++at) {
+    if (homes[at]->is_in_files()) {
+      in_files.push_back(homes[at]);
+      dsts.push_back(bytes_of(places[at]));
+    } else {
+      homes[at]->fetch(places[at], {}, nullptr);
+    }
+  }
+  fill(in_files, dsts);
+  for (std::size_t at = 0; at < places.size(); ++at) {
+    homes[at]->settle_in(places[at]);
+  }
+}
+
+void Home::compress(std::span<Home* const> homes, Device device, std::size_t scratch_bytes,
+                    const std::shared_ptr<Allocator>& allocator) {
+  std::vector<Shape> shapes;
+  for (const Home* const home : homes) {
+    shapes.push_back(home->shape);
+  }
+  const auto results = detail::compress(
+      shapes,
+      [&](std::size_t first, std::span<const Span> dsts) { fill(homes.subspan(first), dsts); },
+      device, scratch_bytes, allocator);
+  for (std::size_t at = 0; at < homes.size(); ++at) {
+    if (const std::optional<Packed>& packed = results[at]) {
+      homes[at]->packing = packed->packing();
+      homes[at]->bytes = packed->bytes().size();
+      homes[at]->settle_in(packed->bytes());
+    }
+  }
+}
+
+/// Reads the stored forms of the first homes, which are in files, with one job for each checkpoint.
+void Home::fill(std::span<Home* const> homes, std::span<const Span> dsts) {
+  // The homes of one model may be views of one checkpoint, each with a list of its own.
+  std::map<const checkpoint::OpenedFiles*, checkpoint::ReadBatch> reads;
+  for (std::size_t at = 0; at < dsts.size(); ++at) {
+    const auto& contents = homes[at]->contents_;
+    homes[at]->add_read(
+        reads.try_emplace(contents->opened.get(), contents, dsts.size(), false).first->second,
+        dsts[at]);
+  }
   const transfer::Report report = [](std::size_t /*done*/, std::size_t /*total*/) {
     detail::WaitHook::poll();
     return true;
   };
   transfer::Meter meter("moving the weights", report, SIZE_MAX);
-  std::map<const checkpoint::Contents*, checkpoint::ReadBatch> reads;
-  for (std::size_t at = 0; at < places.size(); ++at) {
-    if (const Home& home = *homes[at]; home.is_in_files()) {
-      home.add_read(reads.try_emplace(home.contents_.get(), home.contents_, places.size(), false)
-                        .first->second,
-                    places[at]);
-    } else {
-      home.fetch(places[at], {}, &meter);
-    }
-  }
-  for (auto& [contents, batch] : reads) {
+  for (auto& [files, batch] : reads) {
     batch.run({}, &meter, false);
   }
-  for (std::size_t at = 0; at < places.size(); ++at) {
-    homes[at]->settle_in(places[at]);
+}
+
+void Home::read_rows(const Operand& dst, const Operand& rows, const Stream& stream) const {
+  if (memory_) {
+    packing ? dequantize_into(dst, Packed(stored_.value(), packing), rows, stream)
+            : gather(dst, *memory_, rows, stream);
+    return;
   }
+  detail::Operands operands(stream);
+  checkpoint::ReadBatch batch(contents_, 1, false);
+  batch.add(tensor_, operands.elements_of(detail::refer_to(dst)),
+            elements_in_file(*contents_, tensor_), operands.read_indices(rows));
+  batch.ranges().refuse_removed_files();
+  batch.run({stream}, nullptr, false);
 }
 
 }  // namespace tonnage::residency

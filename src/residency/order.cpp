@@ -10,10 +10,13 @@ constexpr std::size_t guess_back = 32;
 
 }  // namespace
 
-Order::Forecast::Forecast(const Order& order)
-    : order_(&order),
-      last_two_(order.last_two_),
-      next_guess_(order.last() == start ? 0 : order.last() - std::min(order.last(), guess_back)) {}
+Order::Forecast::Forecast(const Order& order) : order_(&order), last_two_(order.last_two_) {
+  if (order.last() != start) {
+    const auto place = std::ranges::lower_bound(order.first_guess_, order.last());
+    const auto before = static_cast<std::size_t>(place - order.first_guess_.begin());
+    next_guess_ = before - std::min(before, guess_back);
+  }
+}
 
 std::size_t Order::Forecast::next() {
   const std::size_t last = last_two_.second;
@@ -32,14 +35,17 @@ std::size_t Order::Forecast::next() {
 }
 
 std::size_t Order::Forecast::guess() {
-  while (next_guess_ < order_->weights_) {
-    if (const std::size_t weight = next_guess_++;
+  while (next_guess_ < order_->first_guess_.size()) {
+    if (const std::size_t weight = order_->first_guess_[next_guess_++];
         !order_->after_one_.contains(weight) && weight != order_->last()) {
       return weight;
     }
   }
   const auto first = order_->after_one_.find(start);
-  return first != order_->after_one_.end() ? first->second : 0;
+  if (first != order_->after_one_.end()) {
+    return first->second;
+  }
+  return order_->first_guess_.empty() ? start : order_->first_guess_[0];
 }
 
 void Order::record(std::size_t weight) {
@@ -54,6 +60,7 @@ std::vector<std::size_t> Order::cycle() const {
     const std::pair pair(uses.empty() ? last() : uses.back(), forecast.next());
     if (const auto [place, is_new] = places.emplace(pair, uses.size()); !is_new) {
       uses.erase(uses.begin(), uses.begin() + static_cast<std::ptrdiff_t>(place->second));
+      std::erase(uses, start);
       std::ranges::rotate(uses, std::ranges::min_element(uses));
       return uses;
     }

@@ -13,10 +13,9 @@
 
 namespace tonnage::residency {
 
-/// There is at least one weight, and they are numbered in the order of their definition.
 class Order {
  public:
-  /// Stands for the weight before the first use.
+  /// Stands for the weight before the first use, and for a forecast that knows of no weight.
   static constexpr std::size_t start = SIZE_MAX;
 
   /// The endless sequence of uses that is expected after those recorded when it was made. Where
@@ -31,11 +30,12 @@ class Order {
 
     const Order* order_;
     std::pair<std::size_t, std::size_t> last_two_;
-    std::size_t next_guess_;
+    std::size_t next_guess_ = 0;
     std::map<std::size_t, std::size_t> guessed_;
   };
 
-  explicit Order(std::size_t weights) : weights_(weights) {}
+  /// `first_guess` holds the weights that a pass is expected to use, in ascending order.
+  explicit Order(std::vector<std::size_t> first_guess) : first_guess_(std::move(first_guess)) {}
 
   void record(std::size_t weight);
   std::size_t last() const { return last_two_.second; }
@@ -43,7 +43,7 @@ class Order {
   std::vector<std::size_t> cycle() const;
 
  private:
-  std::size_t weights_;
+  std::vector<std::size_t> first_guess_;
   std::pair<std::size_t, std::size_t> last_two_{start, start};
   std::map<std::pair<std::size_t, std::size_t>, std::size_t> after_two_;
   std::map<std::size_t, std::size_t> after_one_;

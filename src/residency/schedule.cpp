@@ -6,12 +6,14 @@
 
 namespace tonnage::residency {
 
-Schedule::Schedule(std::vector<std::size_t> sizes, std::size_t budget, Memory& memory)
+Schedule::Schedule(std::vector<std::size_t> sizes, std::size_t budget, Memory& memory,
+                   std::vector<std::size_t> first_guess)
     : sizes_(std::move(sizes)),
       budget_(budget),
+      pass_length_(std::max<std::size_t>(first_guess.size(), 1)),
       memory_(memory),
       entries_(sizes_.size()),
-      order_(sizes_.size()),
+      order_(std::move(first_guess)),
       forecast_(order_) {
   predict();
   plan();
@@ -30,26 +32,38 @@ void Schedule::enter(std::size_t weight) {
   if (weight != order_.last()) {
     follow(weight);
   }
-  if (!entries_[weight].is_present) {
-    // The weights that are needed last go first. Only those in use can make this exceed the budget.
-    Room room = find_idle_room(weight);
-    const std::size_t idle = room.leaving.size();
-    for (auto other = passing_.rbegin(); room.lacking != 0 && other != passing_.rend(); ++other) {
-      if (entries_[*other].awaited != 0) {
-        offer(room, *other);
-      }
-    }
-    for (std::size_t other = 0; room.lacking != 0 && other < entries_.size(); ++other) {
-      if (stays_[other] && entries_[other].is_present) {
-        offer(room, other);
-      }
-    }
-    if (room.leaving.size() != idle) {
-      predict();
-    }
-    exchange(room, weight);
-  }
   held_.push_back(weight);
+  try {
+    make_room(weight);
+    if (!entries_[weight].is_present) {
+      fetch(weight);
+    }
+  } catch (...) {
+    held_.pop_back();
+    throw;
+  }
+}
+
+// The weights that are needed last go first. Only those in use can make this exceed the budget.
+void Schedule::make_room(std::size_t weight) {
+  Room room = find_idle_room(weight);
+  const std::size_t idle = room.leaving.size();
+  for (auto other = passing_.rbegin(); room.lacking != 0 && other != passing_.rend(); ++other) {
+    if (entries_[*other].awaited != 0) {
+      offer(room, *other);
+    }
+  }
+  for (std::size_t other = 0; room.lacking != 0 && other < entries_.size(); ++other) {
+    if (stays_[other] && entries_[other].is_present) {
+      offer(room, other);
+    }
+  }
+  if (room.leaving.size() != idle) {
+    predict();
+  }
+  for (const std::size_t other : room.leaving) {
+    drop(other);
+  }
 }
 
 void Schedule::leave(std::size_t weight) {
@@ -61,13 +75,16 @@ void Schedule::leave(std::size_t weight) {
 }
 
 void Schedule::prefetch() {
-  while (ahead_.size() < entries_.size()) {
+  while (ahead_.size() < pass_length_ && next_ != Order::start) {
     if (!entries_[next_].is_present) {
       const Room room = find_idle_room(next_);
       if (room.lacking != 0) {
         return;
       }
-      exchange(room, next_);
+      for (const std::size_t other : room.leaving) {
+        drop(other);
+      }
+      fetch(next_);
     }
     ahead_.push_back(next_);
     ++entries_[next_].awaited;
@@ -93,7 +110,7 @@ void Schedule::follow(std::size_t weight) {
     has_changed_ = true;
     predict();
   }
-  if (++uses_since_plan_ >= entries_.size() && has_changed_) {
+  if (++uses_since_plan_ >= pass_length_ && has_changed_) {
     plan();
   }
 }
@@ -130,7 +147,8 @@ void Schedule::plan() {
 
 /// Looks among the weights that no predicted use waits for.
 Schedule::Room Schedule::find_idle_room(std::size_t weight) const {
-  Room room{{}, std::max(present_bytes_ + sizes_[weight], budget_) - budget_};
+  const std::size_t needed = aside_ + present_bytes_ + (is_present(weight) ? 0 : sizes_[weight]);
+  Room room{{}, std::max(needed, budget_) - budget_};
   for (auto other = passing_.begin(); room.lacking != 0 && other != passing_.end(); ++other) {
     if (entries_[*other].awaited == 0) {
       offer(room, *other);
@@ -146,10 +164,7 @@ void Schedule::offer(Room& room, std::size_t weight) const {
   }
 }
 
-void Schedule::exchange(const Room& room, std::size_t weight) {
-  for (const std::size_t other : room.leaving) {
-    drop(other);
-  }
+void Schedule::fetch(std::size_t weight) {
   std::list<std::size_t> place{weight};
   memory_.fetch(weight);
   entries_[weight].is_present = true;
@@ -158,7 +173,6 @@ void Schedule::exchange(const Room& room, std::size_t weight) {
     passing_.splice(passing_.end(), place);
   }
   present_bytes_ += sizes_[weight];
-  fetched_bytes_ += sizes_[weight];
 }
 
 void Schedule::drop(std::size_t weight) {

@@ -29,12 +29,16 @@ class Schedule {
     virtual bool is_in_use(std::size_t weight) const = 0;
   };
 
-  /// There is at least one weight. `memory` must outlive the schedule.
-  Schedule(std::vector<std::size_t> sizes, std::size_t budget, Memory& memory);
+  /// `memory` must outlive the schedule. `first_guess` is as in Order; any other weight is fetched
+  /// ahead only once it has been used.
+  Schedule(std::vector<std::size_t> sizes, std::size_t budget, Memory& memory,
+           std::vector<std::size_t> first_guess);
   Schedule(const Schedule&) = delete;
   Schedule& operator=(const Schedule&) = delete;
   ~Schedule() = default;
 
+  /// Leaves that much of the budget to others for now. The next `enter` makes the room.
+  void set_aside(std::size_t bytes) { aside_ = bytes; }
   /// Holds a weight, and fetches it if it is absent. If this throws, the weight isn't held.
   void enter(std::size_t weight);
   void leave(std::size_t weight);
@@ -43,9 +47,9 @@ class Schedule {
   void forget(std::size_t weight);
 
   bool is_held(std::size_t weight) const;
+  bool is_present(std::size_t weight) const { return entries_[weight].is_present; }
   bool stays(std::size_t weight) const { return stays_[weight]; }
   std::size_t present_bytes() const { return present_bytes_; }
-  std::size_t fetched_bytes() const { return fetched_bytes_; }
 
  private:
   struct Entry {
@@ -68,11 +72,15 @@ class Schedule {
   void plan();
   Room find_idle_room(std::size_t weight) const;
   void offer(Room& room, std::size_t weight) const;
-  void exchange(const Room& room, std::size_t weight);
+  void make_room(std::size_t weight);
+  void fetch(std::size_t weight);
   void drop(std::size_t weight);
 
   std::vector<std::size_t> sizes_;
   std::size_t budget_;
+  std::size_t aside_ = 0;
+  /// The uses that a pass is taken to have.
+  std::size_t pass_length_;
   Memory& memory_;
   std::vector<Entry> entries_;
   std::vector<bool> stays_;
@@ -89,7 +97,6 @@ class Schedule {
   bool has_changed_ = false;
 
   std::size_t present_bytes_ = 0;
-  std::size_t fetched_bytes_ = 0;
 };
 
 }  // namespace tonnage::residency

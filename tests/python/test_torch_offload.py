@@ -17,7 +17,8 @@ from torch_support import Tied, assert_ordinary, assert_same, describe_all, torc
 
 # isort: split
 from tonnage.torch import offload, save_model, weights_of
-from tonnage.torch._offload import weights as _offload_weights
+from tonnage.torch._offload import homes
+from tonnage.torch._offload.weights import find_weights
 
 device = torch_support.device
 nn = torch.nn
@@ -242,6 +243,15 @@ def test_a_compiled_model_gives_the_same_results(device):
     assert offloaded.usage().peak_bytes == 2 * LAYER_BYTES
 
 
+def test_a_cast_of_the_model_lasts_and_a_copy_of_a_part_is_ordinary(device):
+    model, twin = with_twin(Layers(4), device)
+    with offload(model, device, 2 * LAYER_BYTES):
+        assert_same(model.double()(x := rows(device).double()), twin.double()(x))
+        part = copy.deepcopy(model.layers[1])
+    assert_same(part(x), twin.layers[1](x))
+    assert_same(model.state_dict(), twin.cpu().state_dict())
+
+
 def test_threads_share_a_model(device):
     model, twin = with_twin(Layers(), device)
     offload(model, device, 4 * LAYER_BYTES)
@@ -298,12 +308,12 @@ def test_pinning_keeps_to_its_limit_and_frees_the_pageable_copies(inference, mon
         model = Layers(4)
         model.layers[0].weight.data = model.layers[0].weight.data.T
     before, old = snapshot(model), [weakref.ref(x.untyped_storage()) for x in model.parameters()]
-    weights = _offload_weights.find_weights(model, None)
-    _offload_weights.pin(weights, 3 * LAYER_BYTES)
+    weights = find_weights(model, None)
+    homes.pin(weights, 3 * LAYER_BYTES, torch.device("cuda"), 0)
     assert [storage() is None for storage in old] == [True, True, True, False]
     assert device == "cpu" or [x.is_pinned() for x in model.parameters()] == [True] * 3 + [False]
     assert snapshot(model) == before
-    _offload_weights.unpin(weights)
+    homes.unpin(weights, torch.device("cuda"))
     assert all(x.is_inference() == inference for x in model.parameters())
     assert snapshot(model) == before and not any(x.is_pinned() for x in model.parameters())
 
@@ -464,7 +474,7 @@ def test_a_model_that_fits_has_ordinary_tensors_whose_changes_last(device, tmp_p
         for each in model, twin:
             each.layers[0].weight.data.zero_()
         assert_same(copy.deepcopy(model)(x := rows(device)), twin(x))
-        assert offloaded.usage() == (2 * LAYER_BYTES, 2 * LAYER_BYTES, 0, 0)
+        assert offloaded.usage() == (2 * LAYER_BYTES, 2 * LAYER_BYTES, 0, 0, 0, 0)
     assert_same(model.state_dict(), twin.cpu().state_dict())
     with pytest.raises(ValueError, match="neither offloaded nor packed"):
         weights_of(model)
@@ -500,7 +510,7 @@ def test_a_small_budget_is_refused_with_the_module_and_the_least_that_works(devi
         lambda model: (model.layers[0].weight[0].zero_(), model.layers[0].weight.sum()),
         lambda model: model.load_state_dict(Layers(2).half().state_dict()),
         lambda model: model.layers[0].weight.set_(model.layers[0].weight * 2),
-        lambda model: model.half(),
+        lambda model: setattr(model.layers[0].weight, "data", model.layers[1].weight.half()),
         lambda model: model.layers[0].weight.data_ptr(),
         lambda model: copy.deepcopy(model),
         lambda model: tn.to(model.layers[0].weight, "cpu"),

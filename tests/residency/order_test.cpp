@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "residency/ledger.hpp"
+
 namespace tonnage::residency {
 namespace {
 
@@ -17,16 +19,16 @@ Uses upcoming(const Order& order, std::size_t count) {
 }
 
 TEST(OrderOfUses, IsFirstGuessedToBeThatOfDefinition) {
-  EXPECT_EQ(upcoming(Order(4), 8), Uses({0, 1, 2, 3, 0, 1, 2, 3}));
-  EXPECT_EQ(Order(4).cycle(), Uses({0, 1, 2, 3}));
-  EXPECT_EQ(Order(1).cycle(), Uses({0}));
+  EXPECT_EQ(upcoming(Order(test::first(4)), 8), Uses({0, 1, 2, 3, 0, 1, 2, 3}));
+  EXPECT_EQ(Order(test::first(4)).cycle(), Uses({0, 1, 2, 3}));
+  EXPECT_EQ(Order(test::first(1)).cycle(), Uses({0}));
 }
 
 TEST(OrderOfUses, IsPredictedOnceItRepeats) {
   for (const Uses& pass : {Uses{0, 3, 1, 2}, Uses{0, 1, 0, 2, 3}, Uses{0, 2}}) {
     Uses twice = pass;
     twice.insert(twice.end(), pass.begin(), pass.end());
-    Order order(4);
+    Order order(test::first(4));
     for (const std::size_t weight : twice) {
       order.record(weight);
     }

@@ -5,69 +5,19 @@
 #include <algorithm>
 #include <numeric>
 #include <random>
-#include <set>
 #include <stdexcept>
-#include <tonnage/interop/cleanup.hpp>
+
+#include "residency/ledger.hpp"
 
 namespace tonnage::residency {
 namespace {
 
-using Numbers = std::vector<std::size_t>;
-/// Each step holds its weights together, as a module does.
-using Steps = std::vector<Numbers>;
+using test::Numbers;
+using test::Steps;
 
-/// A schedule, and the memory that it has asked for.
-struct Ledger final : Schedule::Memory {
+struct Ledger : test::Ledger<Schedule> {
   Ledger(const Numbers& sizes, std::size_t budget)
-      : sizes(sizes), budget(budget), schedule(sizes, budget, *this) {}
-
-  void fetch(std::size_t weight) override {
-    if (failing == weight) {
-      throw std::runtime_error("no fetch");
-    }
-    EXPECT_TRUE(present.insert(weight).second);
-    bytes += sizes[weight];
-    fetched += sizes[weight];
-    peak = std::max(peak, bytes);
-  }
-  void drop(std::size_t weight) override {
-    EXPECT_FALSE(in_use.contains(weight) || schedule.is_held(weight));
-    EXPECT_EQ(present.erase(weight), 1);
-    bytes -= sizes[weight];
-  }
-  bool is_in_use(std::size_t weight) const override { return in_use.contains(weight); }
-
-  /// Returns the weights that hadn't been fetched ahead.
-  Numbers run(const Steps& steps) {
-    Numbers late;
-    for (const Numbers& step : steps) {
-      for (const std::size_t weight : step) {
-        if (!present.contains(weight)) {
-          late.push_back(weight);
-        }
-        schedule.enter(weight);
-        detail::attempt([&] { schedule.prefetch(); });
-        EXPECT_TRUE(present.contains(weight));
-      }
-      for (const std::size_t weight : step) {
-        schedule.leave(weight);
-        detail::attempt([&] { schedule.prefetch(); });
-      }
-    }
-    EXPECT_EQ(schedule.present_bytes(), bytes);
-    EXPECT_LE(peak, budget);
-    return late;
-  }
-
-  Numbers sizes;
-  std::size_t budget;
-  std::set<std::size_t> present;
-  std::set<std::size_t> in_use;
-  std::size_t failing = SIZE_MAX;
-  std::size_t bytes = 0;
-  std::size_t fetched = 0;
-  std::size_t peak = 0;
-  Schedule schedule;
+      : test::Ledger<Schedule>(sizes, budget, sizes, test::first(sizes.size())) {}
 };
 
 Steps one_by_one(std::size_t begin, std::size_t end, std::size_t passes = 1) {

@@ -55,6 +55,7 @@ class Call:
     dequantize: Dequantize
     budget: int | str | None
     pin_share: float
+    compress: bool
     remote: Remote | None
     dtype: object = None
     file: str | None = None
@@ -253,7 +254,9 @@ class Call:
         if self._attach_on is not None:
             if self.budget is not None:
                 _weights.keep_trainable(model, report.missing_and_mismatched())
-            _weights.attach_to_files(model, self._attach_on, self.budget, self.pin_share)
+            _weights.attach_to_files(
+                model, self._attach_on, self.budget, self.pin_share, self.compress
+            )
             _saving.guard(model)
             self._attach_on, self.is_attached = None, True
         return report

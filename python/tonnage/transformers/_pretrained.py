@@ -69,6 +69,7 @@ def from_pretrained(
     dequantize: Dequantize = False,
     budget: int | str | None = None,
     pin_share: float = 0.5,
+    compress: bool = True,
     remote: Remote | None = None,
     **kwargs: Any,
 ) -> Any:
@@ -87,6 +88,7 @@ def from_pretrained(
 
     `budget`, such as "8GiB", bounds what the weights take on `device`. The rest are pinned, up to
     `pin_share` of the host's free memory, or stay in their files, and are copied at each use.
+    `compress` keeps pinned bfloat16 weights in a lossless encoding, as `offload` does.
     """
     wrong_class = f"the first argument is a model's class, such as AutoModel, not {cls!r}"
     if not callable(getattr(cls, "from_pretrained", None)):
@@ -100,7 +102,7 @@ def from_pretrained(
     if placing and budget is not None:
         raise ValueError(f"a budget is for one `device`, and can't be combined with {placing[0]}")
     dequantize = checked_dequantize(dequantize)
-    call = Call(cls, os.fspath(name_or_path), dequantize, budget, pin_share, remote)
+    call = Call(cls, os.fspath(name_or_path), dequantize, budget, pin_share, compress, remote)
     if not is_url(call.name) and (path := pathlib.Path(call.name)).is_file():
         call.file = call.name
         if path.with_name("config.json").is_file():

@@ -98,6 +98,7 @@ def attach_to_files(
     device: torch.device,
     budget: int | str | None,
     pin_share: float,
+    compress: bool,
 ) -> None:
     """Makes the model's lazy parameters packed or offloaded, and reads its lazy buffers."""
     lazy = _lazy_tensors(model)
@@ -111,6 +112,6 @@ def attach_to_files(
     if weights:
         [checkpoint] = {x.memory.checkpoint for x in weights.values()}
         listing = checkpoint.rearrange({name: x.source for name, x in weights.items()})
-        attach(model, listing, device, budget, pin_share)
+        attach(model, listing, device, budget, pin_share, compress=compress)
     elif budget is not None:  # transformers has read or computed every weight, on the host.
-        offload(model, device, budget, pin_share=pin_share)
+        offload(model, device, budget, pin_share=pin_share, compress=compress)

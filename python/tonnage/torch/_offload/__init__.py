@@ -12,7 +12,7 @@ from ..._files import AnyPath, Checkpoint
 from ..._remote import Remote
 from .._framework import checked_device
 from .budget import all_fit, checked_budget
-from .placing import Offload, place, placing
+from .placing import Offload, Pinning, place, placing
 from .placing import weights_of as weights_of
 from .weights import (
     Weight,
@@ -45,12 +45,11 @@ def _offload(
     checkpoint: Checkpoint | None,
     device: torch.device,
     budget: int | None,
-    pin_share: float,
-    pins_files: bool,
+    pinning: Pinning,
 ) -> Offload:
     states = {} if checkpoint is None else read_extra_states(model, checkpoint)
     with placing(model) as handle:
-        place(handle, model, weights, device, budget, pin_share, pins_files)
+        place(handle, model, weights, device, budget, pinning)
         for module, state in states.items():
             module.set_extra_state(state)
         if budget is not None:
@@ -66,6 +65,7 @@ def offload(
     *,
     checkpoint: AnyPath | Checkpoint | None = None,
     pin_share: float = 0.5,
+    compress: bool = True,
     remote: Remote | None = None,
 ) -> Offload:
     """Makes a model run on `device`, with at most `budget` bytes of its weights there at a time.
@@ -81,7 +81,9 @@ def offload(
     as the budget allows, and can be trained.
 
     For a GPU, weights on the host move to pinned memory, up to `pin_share` of what is free within
-    the cgroup, divided among the host's ranks. The result has `undo`.
+    the cgroup, divided among the host's ranks. With `compress`, those in bfloat16 are kept there in
+    a lossless encoding of about 11 bits. Of a mixture of experts, only the experts that the router
+    chooses are fetched. The result has `undo`.
     """
     device, most = _checked(model, device, pin_share), checked_budget(budget)
     if not (checkpoint is None or isinstance(checkpoint, Checkpoint)):
@@ -90,7 +92,7 @@ def offload(
     check_on_host(weights)
     if checkpoint is not None:
         warn_of_lacking_buffers(checkpoint, weights)
-    return _offload(model, weights, checkpoint, device, most, pin_share, pins_files=False)
+    return _offload(model, weights, checkpoint, device, most, Pinning(pin_share, compress))
 
 
 def attach(
@@ -99,6 +101,8 @@ def attach(
     device: Any = "cuda",
     budget: float | str | None = None,
     pin_share: float = 0.5,
+    *,
+    compress: bool = True,
 ) -> Offload:
     """Gives a model's tensors on `meta` their values from an open checkpoint, and runs it there.
 
@@ -114,7 +118,7 @@ def attach(
     weights = find_weights(model, checkpoint)
     if not all_fit(weights, most):
         check_on_host(weights)
-    return _offload(model, weights, checkpoint, device, most, pin_share, pins_files=True)
+    return _offload(model, weights, checkpoint, device, most, Pinning(pin_share, compress, True))
 
 
 def keep_packed(model: torch.nn.Module, weights: Iterable[Weight], device: torch.device) -> None:
@@ -125,4 +129,4 @@ def keep_packed(model: torch.nn.Module, weights: Iterable[Weight], device: torch
         by_device.setdefault(home, []).append(weight.on_meta())
     with placing(model) as handle:
         for home, some in by_device.items():
-            place(handle, model, some, home, None)
+            place(handle, model, some, home, None, Pinning())

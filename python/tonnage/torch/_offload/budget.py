@@ -2,11 +2,17 @@
 
 import numbers
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
+from ... import _core
 from ..._sizes import parse_size
+from .roles import mark_roles
 from .weights import Weight
+
+# The share of the budget in which chosen experts are stacked for a product.
+_STACKING_SHARE = 16
 
 
 def checked_budget(budget: object) -> int:
@@ -39,29 +45,35 @@ def _needs(model: torch.nn.Module, streamed: Sequence[Weight]) -> Iterator[tuple
     yield from ((weight.size, f"parameter {weight.name!r}") for weight in streamed)
 
 
-def _shortfall(
-    model: torch.nn.Module, lent: Sequence[Weight], fixed_bytes: int, budget: int
-) -> str | None:
-    plain, packed = [x for x in lent if not x.packed_size], [x for x in lent if x.packed_size]
-    size, what = max(_needs(model, plain), key=lambda each: each[0], default=(0, "the model"))
-    needs = [f"{what} needs {size} at once"] if plain or not packed else []
-    if packed:
-        largest = max(packed, key=lambda x: x.size)
-        decoding = largest.size + max(x.packed_size for x in packed)
-        needs.append(f"decoding {largest.name!r} needs {decoding}")
-        size += decoding
-    if budget >= size + fixed_bytes:
-        return None
-    buffers = f", beside {fixed_bytes} for buffers and the like" if fixed_bytes else ""
-    return (
-        f"a budget of {budget} bytes is too small: {' and '.join(needs)}{buffers}; "
-        f"the least budget that works is {size + fixed_bytes}"
-    )
+def _least(model: torch.nn.Module, lent: Sequence[Weight]) -> tuple[int, str]:
+    """The least bytes with which these weights stream, and what needs them."""
+    needs = []
+    for are_experts in False, True:
+        kind = [x for x in lent if (x.expert_layer is not None) == are_experts and not x.is_table]
+        if whole := [x for x in kind if not (x.packed_size or x.experts)]:
+            size, what = max(_needs(model, whole), key=lambda each: each[0])
+            needs.append((size, f"{what} needs {size} at once"))
+        if others := [x for x in kind if x.packed_size or x.experts]:
+            largest = max(others, key=lambda x: x.stored_unit_size)
+            size = largest.stored_unit_size
+            needs.append((size, f"fetching {largest.name!r} needs {size}"))
+    for doing, some in (
+        ("decoding", [x for x in lent if x.packed_size and not x.is_table]),
+        ("an expert of", [x for x in lent if x.experts]),
+    ):
+        if some:
+            largest = max(some, key=lambda x: x.unit_size)
+            needs.append((largest.unit_size, f"{doing} {largest.name!r} needs {largest.unit_size}"))
+    return sum(size for size, _ in needs), ", and ".join(what for _, what in needs)
+
+
+def _whole_size(weights: Sequence[Weight]) -> int:
+    decoded = max((x.size for x in weights if x.packed_size), default=0)
+    return decoded + sum(x.packed_size or x.size for x in weights)
 
 
 def all_fit(weights: Sequence[Weight], budget: int | None) -> bool:
-    decoded = max((x.size for x in weights if x.packed_size), default=0)
-    return budget is None or decoded + sum(x.packed_size or x.size for x in weights) <= budget
+    return budget is None or _whole_size(weights) <= budget
 
 
 def find_adapters(weights: Sequence[Weight]) -> list[Weight]:
@@ -72,18 +84,53 @@ def find_adapters(weights: Sequence[Weight]) -> list[Weight]:
     return trained if sum(x.size for x in trained) < frozen else []
 
 
-def choose_fixed(
-    model: torch.nn.Module,
-    weights: Sequence[Weight],
-    adapters: Sequence[Weight],
-    budget: int | None,
-) -> list[Weight]:
-    """Raises ValueError if the budget is too small. Adapters stay only if there is room."""
+class Shares(NamedTuple):
+    """How a budget is spent."""
+
+    fixed: list[Weight]
+    """The weights that stay on the device as ordinary tensors."""
+    lent: list[Weight]
+    room: int | None = None
+    """The bytes for the lent weights. None if they are packed, and all stay on the device."""
+    stacking: int = 0
+    """The bytes beside those in which chosen experts are stacked."""
+
+
+def share_out(
+    model: torch.nn.Module, weights: Sequence[Weight], budget: int | None, compresses: bool
+) -> Shares:
+    """Raises ValueError if the budget is too small."""
     if budget is None or all_fit(weights, budget):
-        return [x for x in weights if not x.packed_size]
-    for staying in set(adapters), set():
+        packed = [x for x in weights if x.packed_size]
+        return Shares([x for x in weights if not x.packed_size], packed)
+    mark_roles(weights)
+    # Adapters stay if there is room. Beside experts, so do the weights that every token needs.
+    adapters = set(find_adapters(weights))
+    dense = {x for x in weights if x.expert_layer is None and not (x.is_table or x.packed_size)}
+    has_experts = any(x.expert_layer is not None for x in weights)
+    for staying in adapters | dense if has_experts else adapters, adapters, set():
         fixed = [x for x in weights if x in staying or not x.can_stream]
         lent = [x for x in weights if x not in staying and x.can_stream]
-        if not (fault := _shortfall(model, lent, sum(x.size for x in fixed), budget)):
-            return fixed
-    raise ValueError(fault)
+        fixed_bytes, (least, needs) = sum(x.size for x in fixed), _least(model, lent)
+        if fixed_bytes + least <= budget:
+            break
+    else:
+        buffers = f"{fixed_bytes} for buffers and the like"
+        why = (
+            f"{needs}, beside {buffers}" if needs and fixed_bytes else needs or f"it has {buffers}"
+        )
+        raise ValueError(
+            f"a budget of {budget} bytes is too small: {why}; "
+            f"the least budget that works is {min(fixed_bytes + least, _whole_size(weights))}"
+        )
+    room, stacks = budget - fixed_bytes, [x for x in lent if x.experts]
+    one, whole = (
+        max((x.unit_size for x in stacks), default=0),
+        max((x.size for x in stacks), default=0),
+    )
+    stacking = min(max(one, budget // _STACKING_SHARE), whole, one + (room - least) // 2)
+    room, least = room - stacking, least - one
+    for x in lent if compresses else ():
+        is_matrix = x.like.dtype == torch.bfloat16 and x.like.ndim > 1 and not x.is_table
+        x.may_compress = is_matrix and _core._is_worth_compressing(x.unit_size, room, least)
+    return Shares(fixed, lent, room, stacking)

@@ -5,6 +5,7 @@ take them. Packed weights stay stand-ins, so that only what is used gets decoded
 weights of a call that a backward pass may follow.
 """
 
+import copy
 import functools
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -45,6 +46,8 @@ class Forward:
         # PyTorch's own modules count every write, unless a method of theirs has been replaced.
         code = type(module), forward, *filter(callable, vars(module).values())
         homes = (getattr(each, "__module__", None) or "" for each in code)
+        is_expert = all(x._weight.expert_layer is not None for _, x in places)
+        self._is_plain_expert = is_expert and type(module) is torch.nn.Linear
         self._is_watched = not all(home.startswith("torch.nn.modules.") for home in homes)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -53,6 +56,10 @@ class Forward:
         if self._supply.is_closed:  # Another library has wrapped it since, and still calls it.
             return self._forward(*args, **kwargs)
         if not torch.is_grad_enabled():
+            if (
+                self._is_plain_expert and len(args) == 1 and not args[0].numel()
+            ):  # No token chose it.
+                return args[0].new_empty((*args[0].shape[:-1], self._module.out_features))
             return self._call(args, kwargs)
         with as_plain_tensors():
             asked = [x._weight.name for _, x in self._places if x.requires_grad]
@@ -84,6 +91,10 @@ class Forward:
                 for at, _ in places:  # The call may have tied or swapped them.
                     if hasattr(at.table.get(at.key), "_stand_in"):
                         at.table[at.key] = at.table[at.key]._stand_in
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """The copy of a module has ordinary tensors, and its own `forward`."""
+        return copy.deepcopy(self._forward, memo)
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         refuse("a module can't be saved or copied")

@@ -10,28 +10,33 @@ import torch
 from ... import _core
 from .._move import Target, move
 from .._tensors import is_plain, use_huge_pages
-from .budget import all_fit, choose_fixed, find_adapters, has_forward
+from .budget import find_adapters, has_forward, share_out
 from .calls import Forward
 from .compiled import Compilable
 from .gradients import refusing_gradient
+from .homes import homes_of, pin, unpin
 from .stand_ins import StandIn
 from .supply import Supply
-from .weights import Holder, Weight, pin, unpin
+from .weights import Holder, Weight
 
 _HANDLE = "_tonnage_weights"
 
 
 class OffloadUsage(NamedTuple):
-    """In bytes of weights and buffers."""
+    """The sizes are in bytes of weights and buffers."""
 
     resident_bytes: int
     """Chosen to stay on the device."""
     peak_bytes: int
     """The most that were on the device at once, a packed weight's decoded numbers included."""
     fetched_bytes: int
-    """All that were streamed to the device so far."""
+    """All that have crossed to the device so far, as small as they crossed."""
     pinned_bytes: int
     """In pinned memory on the host."""
+    expert_hits: int
+    """The uses of an expert's matrix that found it on the device."""
+    expert_misses: int
+    """Those for which it was fetched."""
 
 
 class Offload:
@@ -47,7 +52,7 @@ class Offload:
 
     def usage(self) -> OffloadUsage:
         """Its figures so far."""
-        fixed = self._fixed_bytes, self._fixed_bytes, 0, 0
+        fixed = self._fixed_bytes, self._fixed_bytes, 0, 0, 0, 0
         return OffloadUsage(
             *map(sum, zip(fixed, *(x.usage() for x in self._supplies), strict=True))
         )
@@ -177,7 +182,20 @@ def _restore_moved(supply: Supply, weights: Sequence[Weight]) -> None:
                 table[key] = weights[x._number].tensor
 
 
-def _install(supply: Supply, weights: Sequence[Weight], changes: contextlib.ExitStack) -> None:
+def _keep_changes(stand_ins: Sequence[StandIn], weights: Sequence[Weight]) -> None:
+    """Gives the model's own tensors the casts and the freezing that their stand-ins have had."""
+    for x, weight in zip(stand_ins, weights, strict=False):
+        for own in {id(each.original): each.original for each in weight.holders}.values():
+            with torch.inference_mode(own.is_inference()):
+                if x._casts and own.dtype != x.dtype:
+                    own.data = x._cast(own.data)
+                if not weight.packed_size:
+                    own.requires_grad_(x.requires_grad)
+
+
+def _install(
+    supply: Supply, weights: Sequence[Weight], made: list[StandIn], changes: contextlib.ExitStack
+) -> None:
     changes.callback(_restore_moved, supply, weights)
     places: dict[torch.nn.Module, list[tuple[Holder, StandIn]]] = {}
     for number, weight in enumerate(weights):
@@ -187,14 +205,24 @@ def _install(supply: Supply, weights: Sequence[Weight], changes: contextlib.Exit
         x.requires_grad_(weight.tensor.requires_grad and not weight.packed_size)
         # It counts as a Parameter.
         vars(x).update({**vars(weight.tensor), **vars(x)}, _is_param=True)
+        made.append(x)
         # A module with several names holds its weights only once.
         for holder in {(id(each.table), each.key): each for each in weight.holders}.values():
             changes.enter_context(_replacing(holder.table, holder.key, x, holder.original))
-            if not weight.packed_size and has_forward(holder.module):
+            if not x._weight.is_made_anew and not weight.is_table and has_forward(holder.module):
                 places.setdefault(holder.module, []).append((holder, x))
     for module, own in places.items():
         forward, before = Forward(module, supply, own), vars(module).get("forward")
         changes.enter_context(_replacing(vars(module), "forward", forward, before))
+
+
+class Pinning(NamedTuple):
+    """How weights that don't fit are kept on the host."""
+
+    share: float = 0
+    compresses: bool = False
+    takes_files: bool = False
+    """Whether weights in files are read into pinned memory too."""
 
 
 def place(
@@ -203,25 +231,26 @@ def place(
     weights: Sequence[Weight],
     device: torch.device,
     budget: int | None,
-    pin_share: float = 0,
-    pins_files: bool = False,
+    pinning: Pinning,
 ) -> None:
     """Makes the weights usable on the device, within the budget if there is one."""
-    adapters = set(find_adapters(weights))
-    fixed = dict.fromkeys(choose_fixed(model, weights, list(adapters), budget))
-    lent = [weight for weight in weights if weight not in fixed]
-    fixed_bytes, changes = sum(weight.size for weight in fixed), handle._changes
-    on_device = _on_device(list(fixed), device)
-    room = None if budget is None or all_fit(weights, budget) else budget - fixed_bytes
-    spare = _core._spare_host_bytes() if room is not None and device.type == "cuda" else 0
-    changes.callback(unpin, lent)
-    unused = pin(lent, int(pin_share * spare)) if spare else 0
+    adapters, changes = set(find_adapters(weights)), handle._changes
+    fixed, lent, room, stacking = share_out(model, weights, budget, pinning.compresses)
+    fixed_bytes, lendables = sum(x.size for x in fixed), [x.lendable() for x in lent]
+    stand_ins: list[StandIn] = []
+    changes.callback(_keep_changes, stand_ins, lent)
+    changes.callback(unpin, lent, device)
+    share = 0.0
+    if room is not None:
+        unused = pin(lent, int(pinning.share * _core._spare_host_bytes()), device, room)
+        share = min(1, unused / max(_core._spare_host_bytes(), 1)) if pinning.takes_files else 0
     if lent:
-        share = min(1, unused / max(_core._spare_host_bytes(), 1)) if pins_files and spare else 0
-        lendables, homes = [x.lendable() for x in lent], [x.home() for x in lent]
-        handle._supplies.append(supply := Supply(lendables, homes, device, room, share))
+        supply = Supply(lendables, list(homes_of(lent)), device, room, share, stacking, model)
+        handle._supplies.append(supply)
         changes.callback(supply.close)
-        _install(supply, lent, changes)
+    on_device = _on_device(fixed, device)
+    if lent:
+        _install(supply, lent, stand_ins, changes)
     for weight, values in zip(fixed, on_device, strict=True):
         is_trained = weight in adapters
         changes.enter_context(

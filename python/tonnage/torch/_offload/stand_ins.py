@@ -10,12 +10,15 @@ stand-in. Other operations take the quicker way through `__torch_function__`.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from .._ties import same_bits
+from . import routing
 from .gradients import without_backward
 from .supply import Lendable, Supply, outside_inference_mode, without_autocast_cache
 
@@ -35,11 +38,15 @@ _NEEDING_AN_ADDRESS = {
     *("data_ptr", "const_data_ptr", "untyped_storage", "storage", "_typed_storage"),
     *("share_memory_", "__cuda_array_interface__"),
 }
+_CASTS = "to", "type_as", "float", "double", "half", "bfloat16"
 _NEEDING_NOT_ALL_VALUES = {
     *("T", "mT", "t", "transpose", "permute", "view", "reshape", "flatten", "unflatten", "expand"),
     *("squeeze", "unsqueeze", "select", "narrow", "chunk", "split", "unbind", "__getitem__"),
-    *("to", "type_as", "float", "double", "half", "bfloat16", "embedding"),
+    *("embedding", *_CASTS),
 }
+
+
+_FETCHING_A_PART = {"embedding", "grouped_mm", *routing.GROUPED}
 
 
 class StandIn(torch.Tensor):
@@ -118,7 +125,7 @@ class StandIn(torch.Tensor):
         )
 
     def _decoded(self) -> torch.Tensor:
-        """The values of a packed weight. Of a stack, it decodes one matrix if that will do."""
+        """Its values in new memory. Of a stack, it takes one matrix if that will do."""
         weight = self._weight
         if len(weight.shape) > 2 and weight.is_contiguous and not self._is_whole and self.numel():
             step, first = weight.size // weight.shape[0], self.storage_offset()
@@ -137,16 +144,33 @@ class StandIn(torch.Tensor):
     def _refuse_copy(self, *_: object) -> NoReturn:
         self._refuse("can't be saved or copied")
 
-    __reduce_ex__ = __deepcopy__ = _refuse_copy
+    __reduce_ex__ = _refuse_copy
 
-    def _set_data(self, other: object) -> None:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """A part of the model gets an ordinary tensor. The whole wouldn't fit."""
+        if id(self._supply.model()) in memo:
+            self._refuse_copy()
+        with torch.no_grad():
+            values = self.clone()
+        is_parameter = "_is_param" in vars(self)
+        return torch.nn.Parameter(values, self.requires_grad) if is_parameter else values
+
+    def _set_data(self, other: Any) -> None:
         """As `model.to` sets it. It may become only a cast of itself."""
-        if other is not self:
-            if not (
-                isinstance(other, StandIn) and other._weight is self._weight and other._is_whole
-            ):
-                self._refuse("can't be moved, converted or replaced")
-            self.data, self._casts, self._is_whole = other, other._casts, True
+        if other is self:
+            return
+        if type(other) is torch.Tensor and self._is_whole and other.is_floating_point():
+            is_alike = (other.shape, other.device) == (self.shape, self.device)
+            casts = self._casts if other.dtype == self.dtype else (*self._casts, other.dtype)
+            cast = self.of(self._supply, self._number, casts, anchor=self._anchor)
+            other = (
+                cast
+                if is_alike and same_bits(other, _dispatch(aten.clone.default, [cast], {}))
+                else other
+            )
+        if not (isinstance(other, StandIn) and other._weight is self._weight and other._is_whole):
+            self._refuse("can't be moved, converted or replaced")
+        self.data, self._casts, self._is_whole = other, other._casts, True
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -165,6 +189,7 @@ def _is_quick_linear(x: object, weight: object, bias: object = None) -> bool:
         isinstance(weight, StandIn)
         and weight._weight.is_packed
         and weight._is_whole
+        and not weight._weight.is_stack
         and not (weight._casts or isinstance(x, StandIn) or isinstance(bias, StandIn))
         and not (torch.is_grad_enabled() or torch._C._is_any_autocast_enabled())
     )
@@ -174,6 +199,8 @@ def call_function(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Runs one of PyTorch's functions that has stand-ins among its arguments."""
     if func is torch.nn.functional.linear and not kwargs and _is_quick_linear(*args):
         x, weight, *bias = args  # By far the commonest use, so it has as little Python as can be.
+        if weight._weight.expert_layer is not None and not x.numel():  # No token chose it.
+            return x.new_empty((*x.shape[:-1], weight._weight.shape[0]))
         return func(x, weight._supply.decoded(weight._number, weight._seems_trainable()), *bias)
     name = access = getattr(func, "__name__", "")
     is_property = access in ("__get__", "__set__", "__delete__")
@@ -194,13 +221,22 @@ def call_function(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             return func(*args, **kwargs)
         tensors = list(_tensors_in((args, kwargs)))
         stand_ins = {id(x): x for x in tensors if isinstance(x, StandIn)}
-        if has_graph := torch.is_grad_enabled():
-            for x in stand_ins.values():
-                if x.requires_grad:
-                    return without_backward(_run(func, args, kwargs, stand_ins), x._weight.name)
-        is_lazy = has_graph or all(x._weight.is_packed for x in stand_ins.values())
-        is_saved = has_graph and any(x.requires_grad for x in tensors)
-        if is_saved or (is_lazy and name in _NEEDING_NOT_ALL_VALUES):
+        has_graph, weights = torch.is_grad_enabled(), [x._weight for x in stand_ins.values()]
+        is_partial = (name in _NEEDING_NOT_ALL_VALUES and all(x.is_made_anew for x in weights)) or (
+            name in _FETCHING_A_PART and any(x.is_stack or x.is_table for x in weights)
+        )
+        for x in stand_ins.values() if has_graph else ():
+            if x.requires_grad:
+                is_partial &= (
+                    name not in _CASTS
+                )  # A view goes on requiring one, and a cast doesn't.
+                with torch.no_grad():
+                    result = (
+                        func(*args, **kwargs) if is_partial else _run(func, args, kwargs, stand_ins)
+                    )
+                return without_backward(result, x._weight.name)
+        is_saved = name in _NEEDING_NOT_ALL_VALUES or any(x.requires_grad for x in tensors)
+        if is_partial or (has_graph and is_saved):
             return func(*args, **kwargs)
         return _run(func, args, kwargs, stand_ins)
 
@@ -222,7 +258,7 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any], stand_ins: dict[int, Stan
             args, kwargs = _with_tensors((args, kwargs), lambda x: real.get(id(x), x))
             result = func(*args, **kwargs)
         for key, x in stand_ins.items():
-            if real[key]._version != versions[key] and (x._weight.is_packed or x._casts):
+            if real[key]._version != versions[key] and (x._weight.is_made_anew or x._casts):
                 x._refuse("can't be written to")
             result = _as_result(getattr(func, "__name__", ""), result, x, real[key])
         del args, kwargs  # The weights may leave only once nothing refers to them.
@@ -233,10 +269,10 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any], stand_ins: dict[int, Stan
 def _as_result(name: str, result: Any, stand_in: StandIn, real: torch.Tensor) -> Any:
     """Gives out nothing through which a write to a decoded weight could be lost."""
     if name == "contiguous":  # It precedes a kernel.
-        return result.detach() if stand_in._weight.is_packed else result
+        return result.detach() if stand_in._weight.is_made_anew else result
     if result is real:  # As a `to` that has nothing to do gives it.
         return stand_in
-    if not stand_in._weight.is_packed:
+    if not stand_in._weight.is_made_anew:
         return result
     if name in ("numpy", "__array__"):
         result.flags.writeable = False
@@ -255,7 +291,7 @@ def _as_result(name: str, result: Any, stand_in: StandIn, real: torch.Tensor) ->
 
 
 def _values_of(x: StandIn, stack: contextlib.ExitStack, is_watched: bool) -> torch.Tensor:
-    if x._weight.is_packed:
+    if x._weight.is_made_anew:
         return x._decoded()
     return x._values_in(stack.enter_context(x._supply.lending([x._number], is_watched))[x._number])
 
@@ -265,6 +301,8 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     is_first = args and isinstance(args[0], StandIn)
     if is_first and (result := _without_all_values(func, args[0], args[1:], kwargs)) is not None:
         return result
+    if func._opname in routing.GROUPED and _is_routed(*args):
+        return routing.grouped(functools.partial(func, **kwargs), *args)
     if func._schema.is_mutable:
         for at, parameter in enumerate(func._schema.arguments):
             if parameter.alias_info and parameter.alias_info.is_write:
@@ -279,6 +317,19 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return func(*_with_tensors(args, real), **_with_tensors(kwargs, real))
 
 
+def _is_routed(rows: Any, x: Any, ends: Any = None, bias: Any = None, *_: object) -> bool:
+    """Whether a grouped product takes each expert of a stack, or the same view of each."""
+    if not isinstance(x, StandIn) or isinstance(rows, StandIn) or ends is None or bias is not None:
+        return False
+    weight = x._weight
+    step = weight.size // weight.shape[0]
+    last = x.storage_offset() + sum(
+        (n - 1) * y for n, y in zip(x.shape[1:], x.stride()[1:], strict=True)
+    )
+    is_by_experts = x.ndim == 3 and (len(x), x.stride(0)) == (weight.shape[0], step) and last < step
+    return weight.is_stack and rows.ndim == 2 and is_by_experts
+
+
 def _without_all_values(func: Any, x: StandIn, rest: Any, kwargs: dict[str, Any]) -> Any:
     """The result of a view, a cast or a look-up. None for any other operator."""
     weight = x._weight
@@ -286,8 +337,13 @@ def _without_all_values(func: Any, x: StandIn, rest: Any, kwargs: dict[str, Any]
         return x._viewed(x.shape[::-1], x.stride()[::-1], x.storage_offset())
     if func is aten.detach.default:
         return x._detached()
-    if func is aten.embedding.default and weight.is_packed and weight.is_contiguous and x._is_whole:
+    has_rows = (weight.is_packed or weight.is_table) and weight.is_contiguous and x._is_whole
+    if func is aten.embedding.default and has_rows and len(weight.shape) == 2:
         return x._cast(x._supply.looked_up(x._number, rest[0]))
+    if func is aten.index.Tensor and weight.is_stack and x._is_whole:
+        indices, *others = rest[0]
+        if not others and indices.dtype in (torch.int64, torch.int32):
+            return routing.indexed(x, indices)
     if not (func.is_view or func is aten._to_copy.default):
         return None
     if isinstance(kwargs.get("device"), torch.device) and kwargs["device"] != x.device:

@@ -10,8 +10,10 @@ of a copy that such code has had.
 
 import contextlib
 import dataclasses
+import itertools
 import math
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -24,7 +26,7 @@ _AS_IT_IS = contextlib.nullcontext()
 
 def refuse(what: str) -> NoReturn:
     raise RuntimeError(
-        f"{what} while the model is offloaded; call undo() on offload's result first"
+        f"{what} while the model is offloaded; undo that first, or load the model with no budget"
     )
 
 
@@ -59,7 +61,14 @@ class Lendable:
     PyTorch's choice of kernels depends on that, and so do the last bits of the results.
     """
 
+    expert_layer: int | None = None
+    is_stack: bool = False
+    """Whether each index on its first axis is an expert, which is fetched alone."""
+    is_table: bool = False
+
     def __post_init__(self) -> None:
+        self.is_made_anew = self.is_packed or self.is_stack
+        """Whether each use gets new memory, and not the copy that is kept on the device."""
         self.size = math.prod(self.shape)
         rows = (math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
         axes = zip(self.shape, self.strides, rows, strict=True)
@@ -101,10 +110,22 @@ class Supply:
         device: torch.device,
         budget: int | None,
         pin_share: float,
+        stacking_bytes: int,
+        model: torch.nn.Module,
     ) -> None:
         """`homes` are what `_core._Residency` takes. Without a budget, all weights are packed."""
         self.weights, self.device, self.streams = weights, device, budget is not None
         self._residency: Any = _core._Residency(homes, device, budget, pin_share)
+        self.model = weakref.ref(model)
+        self.routes: dict[int | None, Any] = {}  # Each layer's latest choice of experts.
+        # The library's number for each weight, or for the first expert of a stack.
+        counts = (x.shape[0] if x.is_stack else 1 for x in weights)
+        self._units = list(itertools.accumulate(counts, initial=0))
+        self._stacks: dict[int | None, list[int]] = {}
+        for number, weight in enumerate(weights):
+            if weight.is_stack:
+                self._stacks.setdefault(weight.expert_layer, []).append(number)
+        self._stacking_bytes, self._stacked_peak = stacking_bytes, 0
         self._last_usage: tuple[int, ...] = ()
         self._gpu = device.index if device.type == "cuda" else None
         self._lock = threading.RLock()
@@ -118,10 +139,13 @@ class Supply:
         return self._residency is None
 
     def usage(self) -> tuple[int, ...]:
-        return self._last_usage if self.is_closed else tuple(self._residency.usage())
+        if self.is_closed:
+            return self._last_usage
+        resident, peak, *rest = self._residency.usage()
+        return resident, peak + self._stacked_peak, *rest
 
     def packed(self, number: int, pins: bool) -> Any:
-        return self._open().packed(number, pins)
+        return self._open().packed(self._units[number], pins)
 
     def _open(self) -> Any:
         if (residency := self._residency) is None:
@@ -134,11 +158,13 @@ class Supply:
         return 0 if self._gpu is None else int(torch._C._cuda_getCurrentRawStream(self._gpu))
 
     def decoded(self, number: int, requires_grad: bool = False) -> torch.Tensor:
-        """A packed weight's numbers, in a new tensor."""
+        """The numbers of a packed weight or of a stack, in a new tensor."""
         if requires_grad and torch.is_inference_mode_enabled():
             with outside_inference_mode():  # Or else its views wouldn't require a gradient.
                 return self.decoded(number, requires_grad)
         weight = self.weights[number]
+        if weight.is_stack:
+            return self.stacked(number, range(weight.shape[0]))
         values = torch.empty_strided(
             weight.shape,
             weight.strides,
@@ -146,18 +172,52 @@ class Supply:
             device=self.device,
             requires_grad=requires_grad,
         )
-        self._open().decode(number, values.data_ptr(), weight.size, self._stream(), None, 0)
+        self._open().decode(
+            self._units[number], values.data_ptr(), weight.size, self._stream(), None, 0
+        )
         return values
 
     def decoded_row(self, number: int, row: int) -> torch.Tensor:
         """One index on the first axis of a packed, contiguous weight, such as an expert."""
         weight = self.weights[number]
+        if weight.is_stack:
+            return self.stacked(number, [row])[0]
         values = torch.empty(weight.shape[1:], dtype=weight.dtype, device=self.device)
-        self._open().decode_row(number, values.data_ptr(), values.numel(), self._stream(), row)
+        unit = self._units[number]
+        self._open().decode_row(unit, values.data_ptr(), values.numel(), self._stream(), row)
+        return values
+
+    def expect(self, number: int, experts: Sequence[int]) -> None:
+        """Starts to fetch these experts of a stack, and of the other stacks of its layer."""
+        others = (x for x in self._stacks[self.weights[number].expert_layer] if x != number)
+        units = [
+            self._units[x] + at
+            for x in (number, *others)
+            for at in experts
+            if at < self.weights[x].shape[0]
+        ]
+        self._open().expect(units, self._stream())
+
+    def experts_at_once(self, number: int) -> int:
+        """How many experts of any stack in that one's layer may be stacked."""
+        stacks = (self.weights[x] for x in self._stacks[self.weights[number].expert_layer])
+        return max(
+            1, self._stacking_bytes // max(x.size // x.shape[0] * x.dtype.itemsize for x in stacks)
+        )
+
+    def stacked(self, number: int, experts: Sequence[int], is_result: bool = False) -> torch.Tensor:
+        """A smaller stack of those experts. A result, such as any model makes, isn't counted."""
+        weight, first = self.weights[number], self._units[number]
+        values = torch.empty(
+            (len(experts), *weight.shape[1:]), dtype=weight.dtype, device=self.device
+        )
+        self._stacked_peak = max(self._stacked_peak, 0 if is_result else values.nbytes)
+        units = [first + at for at in experts]
+        self._open().stack(units, values.data_ptr(), values.numel(), self._stream())
         return values
 
     def looked_up(self, number: int, indices: torch.Tensor) -> torch.Tensor:
-        """What `embedding` gives for a packed, contiguous matrix. It decodes only those rows."""
+        """What `embedding` gives for a packed weight or a table. It takes only those rows."""
         weight = self.weights[number]
         # PyTorch's own look-up checks the indices with no wait for the GPU, and makes them int64.
         all_rows = self._all_rows.get(number)
@@ -171,7 +231,12 @@ class Supply:
         rows = torch.embedding(all_rows, indices).contiguous()
         values = rows.new_empty((*indices.shape, weight.shape[1]), dtype=weight.dtype)
         self._open().decode(
-            number, values.data_ptr(), values.numel(), self._stream(), rows.data_ptr(), rows.numel()
+            self._units[number],
+            values.data_ptr(),
+            values.numel(),
+            self._stream(),
+            rows.data_ptr(),
+            rows.numel(),
         )
         return values
 
@@ -196,14 +261,14 @@ class Supply:
         finally:
             lent.clear()
             while loans:
-                residency.release(self._end(loans.pop()), stream)
+                residency.release(self._units[self._end(loans.pop())], stream)
         self._refuse_writes(numbers)
 
     def _borrow(self, residency: Any, number: int, stream: int, is_watched: bool) -> _Loan:
         weight = self.weights[number]
-        if number in self._watched and residency.was_written(number):
+        if number in self._watched and residency.was_written(self._units[number]):
             self._written.add(number)
-        array = residency.acquire(number, stream, is_watched)
+        array = residency.acquire(self._units[number], stream, is_watched)
         if is_watched:
             self._watched.add(number)
         with outside_inference_mode():
@@ -229,8 +294,8 @@ class Supply:
 
     def _discard(self, number: int) -> bool:
         """Makes the weight's next use fetch it anew. Tells whether its checksum had changed."""
-        self._residency.discard(number)
-        return bool(self._residency.was_written(number))
+        self._residency.discard(self._units[number])
+        return bool(self._residency.was_written(self._units[number]))
 
     def _refuse_writes(self, numbers: Sequence[int]) -> None:
         if self._written and (written := [n for n in numbers if n in self._written]):
@@ -244,8 +309,9 @@ class Supply:
             self._end_outliving()
             self._outliving.clear()
             written = self._written | {n for n in self._watched if self._discard(n)}
-            self._last_usage = (*self.usage()[:3], 0)
+            self._last_usage = (*self.usage()[:3], 0, *self.usage()[4:])
             self._residency = None
+            self.routes.clear()
         if written:
             raise RuntimeError(
                 f"{self.weights[min(written)].name!r} was written to while the model was "

@@ -1,31 +1,21 @@
-"""Finds a model's weights, and keeps them while it is offloaded: on the host, or in their files."""
+"""Finds a model's weights, and where their values come from."""
 
 import dataclasses
-from collections.abc import Callable, Container, Iterator, Sequence
+import functools
+from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from ... import _core
-from ..._arrangements import Strided
 from ..._files import Checkpoint
 from ..._warnings import warn
 from .._scales import find_unused_scales
-from .._tensors import (
-    DTYPES,
-    extent,
-    give_back_when_dropped,
-    is_plain,
-    is_strided,
-    overlapping,
-    use_huge_pages,
-)
+from .._tensors import extent, is_plain, is_strided
 from .._ties import are_equal, same_bits
 from .stand_ins import StandIn
 from .supply import Lendable
 
 _BLOCK_BYTES = 512  # PyTorch's allocator rounds sizes up to this.
-_TRIM_BYTES = 1 << 30
 
 
 class Holder(NamedTuple):
@@ -57,15 +47,38 @@ class Weight:
     """Where its values are, if they come from a checkpoint."""
     packed_size: int = 0
     """The bytes that it takes while it is packed, or 0 if it is plain."""
+    expert_layer: int | None = None
+    """Set if it belongs to an expert, or is a stack of `experts`."""
+    experts: int = 0
+    is_table: bool = False
+    """Whether it is an embedding of which only some rows need to be fetched."""
+    may_compress: bool = False
     was_pinned_here: bool = False
+    compressed: list[Any] = dataclasses.field(default_factory=list)
+    """If it isn't empty, this holds the values, and the model's own tensor has none."""
 
     def __post_init__(self) -> None:
         self.name, self.tensor = self.holders[0].name, self.holders[0].original
-        self.size = _allocated(self.tensor.numel() * self._dtype.itemsize)
+        x = self.tensor
+        self.size = _allocated(
+            x.numel() * (x._weight.dtype if isinstance(x, StandIn) else x).itemsize
+        )
+
+    @functools.cached_property
+    def like(self) -> torch.Tensor:
+        """A dense tensor on `meta` with its shape, dtype and order of axes."""
+        if isinstance(x := self.tensor, StandIn):
+            return torch.empty_strided(x.shape, x.stride(), dtype=x._weight.dtype, device="meta")
+        return self.empty(torch.device("meta"))
 
     @property
-    def _dtype(self) -> torch.dtype:
-        return self.tensor._weight.dtype if isinstance(self.tensor, StandIn) else self.tensor.dtype
+    def unit_size(self) -> int:
+        """The bytes of the numbers that are fetched as one: all of them, or one expert's."""
+        return _allocated(self.like.nbytes // self.experts) if self.experts else self.size
+
+    @property
+    def stored_unit_size(self) -> int:
+        return _allocated(self.packed_size // (self.experts or 1)) or self.unit_size
 
     @property
     def can_stream(self) -> bool:
@@ -82,41 +95,24 @@ class Weight:
             return torch.empty_like(self.tensor, device=device)
 
     def lendable(self) -> Lendable:
-        x = self.tensor
-        if isinstance(x, StandIn):
-            return dataclasses.replace(x._weight, name=self.name)
-        strides = self.empty(torch.device("meta")).stride()
+        x, like = self.tensor, self.like
         return Lendable(
-            self.name, tuple(x.shape), strides, x.dtype, self.packed_size > 0, x.requires_grad
+            self.name,
+            tuple(like.shape),
+            like.stride(),
+            like.dtype,
+            self.packed_size > 0,
+            x._weight.seems_trainable if isinstance(x, StandIn) else x.requires_grad,
+            self.expert_layer,
+            self.experts > 0,
+            self.is_table,
         )
-
-    def home(self) -> tuple[str, object, str, bool]:
-        """For the library, which sees the axes in the order in which they lie in memory."""
-        x, dtype = self.tensor, DTYPES[self._dtype]
-        if isinstance(x, StandIn):
-            return self.name, x._supply.packed(x._number, False), dtype, True
-        like = self.empty(torch.device("meta"))
-        order = sorted(range(x.ndim), key=like.stride, reverse=True)
-        if self.stored is None:
-            return self.name, x.detach().permute(order), dtype, False
-        checkpoint, name = self.stored
-        if not like.is_contiguous():
-            view = torch.empty(x.shape, device="meta").permute(order)
-            checkpoint = checkpoint.rearrange({name: Strided(name, view.shape, view.stride())})
-        return name, checkpoint._open(), dtype, self.packed_size > 0
 
     def on_meta(self) -> "Weight":
         """The same with no memory, for a parameter whose values are about to be replaced."""
         x = torch.nn.Parameter(self.empty(torch.device("meta")), self.tensor.requires_grad)
         vars(x).update(vars(self.tensor))
         return dataclasses.replace(self, holders=[at._replace(original=x) for at in self.holders])
-
-    def move(self, allocate_like: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        """The model's own tensors get new memory on the host, and let go of what they had."""
-        with torch.inference_mode(self.tensor.is_inference()):  # `data` must keep its kind.
-            _core.copy(memory := allocate_like(self.tensor), self.tensor.detach())
-            for holder in self.holders:
-                holder.original.data = memory
 
 
 def _holders(model: torch.nn.Module) -> Iterator[Holder]:
@@ -277,50 +273,3 @@ def read_extra_states(model: torch.nn.Module, checkpoint: Checkpoint) -> dict[An
                 "set_extra_state, and give a checkpoint of the weights alone"
             )
     return found
-
-
-def _pinned_like(x: torch.Tensor) -> torch.Tensor:
-    storage = _core.Storage(x.nbytes, "uint8", "pinned")
-    strides = torch.empty_like(x, device="meta").stride()
-    return torch.frombuffer(storage, dtype=x.dtype).as_strided(x.shape, strides).detach()
-
-
-def _pageable_like(x: torch.Tensor) -> torch.Tensor:
-    use_huge_pages([memory := torch.empty_like(x)])
-    return memory
-
-
-def pin(weights: Sequence[Weight], limit: int) -> int:
-    """Moves up to `limit` bytes to pinned memory, a weight at a time, freeing what each had.
-
-    Returns what is left of the limit.
-    """
-    on_host = {x: x.tensor for x in weights if not (x.stored or x.packed_size)}
-    # Parameters that share only a part of their memory would stop sharing it.
-    movable = {group[0] for group in overlapping(on_host) if len(group) == 1}
-    for weight in weights:
-        x = weight.tensor
-        if isinstance(x, StandIn) and weight.packed_size <= limit:
-            x._supply.packed(x._number, True)
-            limit -= weight.packed_size
-        elif weight in movable and not x.is_pinned() and x.nbytes <= limit:
-            give_back_when_dropped([x])
-            try:
-                weight.move(_pinned_like)
-            except _core.OutOfMemoryError:  # The rest is staged.
-                return 0
-            weight.was_pinned_here = True
-            limit -= x.nbytes
-    return limit
-
-
-def unpin(weights: Sequence[Weight]) -> None:
-    """Moves what `pin` moved back to PyTorch's own memory."""
-    pinned, freed = [weight for weight in weights if weight.was_pinned_here], 0
-    for weight in pinned:
-        weight.move(_pageable_like)
-        weight.was_pinned_here = False
-        freed += weight.size
-        if freed >= _TRIM_BYTES or weight is pinned[-1]:
-            _core.trim("pinned")
-            freed = 0
