@@ -169,7 +169,7 @@ def experts(trial: Trial) -> None:
 
 def packed_experts(trial: Trial, work: str, name: str, mib: int, runs: int) -> None:
     load = experts_loader(trial, name, gguf_file=GGUF_FILE)
-    packed = functools.partial(load, dequantize="on_use", budget=(7 if trial.small else mib) * MIB)
+    packed = functools.partial(load, dequantize="on_use", budget=(3 if trial.small else mib) * MIB)
     routed(trial, work, load(dequantize=True), packed, runs)
 
 

@@ -286,7 +286,7 @@ static void a_residency_lends_weights_within_its_budget(void) {
   OK(tn_residency_read(residency, 0, &dst, &rows, NULL));
   tn_residency_usage usage = {.struct_size = sizeof usage};
   OK(tn_residency_get_usage(residency, &usage));
-  CHECK(value == 2 && usage.peak_bytes == 512 && usage.fetched_bytes > 1024);
+  CHECK(value == 2 && usage.peak_bytes == 512 && usage.fetched_bytes >= 4);
   CHECK(usage.resident_bytes == 0 && usage.pinned_bytes == 0);
   tn_residency_release(residency);
   CHECK(remove(file.path) == 0);

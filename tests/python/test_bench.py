@@ -105,7 +105,7 @@ def test_a_run_writes_json_and_a_table(tmp_path):
     reason="needs the models' libraries and the rivals",
 )
 def test_small_models_give_checked_figures_for_the_rows_of_residency(tmp_path):
-    numbers = {*range(37, 44), 47}
+    numbers = set(range(37, 48))
     command = [sys.executable, BENCHMARKS / "residency.py", "--small", "--inputs", tmp_path]
     command += "--rows", *map(str, numbers)
     settings = environment() | {"CUDA_VISIBLE_DEVICES": ""}

@@ -149,11 +149,12 @@ def test_a_conversion_that_computes_gets_the_values(saved, reads, device, either
         def convert(self, tensors, source_patterns, target_patterns, **_):
             return {target_patterns[0]: -tensors[source_patterns[0]][0]}
 
+    folder = saved("llama")
     transformers.conversion_mapping.get_checkpoint_conversion_mapping("llama")
     rules = transformers.conversion_mapping._checkpoint_conversion_mapping_cache
     rule = loading.WeightConverter("up_proj.weight", "up_proj.weight", [Negate()])
     monkeypatch.setitem(rules, "llama", [rule])
-    compare(CausalLM, saved("llama"), device)
+    compare(CausalLM, folder, device)
     assert len(reads) == 1 + LAYERS
 
 

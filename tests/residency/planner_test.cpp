@@ -67,7 +67,7 @@ struct Mixture : test::Ledger<Planner> {
 TEST(Planner, FetchesOnlyTheChosenExpertsAndKeepsTheMostRecent) {
   for (const bool announces : {false, true}) {
     Mixture model(dense_bytes + 4 * moe_layers * expert_bytes);
-    for (const test::Numbers& chosen : {test::Numbers{1, 5}, {2, 5}, {5, 9}, {1, 7}, {5, 9}}) {
+    for (const test::Numbers& chosen : {test::Numbers{1, 5}, {2, 5}, {5, 9}, {2, 7}, {5, 9}}) {
       model.pass(chosen, announces);
     }
     EXPECT_EQ(model.fetched, dense_bytes + 5 * moe_layers * expert_bytes);

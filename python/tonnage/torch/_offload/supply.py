@@ -132,7 +132,6 @@ class Supply:
         self._outliving: list[_Loan] = []  # Those that had views at the end of their use.
         self._written: set[int] = set()
         self._watched: set[int] = set()
-        self._all_rows: dict[int, torch.Tensor] = {}
 
     @property
     def is_closed(self) -> bool:
@@ -220,14 +219,7 @@ class Supply:
         """What `embedding` gives for a packed weight or a table. It takes only those rows."""
         weight = self.weights[number]
         # PyTorch's own look-up checks the indices with no wait for the GPU, and makes them int64.
-        all_rows = self._all_rows.get(number)
-        if all_rows is None:
-            with outside_inference_mode():
-                all_rows = torch.arange(weight.shape[0], device=self.device).unsqueeze(1)
-            if self._gpu is None or not torch.cuda.is_current_stream_capturing():
-                if self._gpu is not None:
-                    torch.cuda.current_stream(self._gpu).synchronize()  # Any stream may use it.
-                self._all_rows[number] = all_rows
+        all_rows = torch.arange(weight.shape[0], device=self.device).unsqueeze(1)
         rows = torch.embedding(all_rows, indices).contiguous()
         values = rows.new_empty((*indices.shape, weight.shape[1]), dtype=weight.dtype)
         self._open().decode(
