@@ -330,8 +330,8 @@ def test_wrong_arguments_are_named(tmp_path):
         ours.save_async(state, path, 1 << 30)
     with pytest.raises(TypeError, match="the object comes first"):
         ours.save_async(path, state)
-    with pytest.raises(TypeError, match="budget is an integer, not '1GB'"):
-        ours.save_async(state, path, budget="1GB")
+    with pytest.raises(TypeError, match="budget is an integer, not 1"):
+        ours.save_async(state, path, budget=1.5)
 
 
 def test_an_unknown_wrapper_lends_nothing(lending_on_the_host):

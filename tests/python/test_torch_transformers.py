@@ -1,6 +1,7 @@
 """tonnage.transformers.from_pretrained, against transformers' own."""
 
 import functools
+import gc
 import json
 import pathlib
 import threading
@@ -156,6 +157,19 @@ def test_a_conversion_that_computes_gets_the_values(saved, reads, device, either
     monkeypatch.setitem(rules, "llama", [rule])
     compare(CausalLM, folder, device)
     assert len(reads) == 1 + LAYERS
+
+
+def test_the_garbage_collector_is_left_as_it_was(saved, either_size):
+    folder = saved("llama")
+    with pytest.raises(RuntimeError, match="mismatch"):
+        from_pretrained(CausalLM, folder, "cpu", vocab_size=7)
+    assert gc.isenabled()
+    gc.disable()
+    try:
+        from_pretrained(CausalLM, folder, "cpu")
+        assert not gc.isenabled()
+    finally:
+        gc.enable()
 
 
 def test_a_module_that_copies_its_weight_gets_the_values(saved, device, monkeypatch, either_size):

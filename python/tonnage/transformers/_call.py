@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import gc
 import pathlib
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -81,6 +82,17 @@ class Call:
     """Set from `load_weights` up to `finalize`, if the weights stay lazy for that long."""
     _converters: dict[Any, Any] = dataclasses.field(default_factory=dict)
     """The latest copy of each."""
+    _has_paused_gc: bool = False
+
+    def close(self) -> None:
+        if self._has_paused_gc:
+            gc.enable()
+        self.head_start.close()
+
+    def _pause_gc(self) -> None:
+        """Thousands of lazy tensors would set off a full collection, which outlasts the read."""
+        self._has_paused_gc |= gc.isenabled()
+        gc.disable()
 
     @functools.cached_property
     def gguf(self) -> _gguf.Steps:
@@ -135,6 +147,7 @@ class Call:
             if opened is not None and isinstance(dtype, torch.dtype | None):
                 self._early[files[0]] = opened
                 is_built_in = type(self._config).__module__.startswith("transformers.")
+                self._pause_gc()
                 self.head_start.start(opened, self.only_device, dtype, stacks=is_built_in)
         return files, metadata
 
@@ -207,6 +220,8 @@ class Call:
             result = original(**arguments)
             _checks.refuse_codes(_sources.open_each(files[:count]), model, result[0], quantizer)
             return result
+        if is_lazy:
+            self._pause_gc()
         state_dict = {name: _weights.Placeholder(checkpoint, name, is_lazy) for name in checkpoint}
         for file in files[count:]:
             state_dict |= _private.load_state_dict(file)

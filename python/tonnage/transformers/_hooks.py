@@ -40,15 +40,15 @@ def unknown_steps(steps: Mapping[str, Step]) -> list[str]:
 
 
 def _wrapped(method: str, original: Callable[..., Any]) -> Callable[..., Any]:
-    signature = inspect.signature(original)
+    parameters = inspect.signature(original).parameters  # Its `bind` is slow, for each weight.
+    defaults = {name: x.default for name, x in parameters.items() if x.default is not x.empty}
 
     @functools.wraps(original, updated=())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if (handler := _handler.get()) is None:
             return original(*args, **kwargs)
-        bound = signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        return operator.attrgetter(method)(handler)(original, bound.arguments)
+        arguments = defaults | dict(zip(parameters, args, strict=False)) | kwargs
+        return operator.attrgetter(method)(handler)(original, arguments)
 
     return wrapper
 

@@ -45,7 +45,7 @@ def _run(cls: Any, call: Call, kwargs: dict[str, Any]) -> Any:
             raise RuntimeError(f"{fault} {transformers.__version__}; use `tonnage convert` first")
         warn(f"{fault} {transformers.__version__}, which loads the model at its own speed")
         return cls.from_pretrained(call.name, **kwargs)
-    with _hooks.handled_by(call, steps), contextlib.closing(call.head_start):
+    with _hooks.handled_by(call, steps), contextlib.closing(call):
         return cls.from_pretrained(call.name, **kwargs)
 
 

@@ -335,6 +335,10 @@ def _without_all_values(func: Any, x: StandIn, rest: Any, kwargs: dict[str, Any]
     weight = x._weight
     if func is aten.t.default:
         return x._viewed(x.shape[::-1], x.stride()[::-1], x.storage_offset())
+    if func is aten.transpose.int and x.ndim and all(-x.ndim <= at < x.ndim for at in rest):
+        shape, strides, (a, b) = list(x.shape), list(x.stride()), rest
+        shape[a], shape[b], strides[a], strides[b] = shape[b], shape[a], strides[b], strides[a]
+        return x._viewed(tuple(shape), tuple(strides), x.storage_offset())
     if func is aten.detach.default:
         return x._detached()
     has_rows = (weight.is_packed or weight.is_table) and weight.is_contiguous and x._is_whole
