@@ -26,6 +26,7 @@ State::State(std::vector<Weight> weights, const ResidencyOptions& options)
     decoded = std::max(decoded, need.decoded);
   }
   pool_ = Pool::create(device);
+  decoded_pool_ = Pool::create(device);
   const bool is_compressed = std::ranges::any_of(homes_, &Home::is_compressed);
   if (!options.budget || (all_bytes_ + decoded <= *options.budget && !is_compressed)) {
     settle_on_device(homes_, pool_);
@@ -100,7 +101,7 @@ void State::let_go(std::size_t weight, const Stream& order) {
 
 Storage State::allocate_decoded(std::size_t weight, const Stream& order) {
   const Home& of_weight = home(weight);
-  const Storage memory(of_weight.packing->size(), of_weight.dtype, pool_, order);
+  const Storage memory(of_weight.packing->size(), of_weight.dtype, decoded_pool_, order);
   Storage view = memory.view(of_weight.dtype);
   const std::lock_guard lock(mutex_);
   decoded_.push_back({weight, memory, order});

@@ -69,6 +69,8 @@ class State {
   std::vector<Home> homes_;
   std::size_t all_bytes_ = 0;
   std::shared_ptr<Pool> pool_;
+  /// Decoded numbers are large and short-lived, and would leave holes among the stored forms.
+  std::shared_ptr<Pool> decoded_pool_;
 
   std::mutex mutex_;
   Watches watches_;
