@@ -204,13 +204,15 @@ def join(parts: Sequence[Any], axis: int, *, is_new_axis: bool) -> Lazy | None:
     if not -ndim <= axis < ndim:
         return None
     axis %= ndim
-    shapes, sources = [tuple(x.shape) for x in parts], [x.source for x in parts]
+    shapes, sources = [x.shape for x in parts], [x.source for x in parts]
+    kinds = {(x.memory.checkpoint, x.memory.stored, x.dtype, x.device) for x in parts}
     if is_new_axis:
-        shapes = [(*shape[:axis], 1, *shape[axis:]) for shape in shapes]
+        if len(set(shapes)) > 1:
+            return None
+        shapes = [(*first.shape[:axis], 1, *first.shape[axis:])] * len(parts)
         strides = tuple(math.prod(shapes[0][n + 1 :]) for n in range(ndim))
         sources = [Strided(source, shapes[0], strides) for source in sources]
-    kinds = {(x.memory.checkpoint, x.memory.stored, x.dtype, x.device) for x in parts}
-    if len(kinds) > 1 or len({(len(x), x[:axis], x[axis + 1 :]) for x in shapes}) > 1:
+    if len(kinds) > 1 or len({(len(x), x[:axis], x[axis + 1 :]) for x in set(shapes)}) > 1:
         return None
     shape = (*shapes[0][:axis], sum(x[axis] for x in shapes), *shapes[0][axis + 1 :])
     source = Joined(tuple(sources), axis)

@@ -33,7 +33,9 @@ class Placeholder:
 
     def to(self, device: Any = None, dtype: torch.dtype | None = None) -> torch.Tensor:
         info = self.checkpoint.tensors[self.name]
-        stored, device = getattr(torch, info.dtype), checked_device(device)
+        stored = getattr(torch, info.dtype)
+        if not isinstance(device, torch.device) or (device.index is None) != (device.type == "cpu"):
+            device = checked_device(device)  # It is slow, for thousands of experts.
         if info.encoding:
             carried = carried_dtype(self.name, info.encoding)
             return self._read(device, stored).view(carried).to(device, dtype)

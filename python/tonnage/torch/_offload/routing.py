@@ -63,9 +63,10 @@ def grouped(func: Any, rows: torch.Tensor, x: Any, ends: torch.Tensor, *rest: An
         own_ends = ends.new_tensor(
             [all_ends[at] - begins[each[0]] for each in groups for at in each]
         )
+        parts = own_ends.split(most) if len(groups) > 1 else [own_ends]
         return experts, [
             _Turn(each, slice(begins[each[0]], all_ends[each[-1]]), own)
-            for each, own in zip(groups, own_ends.split(most), strict=True)
+            for each, own in zip(groups, parts, strict=True)
         ]
 
     def product(turn: _Turn, some_rows: torch.Tensor) -> Any:

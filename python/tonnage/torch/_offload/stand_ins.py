@@ -184,6 +184,10 @@ class StandIn(torch.Tensor):
             return _dispatch(func, args, kwargs or {})
 
 
+def _can_skip_dispatcher() -> bool:
+    return not (torch.is_grad_enabled() or torch._C._is_any_autocast_enabled())
+
+
 def _is_quick_linear(x: object, weight: object, bias: object = None) -> bool:
     return (
         isinstance(weight, StandIn)
@@ -191,7 +195,7 @@ def _is_quick_linear(x: object, weight: object, bias: object = None) -> bool:
         and weight._is_whole
         and not weight._weight.is_stack
         and not (weight._casts or isinstance(x, StandIn) or isinstance(bias, StandIn))
-        and not (torch.is_grad_enabled() or torch._C._is_any_autocast_enabled())
+        and _can_skip_dispatcher()
     )
 
 
@@ -219,6 +223,10 @@ def call_function(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
                 first._weight.seems_trainable = bool((*args, *kwargs.values(), True)[1])
         if name in _WITHOUT_VALUES or (is_property and name not in _PROPERTIES_WITH_VALUES):
             return func(*args, **kwargs)
+        if name == "_grouped_mm" and len(args) == 2 and _can_skip_dispatcher():
+            rest = [kwargs.get(key) for key in ("offs", "bias", "out_dtype")]
+            if _is_routed(*args, *rest):
+                return routing.grouped(func, *args, *rest)
         tensors = list(_tensors_in((args, kwargs)))
         stand_ins = {id(x): x for x in tensors if isinstance(x, StandIn)}
         has_graph, weights = torch.is_grad_enabled(), [x._weight for x in stand_ins.values()]
