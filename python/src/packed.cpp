@@ -60,6 +60,11 @@ nb::object decode_weight(nb::handle given, nb::handle device, nb::handle dtype, 
   return result;
 }
 
+void refuse_as_array(const Packed& /*self*/, const nb::args& /*args*/,
+                     const nb::kwargs& /*kwargs*/) {
+  throw TypeError("a Packed weight is no array; tonnage.dequantize gives its numbers");
+}
+
 Packed move_weight(const Packed& weight, nb::handle device, nb::handle stream) {
   const StreamArgument order(stream);
   const Device place = to_device(device);
@@ -110,6 +115,8 @@ A load with `dequantize="on_use"` gives these, and `tonnage.dequantize` gives th
       .def_prop_ro("device", [](const Packed& self) { return to_text(self.device().name()); })
       .def("to", move_weight, "device"_a, nb::kw_only(), "stream"_a = nb::none(),
            "The same weight on another device, still packed.")
+      .def("__array__", refuse_as_array,
+           nb::sig("def __array__(self, *args: Any, **kwargs: Any) -> None"))
       .def("__repr__", [](nb::handle self) {
         return nb::str("<tonnage.Packed {} of shape {} on {}>")
             .format(self.attr("encoding"), self.attr("shape"), self.attr("device"));

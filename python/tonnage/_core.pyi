@@ -990,6 +990,8 @@ class Packed:
     def to(self, device: object, *, stream: object | None = None) -> Packed:
         """The same weight on another device, still packed."""
 
+    def __array__(self, *args: Any, **kwargs: Any) -> None: ...
+
     def __repr__(self) -> str: ...
 
 def _compress(arrays: Iterable[Any], device: object, scratch_bytes: int) -> list[Packed | None]:

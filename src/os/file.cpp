@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cerrno>
 #include <tonnage/error.hpp>
 #include <tonnage/interop/urls.hpp>
@@ -68,8 +69,11 @@ void File::check_not_removed() const {
 // The time of the last change of status is no guide, as a new link to the file sets that too.
 void File::check_unchanged() const {
   const struct stat now = status();
-  if (now.st_size != opened_.st_size || now.st_mtim.tv_sec != opened_.st_mtim.tv_sec ||
+  const std::atomic_ref was_seen_changed(was_seen_changed_);
+  if (was_seen_changed || now.st_size != opened_.st_size ||
+      now.st_mtim.tv_sec != opened_.st_mtim.tv_sec ||
       now.st_mtim.tv_nsec != opened_.st_mtim.tv_nsec) {
+    was_seen_changed = true;
     throw FormatError(fmt::format("{}: the file {} after it was opened; open it again", name_,
                                   now.st_size < opened_.st_size ? "shrank" : "was rewritten"));
   }

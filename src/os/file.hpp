@@ -60,6 +60,8 @@ class File {
   Descriptor descriptor_;
   struct stat opened_ {};
   std::uint64_t size_ = 0;
+  /// A writer may set the file's time back, as `cp -p` does.
+  mutable bool was_seen_changed_ = false;
 };
 
 }  // namespace tonnage::os

@@ -107,6 +107,7 @@ def test_what_would_take_the_codes_for_numbers_is_refused(tmp_path):
         lambda: tn.save(tmp_path / "out.safetensors", loaded),
         lambda: pickle.dumps(loaded),
         lambda: tn.to(loaded[weight.name], "cpu"),
+        lambda: np.asarray(loaded[weight.name]),
     ):
         with pytest.raises(TypeError, match="Packed"):
             call()

@@ -110,3 +110,13 @@ def test_weights_go_from_their_file_straight_to_compressed_pinned_memory(stored,
     path.unlink()
     fetched = fetched_in_a_pass(model, twin.to("cuda", torch.bfloat16), offloaded, "cuda")
     assert offloaded.usage().pinned_bytes == fetched < 0.72 * 12 * LAYER_BYTES
+
+
+def test_a_parameter_that_another_model_shares_keeps_its_values(device):
+    model, other = layers(), layers()
+    other.layers[0].weight = model.layers[0].weight
+    model.layers[2].weight = model.layers[1].weight
+    expected, tied = other.layers[0].weight.detach().clone(), weakref.ref(model.layers[1].weight)
+    offload(model, device, 4 * LAYER_BYTES)
+    assert_same(other.layers[0].weight.detach(), expected)
+    assert tied().numel() == 0  # What the model alone holds is compressed.

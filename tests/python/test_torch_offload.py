@@ -700,3 +700,45 @@ def test_python_runs_ahead_of_the_gpu_within_the_budget(pin_share):
         model(x)
         assert not (pin_share and stream.query())
         assert offloaded.usage().peak_bytes == budget
+
+
+def test_a_file_stays_refused_when_its_time_is_set_back(device, tmp_path):
+    save_model(Layers(), path := tmp_path / "model.safetensors")
+    model, times = Layers().to("meta"), path.stat()
+    offload(model, device, 3 * LAYER_BYTES, checkpoint=path)
+    for ns in 1, times.st_mtime_ns:
+        os.utime(path, ns=(ns, ns))
+        for _ in range(4):
+            with pytest.raises(ValueError, match="was rewritten"):
+                model(rows(device))
+
+
+def test_undo_during_a_pass_is_refused(device):
+    model = nn.Sequential(Writer(), Writer())
+    with offload(model, device, LAYER_BYTES + 512) as offloaded, torch.no_grad():
+        model[0].write = lambda *_: offloaded.undo()
+        with pytest.raises(RuntimeError, match="the model is running"):
+            model(rows(device))
+    assert_ordinary(model[0].weight.detach())
+
+
+def test_save_pretrained_is_refused_before_it_starts_and_until_undo(device):
+    class Pretrained(Layers):
+        def save_pretrained(self, state_dict=None):
+            return "saved"
+
+    inner = Pretrained(2)
+    with offload(nn.Sequential(inner), device, LAYER_BYTES):
+        for given in None, inner.state_dict():
+            with pytest.raises(RuntimeError, match="can't be saved"):
+                inner.save_pretrained(state_dict=given)
+    assert inner.save_pretrained() == "saved"
+
+
+def test_an_offloaded_weight_can_be_parametrised(device):
+    model, twin = with_twin(Layers(2), device)
+    offload(model, device, LAYER_BYTES)
+    for each in model, twin:
+        nn.utils.parametrize.register_parametrization(each.layers[0], "weight", nn.Tanh())
+    with torch.no_grad():
+        assert_same(model(x := rows(device)), twin(x))

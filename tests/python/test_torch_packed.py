@@ -317,3 +317,11 @@ def test_a_cuda_graph_captures_it(path):
             ids.copy_(tokens("cuda"))
             graph.replay()
             assert_same(result, twin(ids))
+
+
+def test_undo_is_refused_as_there_is_nothing_to_go_back_to(path, device):
+    (model, twin), ids = with_twin(path, device), tokens(device)
+    with pytest.raises(RuntimeError, match="can't be undone"):
+        weights_of(model).undo()
+    with torch.no_grad():
+        assert_same(model(ids), twin(ids))

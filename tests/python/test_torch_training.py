@@ -85,7 +85,7 @@ def test_the_inputs_get_gradients_and_the_graph_keeps_no_weight(path, kind, auto
 def test_a_frozen_weight_that_is_asked_for_a_gradient_raises(path, kind, device):
     model = with_twin(path, kind, device)[0].requires_grad_(False)
     model.layers[2].weight.requires_grad_()
-    with pytest.raises(RuntimeError, match=r"'layers\.2\.weight' .* can't get a gradient"):
+    with pytest.raises(RuntimeError, match=r"'layers\.2\.weight' can't get a gradient"):
         model(tokens(device)).sum().backward()
 
 

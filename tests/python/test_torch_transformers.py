@@ -428,7 +428,7 @@ def test_transformers_has_the_private_names_that_the_adapter_uses():
     private, hooks = tn.transformers._private, tn.transformers._hooks
     assert not hooks.unknown_steps(private.STEPS | private.GGUF_STEPS)
     assert callable(transformers.PreTrainedModel._adjust_missing_and_unexpected_keys)
-    assert not private.has_adapter(transformers.PreTrainedModel)
+    assert transformers.PreTrainedModel._hf_peft_config_loaded is False
     assert private.class_for(CausalLM, transformers.GPT2Config()) is transformers.GPT2LMHeadModel
     converter = transformers.conversion_mapping.get_checkpoint_conversion_mapping("mixtral")[-1]
     assert private.is_unused(converter)

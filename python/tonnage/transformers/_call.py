@@ -16,7 +16,7 @@ from .. import Checkpoint, Remote
 from .._files import Dequantize
 from .._remote import is_url
 from ..torch._tensors import as_device
-from . import _checks, _gguf, _private, _saving, _sources, _weights
+from . import _checks, _gguf, _private, _sources, _weights
 from ._head_start import HeadStart
 from ._lazy import Lazy
 from ._sources import Found
@@ -272,6 +272,5 @@ class Call:
             _weights.attach_to_files(
                 model, self._attach_on, self.budget, self.pin_share, self.compress
             )
-            _saving.guard(model)
             self._attach_on, self.is_attached = None, True
         return report

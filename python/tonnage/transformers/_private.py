@@ -72,11 +72,6 @@ def final_report(model: Any, report: Any) -> Any:
     return report
 
 
-def has_adapter(model: Any) -> bool:
-    """Then `save_pretrained` saves only the adapter."""
-    return bool(model._hf_peft_config_loaded)
-
-
 def is_unused(converter: Any) -> bool:
     """Whether a converter is still waiting for its first tensor."""
     return not converter.layer_targets

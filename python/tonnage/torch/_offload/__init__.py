@@ -130,3 +130,4 @@ def keep_packed(model: torch.nn.Module, weights: Iterable[Weight], device: torch
     with placing(model) as handle:
         for home, some in by_device.items():
             place(handle, model, some, home, None, Pinning())
+    handle._is_final = True  # The parameters that it has replaced are gone.

@@ -132,5 +132,7 @@ def share_out(
     room, least = room - stacking, least - one
     for x in lent if compresses else ():
         is_matrix = x.like.dtype == torch.bfloat16 and x.like.ndim > 1 and not x.is_table
-        x.may_compress = is_matrix and _core._is_worth_compressing(x.unit_size, room, least)
+        # A compressed weight's own parameter is left with no elements.
+        is_free = is_matrix and (x.stored is not None or not x.is_held_elsewhere)
+        x.may_compress = is_free and _core._is_worth_compressing(x.unit_size, room, least)
     return Shares(fixed, lent, room, stacking)

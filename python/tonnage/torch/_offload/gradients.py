@@ -11,8 +11,9 @@ from .._containers import leaves, rebuilt
 def refusing_gradient(name: str) -> Callable[..., NoReturn]:
     def refuse(*_: object) -> NoReturn:
         raise RuntimeError(
-            f"{name!r} is offloaded or packed, so it is for inference and can't get a gradient; to "
-            "train adapters, or for the inputs' gradients, call requires_grad_(False) on it"
+            f"{name!r} can't get a gradient, as the model's weights are packed or have a budget; "
+            "call requires_grad_(False) on it, or if it is an adapter, give a budget with room "
+            "to keep the adapters on the device"
         )
 
     return torch.utils.hooks.unserializable_hook(refuse)  # type: ignore[no-any-return,no-untyped-call,unused-ignore]

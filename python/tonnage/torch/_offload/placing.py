@@ -15,6 +15,7 @@ from .calls import Forward
 from .compiled import Compilable
 from .gradients import refusing_gradient
 from .homes import homes_of, pin, unpin
+from .saving import GuardedSave, needs_guard
 from .stand_ins import StandIn
 from .supply import Supply
 from .weights import Holder, Weight
@@ -49,6 +50,7 @@ class Offload:
         self._supplies: list[Supply] = []
         self._fixed_bytes = 0
         self._changes = contextlib.ExitStack()
+        self._is_final = False
 
     def usage(self) -> OffloadUsage:
         """Its figures so far."""
@@ -62,6 +64,10 @@ class Offload:
 
         Having done so, it raises RuntimeError for a write to a weight that no call has reported.
         """
+        if self._is_final:
+            raise RuntimeError("packed weights can't be undone; load them with dequantize=True")
+        if any(x.is_lending for x in self._supplies):
+            raise RuntimeError("the model is running, so undo must wait until its pass has ended")
         with torch.inference_mode(False), torch.no_grad():
             self._changes.close()
 
@@ -85,24 +91,32 @@ def weights_of(model: torch.nn.Module) -> Offload:
     raise ValueError(f"this {type(model).__name__} is neither offloaded nor packed")
 
 
+def _set_until_undone(handle: Offload, module: torch.nn.Module, name: str, value: object) -> None:
+    """It holds the module weakly, so that dropping the model frees its weights at once."""
+    before, alive = vars(module).get(name), weakref.ref(module)
+
+    def restore() -> None:
+        if (found := alive()) is not None:
+            vars(found).pop(name, None)
+            vars(found).update({name: before} if before else {})
+
+    vars(module)[name] = value
+    handle._changes.callback(restore)
+
+
 @contextlib.contextmanager
 def placing(model: torch.nn.Module) -> Iterator[Offload]:
     """Gives a handle for `place`. If the block fails, the model is left as it was."""
-    handle, before, alive = Offload(), vars(model).get(_HANDLE), weakref.ref(model)
-
-    def remove() -> None:  # It holds the model weakly, so that dropping that frees the weights.
-        if (found := alive()) is not None:
-            vars(found).pop(_HANDLE, None)
-            vars(found).update({_HANDLE: before} if before else {})
-
+    handle = Offload()
     with torch.inference_mode(False), torch.no_grad():
         try:
             yield handle
         except BaseException:
             handle._changes.close()
             raise
-    vars(model)[_HANDLE] = handle
-    handle._changes.callback(remove)
+    _set_until_undone(handle, model, _HANDLE, handle)
+    for module in filter(needs_guard, model.modules()):
+        _set_until_undone(handle, module, "save_pretrained", GuardedSave(module))
 
 
 def _on_device(weights: Sequence[Weight], device: torch.device) -> list[torch.Tensor]:

@@ -347,6 +347,8 @@ def _without_all_values(func: Any, x: StandIn, rest: Any, kwargs: dict[str, Any]
         shape, strides, (a, b) = list(x.shape), list(x.stride()), rest
         shape[a], shape[b], strides[a], strides[b] = shape[b], shape[a], strides[b], strides[a]
         return x._viewed(tuple(shape), tuple(strides), x.storage_offset())
+    if func is aten.set_.source_Tensor and rest[0] is x:  # As a parametrisation begins.
+        return x
     if func is aten.detach.default:
         return x._detached()
     has_rows = (weight.is_packed or weight.is_table) and weight.is_contiguous and x._is_whole

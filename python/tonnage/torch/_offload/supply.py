@@ -26,7 +26,7 @@ _AS_IT_IS = contextlib.nullcontext()
 
 def refuse(what: str) -> NoReturn:
     raise RuntimeError(
-        f"{what} while the model is offloaded; undo that first, or load the model with no budget"
+        f"{what} while the model is offloaded; load it with no budget, or undo `offload` first"
     )
 
 
@@ -132,10 +132,15 @@ class Supply:
         self._outliving: list[_Loan] = []  # Those that had views at the end of their use.
         self._written: set[int] = set()
         self._watched: set[int] = set()
+        self._lendings: set[int] = set()
 
     @property
     def is_closed(self) -> bool:
         return self._residency is None
+
+    @property
+    def is_lending(self) -> bool:
+        return bool(self._lendings)
 
     def usage(self) -> tuple[int, ...]:
         if self.is_closed:
@@ -244,6 +249,7 @@ class Supply:
         lent: dict[int, torch.Tensor] = {}
         loans: list[_Loan] = []
         try:
+            self._lendings.add(id(lent))
             self._end_outliving()
             for number in numbers:
                 loans.append(self._borrow(residency, number, stream, is_watched))
@@ -251,6 +257,7 @@ class Supply:
             self._refuse_writes(numbers)
             yield lent
         finally:
+            self._lendings.discard(id(lent))
             lent.clear()
             while loans:
                 residency.release(self._units[self._end(loans.pop())], stream)

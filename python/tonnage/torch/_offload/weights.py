@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -89,6 +90,15 @@ class Weight:
             or getattr(each.module, "max_norm", None) is not None
             for each in self.holders
         )
+
+    @property
+    def is_held_elsewhere(self) -> bool:
+        """Whether more than the model refers to its parameter, as another model may."""
+        places = {(id(each.table), each.key) for each in self.holders}
+        own = 1 + len(self.holders) + len(places)  # `tensor`, the holders and the modules.
+        originals = {id(each.original): each.original for each in self.holders}
+        [unheld] = map(sys.getrefcount, {0: object()}.values())
+        return sum(count - unheld for count in map(sys.getrefcount, originals.values())) > own
 
     def empty(self, device: torch.device) -> torch.Tensor:
         with torch.inference_mode(False):  # It may be used after that mode has ended.
