@@ -98,7 +98,7 @@ def test_gradients_flow_through_the_chosen_experts(way, device):
     torch.testing.assert_close(*gradients)
     assert offloaded.usage().peak_bytes <= budget
     model.model.layers[0].mlp.experts.down_proj.requires_grad_()
-    with pytest.raises(RuntimeError, match=r"down_proj' .* can't get a gradient"):
+    with pytest.raises(RuntimeError, match=r"down_proj' can't get a gradient"):
         model(tokens(2).to(device)).logits.sum().backward()
 
 
