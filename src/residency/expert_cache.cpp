@@ -50,10 +50,10 @@ void ExpertCache::expect(std::span<const std::size_t> chosen) {
   if (is_dense_) {
     expect_later_layers();
   }
-  for (auto weight = chosen.rbegin(); weight != chosen.rend(); ++weight) {
-    entries_[*weight].line != nullptr ? put(*weight, awaited_, awaited_.begin())
-                                      : wanted_.push_front(*weight);
-  }
+  std::for_each(chosen.rbegin(), chosen.rend(), [&](std::size_t weight) {
+    entries_[weight].line != nullptr ? put(weight, awaited_, awaited_.begin())
+                                     : wanted_.push_front(weight);
+  });
 }
 
 void ExpertCache::enter(std::size_t weight) {

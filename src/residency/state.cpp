@@ -15,7 +15,8 @@ namespace tonnage::residency {
 
 State::State(std::vector<Weight> weights, const ResidencyOptions& options)
     : device(detail::resolve(options.device)), watches_(weights.size()), held_(weights.size()) {
-  if (device == Device::pinned() || !(options.pin_share >= 0 && options.pin_share <= 1)) {
+  const bool is_share = options.pin_share >= 0 && options.pin_share <= 1;  // A NaN is none.
+  if (device == Device::pinned() || !is_share) {
     throw ValueError("a Residency is for a GPU or cpu, and its pin_share is from 0 to 1");
   }
   std::size_t decoded = 0;
