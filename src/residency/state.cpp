@@ -46,7 +46,9 @@ State::~State() {
   }
   for (const Stream& stream : readers_) {
     for (const Home& home : homes_) {
-      detail::attempt([&] { home.storage_on(device)->record_stream(stream); });
+      if (!detail::attempt([&] { home.storage_on(device)->record_stream(stream); })) {
+        detail::attempt([&] { stream.synchronize(); });
+      }
     }
   }
 }
