@@ -9,7 +9,7 @@ from transformers.modeling_utils import load_state_dict as load_state_dict
 
 
 class Step(NamedTuple):
-    """A function that transformers calls during from_pretrained, or a module that it uses."""
+    """A function that transformers calls during a load or a save, or a module that it uses."""
 
     owner: str
     """A module, or a class as MODULE:CLASS."""
@@ -56,6 +56,61 @@ GGUF_STEPS = {
     ),
     "gguf.functions": Step("transformers.modeling_gguf_pytorch_utils", "torch"),
 }
+
+_TRAINER = "transformers.trainer:Trainer"
+_SAVE_FILE = "tensors", "filename", "metadata"
+SAVE_CHECKPOINT, SAVE_OPTIMIZER = "_save_checkpoint", "_save_optimizer_and_scheduler"
+SAVE_MODEL = "save_model", "_save"
+
+# Replaced on one trainer, for good.
+TRAINER_METHODS = {
+    "train": Step(_TRAINER, "train"),
+    "save_checkpoint": Step(_TRAINER, SAVE_CHECKPOINT, ("model", "trial")),
+    "finalize": Step(_TRAINER, "_finalize_training", ("trial",)),
+    "load_best": Step(_TRAINER, "_load_best_model"),
+}
+# Wrapped while a trainer makes a checkpoint.
+TRAINER_STEPS = {
+    "save_checkpoint": TRAINER_METHODS["save_checkpoint"],
+    "output_dir": Step(_TRAINER, "_get_output_dir", ("trial",)),
+    "save_weights": Step(_MODELS, "safe_save_file", _SAVE_FILE),
+    "save_module": Step("safetensors.torch", "save_file", _SAVE_FILE),
+    "torch": Step("transformers.trainer", "torch"),
+    "save_state": Step("transformers.trainer_callback:TrainerState", "save_to_json"),
+}
+PEFT_STEPS = {"save_adapter": Step("peft.peft_model", "safe_save_file", _SAVE_FILE)}
+FSDP_STEPS = {
+    "save_shards": Step(
+        "torch.distributed.checkpoint", "save", ("state_dict", "storage_writer", "process_group")
+    )
+}
+
+
+def chooses_folder(trainer: Any) -> bool:
+    return bool(getattr(trainer._get_output_dir, "__module__", "") != "transformers.trainer")
+
+
+def output_dir(trainer: Any, trial: Any) -> str:
+    return str(trainer._get_output_dir(trial=trial))
+
+
+def is_split(trainer: Any) -> bool:
+    """Whether ranks hold different parts of the model, by other means than FSDP and DeepSpeed."""
+    return bool(
+        getattr(trainer.accelerator, "parallelism_config", None)
+        or getattr(trainer.model, "_device_mesh", None) is not None
+        or getattr(trainer, "is_distributed_loading_by_transformers", False)
+    )
+
+
+def is_idle(callback: Any) -> bool:
+    """Whether this is one of transformers' reporters, and is set to upload no checkpoints."""
+    if type(callback).__module__ != "transformers.integrations.integration_utils":
+        return False
+    if type(callback).__name__ == "WandbCallback":
+        return bool(getattr(callback, "_log_model", "checkpoint") != "checkpoint")
+    is_mlflow = type(callback).__name__ == "MLflowCallback"
+    return is_mlflow and not getattr(callback, "_log_artifacts", True)
 
 
 def class_for(cls: Any, config: Any) -> Any:
