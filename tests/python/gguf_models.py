@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+from test_gguf import finish
 from tiny_models import torch, transformers
 
 gguf = pytest.importorskip("gguf")
@@ -81,12 +82,7 @@ def _write(path, architecture, tensors, **options):
     writer.add_bos_token_id(1)
     writer.add_eos_token_id(2)
     writer.add_pad_token_id(0)
-    for name, (data, kind) in tensors.items():
-        writer.add_tensor(name, data, raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer, tensors)
 
 
 def _stored_names(model, architecture):

@@ -18,15 +18,19 @@ LOW_BIT = "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S TQ1_0 TQ2_0 Q1_0"
 DECODED += f" {LOW_BIT}"
 
 
-def write(path, tensors, prepare=lambda writer: None, **options):
-    writer = gguf.GGUFWriter(path, "llama", **options)
-    prepare(writer)
+def finish(writer, tensors):
     for name, (data, kind) in tensors.items():
         writer.add_tensor(name, data, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def write(path, tensors, prepare=lambda writer: None, **options):
+    writer = gguf.GGUFWriter(path, "llama", **options)
+    prepare(writer)
+    finish(writer, tensors)
     return path
 
 

@@ -1,6 +1,6 @@
-"""Steps into transformers' own from_pretrained, for the length of one call.
+"""Steps into transformers' own from_pretrained, or Trainer's save, for the length of one call.
 
-transformers has no hook for loaders. So some of its functions are wrapped while a call of ours
+transformers has no hooks for those. So some of its functions are wrapped while a call of ours
 runs, and put back when the last such call ends. The wrappers pass other threads' calls straight on.
 """
 
@@ -42,13 +42,14 @@ def unknown_steps(steps: Mapping[str, Step]) -> list[str]:
 def _wrapped(method: str, original: Callable[..., Any]) -> Callable[..., Any]:
     parameters = inspect.signature(original).parameters  # Its `bind` is slow, for each weight.
     defaults = {name: x.default for name, x in parameters.items() if x.default is not x.empty}
+    method_of = operator.attrgetter(method)
 
     @functools.wraps(original, updated=())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if (handler := _handler.get()) is None:
             return original(*args, **kwargs)
         arguments = defaults | dict(zip(parameters, args, strict=False)) | kwargs
-        return operator.attrgetter(method)(handler)(original, arguments)
+        return method_of(handler)(original, arguments)
 
     return wrapper
 

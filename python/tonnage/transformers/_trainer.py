@@ -267,9 +267,8 @@ class _Saver:
         if is_first := self._trainer.args.should_save:
             _folders.clear_scratch(run)
             scratch = _folders.new_scratch(run)
-        name = self._from_all(scratch.name if scratch and _folders.can_rename_in(scratch) else "")[
-            0
-        ]
+        own = scratch.name if scratch and _folders.can_rename_in(scratch) else ""
+        name = self._from_all(own)[0]
         if name and all(self._from_all((run / name).is_dir())):
             return Path(run, name)
         if is_first:
