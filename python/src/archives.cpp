@@ -60,9 +60,7 @@ JobObject save_later(nb::handle path, const nb::list& archives, const nb::kwargs
   if (!given["budget"].is_none()) {
     options.budget = to_bytes(given["budget"], "budget");
   }
-  for (const auto [gpu, bytes] : nb::cast<nb::dict>(given["gpu_budgets"])) {
-    options.gpu_budgets[nb::cast<int>(gpu)] = to_size(bytes, "gpu_budget");
-  }
+  options.gpu_budgets = gpu_budgets_of(given["gpu_budgets"]);
   options.on_copied = to_handler<>(given["on_copied"]);
   return {save_archives_with(detail::save_archives_async, path, archives, options)};
 }

@@ -17,6 +17,7 @@ inline bool is_true(nb::handle value) { return static_cast<bool>(nb::bool_(value
 std::vector<std::string> patterns_of(nb::handle given);
 std::optional<std::vector<std::string>> only_of(nb::handle only);
 std::optional<Slice> slice_of(nb::handle slice);
+std::map<int, std::size_t> gpu_budgets_of(nb::handle given);
 
 /// Sets those of the options that `Options` has. Those of a job have the keyword "is_job".
 template <class Options>

@@ -271,6 +271,15 @@ void save_file(nb::handle path, const nb::dict& sources, const nb::kwargs& given
             to_path(path), sources, given);
 }
 
+JobObject start_save_file(nb::handle path, const nb::dict& sources, const nb::kwargs& given) {
+  const bool has_metadata = !given["metadata"].is_none();
+  const auto gpu_budgets = gpu_budgets_of(given["gpu_budgets"]);
+  const auto save = [&](const auto&... arguments) {
+    return detail::save_file_async(arguments..., has_metadata, gpu_budgets);
+  };
+  return {save_with(save, path, to_path(path), sources, given)};
+}
+
 JobObject start_save(nb::handle path, const nb::dict& sources, const nb::kwargs& given) {
   const SaveJob job = save_with(detail::save_async, path, to_path(path), sources, given);
   return {job, [job] { return nb::object(names_of(job.result())); }};
@@ -338,6 +347,7 @@ void bind_files(nb::module_& module) {
              "remote"_a.none());
   module.def("_save", save_arrays);
   module.def("_save_file", save_file);
+  module.def("_save_file_async", start_save_file);
   module.def("_save_async", start_save);
 }
 

@@ -22,6 +22,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+from torch.optim import Optimizer
 
 from . import Job, Remote
 from .torch import save, save_async
@@ -287,7 +288,9 @@ class CheckpointIO(TorchCheckpointIO):
         self._wait_for(path)
         self._attach(trainer)
         _make_folder_of(path)
-        job = save_async(checkpoint, path, **self._budgets, **self._options)
+        optimizers = [each for each in trainer.optimizers if isinstance(each, Optimizer)]
+        options = self._budgets | self._options
+        job = save_async(checkpoint, path, optimizers, weights_may_change=True, **options)
         self._queue.add(path, functools.partial(_finish_save, job, path), even_after_error=True)
         self._step = trainer.global_step
         self._expects_link = callback.save_last == "link"

@@ -144,6 +144,14 @@ SaveRequest request_for(const detail::ArchiveOptions& options) {
   return request;
 }
 
+SaveRequest request_for_file(const SaveOptions& options, bool has_metadata) {
+  SaveRequest request{options};
+  request.is_drop_in = true;
+  request.has_metadata = has_metadata;
+  request.format = &formats::default_format();
+  return request;
+}
+
 /// `target` is a path or a Sink.
 template <class PathOrSink>
 detail::SaveResult save_contents(const checkpoint::Contents& contents, const PathOrSink& target,
@@ -200,11 +208,15 @@ void detail::save(const Sink& sink, const NamedOperands& arrays, const SaveOptio
 void detail::save_file(const fs::path& path, const NamedOperands& arrays,
                        const SaveOptions& options, bool has_metadata) {
   SavedArrays saved(arrays, options.stream);
-  SaveRequest request{options};
-  request.is_drop_in = true;
-  request.has_metadata = has_metadata;
-  request.format = &formats::default_format();
-  save_at_once(path, saved, request);
+  save_at_once(path, saved, request_for_file(options, has_metadata));
+}
+
+SaveJob detail::save_file_async(const fs::path& path, const NamedOperands& arrays,
+                                const SaveOptions& options, bool has_metadata,
+                                const std::map<int, std::size_t>& gpu_budgets) {
+  SavedArrays saved(arrays, options.stream);
+  return save_in_background(path, saved, request_for_file(options, has_metadata),
+                            {.gpu_budgets = gpu_budgets});
 }
 
 SaveJob detail::save_async(const fs::path& path, const NamedOperands& arrays,

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import servers
+import torch_support
 from support import run
 from torch_support import assert_same, torch
 
@@ -20,7 +21,11 @@ lightning = pytest.importorskip("lightning")
 import fsspec  # noqa: E402
 import tonnage as tn  # noqa: E402
 import tonnage.lightning as adapter  # noqa: E402
-from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint  # noqa: E402
+from lightning.pytorch.callbacks import (  # noqa: E402
+    LambdaCallback,
+    ModelCheckpoint,
+    WeightAveraging,
+)
 from lightning.pytorch.loggers import CSVLogger  # noqa: E402
 from lightning.pytorch.strategies import SingleDeviceStrategy  # noqa: E402
 from tonnage.lightning import CheckpointIO  # noqa: E402
@@ -29,6 +34,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:::lightning"),
     pytest.mark.filterwarnings("error:tonnage.lightning"),
 ]
+device = torch_support.device
 SCORES = [5.0, 3.0, 4.0, 6.0, 2.0, 1.0]
 
 
@@ -41,7 +47,8 @@ class Model(lightning.LightningModule):
     def training_step(self, batch, index):
         self.log("score", SCORES[self.global_step % len(SCORES)])
         random = torch.Generator().manual_seed(self.global_step * 2 + self.global_rank)
-        return self.layer(torch.randn(2, self.layer.in_features, generator=random)).square().mean()
+        inputs = torch.randn(2, self.layer.in_features, generator=random)
+        return self.layer(inputs.to(self.device)).square().mean()
 
     def validation_step(self, batch, index):
         pass
@@ -57,7 +64,7 @@ def trainer_of(*callbacks, plugin=True, steps=6, **options):
     """An epoch has one step."""
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     return lightning.Trainer(
-        accelerator="cpu",
+        accelerator=options.pop("accelerator", "cpu"),
         max_epochs=steps,
         limit_val_batches=options.pop("limit_val_batches", 0),
         callbacks=list(callbacks),
@@ -112,7 +119,7 @@ class SlowDisk:
 
         monkeypatch.setattr(adapter, "ThreadPoolExecutor", Thread)
 
-    def save_async(self, checkpoint, path, **options):
+    def save_async(self, checkpoint, path, optimizers, **options):
         disk, gate, snapshot = self, threading.Event(), copy.deepcopy(checkpoint)
         self.started.append(Path(path).name)
         self.gates.append(gate)
@@ -182,10 +189,31 @@ def test_the_files_are_lightnings_own(tmp_path, request, options, is_slow):
             assert_same(ours[name][1][1][0]["state"], optimizers[0]["state"])
 
 
-def test_plain_lightning_resumes_to_the_same_bits(tmp_path):
-    fit(saver(tmp_path, save_top_k=-1))
-    resumed = fit(resume=tmp_path / "step=3.ckpt", plugin=False)
-    assert_same_weights(resumed, fit(plugin=False))
+def test_plain_lightning_resumes_to_the_same_bits(tmp_path, device, monkeypatch):
+    """After each save, a callback changes the weights and the moments, and EMA swaps weights in."""
+    if device == "cpu":
+        monkeypatch.setattr(tn.torch._loan, "_is_worth_lending", lambda x: x.numel() > 1)
+    monkeypatch.setattr(tn.torch._gpu_room, "_peaks", {})
+
+    def change(trainer, model):
+        for weight in model.parameters():
+            weight.data.mul_(0.5)
+            for x in trainer.optimizers[0].state[weight].values():
+                x.mul_(2)
+
+    def train(name, **options):
+        callbacks = [WeightAveraging(), LambdaCallback(on_train_epoch_start=change)]
+        callbacks.append(saver(tmp_path / name, save_top_k=-1, save_last=True))
+        return fit(*callbacks, width=512, accelerator=device.split(":")[0], devices=1, **options)
+
+    ours, theirs = train("ours"), train("theirs", plugin=False)
+    assert_same_weights(ours, theirs)
+    for name in names(tmp_path / "theirs"):
+        found, wanted = (torch.load(tmp_path / each / name) for each in ("ours", "theirs"))
+        for key in "state_dict", "current_model_state":
+            assert_same(found[key], wanted[key])
+        assert_same(found["optimizer_states"][0]["state"], wanted["optimizer_states"][0]["state"])
+    assert_same_weights(train("resumed", resume=tmp_path / "ours/step=3.ckpt", plugin=False), ours)
 
 
 def test_the_old_file_and_its_link_stay_while_training_goes_on(tmp_path, slow_disk):

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import copy
 import gc
 import io
 import os
@@ -184,6 +185,48 @@ def test_only_the_optimizers_step_waits(tmp_path, device, budget, lending_on_the
     saved, expected = torch.load(tmp_path / "a.pt"), torch.load(tmp_path / "expected.pt")
     assert_same(saved["model"], expected["model"])
     assert_same(saved["optimizer"]["state"], expected["optimizer"]["state"])
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda optimizer: optimizer.step(),
+        lambda optimizer: [x["exp_avg"].zero_() for x in optimizer.state.values()],
+        lambda optimizer: optimizer.state_dict()["state"][0]["exp_avg"].zero_(),
+        lambda optimizer: optimizer.state[torch.ones(1)].clear(),
+        lambda optimizer: copy.deepcopy(optimizer).step(),
+    ],
+)
+def test_where_weights_may_change_any_use_of_the_state_waits(
+    tmp_path, device, use, monkeypatch, lending_on_the_host
+):
+    state, optimizer, _ = trained(device)
+    expected, real = copy.deepcopy(state), optimizer.state
+    end, may_go_on = ours._loan.Loan.end, threading.Event()
+    monkeypatch.setattr(ours._loan.Loan, "end", lambda self: (may_go_on.wait(60), end(self)))
+    job = ours.save_async(state, tmp_path / "a.pt", optimizer, weights_may_change=True)
+    state["model"]["0.weight"].zero_()
+    threading.Timer(0.05, may_go_on.set).start()
+    use(optimizer)
+    assert may_go_on.is_set() and optimizer.state is real
+    job.result()
+    saved = torch.load(tmp_path / "a.pt")
+    assert_same(saved["model"], expected["model"])
+    assert_same(saved["optimizer"]["state"], expected["optimizer"]["state"])
+
+
+@pytest.mark.parametrize("options", [{}, {"gpu_budget": 1 << 30}, {"budget": 0}])
+def test_save_file_async_writes_the_values_of_the_call(tmp_path, device, options):
+    reference = pytest.importorskip("safetensors.torch")
+    tensors = trained(device)[0]["model"] | {
+        "new": torch.nn.Parameter(torch.rand(9, device=device))
+    }
+    reference.save_file(tensors, tmp_path / "theirs", {"format": "pt"})
+    job = ours.save_file_async(tensors, tmp_path / "ours", {"format": "pt"}, **options)
+    for x in tensors.values():
+        x.data.zero_()
+    assert job.result() is None
+    assert (tmp_path / "ours").read_bytes() == (tmp_path / "theirs").read_bytes()
 
 
 def save_around(write, state, path, optimizer):

@@ -15,7 +15,6 @@ import warnings
 from pathlib import Path
 
 import pytest
-import tonnage as tn
 from support import run
 from tiny_models import gpt2, torch, transformers
 
@@ -24,8 +23,10 @@ pytest.importorskip("accelerate")
 import accelerate
 import safetensors.torch
 import tonnage.torch
+import torch_support
 from tonnage.transformers import _folders, _hooks, _private, save_in_background
 
+device = torch_support.device
 ROWS = torch.randint(3, 96, (16, 8), generator=torch.Generator().manual_seed(3))
 DATA = [{"input_ids": row, "labels": row} for row in ROWS]
 BEST = {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "loss"}
@@ -109,17 +110,17 @@ def background(monkeypatch):
     """The names of the files that are saved in the background."""
     saved = []
 
-    def watch(module, at):
-        def save(*args):
-            job = original(*args)
-            saved.append(Path(args[at]).name)
+    def watch(name):
+        def save(obj, path, *args, **options):
+            job = original(obj, path, *args, **options)
+            saved.append(Path(path).name)
             return job
 
-        original = module.save_async
-        monkeypatch.setattr(module, "save_async", save)
+        original = getattr(tonnage.torch, name)
+        monkeypatch.setattr(tonnage.torch, name, save)
 
-    watch(tn, 0)
-    watch(tonnage.torch, 1)
+    watch("save_file_async")
+    watch("save_async")
     return saved
 
 
@@ -143,6 +144,43 @@ def test_a_plain_trainer_resumes_to_the_same_bits(tmp_path, background, make, we
     resumed = trainer_for(tmp_path / "resumed", make, is_plain=True)
     resumed.train(str(tmp_path / "ours/checkpoint-2"))
     assert_equal(resumed.model.state_dict(), theirs.model.state_dict())
+
+
+class Wide(Module):
+    """Its tensors are large enough to be lent."""
+
+    def __init__(self):
+        super().__init__()
+        self.factors = torch.nn.Parameter(torch.rand(1 << 12, 96))
+
+    def forward(self, input_ids, labels):
+        logits = self.table.weight.sum(0) * self.factors[: input_ids.numel()]
+        return {"loss": (logits - input_ids.view(-1, 1)).square().mean()}
+
+
+def test_a_callback_may_change_the_weights_and_moments_after_a_save(tmp_path, device, monkeypatch):
+    """On a GPU, the first snapshot goes to the host, and later ones to the GPU's spare memory."""
+    if device == "cpu":
+        monkeypatch.setattr(tonnage.torch._loan, "_is_worth_lending", lambda x: x.numel() > 1)
+    monkeypatch.setattr(tonnage.torch._gpu_room, "_peaks", {})
+
+    def train(name, resume=None):
+        def change(_):
+            for weight in trainer.model.parameters():
+                weight.data.mul_(0.5)
+                for x in trainer.optimizer.state.get(weight, {}).values():
+                    x.mul_(2)
+
+        trainer = trainer_for(
+            tmp_path / name, Wide, is_plain=name != "ours", use_cpu=device == "cpu", max_steps=8
+        )
+        on(trainer, "on_step_begin", change)
+        trainer.train(resume and str(tmp_path / resume))
+        return trainer.model.state_dict()
+
+    assert_equal(train("ours"), expected := train("theirs"))
+    assert_same_run(tmp_path / "ours", tmp_path / "theirs")
+    assert_equal(train("resumed", "ours/checkpoint-6"), expected)
 
 
 def test_a_model_in_shards_is_saved(tmp_path, background, monkeypatch):
@@ -283,8 +321,8 @@ def fail_at(step, patch):
     def full():
         raise OSError("the disk is full")
 
-    def failing(obj, path, optimizer):
-        job = save(obj, path, optimizer)
+    def failing(obj, path, *args, **options):
+        job = save(obj, path, *args, **options)
         if f"checkpoint-{step}" not in path:
             return job
         return types.SimpleNamespace(result=lambda: (job.result(), full()))

@@ -1,4 +1,4 @@
-// The two saves whose rules differ from those of `tonnage::save`.
+// The saves whose rules differ from those of `tonnage::save`.
 #pragma once
 
 #include <filesystem>
@@ -15,6 +15,12 @@ namespace tonnage::detail {
 TONNAGE_API void save_file(const std::filesystem::path& path,
                            const std::map<std::string, Operand>& arrays, const SaveOptions& options,
                            bool has_metadata);
+
+/// `save_file` as `save_async`. `gpu_budgets` is what the snapshot may take of each GPU, by index.
+TONNAGE_API SaveJob save_file_async(const std::filesystem::path& path,
+                                    const std::map<std::string, Operand>& arrays,
+                                    const SaveOptions& options, bool has_metadata,
+                                    const std::map<int, std::size_t>& gpu_budgets);
 
 struct SaveResult {
   /// The last is the one to open.

@@ -9,7 +9,7 @@ from ._load import load
 from ._models import load_model, save_model
 from ._offload import attach, offload, weights_of
 from ._region import region
-from ._save import save, save_async
+from ._save import save, save_async, save_file_async
 from ._to import to
 
 __all__ = [
@@ -22,6 +22,7 @@ __all__ = [
     "save",
     "save_async",
     "save_file",
+    "save_file_async",
     "save_model",
     "to",
     "use_allocator",

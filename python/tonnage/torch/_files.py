@@ -52,6 +52,12 @@ def _as_saved(tensor: torch.Tensor) -> object:
     return tensor
 
 
+def sources_to_save(tensors: Mapping[str, torch.Tensor]) -> dict[str, _core._Source]:
+    _check_tensors(tensors)
+    with raising_also(safetensor_error(), ValueError, OSError):
+        return sources_of({name: _as_saved(tensor) for name, tensor in tensors.items()})
+
+
 def _read_together(
     checkpoint: Checkpoint,
     dsts: Mapping[str, torch.Tensor],
@@ -149,7 +155,6 @@ def save_file(
     those of `tonnage.save`.
     """
     options = options_of(locals(), stream=None, progress=None)
-    _check_tensors(tensors)
+    sources = sources_to_save(tensors)
     with raising_also(safetensor_error(), ValueError, OSError):
-        arrays = {name: _as_saved(tensor) for name, tensor in tensors.items()}
-        _core._save_file(filename, sources_of(arrays), **options)
+        _core._save_file(filename, sources, **options)

@@ -8,7 +8,7 @@ import functools
 import os
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -50,18 +50,46 @@ def _is_worth_lending(x: torch.Tensor) -> bool:
     return bool(x.is_cuda and x.nbytes >= 64 << 10)
 
 
-def _tensors_of(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
+def _tensors_of(optimizer: torch.optim.Optimizer, only_state: bool) -> Iterator[torch.Tensor]:
     """The plain tensors that hold this process's part of the parameters and the state."""
-    owned = [[group["params"] for group in optimizer.param_groups], list(optimizer.state.values())]
-    for x in leaves(owned):
+    parameters = [] if only_state else [group["params"] for group in optimizer.param_groups]
+    for x in leaves([parameters, list(optimizer.state.values())]):
         local = x._local_tensor if is_sharded(x) else x
         if is_strided(local) and _is_worth_lending(local) and not x.is_inference():
             yield local
 
 
+class _HeldState(collections.UserDict[Any, Any]):
+    """Stands in for `optimizer.state`. Its first use waits, and puts the real one back."""
+
+    def __init__(self, optimizer: Any, wait: Callable[[], None]) -> None:
+        self._optimizer, self._state, self._wait = optimizer, optimizer.state, wait
+        optimizer.state = self
+
+    def release(self) -> Any:
+        self._wait()
+        if self._optimizer.state is self:
+            self._optimizer.state = self._state
+        return self._state
+
+    data = property(release)
+
+    def __missing__(self, key: Any) -> Any:
+        return self.data[key]
+
+    def __reduce__(self) -> Any:
+        return self.data.__reduce__()
+
+
 class Loan:
-    def __init__(self, optimizer: Any) -> None:
-        self._optimizers = list(_optimizers(optimizer))
+    def __init__(self, optimizer: Any, only_state: bool = False) -> None:
+        # Only PyTorch's own optimizers are known to reach their state through `state` alone.
+        self._optimizers = [
+            each
+            for each in _optimizers(optimizer)
+            if not only_state or type(each).__module__.startswith("torch.optim.")
+        ]
+        self._only_state = only_state
         self._held: list[tuple[torch.UntypedStorage, int]] = []  # Each with its address.
         self._process = os.getpid()
         self._is_over = threading.Event()
@@ -69,7 +97,7 @@ class Loan:
     def lend(self, entries: list[Entry]) -> list[Entry]:
         """Marks the entries that are the optimizers' tensors, and keeps their memory alive."""
         owned: collections.Counter[int] = collections.Counter()
-        for x in (x for each in self._optimizers for x in _tensors_of(each)):
+        for x in (x for each in self._optimizers for x in _tensors_of(each, self._only_state)):
             owned[x.untyped_storage().data_ptr()] += x.nbytes
         marked = []
         for entry in entries:
@@ -102,7 +130,8 @@ class Loan:
         if self._held:
             _hook_all_steps()
             for optimizer in self._optimizers:
-                vars(optimizer).setdefault("_tonnage_waits", []).append(wait)
+                hold = _HeldState(optimizer, wait).release if self._only_state else wait
+                vars(optimizer).setdefault("_tonnage_waits", []).append(hold)
 
 
 def _wait_before_step(optimizer: Any, *_: object) -> None:

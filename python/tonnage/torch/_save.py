@@ -1,10 +1,11 @@
-"""Drop-ins for torch.save: one that blocks, and one that goes on in the background."""
+"""A drop-in for torch.save, and the saves of tensors that go on in the background."""
 
 import errno
 import io
 import math
 import os
 import pickle
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,11 @@ from torch import serialization
 
 from .. import _core
 from .._errors import raising_also
-from .._files import Progress
+from .._files import AnyPath, Progress, options_of
 from .._jobs import Job, copy_async, start
 from .._remote import Remote, is_url, shown
 from .._warnings import warn
+from ._files import sources_to_save
 from ._gpu_room import gpu_budgets
 from ._loan import Loan
 from ._pickled import Entry, alignment, entries_of
@@ -89,9 +91,9 @@ def _pytorchs_file(obj: object, *options: Any) -> list[Entry]:
     return [Entry("", file.getvalue())]
 
 
-def _gpus_of(entries: list[Entry]) -> set[int]:
-    tensors = (each.data for each in entries if isinstance(each.data, torch.Tensor))
-    return {x.get_device() for x in tensors if x.is_cuda}
+def _room_for(saved: Iterable[object], most: int | None) -> dict[int, int]:
+    gpus = {x.get_device() for x in saved if isinstance(x, torch.Tensor) and x.is_cuda}
+    return gpu_budgets(gpus, most, is_saving=not all(job.done() for _, job in _running))
 
 
 def save(
@@ -146,6 +148,7 @@ def save_async(
     budget: int | str | None = None,
     *,
     gpu_budget: int | None = None,
+    weights_may_change: bool = False,
     pickle_module: Any = pickle,
     pickle_protocol: int = serialization.DEFAULT_PROTOCOL,
     force: bool = False,
@@ -162,6 +165,8 @@ def save_async(
     Given an optimizer, or a list of them, it doesn't wait for their parameters and state: their
     next `step` does. If anything else changes or resizes them before they are copied, the save
     fails and replaces nothing. Memory that a resize frees must stay in PyTorch's cache until then.
+    With `weights_may_change` the call waits for the parameters, and leaves only the state of
+    PyTorch's own optimizers for later. Any use of `optimizer.state` then waits as `step` does.
 
     Saves to one path take effect in the order of their calls, and a third waits for the first. A
     normal exit waits for all. The job's `result` raises its error. If nobody has asked, the next
@@ -170,13 +175,12 @@ def save_async(
     """
     if isinstance(f, dict):  # As `tonnage.save_async` would take it.
         raise TypeError("as with torch.save, the object comes first, and the path second")
-    loan = Loan(optimizer)
+    loan = Loan(optimizer, only_state=weights_may_change)
     if not (path := _file_to_replace(f, remote)) or _skips_data():
         save(obj, f, pickle_module, pickle_protocol, force=force, remote=remote)
         return copy_async([], [])
     _take_turn(path, beside=1)  # Each holds a snapshot, so a slow disk must hold the loop up.
     entries = loan.lend(entries_of(obj, pickle_module, pickle_protocol))
-    is_saving = not all(each.done() for _, each in _running)
     job: Job[None] = start(
         _core._save_archives_async,
         path,
@@ -184,12 +188,36 @@ def save_async(
         alignment=alignment(),
         force=force,
         budget=budget,
-        gpu_budgets=gpu_budgets(_gpus_of(entries), gpu_budget, is_saving),
+        gpu_budgets=_room_for((each.data for each in entries), gpu_budget),
         on_copied=loan.end if any(each.is_lent for each in entries) else None,
         progress=progress,
         remote=remote,
     )
     loan.hold_steps(job)
+    _running.append((path, job))
+    _raise_earlier_error(job)
+    return job
+
+
+def save_file_async(
+    tensors: Mapping[str, torch.Tensor],
+    filename: AnyPath,
+    metadata: Mapping[str, str] | None = None,
+    *,
+    budget: int | str | None = None,
+    gpu_budget: int | None = None,
+    force: bool = False,
+    progress: Progress | None = None,
+    remote: Remote | None = None,
+) -> Job[None]:
+    """Does `save_file` in the background, with the snapshot and the promises of `save_async`."""
+    options = options_of(locals(), dtype=None, keep=(), shard_bytes=None, on_overflow=None)
+    sources, path = sources_to_save(tensors), os.fsdecode(filename)
+    _take_turn(path, beside=1)
+    room = _room_for(tensors.values(), gpu_budget)
+    job: Job[None] = start(
+        _core._save_file_async, path, sources, gpu_budgets=room, stream=None, **options
+    )
     _running.append((path, job))
     _raise_earlier_error(job)
     return job

@@ -23,7 +23,6 @@ import torch.distributed as dist
 import transformers
 from transformers import trainer_utils
 
-import tonnage
 import tonnage.torch
 
 from .._warnings import warn
@@ -153,12 +152,9 @@ class _Save:
             and not any(_may_use_files(self._trainer, x) for x in _private.SAVE_MODEL)
             and all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in tensors.values())
         ):
-            arrays = {name: x.detach() for name, x in tensors.items()}
-            # Tonnage refuses to write a single shard beside an index, so each has its own folder.
-            apart = _folders.new_scratch(self._scratch) / Path(path).name
             with contextlib.suppress(TypeError, ValueError, BufferError):  # A rare dtype or layout.
-                job = tonnage.save_async(apart, arrays, arguments["metadata"])
-                self._writes.append(lambda: (job.result(), apart.rename(path)))
+                job = tonnage.torch.save_file_async(tensors, path, arguments["metadata"])
+                self._writes.append(job.result)
                 return
         original(**arguments)
 
@@ -169,12 +165,8 @@ class _Save:
         if not is_optimizer or _may_use_files(self._trainer, _private.SAVE_OPTIMIZER):
             torch.save(obj, f, *args, **kwargs)
             return
-        # Only PyTorch's own optimizers are known to change their state in `step` alone.
-        optimizer = getattr(self._trainer.optimizer, "optimizer", self._trainer.optimizer)
-        is_known = type(optimizer).__module__.startswith("torch.optim.")
-        self._writes.append(
-            tonnage.torch.save_async(obj, f, optimizer if is_known else None).result
-        )
+        job = tonnage.torch.save_async(obj, f, self._trainer.optimizer, weights_may_change=True)
+        self._writes.append(job.result)
 
     def save_shards(self, original: Any, arguments: Arguments) -> Any:
         writer = arguments["storage_writer"]
