@@ -275,7 +275,7 @@ def test_the_allowed_releases_are_the_tested_ones():
     allowed = f'"transformers>={major}.{oldest},<{major}.{newest + 1}"'
     assert allowed in (root / "pyproject.toml").read_text()
     assert allowed.strip('"') in (root / "tests/python/requirements.txt").read_text()
-    assert f"{major}.{oldest} to {major}.{newest}" in (root / "docs/transformers.md").read_text()
+    assert f"{major}.{oldest} to {major}.{newest}" in (root / "docs/limits.md").read_text()
     for version in "4.57.1", f"{major}.{oldest - 1}.0":
         with pytest.raises(ImportError, match=f"not {version}; upgrade it"):
             releases.check_release(version)
