@@ -308,7 +308,7 @@ def test_pinning_keeps_to_its_limit_and_frees_the_pageable_copies(inference, mon
         model = Layers(4)
         model.layers[0].weight.data = model.layers[0].weight.data.T
     before, old = snapshot(model), [weakref.ref(x.untyped_storage()) for x in model.parameters()]
-    weights = find_weights(model, None)
+    weights = find_weights(model, [])
     homes.pin(weights, 3 * LAYER_BYTES, torch.device("cuda"), 0)
     assert [storage() is None for storage in old] == [True, True, True, False]
     assert device == "cpu" or [x.is_pinned() for x in model.parameters()] == [True] * 3 + [False]

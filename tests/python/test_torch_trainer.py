@@ -24,7 +24,8 @@ import accelerate
 import safetensors.torch
 import tonnage.torch
 import torch_support
-from tonnage.transformers import _folders, _hooks, _private, save_in_background
+from tonnage import _hooks
+from tonnage.transformers import _folders, _private, save_in_background
 
 device = torch_support.device
 ROWS = torch.randint(3, 96, (16, 8), generator=torch.Generator().manual_seed(3))

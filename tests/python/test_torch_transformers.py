@@ -44,7 +44,7 @@ def saved(tmp_path_factory):
 def either_size(request, monkeypatch):
     """A large model is read while transformers builds it."""
     if request.param:
-        monkeypatch.setattr("tonnage.transformers._head_start.LEAST_BYTES", 0)
+        monkeypatch.setattr("tonnage.torch._head_start.LEAST_BYTES", 0)
     return request.param
 
 
@@ -66,8 +66,8 @@ def test_gives_transformers_model_and_outputs_from_one_job(saved, reads, device,
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_a_large_model_is_read_before_it_is_built(saved, reads, device, name, monkeypatch):
-    monkeypatch.setattr("tonnage.transformers._head_start.LEAST_BYTES", 0)
-    head_start = tn.transformers._head_start.HeadStart
+    monkeypatch.setattr("tonnage.torch._head_start.LEAST_BYTES", 0)
+    head_start = tn.torch._head_start.HeadStart
     under_way, take = [], head_start.take
 
     def spy(*arguments):
@@ -425,7 +425,7 @@ def test_leaves_transformers_as_it_was_and_other_threads_alone(saved, reads, tmp
 
 
 def test_transformers_has_the_private_names_that_the_adapter_uses():
-    private, hooks = tn.transformers._private, tn.transformers._hooks
+    private, hooks = tn.transformers._private, tn._hooks
     assert not hooks.unknown_steps(private.STEPS | private.GGUF_STEPS)
     assert callable(transformers.PreTrainedModel._adjust_missing_and_unexpected_keys)
     assert transformers.PreTrainedModel._hf_peft_config_loaded is False

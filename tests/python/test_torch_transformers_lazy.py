@@ -8,7 +8,7 @@ import tonnage as tn
 import torch_support
 from torch_support import assert_same, ours, torch
 
-lazy = pytest.importorskip("tonnage.transformers._lazy")
+lazy = pytest.importorskip("tonnage.torch._lazy")
 device, reads = torch_support.device, pretrained_support.reads
 
 REARRANGING = {

@@ -90,7 +90,7 @@ def test_any_model_is_transformers_own_from_one_job(any_model, reads, device):
 def test_the_head_start_of_any_model_reads_twice_only_what_stays_in_float32(
     any_model, reads, device, monkeypatch
 ):
-    monkeypatch.setattr("tonnage.transformers._head_start.LEAST_BYTES", 0)
+    monkeypatch.setattr("tonnage.torch._head_start.LEAST_BYTES", 0)
     model, _ = compare(*any_model, device)
     state = model.state_dict()
     assert all(state[name].dtype == torch.float32 for job in reads[1:] for name in job)

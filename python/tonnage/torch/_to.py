@@ -26,6 +26,15 @@ def _torch_dtype(given: Any) -> Any:
         return given
 
 
+def checked_dtype(dtype: object, kinds: str = "a dtype") -> torch.dtype:
+    """Takes PyTorch's names and Tonnage's. "float" is PyTorch's, not NumPy's."""
+    named = getattr(torch, dtype, None) if isinstance(dtype, str) else None
+    known = named if isinstance(named, torch.dtype) else _torch_dtype(dtype)
+    if not isinstance(known, torch.dtype):
+        raise ValueError(f'dtype is {kinds} or a name such as "bf16", not {dtype!r}')
+    return known
+
+
 def _parsed(args: Args, kwargs: Kwargs) -> Target:
     """PyTorch's parser takes all but `copy`, which by position follows `non_blocking`."""
     kwargs = dict(kwargs)

@@ -15,10 +15,11 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 from .. import Checkpoint, Remote
 from .._files import Dequantize
 from .._remote import is_url
+from ..torch._head_start import HeadStart
+from ..torch._lazy import Lazy
+from ..torch._lazy_models import attach_to_files, read_into_place
 from ..torch._tensors import as_device
 from . import _checks, _gguf, _private, _sources, _weights
-from ._head_start import HeadStart
-from ._lazy import Lazy
 from ._sources import Found
 
 Original = Callable[..., Any]
@@ -198,7 +199,7 @@ class Call:
             # Given the files, offloading to a disk would go back to them for the weights.
             result = original(**arguments | {"state_dict": state_dict, "checkpoint_files": None})
             if self._attach_on is None:
-                _weights.read_into_place(model, self.head_start)
+                read_into_place(model, self.head_start)
             return result
 
         if is_gguf:
@@ -269,8 +270,6 @@ class Call:
         if self._attach_on is not None:
             if self.budget is not None:
                 _weights.keep_trainable(model, report.missing_and_mismatched())
-            _weights.attach_to_files(
-                model, self._attach_on, self.budget, self.pin_share, self.compress
-            )
+            attach_to_files(model, self._attach_on, self.budget, self.pin_share, self.compress)
             self._attach_on, self.is_attached = None, True
         return report

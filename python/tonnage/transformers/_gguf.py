@@ -19,8 +19,8 @@ from torch.utils._pytree import tree_map_only
 
 from .. import Checkpoint
 from .._files import Dequantize
+from ..torch._lazy import Lazy
 from . import _private
-from ._lazy import Lazy
 
 _HOST = torch.device("cpu")
 _FLOAT32_TENSOR = 0  # ggml's number for that type.

@@ -12,12 +12,13 @@ import transformers
 from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.utils import is_accelerate_available
 
+from .. import _hooks
 from .._files import Dequantize, checked_dequantize
 from .._remote import Remote, is_url, joined
 from .._warnings import warn
 from ..torch._framework import checked_device
-from ..torch._to import _torch_dtype
-from . import _bucket, _hooks, _private
+from ..torch._to import checked_dtype
+from . import _bucket, _private
 from ._call import Call
 
 # With any of these, transformers chooses the devices.
@@ -25,14 +26,8 @@ _PLACING = ("device_map", "tp_plan", "tp_size", "distributed_config", "device_me
 
 
 def _checked_dtype(dtype: object) -> object:
-    """Takes what transformers does, and Tonnage's names. "float" is PyTorch's, not NumPy's."""
-    if isinstance(dtype, dict) or (isinstance(dtype, str) and dtype == "auto"):
-        return dtype
-    if isinstance(dtype, str) and isinstance(getattr(torch, dtype, None), torch.dtype):
-        return getattr(torch, dtype)
-    if not isinstance(known := _torch_dtype(dtype), torch.dtype):
-        raise ValueError(f'dtype is "auto", a dtype or a name such as "bf16", not {dtype!r}')
-    return known
+    is_theirs = isinstance(dtype, dict) or (isinstance(dtype, str) and dtype == "auto")
+    return dtype if is_theirs else checked_dtype(dtype, '"auto", a dtype')
 
 
 def _run(cls: Any, call: Call, kwargs: dict[str, Any]) -> Any:

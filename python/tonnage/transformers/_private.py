@@ -2,21 +2,12 @@
 
 import contextlib
 import copy
-from typing import Any, NamedTuple
+from typing import Any
 
 from transformers.core_model_loading import WeightConverter as WeightConverter
 from transformers.modeling_utils import load_state_dict as load_state_dict
 
-
-class Step(NamedTuple):
-    """A function that transformers calls during a load or a save, or a module that it uses."""
-
-    owner: str
-    """A module, or a class as MODULE:CLASS."""
-    name: str
-    parameters: tuple[str, ...] = ()
-    """Those that the handler relies on."""
-
+from .._hooks import Step
 
 _MODELS = "transformers.modeling_utils"
 _LOADING = "transformers.core_model_loading"

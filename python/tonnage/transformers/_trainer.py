@@ -25,9 +25,9 @@ from transformers import trainer_utils
 
 import tonnage.torch
 
+from .._hooks import handled_by, unknown_steps
 from .._warnings import warn
 from . import _folders, _private
-from ._hooks import handled_by, unknown_steps
 
 Arguments = dict[str, Any]
 _AS_BEFORE = "Trainer saves as it does without Tonnage"

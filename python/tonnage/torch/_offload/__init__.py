@@ -3,7 +3,7 @@
 import numbers
 import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -42,15 +42,15 @@ def _checked(model: object, device: Any, pin_share: object) -> torch.device:
 def _offload(
     model: torch.nn.Module,
     weights: list[Weight],
-    checkpoint: Checkpoint | None,
+    checkpoints: Sequence[Checkpoint],
     device: torch.device,
     budget: int | None,
     pinning: Pinning,
 ) -> Offload:
-    states = {} if checkpoint is None else read_extra_states(model, checkpoint)
+    states = [x for each in checkpoints for x in read_extra_states(model, each).items()]
     with placing(model) as handle:
         place(handle, model, weights, device, budget, pinning)
-        for module, state in states.items():
+        for module, state in states:
             module.set_extra_state(state)
         if budget is not None:
             _offloaded.update(modules := [each.module for x in weights for each in x.holders])
@@ -88,16 +88,17 @@ def offload(
     device, most = _checked(model, device, pin_share), checked_budget(budget)
     if not (checkpoint is None or isinstance(checkpoint, Checkpoint)):
         checkpoint = Checkpoint(os.fsdecode(checkpoint), remote=remote)
-    weights = find_weights(model, checkpoint)
+    checkpoints = [] if checkpoint is None else [checkpoint]
+    weights = find_weights(model, checkpoints)
     check_on_host(weights)
     if checkpoint is not None:
         warn_of_lacking_buffers(checkpoint, weights)
-    return _offload(model, weights, checkpoint, device, most, Pinning(pin_share, compress))
+    return _offload(model, weights, checkpoints, device, most, Pinning(pin_share, compress))
 
 
 def attach(
     model: torch.nn.Module,
-    checkpoint: Checkpoint,
+    checkpoint: Checkpoint | list[Checkpoint],
     device: Any = "cuda",
     budget: float | str | None = None,
     pin_share: float = 0.5,
@@ -109,16 +110,19 @@ def attach(
     It is `offload` for a loader. With no budget, all weights go to `device`, and the plain ones are
     ordinary parameters. With one, the checkpoint's weights go straight to pinned memory up to
     `pin_share`, and the rest stay in their files. Weights stay packed if the checkpoint was opened
-    with dequantize="on_use". Buffers that it lacks keep their values.
+    with dequantize="on_use". Buffers that it lacks keep their values. A list of checkpoints, each
+    with other names of the model, shares the one budget.
     """
     device = _checked(model, device, pin_share)
     most = None if budget is None else checked_budget(budget)
-    if not isinstance(checkpoint, Checkpoint):
-        raise TypeError(f"attach takes what tonnage.open gives, not {type(checkpoint).__name__}")
-    weights = find_weights(model, checkpoint)
+    checkpoints = checkpoint if isinstance(checkpoint, list) else [checkpoint]
+    for each in checkpoints:
+        if not isinstance(each, Checkpoint):
+            raise TypeError(f"attach takes what tonnage.open gives, not {type(each).__name__}")
+    weights = find_weights(model, checkpoints)
     if not all_fit(weights, most):
         check_on_host(weights)
-    return _offload(model, weights, checkpoint, device, most, Pinning(pin_share, compress, True))
+    return _offload(model, weights, checkpoints, device, most, Pinning(pin_share, compress, True))
 
 
 def keep_packed(model: torch.nn.Module, weights: Iterable[Weight], device: torch.device) -> None:

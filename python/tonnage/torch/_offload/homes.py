@@ -14,7 +14,7 @@ from ... import _core
 from ..._arrangements import Arrangement, Strided
 from .._tensors import DTYPES, give_back_when_dropped, overlapping, use_huge_pages
 from .stand_ins import StandIn
-from .weights import Weight
+from .weights import Weight, by_checkpoint
 
 _TRIM_BYTES = 1 << 30
 _BATCH_BYTES = 256 << 20
@@ -49,15 +49,17 @@ def _in_files(weight: Weight, name: str) -> dict[str, Arrangement]:
 
 
 def homes_of(weights: Sequence[Weight]) -> Iterator[Home]:
-    """The weights that are stored all lie in one checkpoint."""
-    sources = {x: _in_files(x, x.stored[1]) for x in weights if x.stored}
-    listed = {name: source for each in sources.values() for name, source in each.items()}
-    files = next((x.stored[0].rearrange(listed)._open() for x in weights if x.stored), None)
+    in_files: dict[Weight, list[tuple[str, Any]]] = {}
+    for checkpoint, names in by_checkpoint(weights).items():
+        sources = {x: _in_files(x, name) for x, name in names.items()}
+        listed = {name: source for each in sources.values() for name, source in each.items()}
+        files = checkpoint.rearrange(listed)._open()
+        in_files |= {x: [(name, files) for name in each] for x, each in sources.items()}
     for weight in weights:
         x = weight.tensor
         named: list[tuple[str, Any]]
         if weight.stored:
-            named = [(name, files) for name in sources[weight]]
+            named = in_files[weight]
         elif isinstance(x, StandIn):
             packed = x._supply.packed(x._number, False)
             named = [

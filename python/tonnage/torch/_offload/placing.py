@@ -18,7 +18,7 @@ from .homes import homes_of, pin, unpin
 from .saving import GuardedSave, needs_guard
 from .stand_ins import StandIn
 from .supply import Supply
-from .weights import Holder, Weight
+from .weights import Holder, Weight, by_checkpoint
 
 _HANDLE = "_tonnage_weights"
 
@@ -81,14 +81,34 @@ class Offload:
         return type(None), ()  # A model that can be copied has only ordinary tensors.
 
 
-def weights_of(model: torch.nn.Module) -> Offload:
-    """What `offload` returns, for any model that is offloaded or packed, or that holds one."""
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"weights_of takes a module, not {type(model).__name__}")
-    for module in model.modules():
-        if isinstance(handle := vars(module).get(_HANDLE), Offload):
-            return handle
-    raise ValueError(f"this {type(model).__name__} is neither offloaded nor packed")
+def _handle_in(model: torch.nn.Module) -> Offload | None:
+    handles = (vars(module).get(_HANDLE) for module in model.modules())
+    return next((each for each in handles if isinstance(each, Offload)), None)
+
+
+def weights_of(model: Any) -> Offload:
+    """What `offload` returns, for any model that is offloaded or packed, or that holds one.
+
+    For a pipeline of diffusers, it stands for all such models among the components.
+    """
+    if isinstance(model, torch.nn.Module):
+        parts = [model]
+    elif isinstance(components := getattr(model, "components", None), dict):
+        parts = [each for each in components.values() if isinstance(each, torch.nn.Module)]
+    else:
+        raise TypeError(f"weights_of takes a module or a pipeline, not {type(model).__name__}")
+    handles = list(dict.fromkeys(filter(None, map(_handle_in, parts))))
+    if not handles:
+        raise ValueError(f"this {type(model).__name__} is neither offloaded nor packed")
+    if len(handles) == 1:
+        return handles[0]
+    joined = Offload()
+    for each in handles:
+        joined._supplies += each._supplies
+        joined._fixed_bytes += each._fixed_bytes
+        joined._is_final |= each._is_final
+        joined._changes.callback(each.undo)
+    return joined
 
 
 def _set_until_undone(handle: Offload, module: torch.nn.Module, name: str, value: object) -> None:
@@ -114,13 +134,16 @@ def placing(model: torch.nn.Module) -> Iterator[Offload]:
         except BaseException:
             handle._changes.close()
             raise
-    _set_until_undone(handle, model, _HANDLE, handle)
+    # The models of a list or a dict are used by themselves, and may outlive it.
+    is_container = isinstance(model, torch.nn.ModuleList | torch.nn.ModuleDict)
+    for module in (model, *model.children()) if is_container else (model,):
+        _set_until_undone(handle, module, _HANDLE, handle)
     for module in filter(needs_guard, model.modules()):
         _set_until_undone(handle, module, "save_pretrained", GuardedSave(module))
 
 
 def _on_device(weights: Sequence[Weight], device: torch.device) -> list[torch.Tensor]:
-    """Those that come from a checkpoint are read as one job."""
+    """Those that come from one checkpoint are read as one job."""
     stored = [x for x in weights if x.stored is not None]
     if device.type == "cuda":  # PyTorch cuts the tensors from this, and spares a cudaMalloc each.
         torch.empty(
@@ -128,8 +151,8 @@ def _on_device(weights: Sequence[Weight], device: torch.device) -> list[torch.Te
         )
     read = {x: x.empty(device) for x in stored}
     use_huge_pages(read.values())
-    if stored and (first := stored[0].stored):
-        first[0].read_into([(x.stored[1], read[x]) for x in stored if x.stored])
+    for checkpoint, names in by_checkpoint(stored).items():
+        checkpoint.read_into([(name, read[x]) for x, name in names.items()])
     return [
         read[x] if x in read else move(x.tensor.detach(), Target(device, None)) for x in weights
     ]

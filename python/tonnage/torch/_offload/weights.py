@@ -125,6 +125,15 @@ class Weight:
         return dataclasses.replace(self, holders=[at._replace(original=x) for at in self.holders])
 
 
+def by_checkpoint(weights: Sequence[Weight]) -> dict[Checkpoint, dict[Weight, str]]:
+    """The weights that are stored, with their names there."""
+    groups: dict[Checkpoint, dict[Weight, str]] = {}
+    for weight in weights:
+        if weight.stored:
+            groups.setdefault(weight.stored[0], {})[weight] = weight.stored[1]
+    return groups
+
+
 def _holders(model: torch.nn.Module) -> Iterator[Holder]:
     for prefix, module in model.named_modules(remove_duplicate=False):
         tables: tuple[dict[str, Any], ...] = module._parameters, module._buffers
@@ -204,7 +213,7 @@ def _check_use(checkpoint: Checkpoint, weights: Sequence[Weight]) -> None:
         if weight.stored is None and isinstance(weight.tensor, torch.nn.Parameter):
             _check_own_values(weight, checkpoint)
     unused = tensors.keys() - {each.name for weight in weights for each in weight.holders}
-    floats = [x.stored[1] for x in weights if x.stored and x.tensor.is_floating_point()]
+    floats = [x.stored[1] for x in held if x.stored and x.tensor.is_floating_point()]
     if fault := find_unused_scales(tensors, floats, unused):
         raise ValueError(f"{path}: {fault}; give checkpoint=tonnage.open(path, dequantize=True)")
 
@@ -233,7 +242,7 @@ def _mark_packed(weights: Sequence[Weight], checkpoint: Checkpoint) -> None:
     sizes = checkpoint._open().packed_sizes() if checkpoint._packs else {}
     for weight in weights:
         is_float = weight.tensor.is_floating_point() and weight.tensor.itemsize > 1
-        if weight.stored and weight.can_stream and is_float:
+        if weight.stored and weight.stored[0] is checkpoint and weight.can_stream and is_float:
             weight.packed_size = _allocated(sizes.get(weight.stored[1], 0))
 
 
@@ -250,10 +259,14 @@ def find_packed(
     return [weight for weight in weights if weight.packed_size]
 
 
-def find_weights(model: torch.nn.Module, checkpoint: Checkpoint | None) -> list[Weight]:
+def find_weights(model: torch.nn.Module, checkpoints: Sequence[Checkpoint]) -> list[Weight]:
     """Checks that each has values and can be moved, and changes nothing."""
     weights = _tied_weights(model)
     for weight in weights:
+        holding = [x for x in checkpoints if any(each.name in x for each in weight.holders)]
+        if len(holding) > 1:
+            raise ValueError(f"{weight.name!r} is in {holding[0]._path} and in {holding[1]._path}")
+        checkpoint = next(iter(holding or checkpoints), None)
         is_read = weight.tensor.is_meta or any(
             checkpoint is not None and each.is_saved_buffer and each.name in checkpoint
             for each in weight.holders
@@ -261,7 +274,7 @@ def find_weights(model: torch.nn.Module, checkpoint: Checkpoint | None) -> list[
         _check_kind(weight, is_read)
         if is_read:
             weight.stored = _find_stored(weight, checkpoint)
-    if checkpoint is not None:
+    for checkpoint in checkpoints:
         _check_use(checkpoint, weights)
         _mark_packed(weights, checkpoint)
     return weights

@@ -1,7 +1,7 @@
 """A tensor that hasn't been read yet, and knows which ranges of a checkpoint it is made of.
 
-transformers renames, splits, transposes and stacks weights with PyTorch's operations. On a lazy
-tensor, an operation that only moves or casts numbers gives another lazy tensor, and costs no
+A library's loader renames, splits, transposes and stacks weights with PyTorch's operations. On a
+lazy tensor, an operation that only moves or casts numbers gives another lazy tensor, and costs no
 memory. Any other operation reads its operands, and gives an ordinary tensor. So a lazy tensor
 behaves like the real one, and the finished weights can be read straight into place in one job.
 """
@@ -17,8 +17,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .. import Checkpoint, Joined, Strided, TensorInfo
 from .._arrangements import Arrangement
-from ..torch._framework import PyTorch
-from ..torch._tensors import DTYPES, as_device, converts_alike
+from ._framework import PyTorch
+from ._tensors import DTYPES, as_device, converts_alike
 
 aten = torch.ops.aten
 
@@ -75,6 +75,13 @@ class Lazy(torch.Tensor):
             return self.memory.source
         offset = int(self.storage_offset())
         return Strided(self.memory.source, tuple(self.shape), self.stride(), offset)
+
+    def on(self, device: torch.device) -> "Lazy":
+        """An unread tensor that is to be read to that device."""
+        if device == self.device:
+            return self
+        memory = dataclasses.replace(self.memory, source=self.source, shape=tuple(self.shape))
+        return Lazy.of(memory, self.dtype, device)
 
     def read(self) -> torch.Tensor:
         """An ordinary tensor with the same values."""

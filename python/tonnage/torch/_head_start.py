@@ -1,6 +1,6 @@
-"""Reads a checkpoint while transformers is still building the model, which takes about as long.
+"""Reads a checkpoint while a library is still building the model, which takes about as long.
 
-What transformers will ask for is only a guess then: each tensor's dtype, and how experts are
+What its loader will ask for is only a guess then: each tensor's dtype, and how experts are
 stacked. A weight that turns out to be a rearrangement of what was read is copied from that, and
 any other is read again.
 """
