@@ -64,7 +64,7 @@ set(package ${CMAKE_CURRENT_BINARY_DIR}/tonnage)
 set_target_properties(tonnage_python PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
 file(MAKE_DIRECTORY ${package})
 file(GLOB sources CONFIGURE_DEPENDS tonnage/*.py tonnage/*.pyi tonnage/py.typed tonnage/torch
-     tonnage/transformers)
+     tonnage/diffusers tonnage/transformers)
 foreach(source ${sources} ${PROJECT_SOURCE_DIR}/include ${PROJECT_BINARY_DIR}/lib ${PROJECT_BINARY_DIR}/bin)
   cmake_path(GET source FILENAME name)
   file(CREATE_LINK ${source} ${package}/${name} SYMBOLIC)

@@ -37,7 +37,7 @@ install_server minio minio-server
 # These libraries judge what Tonnage writes and decodes. They would bring a PyTorch of their own.
 with_torch=()
 if "$env/bin/python" -m pip show --quiet torch 2>/dev/null; then
-  with_torch=(accelerate bitsandbytes compressed-tensors diffusers 'lightning>=2.6,<2.7' peft 's3fs>=2026.1')
+  with_torch=(accelerate bitsandbytes compressed-tensors 'diffusers>=0.44,<0.45' 'lightning>=2.6,<2.7' peft 's3fs>=2026.1')
 fi
 PIP_ROOT_USER_ACTION=ignore "$env/bin/python" -m pip install --quiet --disable-pip-version-check \
   -r tests/python/requirements.txt "${with_torch[@]}"
