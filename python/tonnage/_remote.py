@@ -53,6 +53,14 @@ class Remote:
         if self.headers is not None:
             object.__setattr__(self, "headers", dict(self.headers))
 
+    def list(self, url: str) -> list[str]:
+        """The names of the files and the folders in a folder. A missing folder has none."""
+        return _core._list_folder(url, self)
+
+    def open(self, url: str) -> io.BufferedReader:
+        """Opens one version of any file, such as a model's config, for reading and seeking."""
+        return open_url(url, self)
+
     def __repr__(self) -> str:
         safe: dict[str, object] = dict(vars(self))
         safe |= {

@@ -209,3 +209,11 @@ def test_a_listing_that_is_broken_or_never_ends_is_refused(listing, bucket, prox
         assert bucket.url in error_of((OSError, ValueError), job.result, 20)
     finally:
         job.cancel()
+
+
+def test_a_remote_lists_a_folder_and_opens_any_file(bucket):
+    bucket.put("m/sub/other", b"")
+    with tn.Remote().open(bucket.put("m/config.json", b"0123")) as file:
+        assert (file.seek(1), file.read()) == (1, b"123")
+    assert tn.Remote().list(f"{bucket.url}/m") == ["config.json", "sub"]
+    assert tn.Remote().list(f"{bucket.url}/absent") == []
