@@ -11,7 +11,7 @@ scripts/python_linters.sh
 git ls-files '*.c' '*.h' '*.cpp' '*.hpp' '*.cu' '*.cuh' | xargs clang-format --dry-run --Werror
 build/lint-venv/bin/ruff format --check
 build/lint-venv/bin/ruff check
-build/lint-venv/bin/mypy python/tonnage benchmarks scripts
+build/lint-venv/bin/mypy python/tonnage python/_tonnage_vllm benchmarks scripts
 python3 scripts/check_layers.py
 
 # clang can't parse current CUDA headers as device code, so nvcc's warnings cover the .cu files.
