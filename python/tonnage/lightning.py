@@ -9,7 +9,6 @@ import functools
 import inspect
 import os
 import shutil
-import warnings
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -19,12 +18,12 @@ from typing import Any
 import fsspec
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from torch.optim import Optimizer
 
 from . import Job, Remote
+from ._warnings import warn
 from .torch import save, save_async
 
 __all__ = ["CheckpointIO"]
@@ -60,6 +59,12 @@ def _who_tears_down() -> Any:
     """The Trainer whose run is ending, or None."""
     frame = _frame_of(Trainer._teardown)
     return frame.f_locals["self"] if frame else None
+
+
+def _reads_checkpoints(logger: Any) -> bool:
+    """Lightning's own loggers do so only with `log_model`."""
+    is_known = logger.after_save_checkpoint.__module__.startswith("lightning.pytorch.loggers.")
+    return not is_known or bool(getattr(logger, "_log_model", False))
 
 
 class _Queue:
@@ -154,10 +159,6 @@ def _replace_link(target: Path, link: Path) -> None:
     new.replace(link)
 
 
-def _reads_checkpoints(logger: Any) -> bool:
-    return type(logger).after_save_checkpoint is not Logger.after_save_checkpoint
-
-
 class CheckpointIO(TorchCheckpointIO):
     """Writes ModelCheckpoint's files in the background: `Trainer(plugins=[CheckpointIO()])`.
 
@@ -185,7 +186,7 @@ class CheckpointIO(TorchCheckpointIO):
         self._held_removals: list[str] = []  # The link may still lead to these.
         self._trainer: Any = None
         self._train_end = _WaitAtTrainEnd(self)
-        self._said: set[str] = set()
+        self._warn_once = functools.cache(warn)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(type(self), **self._budgets, **self._options), ()
@@ -243,11 +244,6 @@ class CheckpointIO(TorchCheckpointIO):
         if trainer and type(trainer.strategy) in _STRATEGIES and not trainer.interrupted:
             trainer.strategy.barrier()
 
-    def _say_once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            warnings.warn(f"tonnage.lightning: {message}", stacklevel=2)
-
     def _can_write(self, trainer: Any, path: str) -> bool:
         """Whether Tonnage writes the file, and not Lightning."""
         if trainer is None or Path(path).is_symlink():  # Tonnage would write through the link.
@@ -262,7 +258,7 @@ class CheckpointIO(TorchCheckpointIO):
             reason = "to a path that is neither a plain local one nor s3://"
         else:
             return True
-        self._say_once(f"{reason}, Lightning saves as usual, and training waits")
+        self._warn_once(f"CheckpointIO: {reason}, Lightning saves as usual, and training waits")
         return False
 
     def _is_ending(self, trainer: Any) -> bool:
@@ -277,7 +273,9 @@ class CheckpointIO(TorchCheckpointIO):
         if type(callback) is not ModelCheckpoint:
             readers.append(callback)
         for reader in readers:
-            self._say_once(f"{type(reader).__name__} may read each file, so training waits for it")
+            self._warn_once(
+                f"CheckpointIO: {type(reader).__name__} may read each file, so training waits"
+            )
         return not readers
 
     def _start_save(

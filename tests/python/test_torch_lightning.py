@@ -5,7 +5,9 @@ import errno
 import os
 import pickle
 import random
+import resource
 import shutil
+import signal
 import threading
 import time
 from pathlib import Path
@@ -30,10 +32,7 @@ from lightning.pytorch.loggers import CSVLogger  # noqa: E402
 from lightning.pytorch.strategies import SingleDeviceStrategy  # noqa: E402
 from tonnage.lightning import CheckpointIO  # noqa: E402
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore:::lightning"),
-    pytest.mark.filterwarnings("error:tonnage.lightning"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "error:CheckpointIO")
 device = torch_support.device
 SCORES = [5.0, 3.0, 4.0, 6.0, 2.0, 1.0]
 
@@ -336,13 +335,58 @@ def test_what_may_read_each_file_finds_it(tmp_path, slow_disk, kind):
         else:
             fit(Copier(tmp_path))
     assert seen == [1, 2, 3, 4, 5, 6]
-    assert sum("tonnage" in str(each.message) for each in caught) == 1
+    assert sum("CheckpointIO" in str(each.message) for each in caught) == 1
 
 
 def test_the_default_logger_and_folder_save_in_the_background(slow_disk):
     trainer = fit(LambdaCallback(), logger=True, steps=2)
     assert len(slow_disk.started) == 2
     assert step_of(trainer.checkpoint_callback.best_model_path) == 2
+
+
+@pytest.mark.parametrize("name", ["TensorBoardLogger", "WandbLogger", "MLFlowLogger"])
+def test_lightnings_loggers_hold_training_up_only_if_they_upload(slow_disk, name):
+    """A real one needs its service, so CSVLogger borrows its method."""
+    cls = getattr(lightning.pytorch.loggers, name)
+    members = {"after_save_checkpoint": cls.after_save_checkpoint, "_log_model": False}
+    logger = type(name, (CSVLogger,), members)("logs")
+    fit(LambdaCallback(), logger=logger, steps=2)
+    assert len(slow_disk.started) == 2
+    if name != "TensorBoardLogger":
+        logger._log_model, logger._scan_and_log_checkpoints = "all", lambda _: None
+        with pytest.warns(UserWarning, match=f"{name} may read each file"):
+            fit(LambdaCallback(), logger=logger, steps=2)
+        assert len(slow_disk.started) == 2
+
+
+def test_ctrl_c_waits_for_the_save(tmp_path, slow_disk):
+    def interrupt(trainer, _):
+        if trainer.global_step == 3:
+            raise KeyboardInterrupt
+
+    handler = signal.getsignal(signal.SIGINT)
+    with pytest.raises(SystemExit):
+        fit(saver(tmp_path, save_last="link"), LambdaCallback(on_train_epoch_start=interrupt))
+    signal.signal(signal.SIGINT, handler)  # Lightning has turned it off.
+    assert names(tmp_path) == ["last.ckpt", "step=3.ckpt"]
+    assert step_of(tmp_path / "last.ckpt") == 3
+
+
+def test_a_full_disk_leaves_the_last_checkpoint(tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def fill(trainer, _):
+        if trainer.global_step == 2:
+            trainer.strategy.checkpoint_io.wait()
+            resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+
+    callbacks = saver(tmp_path, save_last=True), LambdaCallback(on_train_epoch_start=fill)
+    try:
+        with pytest.raises(OSError, match="too large"):
+            fit(*callbacks, width=256)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert {x.name: step_of(x) for x in tmp_path.iterdir()} == {"last.ckpt": 2, "step=2.ckpt": 2}
 
 
 def test_other_strategies_and_file_systems_save_as_before(tmp_path, slow_disk):

@@ -6,6 +6,7 @@ import copy
 import gc
 import io
 import os
+import pickle
 import threading
 import weakref
 import zipfile
@@ -195,6 +196,10 @@ def test_only_the_optimizers_step_waits(tmp_path, device, budget, lending_on_the
         lambda optimizer: optimizer.state_dict()["state"][0]["exp_avg"].zero_(),
         lambda optimizer: optimizer.state[torch.ones(1)].clear(),
         lambda optimizer: copy.deepcopy(optimizer).step(),
+        lambda optimizer: copy.copy(optimizer.state).popitem(),
+        lambda optimizer: optimizer.state.copy(),
+        lambda optimizer: pickle.dumps(optimizer.state),
+        lambda optimizer: isinstance(optimizer.state, dict),
     ],
 )
 def test_where_weights_may_change_any_use_of_the_state_waits(

@@ -1,10 +1,12 @@
 """`save_in_background`, against the real Trainer. A plain Trainer's checkpoints are the oracle."""
 
+import functools
 import inspect
 import itertools
 import json
 import os
 import random
+import resource
 import shutil
 import signal
 import sys
@@ -282,6 +284,31 @@ class AddsToModel(transformers.Trainer):
         shutil.copy(f"{output_dir}/model.safetensors", f"{output_dir}/copy.safetensors")
 
 
+class AddsToOptimizer(transformers.Trainer):
+    def _save_optimizer_and_scheduler(self, output_dir):
+        super()._save_optimizer_and_scheduler(output_dir)
+        shutil.copy(f"{output_dir}/optimizer.pt", f"{output_dir}/copy.pt")
+
+
+def then_copy(method):
+    @functools.wraps(method)
+    def wrapper(self, *args, **kwargs):
+        method(self, *args, **kwargs)
+        if self.state.global_step % 2 == 0:
+            folder = Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
+            shutil.copy(folder / "model.safetensors", folder / "copy.safetensors")
+
+    return wrapper
+
+
+class AddsAfterLogging(transformers.Trainer):
+    _maybe_log_save_evaluate = then_copy(transformers.Trainer._maybe_log_save_evaluate)
+
+
+class IsWrapped(Prepares):
+    _save_checkpoint = then_copy(Prepares._save_checkpoint)
+
+
 class SavesByItself(transformers.Trainer):
     def _save_checkpoint(self, model, trial):
         folder = f"{self._get_output_dir(trial)}/checkpoint-{self.state.global_step}"
@@ -291,7 +318,12 @@ class SavesByItself(transformers.Trainer):
 
 @pytest.mark.parametrize(
     ("cls", "files", "messages"),
-    [(Prepares, 6, 0), (AddsToCheckpoint, 6, 1), (AddsToModel, 3, 0), (SavesByItself, 0, 1)],
+    [
+        *((cls, 6, 1) for cls in (AddsToCheckpoint, AddsAfterLogging, IsWrapped)),
+        *((cls, 3, 1) for cls in (AddsToModel, AddsToOptimizer)),
+        (Prepares, 6, 0),
+        (SavesByItself, 0, 1),
+    ],
 )
 def test_a_subclass_saves_what_it_did(tmp_path, background, cls, files, messages):
     trainer_for(tmp_path / "theirs", cls=cls, is_plain=True).train()
@@ -301,6 +333,15 @@ def test_a_subclass_saves_what_it_did(tmp_path, background, cls, files, messages
     assert_same_run(tmp_path / "ours", tmp_path / "theirs")
     assert len(background) == files
     assert sum("save_in_background" in str(x.message) for x in said) == messages
+
+
+def test_a_method_that_is_replaced_on_the_trainer_finds_the_files(tmp_path):
+    trainer = trainer_for(tmp_path)
+    ours = trainer._save_checkpoint
+    trainer._save_checkpoint = types.MethodType(then_copy(lambda _, *x: ours(*x)), trainer)
+    with pytest.warns(UserWarning, match="_save_checkpoint may read it"):
+        trainer.train()
+    assert len(list(tmp_path.glob("*/copy.safetensors"))) == 3
 
 
 @pytest.mark.parametrize("can_exchange", [True, False])
@@ -355,6 +396,51 @@ def test_training_that_fails_finishes_its_checkpoint_or_reports_it(tmp_path, mon
         train(tmp_path / "b")
 
 
+@pytest.mark.parametrize("optim", ["sgd", "adamw_torch"])
+def test_a_full_disk_is_the_error_and_leaves_the_last_checkpoint(tmp_path, optim):
+    """The weights don't fit, and SGD's state does."""
+    trainer, limits = trainer_for(tmp_path, optim=optim), resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def fill(step):
+        if step == 3:
+            trainer._tonnage_saver._wait()
+            resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, limits[1]))
+
+    on(trainer, "on_step_end", fill)
+    try:
+        with pytest.raises(OSError, match="too large") as caught:
+            trainer.train()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "was written" not in str(caught.value)
+    assert names(tmp_path) == ["checkpoint-2"]
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "left"),
+    [(transformers.Trainer, "_save_rng_state", []), (threading.Thread, "start", ["checkpoint-2"])],
+)
+def test_ctrl_c_leaves_a_whole_checkpoint_or_none(tmp_path, plain, monkeypatch, owner, name, left):
+    original, threads = getattr(owner, name), []
+
+    def interrupted(self, *args):
+        original(self, *args)
+        if getattr(self, "name", None) == "tonnage checkpoint":
+            threads.append(self)
+        elif owner is threading.Thread:
+            return
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(owner, name, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        trainer_for(tmp_path).train()
+    for thread in threads:
+        thread.join()
+    assert names(tmp_path) == left
+    for each in left:
+        assert_same_checkpoint(tmp_path / each, plain / each)
+
+
 @pytest.mark.parametrize("cause", ["save_on_each_node", "can't be renamed"])
 def test_another_set_up_saves_as_before_and_says_so_once(
     tmp_path, plain, background, monkeypatch, cause
@@ -376,17 +462,20 @@ def test_transformers_has_the_private_names_that_the_adapter_uses():
     pytest.importorskip("peft")
     assert not _hooks.unknown_steps(_private.TRAINER_STEPS | _private.PEFT_STEPS)
     assert not _hooks.unknown_steps(_private.TRAINER_METHODS | _private.FSDP_STEPS)
-    assert {_private.SAVE_OPTIMIZER, *_private.SAVE_MODEL} <= set(vars(transformers.Trainer))
-    for name, setting, off, on in (
-        ("WandbCallback", "_log_model", "end", "checkpoint"),
-        ("MLflowCallback", "_log_artifacts", False, True),
-    ):
+    assert not _hooks.unknown_steps(_private.ROTATION_STEPS | _private.CLEAN_UP_STEPS)
+    overridden = _private.SAVE_CHECKPOINT + _private.SAVE_MODEL + _private.SAVE_OPTIMIZER
+    assert set(overridden) <= set(vars(transformers.Trainer))
+
+
+def test_only_reporters_that_upload_checkpoints_hold_training_up():
+    for name, (setting, uploads) in _private.UPLOADS.items():
         cls = getattr(transformers.integrations, name)
         assert f"self.{setting}" in inspect.getsource(cls.on_save)
         callback = object.__new__(cls)
-        for value in off, on:
+        for value in False, uploads:
             vars(callback).update({setting: value, "_auto_end_run": False})
-            assert _private.is_idle(callback) == (value == off)
+            assert _private.is_idle(callback) == (not value)
+    assert _private.is_idle(object.__new__(transformers.integrations.TrackioCallback))
 
 
 def in_child(call, *args):

@@ -5,6 +5,7 @@ No hook sees every other write. The library notices those, by the tensors' CRCs,
 
 import collections
 import functools
+import operator
 import os
 import threading
 import traceback
@@ -59,8 +60,8 @@ def _tensors_of(optimizer: torch.optim.Optimizer, only_state: bool) -> Iterator[
             yield local
 
 
-class _HeldState(collections.UserDict[Any, Any]):
-    """Stands in for `optimizer.state`. Its first use waits, and puts the real one back."""
+class _HeldState:
+    """Stands in for `optimizer.state`. Any use waits, and puts the real dict back."""
 
     def __init__(self, optimizer: Any, wait: Callable[[], None]) -> None:
         self._optimizer, self._state, self._wait = optimizer, optimizer.state, wait
@@ -72,13 +73,15 @@ class _HeldState(collections.UserDict[Any, Any]):
             self._optimizer.state = self._state
         return self._state
 
-    data = property(release)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.release(), name)
 
-    def __missing__(self, key: Any) -> Any:
-        return self.data[key]
-
-    def __reduce__(self) -> Any:
-        return self.data.__reduce__()
+    # Python looks special names up in the class, and never asks `__getattr__` for them.
+    for _name in (
+        *("__class__", "__contains__", "__delitem__", "__eq__", "__getitem__"),
+        *("__iter__", "__len__", "__or__", "__reduce_ex__", "__repr__", "__setitem__"),
+    ):
+        vars()[_name] = property(operator.methodcaller("__getattr__", _name))
 
 
 class Loan:

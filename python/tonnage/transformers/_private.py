@@ -50,15 +50,17 @@ GGUF_STEPS = {
 
 _TRAINER = "transformers.trainer:Trainer"
 _SAVE_FILE = "tensors", "filename", "metadata"
-SAVE_CHECKPOINT, SAVE_OPTIMIZER = "_save_checkpoint", "_save_optimizer_and_scheduler"
+
+# A subclass that overrides one of these may use the files as soon as Trainer's own has returned.
+SAVE_CHECKPOINT = "_save_checkpoint", "_maybe_log_save_evaluate"
 SAVE_MODEL = "save_model", "_save"
+SAVE_OPTIMIZER = ("_save_optimizer_and_scheduler",)
 
 # Replaced on one trainer, for good.
 TRAINER_METHODS = {
     "train": Step(_TRAINER, "train"),
-    "save_checkpoint": Step(_TRAINER, SAVE_CHECKPOINT, ("model", "trial")),
-    "finalize": Step(_TRAINER, "_finalize_training", ("trial",)),
-    "load_best": Step(_TRAINER, "_load_best_model"),
+    "save_checkpoint": Step(_TRAINER, "_save_checkpoint", ("model", "trial")),
+    "finalize": Step(_TRAINER, "_finalize_training"),
 }
 # Wrapped while a trainer makes a checkpoint.
 TRAINER_STEPS = {
@@ -69,6 +71,9 @@ TRAINER_STEPS = {
     "torch": Step("transformers.trainer", "torch"),
     "save_state": Step("transformers.trainer_callback:TrainerState", "save_to_json"),
 }
+# Wrapped while Trainer removes old checkpoints: after a save, and at the end of training.
+ROTATION_STEPS = {"rotation": Step("transformers.trainer_utils", "shutil")}
+CLEAN_UP_STEPS = {"clean_up": Step("transformers.trainer", "shutil")}
 PEFT_STEPS = {"save_adapter": Step("peft.peft_model", "safe_save_file", _SAVE_FILE)}
 FSDP_STEPS = {
     "save_shards": Step(
@@ -94,14 +99,24 @@ def is_split(trainer: Any) -> bool:
     )
 
 
+# The setting with which each of transformers' reporters uploads checkpoints.
+UPLOADS = {
+    "ClearMLCallback": ("_log_model", True),
+    "DVCLiveCallback": ("_log_model", "all"),
+    "MLflowCallback": ("_log_artifacts", True),
+    "WandbCallback": ("_log_model", "checkpoint"),
+}
+
+
 def is_idle(callback: Any) -> bool:
-    """Whether this is one of transformers' reporters, and is set to upload no checkpoints."""
-    if type(callback).__module__ != "transformers.integrations.integration_utils":
+    """Whether its `on_save` is empty, or a reporter's that is set to upload no checkpoints."""
+    if (code := getattr(callback.on_save, "__code__", None)) is None:
         return False
-    if type(callback).__name__ == "WandbCallback":
-        return bool(getattr(callback, "_log_model", "checkpoint") != "checkpoint")
-    is_mlflow = type(callback).__name__ == "MLflowCallback"
-    return is_mlflow and not getattr(callback, "_log_artifacts", True)
+    if callback.on_save.__module__ == "transformers.integrations.integration_utils" and (
+        upload := UPLOADS.get(type(callback).__name__)
+    ):
+        return bool(getattr(callback, *upload) != upload[1])
+    return not (code.co_names or code.co_freevars)
 
 
 def class_for(cls: Any, config: Any) -> Any:

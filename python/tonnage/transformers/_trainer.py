@@ -14,6 +14,7 @@ import os
 import sys
 import textwrap
 import threading
+import types
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -31,34 +32,46 @@ from . import _folders, _private
 
 Arguments = dict[str, Any]
 _AS_BEFORE = "Trainer saves as it does without Tonnage"
+_REMOVAL = {"rmtree": lambda folder, **_: _folders.remove(Path(folder))}
+_REMOVER = types.SimpleNamespace(rotation=_REMOVAL, clean_up=_REMOVAL)
+"""Trainer chooses which checkpoints go, but would remove them file by file."""
+
+
+class _Replacement(functools.partial[Any]):
+    """Takes the place of one of a trainer's methods."""
 
 
 def _ends_with_super(method: Any) -> bool:
-    """Whether an override's last statement calls the method that it overrides."""
+    """Whether an override's last statement calls the method that it overrides.
+
+    Nothing else tells it from one that needs the files. In any doubt the answer is no, which costs
+    only time.
+    """
     try:
         function: Any = ast.parse(textwrap.dedent(inspect.getsource(method))).body[0]
         calls = [x for x in ast.walk(function) if getattr(x, "attr", "") == function.name]
-        return calls == [function.body[-1].value.func] and not function.decorator_list
+        is_wrapped = hasattr(method, "__wrapped__")  # Then the source is the inner function's.
+        return calls == [function.body[-1].value.func] and not is_wrapped
     except (OSError, TypeError, SyntaxError, AttributeError):
         return False
 
 
-def _may_use_files(trainer: Any, name: str) -> bool:
-    """Whether a subclass does more after Trainer's method, and so may expect its files."""
+def _overrider(trainer: Any, names: tuple[str, ...]) -> str | None:
+    """An override of these methods that goes on after Trainer's own, and so may use its files."""
     classes = type(trainer).__mro__
-    overrides = (vars(x).get(name) for x in classes[: classes.index(transformers.Trainer)])
-    return not all(_ends_with_super(method) for method in overrides if method)
+    for owner in trainer, *classes[: classes.index(transformers.Trainer)]:
+        for name in names:
+            method = vars(owner).get(name)
+            if method and not (isinstance(method, _Replacement) or _ends_with_super(method)):
+                return f"{type(trainer).__name__}.{name}"
+    return None
 
 
 def _reader(trainer: Any) -> str | None:
     """The name of what may read a checkpoint as soon as it is saved."""
-    if _may_use_files(trainer, _private.SAVE_CHECKPOINT):
-        return f"{type(trainer).__name__}.{_private.SAVE_CHECKPOINT}"
-    for callback in trainer.callback_handler.callbacks:
-        on_save = getattr(callback.on_save, "__func__", None)
-        if on_save is not transformers.TrainerCallback.on_save and not _private.is_idle(callback):
-            return f"{type(callback).__name__}.on_save"
-    return None
+    callbacks = (x for x in trainer.callback_handler.callbacks if not _private.is_idle(x))
+    names = (f"{type(x).__name__}.on_save" for x in callbacks)
+    return _overrider(trainer, _private.SAVE_CHECKPOINT) or next(names, None)
 
 
 def _unserved(trainer: Any, trial: Any) -> str | None:
@@ -80,21 +93,12 @@ def _unserved(trainer: Any, trial: Any) -> str | None:
     return next((name for name, is_used in parts.items() if is_used), None)
 
 
-def _rotate(run: Path, limit: int | None, best: str | None) -> None:
-    """Keeps those that Trainer keeps: the newest and the best, and others up to the limit."""
-    if limit is not None and limit > 0:
-        folders = [Path(x) for x in trainer_utils.sort_checkpoints(str(run), use_mtime=True)]
-        kept = {folders[-1], *([Path(best)] if best else [])}
-        excess = max(len(folders) - max(limit, len(kept)), 0)
-        for folder in [x for x in folders if x not in kept][:excess]:
-            _folders.remove(folder)
-
-
 class _Save:
     """One checkpoint. Its public methods handle the steps within Trainer's own save."""
 
-    def __init__(self, trainer: Any, run: str, scratch: Path, stage: Callable[..., None]) -> None:
-        self._stage = stage
+    def __init__(self, trainer: Any, run: str, scratch: Path, saver: "_Saver") -> None:
+        self._warn_once = saver.warn_once
+        self.save_checkpoint = functools.partial(saver.stage, self)
         self._trainer, self._run, self._scratch = trainer, run, scratch
         self._name = f"{trainer_utils.PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}"
         self.folder = Path(run, self._name)
@@ -106,13 +110,13 @@ class _Save:
         self._writes: list[Callable[[], object]] = []
         self.torch = {"save": self._save_object}
 
-    def save_checkpoint(self, original: Any, arguments: Arguments) -> None:
-        self._stage(self, original, arguments)
-
     def write(self, original: Any, arguments: Arguments) -> None:
         self._is_staging = self.was_staged = True
         try:
             original(**arguments)
+        except Exception:
+            self._finish_writes()  # If one of them has failed, that came first.
+            raise
         finally:
             self._is_staging = False
             self._name_best()
@@ -141,37 +145,41 @@ class _Save:
         return self._is_staging and is_path and Path(path).is_relative_to(self._scratch)
 
     def save_weights(self, original: Any, arguments: Arguments) -> None:
-        tensors, path = arguments["tensors"], arguments["filename"]
-        model = self._trainer.accelerator.unwrap_model(
-            self._trainer.model, keep_torch_compile=False
-        )
-        saver = getattr(model, "save_pretrained", transformers.PreTrainedModel.save_pretrained)
-        if (
-            self._is_ours(path)
-            and saver.__module__.partition(".")[0] in ("transformers", "peft")
-            and not any(_may_use_files(self._trainer, x) for x in _private.SAVE_MODEL)
-            and all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in tensors.values())
-        ):
-            with contextlib.suppress(TypeError, ValueError, BufferError):  # A rare dtype or layout.
-                job = tonnage.torch.save_file_async(tensors, path, arguments["metadata"])
-                self._writes.append(job.result)
-                return
-        original(**arguments)
+        tensors, path, trainer = arguments["tensors"], arguments["filename"], self._trainer
+        is_plain = all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in tensors.values())
+        if not (self._is_ours(path) and is_plain):
+            original(**arguments)
+            return
+        model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+        method = getattr(model, "save_pretrained", transformers.PreTrainedModel.save_pretrained)
+        reader = _overrider(trainer, _private.SAVE_MODEL)
+        if not reader and method.__module__.partition(".")[0] not in ("transformers", "peft"):
+            reader = f"{type(model).__name__}.save_pretrained"
+        if reader:
+            self._warn_once(f"training waits for the weights, as {reader} may read them")
+            tonnage.torch.save_file(tensors, path, arguments["metadata"])
+        else:
+            job = tonnage.torch.save_file_async(tensors, path, arguments["metadata"])
+            self._writes.append(job.result)
 
     save_adapter = save_module = save_weights
 
     def _save_object(self, obj: object, f: Any, *args: Any, **kwargs: Any) -> None:
-        is_optimizer = self._is_ours(f) and Path(f).name == "optimizer.pt" and not (args or kwargs)
-        if not is_optimizer or _may_use_files(self._trainer, _private.SAVE_OPTIMIZER):
+        if not self._is_ours(f) or Path(f).name != "optimizer.pt" or args or kwargs:
             torch.save(obj, f, *args, **kwargs)
-            return
-        job = tonnage.torch.save_async(obj, f, self._trainer.optimizer, weights_may_change=True)
-        self._writes.append(job.result)
+        elif reader := _overrider(self._trainer, _private.SAVE_OPTIMIZER):
+            self._warn_once(f"training waits for the optimizer's state, as {reader} may read it")
+            tonnage.torch.save(obj, f)
+        else:
+            optimizer = self._trainer.optimizer
+            lent = optimizer if isinstance(optimizer, torch.optim.Optimizer) else None
+            job = tonnage.torch.save_async(obj, f, lent, weights_may_change=True)
+            self._writes.append(job.result)
 
     def save_shards(self, original: Any, arguments: Arguments) -> Any:
         writer = arguments["storage_writer"]
         path = getattr(writer, "path", None)
-        if not self._is_ours(path) or _may_use_files(self._trainer, _private.SAVE_OPTIMIZER):
+        if not self._is_ours(path) or _overrider(self._trainer, _private.SAVE_OPTIMIZER):
             return original(**arguments)
         if arguments["state_dict"].keys() not in ({"model"}, {"optimizer"}):  # Not accelerate's.
             return original(**arguments)
@@ -200,7 +208,8 @@ class _Save:
             self._finish_writes()
             if self._trainer.args.should_save and self.was_staged:
                 _folders.publish(self._scratch / self._name, self.folder)
-                _rotate(self.folder.parent, limit, best)
+                with handled_by(_REMOVER, _private.ROTATION_STEPS):
+                    trainer_utils.rotate_checkpoints(self._run, limit, best, use_mtime=True)
         except BaseException as error:
             self.error = error
             logging.getLogger("tonnage").error("the save of %s failed: %s", self.folder, error)
@@ -218,12 +227,11 @@ class _Saver:
         self._trainer = trainer
         self._pending: _Save | None = None
         self._group: Any = None  # The thread's own, as training uses the default one meanwhile.
-        self._said: set[str] = set()
-        self._is_training = self._is_ending = False
+        self._is_training = False
+        self.warn_once = functools.cache(self._warn)
 
-    def _say_once(self, message: str) -> None:
-        if message not in self._said and self._trainer.is_world_process_zero():
-            self._said.add(message)
+    def _warn(self, message: str) -> None:
+        if self._trainer.is_world_process_zero():
             warn(f"save_in_background: {message}")
 
     def _from_all(self, value: Any) -> list[Any]:
@@ -274,10 +282,10 @@ class _Saver:
         unserved = _unserved(trainer, trial)
         if unserved or not (scratch := self._shared_scratch(Path(run))):
             unserved = unserved or "a folder that can't be renamed, or that some ranks don't see"
-            self._say_once(f"with {unserved}, {_AS_BEFORE}")
+            self.warn_once(f"with {unserved}, {_AS_BEFORE}")
             original(model, trial, **kwargs)
             return
-        save = _Save(trainer, run, scratch, self._stage)
+        save = _Save(trainer, run, scratch, self)
         steps = _private.TRAINER_STEPS | (_private.PEFT_STEPS if "peft" in sys.modules else {})
         if trainer.is_fsdp_enabled:
             steps |= _private.FSDP_STEPS
@@ -285,9 +293,9 @@ class _Saver:
             original(model, trial, **kwargs)
         if not save.was_staged:
             save.abandon()
-            self._say_once(f"{type(trainer).__name__} makes its own checkpoints, so {_AS_BEFORE}")
+            self.warn_once(f"{type(trainer).__name__} makes its own checkpoints, so {_AS_BEFORE}")
 
-    def _stage(self, save: _Save, original: Any, arguments: Arguments) -> None:
+    def stage(self, save: _Save, original: Any, arguments: Arguments) -> None:
         """Runs in place of Trainer's own method, so within that of a subclass."""
         trainer = self._trainer
         # Whoever has made the folder, such as the handler of SIGTERM, expects the files in it.
@@ -295,16 +303,17 @@ class _Saver:
         try:
             save.write(original, arguments)
             if reader := _reader(trainer):
-                self._say_once(f"training waits for each checkpoint, as {reader} may read it")
+                self.warn_once(f"training waits for each checkpoint, as {reader} may read it")
             # After this exchange, every rank has written its small files.
             is_awaited = any(self._from_all(is_awaited or bool(reader)))
             kept = trainer.args.save_total_limit, trainer.state.best_model_checkpoint
             if save.shards and self._group is None:
                 self._group = dist.new_group(backend="gloo")
-            threading.Thread(None, save.commit, "tonnage checkpoint", (*kept, self._group)).start()
         except BaseException:
             save.abandon()
             raise
+        # From here on the thread alone may touch the save, even if Ctrl-C comes.
+        threading.Thread(None, save.commit, "tonnage checkpoint", (*kept, self._group)).start()
         self._pending = save
         if is_awaited:
             self._wait()
@@ -314,29 +323,14 @@ class _Saver:
         try:
             return original(*args, **kwargs)
         finally:
-            self._is_training = self._is_ending = False
+            self._is_training = False
             if error := self._take_error():  # Training has failed, maybe on this rank alone.
                 raise error
 
-    def finalize(self, original: Any, trial: Any, *args: Any, **kwargs: Any) -> Any:
+    def finalize(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         self._wait()
-        self._is_ending = trial is None
-        if not self._trainer.args.load_best_model_at_end:
-            self._keep_only_best()
-        return original(trial, *args, **kwargs)
-
-    def load_best(self, original: Any) -> None:
-        self._wait()
-        original()
-        self._keep_only_best()
-
-    def _keep_only_best(self) -> None:
-        """Trainer does this next, but file by file."""
-        args, best = self._trainer.args, self._trainer.state.best_model_checkpoint
-        if self._is_ending and args.should_save and best and args.save_total_limit == 1:
-            for folder in trainer_utils.sort_checkpoints(_private.output_dir(self._trainer, None)):
-                if not Path(folder).samefile(best):
-                    _folders.remove(Path(folder))
+        with handled_by(_REMOVER, _private.CLEAN_UP_STEPS):
+            return original(*args, **kwargs)
 
 
 def _call(trainer: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -349,10 +343,11 @@ def attach(trainer: Any) -> None:
         raise TypeError(f"save_in_background takes a Trainer, not {type(trainer).__name__}")
     if "_tonnage_saver" in vars(trainer):
         return
-    if unknown := unknown_steps(_private.TRAINER_STEPS | _private.TRAINER_METHODS):
+    removals = _private.ROTATION_STEPS | _private.CLEAN_UP_STEPS
+    if unknown := unknown_steps(_private.TRAINER_STEPS | _private.TRAINER_METHODS | removals):
         warn(f"save_in_background: this transformers has another {unknown[0]}, so {_AS_BEFORE}")
         return
     saver = vars(trainer)["_tonnage_saver"] = _Saver(trainer)
     for handler, step in _private.TRAINER_METHODS.items():
         original = vars(trainer).get(step.name) or functools.partial(_call, trainer, step.name)
-        setattr(trainer, step.name, functools.partial(getattr(saver, handler), original))
+        setattr(trainer, step.name, _Replacement(getattr(saver, handler), original))
