@@ -87,7 +87,7 @@ SaveJob start_save(const fs::path& path, SavedArrays& saved, const SaveRequest& 
   const checkpoint::SnapshotBudget budget{
       options.budget.value_or(SIZE_MAX),
       options.budget ? *options.budget : detail::spare_host_bytes() / snapshot_share,
-      more.gpu_budgets};
+      more.gpu_budgets, saving->writes_as_fast_as_memory()};
   auto snapshot =
       std::make_shared<checkpoint::Snapshot>(std::move(saved.elements), std::move(saved.lifetimes),
                                              saving->required_order(), budget, options.stream);

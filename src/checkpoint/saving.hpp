@@ -39,6 +39,7 @@ class Saving {
 
   /// The tensors in the only order in which the files take them. Empty if any order will do.
   std::vector<std::size_t> required_order() const;
+  bool writes_as_fast_as_memory() const { return sinks_.front()->is_as_fast_as_memory(); }
   /// Writes the tensors that have elements here. Each is written once, in one call or another.
   void write(std::span<const std::optional<detail::Elements>> tensors, transfer::Context context);
 

@@ -36,7 +36,7 @@ std::vector<CopyPlace> plan_snapshot(std::span<const SnapshotSource> sources,
       }
       if (device.is_cuda() && bytes != 0 && take(budget.gpus[device.index()], room_on_gpu(bytes))) {
         places[at] = CopyPlace::gpu;
-      } else if (take(budget.host, bytes)) {
+      } else if ((turn == Lifetime::lent || !budget.prefers_file) && take(budget.host, bytes)) {
         places[at] = CopyPlace::host;
       }
     }

@@ -2,7 +2,8 @@
 //
 // A copy on the source's own GPU takes a fiftieth of the time that one across the link does, so
 // that is the first choice, and the host the second. What fits neither budget must be written to
-// the file before its source may change.
+// the file before its source may change. So is what a file in memory takes as fast as the host
+// would.
 #pragma once
 
 #include <map>
@@ -33,6 +34,8 @@ struct SnapshotBudget {
   std::size_t host = 0;
   /// By the GPU's index.
   std::map<int, std::size_t> gpus{};
+  /// Whether the call may as well write to the file what it would copy to the host.
+  bool prefers_file = false;
 };
 
 struct SnapshotSource {

@@ -20,6 +20,7 @@ class ChecksumSink final : public Sink {
 
   bool takes_any_order() const override { return sink_.takes_any_order(); }
   bool is_seen_at_once() const override { return sink_.is_seen_at_once(); }
+  bool is_as_fast_as_memory() const override { return sink_.is_as_fast_as_memory(); }
   void write(std::uint64_t offset, std::string_view bytes) override;
   void fill(std::uint64_t offset, std::size_t size, const Filler& filler) override;
   void finish() override { sink_.finish(); }

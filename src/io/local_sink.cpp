@@ -21,6 +21,7 @@
 namespace tonnage::io {
 namespace {
 
+using detail::page_bytes;
 using os::uninterrupted;
 
 /// Smaller ones may share their pages with writes that are yet to come.
@@ -36,20 +37,29 @@ std::string hidden_entry(std::string_view end) {
 
 std::string path_of(int descriptor) { return fmt::format("/proc/self/fd/{}", descriptor); }
 
-/// Backs a range of a tmpfs file with one huge page and maps it, or returns null. Plain writes to
-/// a file take turns, and spend most of their time on making small pages.
-os::Page map_huge_page(int descriptor, std::uint64_t offset) {
-  using detail::page_bytes;
-  os::Page page(os::reserve_pages(page_bytes));
-  // Only a range that has a page can be collapsed. Populating reports what would be a SIGBUS.
-  const bool ready = page &&
-                     mmap(page.get(), page_bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED,
-                          descriptor, static_cast<off_t>(offset)) == page.get() &&
-                     madvise(page.get(), 1, os::populate_write) == 0 &&
-                     madvise(page.get(), page_bytes, os::collapse_to_huge) == 0 &&
-                     madvise(page.get(), page_bytes, os::populate_write) == 0;
-  return ready ? std::move(page) : nullptr;
+/// Maps a file at an address that suits huge pages, or returns null. One mapping serves all the
+/// threads, which would otherwise spend a third of their time waiting to change the address space.
+std::shared_ptr<std::byte> map_whole(int descriptor, std::size_t size) {
+  std::byte* const data = os::addresses_are_limited() ? nullptr : os::reserve_pages(size);
+  if (data == nullptr) {
+    return nullptr;
+  }
+  std::shared_ptr<std::byte> range(data, [size](std::byte* own) { os::unmap_pages(own, size); });
+  const int access = PROT_READ | PROT_WRITE;
+  return mmap(data, size, access, MAP_SHARED | MAP_FIXED, descriptor, 0) == data ? range : nullptr;
 }
+
+/// Backs a mapped range of a tmpfs file with one huge page. Plain writes to a file take turns, and
+/// spend most of their time on making small pages.
+bool make_huge_page(std::byte* page) {
+  // Only a range that has a page can be collapsed. Populating reports what would be a SIGBUS.
+  return madvise(page, 1, os::populate_write) == 0 &&
+         madvise(page, page_bytes, os::collapse_to_huge) == 0 &&
+         madvise(page, page_bytes, os::populate_write) == 0;
+}
+
+/// The file keeps its bytes. If this fails, they only count as the process's memory for longer.
+void let_go_of(std::byte* page) { static_cast<void>(madvise(page, page_bytes, MADV_DONTNEED)); }
 
 auto type_of_file_system(int descriptor) {
   struct statfs system {};
@@ -163,12 +173,22 @@ void LocalSink::set_size(std::uint64_t size) {
             errno == EOPNOTSUPP,
         "write");
   check(uninterrupted([&] { return ftruncate(descriptor(), length); }) == 0, "write");
+  if (in_memory_ && size >= page_bytes &&
+      (mapping_ = map_whole(descriptor(), size - size % page_bytes))) {
+    has_huge_pages_ = make_huge_page(mapping_.get());
+    let_go_of(mapping_.get());
+  }
 }
 
 void LocalSink::fill(std::uint64_t offset, std::size_t size, const Filler& filler) {
-  if (in_memory_ && size == detail::page_bytes && offset % size == 0) {
-    if (const os::Page page = map_huge_page(descriptor(), offset)) {
-      filler(page.get());
+  if (mapping_ && size == page_bytes && offset % size == 0) {
+    std::byte* const page = mapping_.get() + offset;
+    const bool is_huge = make_huge_page(page);
+    if (is_huge) {
+      filler(page);
+    }
+    let_go_of(page);
+    if (is_huge) {
       return;
     }
   }
@@ -192,6 +212,7 @@ void LocalSink::write(std::uint64_t offset, std::string_view bytes) {
 }
 
 void LocalSink::finish() {
+  mapping_.reset();
   check(uninterrupted([&] { return fsync(descriptor()); }) == 0, "write");
   if (in_place_) {  // Some mounts upload a file only when it is closed.
     check(close(descriptor_.release()) == 0, "write");

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <string_view>
 
@@ -20,6 +21,7 @@ class LocalSink final : public Sink {
   ~LocalSink() override;
 
   bool takes_any_order() const override { return !in_place_; }
+  bool is_as_fast_as_memory() const override { return has_huge_pages_; }
   void write(std::uint64_t offset, std::string_view bytes) override;
   void fill(std::uint64_t offset, std::size_t size, const Filler& filler) override;
   void finish() override;
@@ -41,6 +43,8 @@ class LocalSink final : public Sink {
   std::string unpublished_;  // The file's entry before it is published, if it has one.
   os::Descriptor descriptor_;
   bool in_memory_ = false;
+  std::shared_ptr<std::byte> mapping_;  // A tmpfs file's whole pages, until `finish`.
+  bool has_huge_pages_ = false;
 };
 
 /// Whether the folder's file system can't rename a file, or can't write one out of order.

@@ -28,6 +28,8 @@ class Sink {
   virtual bool takes_any_order() const = 0;
   /// Whether readers get the bytes as they are written, and not by a commit.
   virtual bool is_seen_at_once() const { return !takes_any_order(); }
+  /// Whether writing takes about as long as a copy into new memory does.
+  virtual bool is_as_fast_as_memory() const { return false; }
   virtual void write(std::uint64_t offset, std::string_view bytes) = 0;
   /// Writes bytes that don't exist yet. A sink that can map the range saves their copy.
   virtual void fill(std::uint64_t offset, std::size_t size, const Filler& filler);

@@ -22,6 +22,8 @@ TEST(SnapshotPlan, TakesTheGpuThenTheHostAndServesTheCallFirst) {
   EXPECT_THAT(plan_snapshot(sources, {.host = 2047}), ElementsAre(none, host, none, none));
   EXPECT_THAT(plan_snapshot(sources, {.in_all = 1024, .host = 9999, .gpus = {{0, 9999}}}),
               ElementsAre(none, gpu, none, none));
+  EXPECT_THAT(plan_snapshot(sources, {.host = 9999, .gpus = {{0, 1024}}, .prefers_file = true}),
+              ElementsAre(host, gpu, none, none));
 }
 
 }  // namespace

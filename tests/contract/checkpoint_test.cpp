@@ -363,6 +363,13 @@ TEST_F(SaveFromTheGpu, FillsAFileInMemoryAsItDoesOneOnADisk) {
   for (const auto& [name, array] : load(save(tmpfs.path(), arrays).back())) {
     EXPECT_TRUE(bytes_of(array) == bytes) << name;
   }
+  const SaveJob job = save_async(tmpfs.path(), arrays);
+  for (const auto& [name, array] : arrays) {
+    array.storage().fill(0);
+  }
+  for (const auto& [name, array] : load(job.result().back())) {
+    EXPECT_TRUE(bytes_of(array) == bytes) << name << ", saved in the background";
+  }
 }
 
 TEST_F(SaveFromTheGpu, FollowsTheWorkOnItsArraysAndOnItsStream) {
