@@ -146,14 +146,18 @@ void Event::synchronize() const {
   }
 }
 
-Stream::Stream(Device device)
-    : state_(std::make_shared<StreamState>(detail::StreamRef{gpu_index(device), nullptr})) {
-  backend().load_kernels(state_->ref.device);
-  state_->ref = backend().create_stream(state_->ref.device, detail::Priority::normal);
-  state_->owned = true;
-  state_->exposed = false;
+Stream detail::stream_without_kernels(Device device) {
+  const auto state = std::make_shared<StreamState>(StreamRef{gpu_index(device), nullptr});
+  state->ref = backend().create_stream(state->ref.device, Priority::normal);
+  state->owned = true;
+  state->exposed = false;
   const std::lock_guard lock(registry().mutex);
-  registry().by_handle[state_->ref.handle] = state_;
+  registry().by_handle[state->ref.handle] = state;
+  return StreamAccess::over(state);
+}
+
+Stream::Stream(Device device) : Stream(detail::stream_without_kernels(device)) {
+  backend().load_kernels(state_->ref.device);
 }
 
 Stream Stream::over(std::shared_ptr<StreamState> state) {

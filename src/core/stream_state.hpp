@@ -91,6 +91,9 @@ class Uncaptured {
   const StreamState* before_;
 };
 
+/// A new stream, for a job that may wait for the GPU. Loading all the kernels would take 10 ms.
+Stream stream_without_kernels(Device device);
+
 /// The stream that was made or wrapped with this handle, if it is alive.
 Stream registered_stream(void* handle);
 

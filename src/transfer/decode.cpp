@@ -4,6 +4,7 @@
 #include <tonnage/allocator.hpp>
 
 #include "core/scratch.hpp"
+#include "core/stream_state.hpp"
 #include "cpu/decode.hpp"
 #include "memory/block.hpp"
 #include "memory/defaults.hpp"
@@ -44,13 +45,11 @@ void decode_to_gpu(const Stage& stage, const Context& context) {
   const std::size_t twin_bytes =
       std::ranges::max_element(chunks, {}, &DecodeChunk::staged_bytes)->staged_bytes;
   // With a stream of its own, the memory is free of earlier work without a wait for the program's.
-  const Stream stream(stage.dst);
+  const Stream stream = detail::stream_without_kernels(stage.dst);
   const memory::Block twins(memory::scratch_allocator(stage.dst),
                             std::min(chunks.size(), max_slots) * twin_bytes, stream);
   stream.synchronize();
-  if (chunks.size() >= max_slots) {
-    Slot::make_ahead(2 * os::thread_count(), stage.dst.index());
-  }
+  Slot::make_ahead(std::min(chunks.size(), 2 * os::thread_count()), stage.dst.index());
 
   StagedWork work(stage.dst.index());
   context.share_out(chunks.size(), max_slots / 2, [&](std::size_t number) {

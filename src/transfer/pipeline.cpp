@@ -180,9 +180,7 @@ std::vector<Move> StagedUpload::fill(std::byte* buffer, std::size_t chunk) const
 
 void StagedUpload::send(std::size_t first, std::size_t end) {
   in_flight_.clear();
-  if (end - first >= max_slots) {
-    Slot::make_ahead(2 * os::thread_count(), work_.device());
-  }
+  Slot::make_ahead(std::min(end - first, 2 * os::thread_count()), work_.device());
   context_.share_out(end - first, max_width, [&](std::size_t index) {
     {
       Slot slot = Slot::acquire(work_.device());

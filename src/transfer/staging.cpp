@@ -90,6 +90,9 @@ class Staging {
 
   Congestion& congestion(int device) { return congestion_.at(static_cast<std::size_t>(device)); }
 
+  /// Held while slots are made ahead, so that another job waits for them and doesn't make its own.
+  std::mutex making;
+
  private:
   bool has_slot() const { return !free_.empty() || used_ < max_slots; }
   /// Beyond those for the threads that wait. If newcomers queued behind those anyway, the queue
@@ -143,6 +146,10 @@ std::optional<Slot> Slot::try_acquire(int device) {
 }
 
 void Slot::make_ahead(std::size_t count, int device) {
+  if (count <= 2) {
+    return;
+  }
+  const std::lock_guard lock(staging().making);
   const std::span<SlotState> fresh = staging().take_new(count);
   if (fresh.empty()) {
     return;
