@@ -340,9 +340,10 @@ Driver::Parts Driver::prepare_all(Use use) {
   return parts;
 }
 
-// Allocating is over four times as fast as the link, so each part covers the allocation of the
-// next. A load that is likely to pin stays whole, since a job never pins. So does one from a
-// server, which is slow beside allocating, and whose parts would vie for the connections.
+// Allocating is mostly over four times as fast as the link, so each part covers the allocation of
+// the next. Where it is slower, the parts stop growing, and little is left to read at the end. A
+// load that is likely to pin stays whole, since a job never pins. So does one from a server, which
+// is slow beside allocating, and whose parts would vie for the connections.
 RequestNumbers Driver::launch_first_parts(RequestNumbers numbers, std::size_t total,
                                           Parts& launched) {
   const bool divides = options_.device.is_cuda() && total >= least_divided_bytes &&
@@ -350,10 +351,15 @@ RequestNumbers Driver::launch_first_parts(RequestNumbers numbers, std::size_t to
                        std::ranges::none_of(contents_->files(), [](const io::SourcePtr& file) {
                          return file->pace().is_remote;
                        });
-  for (std::size_t bytes = total / 64; divides && numbers.size() > 1 && launched.size() < 3;
-       bytes *= 4) {
-    launched.push_back(launch(leading(numbers, bytes, SIZE_MAX), Use::background));
-    numbers = numbers.subspan(launched.back()->requests.size());
+  for (std::size_t bytes = total / 64; divides && bytes < total / 2 && !numbers.empty();) {
+    const RequestNumbers next = leading(numbers, bytes, SIZE_MAX);
+    if (next.size() == numbers.size()) {
+      break;
+    }
+    const Part* const earlier = launched.empty() ? nullptr : launched.back().get();
+    launched.push_back(launch(next, Use::background));
+    numbers = numbers.subspan(next.size());
+    bytes *= earlier != nullptr && earlier->job->done() ? 1 : 4;
   }
   return numbers;
 }

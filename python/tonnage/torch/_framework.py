@@ -1,5 +1,7 @@
 """Makes the tensors that a load fills."""
 
+import contextlib
+import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -44,6 +46,24 @@ def checked_device(device: Any) -> torch.device:
     return as_device(device)
 
 
+def _shared_blocks(shapes: list[tuple[int, ...]], dtypes: list[torch.dtype]) -> dict[int, int]:
+    """The sizes of blocks to put into PyTorch's cache, by the first tensor that each is for.
+
+    PyTorch cuts the tensors from such a block, where it would ask the driver for every few of them.
+    It gives a block back only whole, so none is large. Tensors of up to 1 MiB never come from one.
+    """
+    groups: list[tuple[int, list[int]]] = []
+    room = 0
+    for at, (shape, dtype) in enumerate(zip(shapes, dtypes, strict=True)):
+        if (size := -(-math.prod(shape) * dtype.itemsize // 512) * 512) > 1 << 20:
+            if size > room:
+                groups.append((at, []))
+                room = 256 << 20
+            groups[-1][1].append(size)
+            room -= size
+    return {first: sum(sizes) for first, sizes in groups if len(sizes) > 1}
+
+
 class PyTorch(Framework):
     """Tensors for a device that Tonnage can't reach go by way of the host."""
 
@@ -54,10 +74,14 @@ class PyTorch(Framework):
         self._moves_on = self._asked != self.device
 
     def make(self, shapes: list[tuple[int, ...]], dtypes: list[str]) -> list[Any]:
-        made = [
-            torch.empty(shape, dtype=_BY_NAME[dtype], device=self.device)
-            for shape, dtype in zip(shapes, dtypes, strict=True)
-        ]
+        kinds = [_BY_NAME[dtype] for dtype in dtypes]
+        blocks = _shared_blocks(shapes, kinds) if self._is_gpu and len(shapes) > 1 else {}
+        made, device = [], self.device
+        for at, (shape, kind) in enumerate(zip(shapes, kinds, strict=True)):
+            if at in blocks:
+                with contextlib.suppress(torch.OutOfMemoryError):  # The tensors may fit apart.
+                    torch.empty(blocks[at], dtype=torch.uint8, device=device)
+            made.append(torch.empty(shape, dtype=kind, device=device))
         if not self._is_gpu:
             give_back_when_dropped(made)
         return made
