@@ -56,6 +56,21 @@ def test_the_stager_keeps_the_values_of_the_call(tmp_path, device):
         assert_same(loaded, state_on(device, 1))
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs PyTorch's GPU")
+def test_kept_pinned_memory_serves_a_later_save_but_never_two_at_once(tmp_path):
+    writer = ours.Writer(tmp_path, keep_pinned=True)
+    first, second = (writer.stage(state_on("cuda", seed)) for seed in (1, 2))
+    assert first["model"]["part"].is_pinned()
+    assert torch.equal(first["model"]["part"], state_on("cuda", 1)["model"]["part"].cpu())
+    del first, second
+    maps = tn.memory_usage("pinned").maps
+    dcp.async_save(state := state_on("cuda", 3), storage_writer=writer).result()
+    assert tn.memory_usage("pinned").maps == maps
+    dcp.load(loaded := state_on("cuda", 4), checkpoint_id=tmp_path)
+    assert_same(loaded, state)
+
+
 def test_the_old_checkpoint_stays_until_the_new_one_is_whole(tmp_path, monkeypatch):
     dcp.save(state_on("cpu", 1), checkpoint_id=tmp_path)
     (tmp_path / "notes.distcp").touch()

@@ -43,20 +43,30 @@ def _finished(value: object) -> Any:
 
 
 class Stager(BlockingAsyncStager):
-    """Copies a state to the host for `async_save`, at the link's speed and without pinning it."""
+    """Copies a state to the host for `async_save`, into memory that goes with the save.
 
-    def __init__(self) -> None:
+    With `keep_pinned`, a GPU's tensors go to pinned memory, which stays for the next save until
+    `tonnage.trim("pinned")`. That slows the first save, and later ones copy at the link's speed.
+    """
+
+    def __init__(self, keep_pinned: bool = False) -> None:
         super().__init__()
+        self._keeps_pinned = keep_pinned
 
     def stage(self, state_dict: Any) -> Any:
         staged: dict[int, Any] = {}
-        dsts, srcs = [], []
+        dsts, srcs, fresh = [], [], []
 
         def on_host(x: torch.Tensor) -> Any:
             if not is_plain(x):
                 return x.to("cpu", copy=True)
             srcs.append(x)
-            dsts.append(torch.empty(x.shape, dtype=x.dtype, device="cpu"))
+            if self._keeps_pinned and x.is_cuda and x.numel():
+                memory = _core.Storage(x.nbytes, "uint8", "pinned")
+                dsts.append(torch.frombuffer(memory, dtype=x.dtype).view(x.shape).detach())
+            else:
+                dsts.append(torch.empty(x.shape, dtype=x.dtype, device="cpu"))
+                fresh.append(dsts[-1])
             return dsts[-1]
 
         for x in {id(x): x for x in leaves(state_dict) if isinstance(x, torch.Tensor)}.values():
@@ -67,8 +77,8 @@ class Stager(BlockingAsyncStager):
                 staged[id(x)] = BlockingAsyncStager().stage({"": x})[""]
             else:
                 staged[id(x)] = on_host(x.detach())
-        use_huge_pages(dsts)
-        give_back_when_dropped(dsts)
+        use_huge_pages(fresh)
+        give_back_when_dropped(fresh)
         _core.copy_many(dsts, srcs)
         return copy.deepcopy(state_dict, staged)
 
@@ -141,13 +151,20 @@ class Writer(filesystem.FileSystemWriter):
     """
 
     def __init__(
-        self, path: str | os.PathLike[str], *args: Any, remote: Remote | None = None, **kwargs: Any
+        self,
+        path: str | os.PathLike[str],
+        *args: Any,
+        remote: Remote | None = None,
+        keep_pinned: bool = False,
+        **kwargs: Any,
     ) -> None:
         """Takes FileSystemWriter's options. Those that only tune its speed change nothing.
 
-        `path` may start with s3://, and `remote` says how to reach it.
+        `path` may start with s3://, and `remote` says how to reach it. `keep_pinned` is the
+        Stager's, and `cache_staged_state_dict` means the same.
         """
         super().__init__(path, *args, **kwargs)
+        self._stager = Stager(keep_pinned or self.cache_staged_state_dict)
         self.fs = _CommittingFileSystem(remote)
         self.path = self.fs.init_path(path)
         self._remote = remote
@@ -160,7 +177,7 @@ class Writer(filesystem.FileSystemWriter):
         return is_url(checkpoint_id) or super().validate_checkpoint_id(checkpoint_id)
 
     def stage(self, state_dict: Any) -> Any:
-        return Stager().stage(state_dict)
+        return self._stager.stage(state_dict)
 
     def storage_meta(self) -> Any:
         """Each rank calls this first, on the thread that saves."""
