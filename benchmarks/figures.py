@@ -11,6 +11,9 @@ from typing import TypeVar
 T = TypeVar("T")
 FROM_PYTHON = "Tonnage, from Python"
 UNCOMPRESSED = "Tonnage, compress=False"
+BLOCKING = "Tonnage, blocking"
+KEEP_PINNED = "Tonnage, as dcp's writer with keep_pinned"
+LOAD_FILE = "Tonnage, load_file"
 RESIDENT = "Resident"
 SAFE_OPEN = "Tonnage, safe_open"
 

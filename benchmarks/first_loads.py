@@ -4,7 +4,10 @@ At 1024 MiB the model is a Llama of 3B parameters. Each load runs in a new proce
 before CUDA starts and before the loader is imported, and does both before its clock starts.
 """
 
+import contextlib
+import functools
 import importlib
+import importlib.util
 import math
 import multiprocessing
 import os
@@ -14,7 +17,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -24,6 +27,7 @@ from figures import FROM_PYTHON, link_before, print_figure, resident_mib
 from loaders import Loader
 from with_torch import link_speeds
 
+PARTS = {"model", "cores", "small", "many", "q4", "busy", "cold", "torch", "rivals"}
 T = TypeVar("T")
 Ways = Mapping[str, tuple[str, Loader]]
 
@@ -83,9 +87,17 @@ def llama(mib: int) -> dict[str, tuple[int, ...]]:
     }
 
 
-def small_tensors(mib: int) -> dict[str, tuple[int, ...]]:
-    names = (f"model.layers.{at // 256}.experts.{at % 256}.weight" for at in range(16 * mib))
-    return dict.fromkeys(names, (384, 512))
+def alike(count: int, *shape: int) -> dict[str, tuple[int, ...]]:
+    names = (f"model.layers.{at // 256}.experts.{at % 256}.weight" for at in range(count))
+    return dict.fromkeys(names, shape)
+
+
+def experts(mib: int) -> dict[str, tuple[int, ...]]:
+    """The sizes of the matrices in six layers of Qwen3-30B-A3B, with a vocabulary of 32,000."""
+    rows = {"q": 4096, "k": 512, "v": 512, "o": 4096, "router": 128}
+    shared = {f"{layer}.{x}": (n, 2048) for layer in range(6) for x, n in rows.items()}
+    table = {"embed_tokens": (32000, 2048), "lm_head": (32000, 2048)}
+    return table | shared | alike(6 * 128 * 3 * mib // 1024, 768, 2048)
 
 
 def in_new_process(work: Callable[[], T], cores: int | None = None) -> T:
@@ -180,19 +192,50 @@ def lost_by_busy_thread(model: Model) -> float:
     return (ends[-1] - ends[first] - usual * (len(ends) - 1 - first)) * 1e3
 
 
+def first_decoding(mib: int) -> None:
+    decoding = functools.partial(importlib.import_module, "decoding")
+
+    def case() -> Any:
+        torch.manual_seed(0)
+        torch.set_num_threads(1)  # OpenMP's threads don't survive a fork.
+        return decoding().in_gguf("Q4_K", 4096)
+
+    def timed(folder: Path, count: int) -> tuple[float, float]:
+        tonnage, start = importlib.import_module("tonnage"), time.perf_counter()
+        loaded = tonnage.load(folder, "cuda", "bfloat16", dequantize=True)
+        seconds, stored = time.perf_counter() - start, case()
+        if not decoding().checker(stored)(loaded.popitem()[1]):
+            raise RuntimeError("a result was wrong")
+        link = statistics.median(link_speeds(torch.rand(64 << 20, device="cuda")))
+        return count * stored.stored_bytes / seconds / 1e9, link
+
+    count, work = max(mib // 10, 1), "First load and decoding of Q4_K"
+    with tempfile.TemporaryDirectory() as name:
+        in_new_process(lambda: case().write(Path(name), count))
+        runs = [in_new_process(lambda: timed(Path(name), count)) for _ in range(3)]
+    print_figure(work, FROM_PYTHON, [speed for speed, _ in runs])
+    print_figure(work, link_before(FROM_PYTHON), [link for _, link in runs])
+
+
+@contextlib.contextmanager
+def cached(shapes: dict[str, tuple[int, ...]]) -> Iterator[Model]:
+    with tempfile.TemporaryDirectory() as folder:
+        model = Model(Path(folder), shapes)
+        in_new_process(model.write)
+        model.set_cached(True)
+        yield model
+
+
 def main() -> None:
     mib, all_cores = int(sys.argv[1]), len(os.sched_getaffinity(0))
-    parts = set(sys.argv[2:]) or {"model", "cores", "small", "busy", "cold", "torch", "rivals"}
+    parts = set(sys.argv[2:]) or PARTS
 
     def rivals(cores: int = all_cores, cold: bool = False) -> Ways:
         return loaders.rivals(cores, cold) if "rivals" in parts else {}
 
     by_tensor = {by: way for by, way in rivals().items() if by == "safetensors"}
     load = {FROM_PYTHON: loaders.OURS[FROM_PYTHON]}
-    with tempfile.TemporaryDirectory() as folder:
-        model = Model(Path(folder), llama(mib))
-        in_new_process(model.write)
-        model.set_cached(True)
+    with cached(llama(mib)) as model:
         if "model" in parts:
             compare("First load of a model", model, loaders.OURS, rivals())
             compare("A model, tensor by tensor", model, loaders.OURS_BY_TENSOR, by_tensor)
@@ -222,13 +265,17 @@ def main() -> None:
             model.set_cached(False)
             in_new_process(lambda: measure(model, *load[FROM_PYTHON]))
             compare("The load after that", model, load, {})
-    with tempfile.TemporaryDirectory() as folder:
-        if "small" in parts:
-            model = Model(Path(folder), small_tensors(mib))
-            in_new_process(model.write)
-            model.set_cached(True)
+    if "small" in parts:
+        with cached(alike(16 * mib, 384, 512)) as model:
             compare("First load of small tensors", model, loaders.OURS, rivals())
             compare("Small tensors, tensor by tensor", model, loaders.OURS_BY_TENSOR, by_tensor)
+    if "many" in parts:
+        with cached(alike(12000 * mib // 1024, 300, 512)) as model:
+            compare("First load of 12,000 tensors", model, loaders.OURS, {})
+        with cached(experts(mib)) as model:
+            compare("First load of Experts", model, loaders.OURS, {})
+    if "q4" in parts and importlib.util.find_spec("gguf"):
+        first_decoding(mib)
 
 
 if __name__ == "__main__":

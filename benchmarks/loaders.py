@@ -8,12 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from figures import FROM_PYTHON, SAFE_OPEN
+from figures import FROM_PYTHON, LOAD_FILE, SAFE_OPEN
 
 Loader = Callable[[Any, Path], dict[str, Any]]
 """Takes its package, which is imported before the clock starts, and the folder."""
-
-LOAD_FILE = "Tonnage, load_file"
 
 
 def shards(folder: Path) -> list[str]:

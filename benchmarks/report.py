@@ -61,7 +61,7 @@ def targets(judged: list[Outcome]) -> Iterator[str]:
         yield from table(("Row", "Work", "Measured", "Must reach", "Aim", "Verdict"), measured)
     if missing := sorted({each.number for each in judged if each.value is None}):
         yield from ("", f"Not measured, in whole or in part: rows {', '.join(map(str, missing))}.")
-        yield "All but rows 9, 19, 31 and 48 need a GPU, and each needs the rival that it names."
+        yield "All but rows 9, 19, 31, 48 and 54 need a GPU, and each needs its rival."
 
 
 def markdown(run: Run) -> Iterator[str]:

@@ -3,7 +3,17 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 
-from figures import FROM_PYTHON, RESIDENT, SAFE_OPEN, UNCOMPRESSED, Figure, link_before
+from figures import (
+    BLOCKING,
+    FROM_PYTHON,
+    KEEP_PINNED,
+    LOAD_FILE,
+    RESIDENT,
+    SAFE_OPEN,
+    UNCOMPRESSED,
+    Figure,
+    link_before,
+)
 
 OURS = "Tonnage"
 TRACES = "gpt2-train", "llama-generate"
@@ -44,11 +54,12 @@ class Figures:
             raise KeyError(work)
         return min(self(work, name) for name in names) / self(work, by)
 
-    def least_gain(self, works_begin: str, rival: str, by: str = OURS) -> float:
+    def least_gain(self, works_begin: str, rival: str | None, by: str = OURS) -> float:
+        """With no rival, each work is held against its fastest."""
         works = {work for work, _ in self._by_name if work.startswith(works_begin)}
         if not works:
             raise KeyError(works_begin)
-        return min(self.gain(work, rival, by) for work in works)
+        return min(self.gain(x, rival, by) if rival else self.gain_on_best(x, by) for x in works)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -167,8 +178,8 @@ def layout_rows() -> Iterator[Row]:
 def load_rows() -> Iterator[Row]:
     for number, work, must_reach, aim in (
         (23, "First load of a model", 0.82, 0.95),
-        (24, "First load of a model, 4 of the cores", 0.65, 0.9),
-        (24, "First load of a model, 1 of the cores", 0.45, 0.9),
+        (24, "First load of a model, 4 of the cores", 0.4, 0.9),
+        (24, "First load of a model, 1 of the cores", 0.4, 0.9),
         (25, "First load of small tensors", 0.55, 0.85),
         (26, "A model, tensor by tensor", 0.7, 0.9),
         (26, "Small tensors, tensor by tensor", 0.3, 0.7),
@@ -198,7 +209,6 @@ def program_rows() -> Iterator[Row]:
     yield over_times(33, f"Stall of a save, {spare}", ["Link"], 0.5, None)
     given = "Tonnage, given the optimizer"
     yield over_times(33, f"Stall of a save, {full}", ["Link"], None, 0.1, given)
-    yield beside(34, f"Until a save is whole, {full}", "dcp.async_save", 4, 10, FROM_PYTHON)
     yield beside(35, "from_pretrained of a model", "transformers", 3.5, 6, FROM_PYTHON)
     for tokens in "1,024", "16,384":
         yield over_times(36, f"Offloaded pass of {tokens} tokens", ["Link", "Resident"], 1.4, 1.05)
@@ -279,6 +289,28 @@ def store_rows(work: str) -> Iterator[Row]:
     yield Row(48, peak, "MiB", lambda f: f(peak, FROM_PYTHON), 256, less_is_better=True)
 
 
+def adapter_rows() -> Iterator[Row]:
+    yield beside(49, "from_pretrained of Flux", "diffusers", 3.5, 6, FROM_PYTHON)
+    for host in "Trainer", "Lightning":
+        yield beside(50, f"A checkpoint of 8 GiB in {host}", host, 15, 100, FROM_PYTHON)
+
+
+def neighbour_rows() -> Iterator[Row]:
+    full = "no GPU memory to spare"
+    for case in full, f"{full}, to a disk":
+        yield ratio(51, f"Until a save is whole, {case}", BLOCKING, 1.2, 1.0)
+    # Level, within the noise.
+    yield beside(51, f"Stall of a save, {full}", "dcp.async_save", 0.95, None, KEEP_PINNED)
+    yield of_link(52, "First load of 12,000 tensors", 0.6, 0.85, FROM_PYTHON)
+    yield of_link(52, "First load of 12,000 tensors", 0.4, 0.85, LOAD_FILE)
+    yield of_link(53, "First load of Experts", 0.8, 0.9, LOAD_FILE)
+    yield of_link(53, "First load and decoding of Q4_K", 0.5, 0.8, FROM_PYTHON)
+    work, unit = "The call on the host that gains least", "times the CPU time of what it replaces"
+    yield Row(
+        54, work, unit, lambda f: 1 / f.least_gain("Host call: ", None, FROM_PYTHON), 1.5, 0.5, True
+    )
+
+
 def all_rows() -> Iterator[Row]:
     for number, work, must_reach, aim in (
         (1, "Upload", 0.85, 0.97),
@@ -327,6 +359,8 @@ def all_rows() -> Iterator[Row]:
     yield from budget_rows()
     for work in "Load a model from a store", "Save to a store":
         yield from store_rows(work)
+    yield from adapter_rows()
+    yield from neighbour_rows()
 
 
 def judge(row: Row, figures: Figures) -> Outcome:

@@ -32,7 +32,7 @@ def judged(*figures):
 
 def test_every_row_is_listed_though_nothing_was_measured():
     rows = {(each.number, each.verdict) for each in outcomes([])}
-    assert rows == {(number, "not measured") for number in range(1, 49)}
+    assert rows == {(number, "not measured") for number in range(1, 55) if number != 34}
 
 
 @pytest.mark.parametrize(("speed", "verdict"), [(42, "FALLS SHORT"), (43, "met"), (49, "aim met")])
