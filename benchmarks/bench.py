@@ -14,7 +14,7 @@ RIVALS = (
     *("torch", "cupy", "numpy", "librmm"),
     *("safetensors", "fastsafetensors", "instanttensor", "runai_model_streamer"),
     *("gguf", "transformers", "compressed_tensors", "torch_memory_saver", "accelerate"),
-    *("s3torchconnector", "obstore", "diffusers", "bitsandbytes", "peft"),
+    *("s3torchconnector", "obstore", "diffusers", "bitsandbytes", "peft", "lightning"),
 )
 
 

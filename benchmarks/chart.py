@@ -3,18 +3,18 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from figures import FROM_PYTHON, Figure
+from figures import FROM_PYTHON, LOAD_FILE, Figure
 
 JOBS = {
-    "from_pretrained of a 3B model": ("from_pretrained of a model", FROM_PYTHON),
-    "Load its safetensors files": ("First load of a model: time", "Tonnage, load_file"),
+    "load_file of a Llama, 6.4 GB": ("First load of a model: time", LOAD_FILE),
     "torch.load of it": ("First load of a model from torch.save: time", "Tonnage, torch.load"),
-    "Training's stall for a save": (
-        "Stall of a save, no GPU memory to spare",
-        "Tonnage, given the optimizer",
-    ),
-    "Sleep and wake": ("Sleep and wake", FROM_PYTHON),
-    "An offloaded pass": ("Offloaded pass of 1,024 tokens", FROM_PYTHON),
+    "Load it from a bucket": ("Load a model from a store", FROM_PYTHON),
+    "from_pretrained of it": ("from_pretrained of a model", FROM_PYTHON),
+    "from_pretrained of it in GGUF": ("from_pretrained of Llama from Q4_K_M", FROM_PYTHON),
+    "from_pretrained of Flux, 6.3 GB": ("from_pretrained of Flux", FROM_PYTHON),
+    "A token of Llama in 1.5 GiB": ("A token of Llama in 1.5 GiB", FROM_PYTHON),
+    "A token of 7.7 GB of experts in 3 GiB": ("A token of Experts in 3 GiB", FROM_PYTHON),
+    "A checkpoint of 8 GiB in Trainer": ("A checkpoint of 8 GiB in Trainer", FROM_PYTHON),
 }
 """For each title, the work, and which of our figures stands for Tonnage."""
 NO_RIVALS = "Tonnage", "Link", "Resident"
@@ -47,7 +47,9 @@ def draw(figures: list[Figure], hardware: str, path: Path) -> bool:
         axes = chart.add_subplot(lines, COLUMNS, place)
         colours = ["#1f6fb2" if by == "Tonnage" else "#b4b9bf" for by in times]
         drawn = axes.barh(list(times), list(times.values()), color=colours)
-        axes.bar_label(drawn, [f"{seconds:.2f} s" for seconds in times.values()], padding=3)
+        axes.bar_label(
+            drawn, [f"{seconds:.{2 + (seconds < 0.1)}f} s" for seconds in times.values()], padding=3
+        )
         axes.set_title(title, loc="left", weight="bold", size=10)
         axes.set(ylim=(MOST_BARS - 0.5, -0.5), xticks=[], xmargin=0.35)
         axes.tick_params(length=0)

@@ -108,6 +108,10 @@ class Programs:
                 kernels = self.folder / "bench_decode"
                 self.run("decoding.py", self.mib, "cuda", self.info["threads"], kernels)
 
+    def host_calls(self) -> None:
+        if has("torch", "safetensors"):
+            self.run("host_calls.py")
+
     def stores(self) -> None:
         if has("torch", "safetensors"):
             self.run("stores.py", "--mib", self.mib)
@@ -176,6 +180,12 @@ class Programs:
             self.run("pretrained.py", self.mib)
             self.run("offload.py", self.mib)
 
+    def frameworks(self) -> None:
+        if has("torch", "transformers", "accelerate", "diffusers"):
+            self.run("pipelines.py", self.mib)
+        if has("torch", "transformers", "accelerate", "lightning"):
+            self.run("training_saves.py", "--folder", "/dev/shm", *["--small"] * (self.mib < 1024))
+
     def residency(self) -> None:
         if has("torch", "transformers", "accelerate", "gguf", "diffusers", "peft"):
             self.run("residency.py", *["--small"] * (self.mib < 1024))
@@ -194,6 +204,7 @@ HOST_PARTS = (
     Programs.host_conversions,
     Programs.layouts,
     Programs.decoding,
+    Programs.host_calls,
     Programs.stores,
 )
 GPU_PARTS = (
@@ -206,5 +217,6 @@ GPU_PARTS = (
     Programs.regions,
     Programs.saves,
     Programs.models,
+    Programs.frameworks,
     Programs.residency,
 )

@@ -82,8 +82,13 @@ def test_a_wrong_result_gives_no_figure():
 def test_the_chart_sets_our_drop_in_beside_each_rivals_best_setting(tmp_path):
     times = {"Tonnage, from Python": 0.3, "Tonnage, other": 0.1, "Link": 0.2}
     times |= {"saver, slow": 9, "saver, quick": 4}
-    figures = [figure("Sleep and wake", by, seconds, "s") for by, seconds in times.items()]
-    assert bars(figures, "Sleep and wake", "Tonnage, from Python") == {"Tonnage": 0.3, "saver": 4}
+    figures = [
+        figure("from_pretrained of a model", by, seconds, "s") for by, seconds in times.items()
+    ]
+    assert bars(figures, "from_pretrained of a model", "Tonnage, from Python") == {
+        "Tonnage": 0.3,
+        "saver": 4,
+    }
     assert draw(figures, "a GPU", tmp_path / "bench.svg")
     assert "4.00 s" in (tmp_path / "bench.svg").read_text()
 
