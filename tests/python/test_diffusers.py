@@ -119,6 +119,9 @@ def test_a_name_on_the_hub_is_found_in_the_cache(flux, tmp_path):
     assert_same_pipeline(from_pretrained(Pipeline, "org/flux", "cpu", **options), expected)
     model = from_pretrained(Flux, "org/flux", "cpu", subfolder="transformer", **options)
     assert_same(model.state_dict(), expected.transformer.state_dict())
+    ours.save_model(model, file := tmp_path / "flux.safetensors")
+    pipeline = from_pretrained(Pipeline, "org/flux", "cpu", transformer=file, **options)
+    assert_same(pipeline.transformer.state_dict(), model.state_dict())
 
 
 @pytest.mark.parametrize("budget", [None, BUDGET])
@@ -246,6 +249,23 @@ def test_a_gguf_transformer_takes_a_lora(flux, flux_gguf, lora, device, dequanti
         assert 0 < ours.weights_of(actual.transformer).usage().peak_bytes <= (budget or 0.7 * whole)
 
 
+def test_diffusers_own_quantiser_reads_the_file_itself(flux, flux_gguf, device):
+    options = {"config": str(flux / "transformer"), "dtype": BF16}
+    options["quantization_config"] = diffusers.GGUFQuantizationConfig(compute_dtype=BF16)
+    expected = Flux.from_single_file(str(flux_gguf[0]), **options).to(device)
+    actual = from_pretrained(Flux, flux_gguf[0], device, **options)
+    assert actual.is_quantized
+    for mine, theirs in zip(actual.parameters(), expected.parameters(), strict=True):
+        assert type(mine) is type(theirs)
+        assert torch.equal(mine, theirs)
+
+
+def test_checkpoints_that_share_a_budget_may_not_share_a_name(tmp_path):
+    ours.save_model(torch.nn.Linear(2, 2), path := tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=r"'weight' is in .* and in "):
+        ours.attach(torch.nn.Linear(2, 2, device="meta"), [tn.open(path), tn.open(path)], "cpu")
+
+
 def quantise(path):
     """Makes a model's matrices NF4, as bitsandbytes stores them, and gives their values."""
     stored, values = {name: np.array(x) for name, x in tn.load(path).items()}, {}
@@ -261,7 +281,7 @@ def quantise(path):
     return values
 
 
-@pytest.mark.parametrize("budget", [None, BUDGET])
+@pytest.mark.parametrize("budget", [None, BUDGET, "1GiB"])
 def test_the_quantised_models_of_a_folder_stay_packed(stable_diffusion, tmp_path, device, budget):
     folder = shutil.copytree(stable_diffusion, tmp_path / "nf4")
     expected = Pipeline.from_pretrained(folder, dtype=BF16).to(device)
@@ -274,7 +294,7 @@ def test_the_quantised_models_of_a_folder_stay_packed(stable_diffusion, tmp_path
         assert not getattr(expected, name).load_state_dict(values, strict=False).unexpected_keys
         assert packed_names(getattr(actual, name)) == values.keys()
     assert_same(image(actual), image(expected))
-    handles = {ours.weights_of(x) for x in models_of(actual).values()}
+    handles = {ours.weights_of(getattr(actual, name)) for name in decoded}
     assert ours.weights_of(actual).usage().peak_bytes == sum(x.usage().peak_bytes for x in handles)
     with pytest.raises(ValueError, match="can't be combined with diffusers' quantiser"):
         from_pretrained(diffusers.AutoModel, folder / "unet", device, budget=BUDGET)
@@ -302,6 +322,7 @@ def test_weights_that_would_be_wrong_are_refused(tmp_path):
         ({"dtype": BF16, "torch_dtype": BF16}, ValueError, "not both"),
         ({"device": "meta"}, ValueError, "device is a GPU"),
         ({"dequantize": "yes"}, ValueError, "dequantize"),
+        ({"dequantize": "on_use", "low_cpu_mem_usage": False}, ValueError, "stays packed"),
         ({"budget": 1000}, ValueError, "the least budget that works"),
         ({"budget": BUDGET, "quantization_config": {}}, ValueError, "quantization_config"),
         ({"transformer": "absent.gguf"}, FileNotFoundError, "absent.gguf"),

@@ -5,7 +5,7 @@ does. So it alone decides names and dtypes, and each weight is then read straigh
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -39,28 +39,33 @@ def _names_in(source: Arrangement) -> Iterator[str]:
 class ModelFiles:
     """The handler of `_private.FILE_STEPS` and `SINGLE_FILE_STEPS`."""
 
+    device: torch.device
     dequantize: Dequantize
     has_budget: bool
-    has_quantizer: bool
-    """Whether one of diffusers' quantisers takes part. diffusers then reads the files itself."""
-    dtype: torch.dtype | None
-    early_device: torch.device | None
-    """Where to begin reading the weights while the model is built, if they all go there plain."""
+    options: Mapping[str, Any]
+    """The arguments of diffusers' call."""
     head_start: HeadStart = dataclasses.field(default_factory=HeadStart)
     _checkpoint: Checkpoint | None = None
+    _declares_scheme: bool = False
+    """Whether the model's config says that its files are quantised."""
+    _is_quantised: bool = False
+    """Whether Tonnage has found weights to decode."""
+
+    @property
+    def stays_small(self) -> bool:
+        return self.has_budget or (self.dequantize == "on_use" and self._is_quantised)
 
     def read_config(self, original: Original, arguments: dict[str, Any]) -> Any:
-        result = original(**arguments)
+        # from_single_file doesn't pass these on for the config.
+        hub = {key: self.options[key] for key in ("cache_dir", "proxies") if key in self.options}
+        result = original(**hub | arguments)
         config = result[0] if isinstance(result, tuple) else result
+        self._declares_scheme = config.get("quantization_config") is not None
         if self.dequantize:
             config.pop("quantization_config", None)
             config.pop("_pre_quantization_dtype", None)
-        elif config.get("quantization_config") is not None:
-            if self.has_budget:
-                raise ValueError(
-                    f"a budget can't be combined with diffusers' quantiser; {_WAY_OUT}"
-                )
-            self.has_quantizer = True
+        elif self._declares_scheme and self.has_budget:
+            raise ValueError(f"a budget can't be combined with diffusers' quantiser; {_WAY_OUT}")
         return result
 
     def find_file(self, original: Original, arguments: dict[str, Any]) -> Any:
@@ -86,7 +91,8 @@ class ModelFiles:
 
     def _opened(self, path: str) -> Any:
         """A state dict of lazy tensors, or None if diffusers is to read the file."""
-        if self.has_quantizer:
+        has_quantizer = self._declares_scheme or self.options.get("quantization_config") is not None
+        if has_quantizer and not self.dequantize:
             return None
         is_pickle = not any(kind in path.rpartition("/")[2] for kind in (".safetensors", ".gguf"))
         try:
@@ -106,13 +112,22 @@ class ModelFiles:
                 raise ValueError(f"{path}: {name!r} holds {info.encoding}; {_WAY_OUT}")
             tensors[name] = Lazy.stored(checkpoint, info, getattr(torch, info.dtype), _HOST)
         self._checkpoint = checkpoint
+        self._is_quantised = (
+            bool(self.dequantize) and Checkpoint(path).tensors != checkpoint.tensors
+        )
         return StateDict(tensors, checkpoint.metadata)
 
     def _opened_early(self, path: str) -> Any:
+        """Also begins to read the weights, while diffusers builds the model."""
         state = self._opened(path)
-        if self._checkpoint is not None and self.early_device is not None:
-            dtype = self.dtype or torch.get_default_dtype()
-            self.head_start.start(self._checkpoint, self.early_device, dtype, stacks=False)
+        if self.dequantize and self._declares_scheme and not self._is_quantised:
+            raise ValueError(
+                f"{path}: its config declares a quantisation that Tonnage doesn't find"
+            )
+        if self._checkpoint is not None and not self.stays_small:
+            given = self.options.get("dtype") or self.options.get("torch_dtype")
+            dtype = given or torch.get_default_dtype()
+            self.head_start.start(self._checkpoint, self.device, dtype, stacks=False)
         return state
 
     def check(self, model: torch.nn.Module, name: str) -> None:

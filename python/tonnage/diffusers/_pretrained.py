@@ -62,19 +62,12 @@ class _Call:
     def _load(
         self, load: Original, steps: Mapping[str, _hooks.Step], name: str, options: dict[str, Any]
     ) -> Any:
-        is_plain = not self.has_budget and self.dequantize != "on_use"
-        files = ModelFiles(
-            self.dequantize,
-            self.has_budget,
-            has_quantizer=options.get("quantization_config") is not None,
-            dtype=options.get("dtype") or options.get("torch_dtype"),
-            early_device=self.device if is_plain else None,
-        )
+        files = ModelFiles(self.device, self.dequantize, self.has_budget, options)
         with _handled_by(files, steps), contextlib.closing(files.head_start):
             result = load(**options)
             model = result[0] if isinstance(result, tuple) else result
             files.check(model, name)
-            if is_plain:
+            if not files.stays_small:
                 read_into_place(model, files.head_start, self.device)
             elif not self.has_budget:
                 attach_to_files(model, self.device, None, 0, compress=False)
@@ -111,6 +104,8 @@ def _load_file_components(call: _Call, name: str, kwargs: dict[str, Any]) -> dic
     """The components that are given as files. Their classes and configs are the pipeline's."""
     if not (files := {key: os.fspath(x) for key, x in kwargs.items() if _is_single_file(x)}):
         return {}
+    if kwargs.get("quantization_config") is not None:
+        raise ValueError("a component's file can't be combined with a quantization_config")
     hub = {key: kwargs[key] for key in _HUB_OPTIONS if key in kwargs}
     index, dtype = diffusers.DiffusionPipeline.load_config(name, **hub), kwargs.get("dtype")
     models = {}
@@ -130,12 +125,15 @@ def _load_file_components(call: _Call, name: str, kwargs: dict[str, Any]) -> dic
     return models
 
 
-def _checked_options(kwargs: dict[str, Any], dtype: object, is_ours: bool) -> dict[str, Any]:
-    """`is_ours` says that Tonnage decodes or offloads the weights."""
+def _checked_options(call: _Call, dtype: object, kwargs: dict[str, Any]) -> dict[str, Any]:
     if refused := [key for key in _REFUSED if kwargs.get(key) not in (None, False)]:
         raise ValueError(f"Tonnage places the weights by `device` and `budget`; drop {refused[0]}")
-    if is_ours and kwargs.get("quantization_config") is not None:
+    if (call.dequantize or call.has_budget) and kwargs.get("quantization_config") is not None:
         raise ValueError("dequantize and a budget can't be combined with a quantization_config")
+    if call.dequantize == "on_use" and kwargs.get("low_cpu_mem_usage") is False:
+        raise ValueError(
+            "with low_cpu_mem_usage=False no weight stays packed; give dequantize=True"
+        )
     if (alias := kwargs.pop("torch_dtype", None)) is not None and dtype is not None:
         raise ValueError("give dtype or torch_dtype, not both")
     if isinstance(dtype := alias if dtype is None else dtype, dict):
@@ -185,7 +183,7 @@ def from_pretrained(
     call = _Call(checked_device(device), checked_dequantize(dequantize), most is not None)
     if call.device.type not in ("cuda", "cpu"):
         raise ValueError(f'device is a GPU or "cpu", not {call.device}')
-    kwargs = _checked_options(kwargs, dtype, bool(call.dequantize) or call.has_budget)
+    kwargs = _checked_options(call, dtype, kwargs)
     is_model = issubclass(cls, torch.nn.Module)
     if is_model and isinstance(kwargs.get("dtype"), dict):
         raise ValueError("a dict of dtypes is for the components of a pipeline")
