@@ -66,9 +66,9 @@ Report convert(const std::string& in, const OpenOptions& opening, const std::str
   if (!options.quantize.empty()) {
     job.quantised.emplace(files.back());
   }
-  Report report =
-      tally(job, files.back(),
-            files.size() > 1 ? " in " + detail::count_of(files.size() - 1, "shard") : "");
+  const char* const part = files.back().ends_with("/model_index.json") ? "file" : "shard";
+  Report report = tally(job, files.back(),
+                        files.size() > 1 ? " in " + detail::count_of(files.size() - 1, part) : "");
   for (const std::string& file : removed) {
     note("removed " + detail::shown(file));
   }

@@ -185,6 +185,8 @@ add_library(
   checkpoint/open_sources.cpp
   checkpoint/packed.cpp
   checkpoint/patterns.cpp
+  checkpoint/pipeline.cpp
+  checkpoint/pipeline_saving.cpp
   checkpoint/quantisation.cpp
   checkpoint/read.cpp
   checkpoint/read_ahead.cpp

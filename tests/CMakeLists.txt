@@ -41,6 +41,7 @@ tonnage_add_tests(
           checkpoint/snapshot_test.cpp
           cli/command_test.cpp
           cli/convert_test.cpp
+          cli/pipeline_test.cpp
           cli/replay_test.cpp
           core/names_test.cpp
           core/scalar_test.cpp

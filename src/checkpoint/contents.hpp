@@ -21,6 +21,14 @@ struct OpenedFiles {
   std::vector<io::SourcePtr> sources;
 };
 
+struct Contents;
+
+/// A component of a pipeline that has weights.
+struct Model {
+  std::string name;
+  std::shared_ptr<const Contents> contents;
+};
+
 /// The tensors and metadata of all a checkpoint's files.
 struct Contents : formats::Listing {
   std::string name;  // The path, fit for a message.
@@ -35,13 +43,16 @@ struct Contents : formats::Listing {
   std::uint64_t bytes = 0;
   /// Set if this has only some of a checkpoint's tensors.
   std::shared_ptr<const Contents> whole;
+  /// Set if this is a whole pipeline, whose tensors are those of its models, in order.
+  std::vector<Model> models;
 
   const std::vector<io::SourcePtr>& files() const { return opened->files; }
   const io::Source& source(std::size_t number) const { return *opened->sources[number]; }
   /// The ids that their store gives the files.
   std::set<std::string> file_ids() const;
-  /// Those that `only` left out too.
-  const std::vector<TensorInfo>& all_tensors() const { return whole ? whole->tensors : tensors; }
+  /// With the tensors that `only` left out.
+  const Contents& all() const { return whole ? *whole : *this; }
+  const std::vector<TensorInfo>& all_tensors() const { return all().tensors; }
 
   /// Takes in a tensor whose name isn't here yet.
   void add(TensorInfo tensor, const formats::Place& place);

@@ -154,7 +154,7 @@ void check_dtype_count(const Contents& contents, std::span<const DType> dtypes) 
 
 SavedDtypes choose_saved_dtypes(std::span<const TensorInfo> tensors, const Contents* source,
                                 const SaveOptions& options) {
-  const Contents* const model = source != nullptr && source->whole ? source->whole.get() : source;
+  const Contents* const model = source != nullptr ? &source->all() : nullptr;
   const std::span<const TensorInfo> all = model != nullptr ? model->tensors : tensors;
   SavedDtypes saved{choose_dtypes(tensors, options.dtype, options.keep, all)};
   if (!options.dtype || element_size(*options.dtype) != 2 || options.force ||

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "checkpoint/open_sources.hpp"
+#include "checkpoint/pipeline.hpp"
 #include "formats/common.hpp"
 #include "formats/fp8_config.hpp"
 #include "formats/gguf.hpp"
@@ -157,7 +158,13 @@ std::shared_ptr<const Contents> decoded(const std::shared_ptr<const Contents>& c
   if (contents->is_decoded) {
     return contents;
   }
-  const Contents& all = contents->whole ? *contents->whole : *contents;
+  if (std::vector<Model> models = models_of(*contents); !models.empty()) {
+    for (Model& model : models) {  // Each has a config of its own.
+      model.contents = decoded(model.contents);
+    }
+    return with_models(*contents, models);
+  }
+  const Contents& all = contents->all();
   // GGUF says all itself, and a config beside it is another file's.
   const bool has_config = all.metadata_types.empty();
   const std::string config = has_config ? text_beside(all, formats::config_entry) : "";

@@ -11,6 +11,7 @@
 #include <tonnage/interop/checkpoint_access.hpp>
 #include <tonnage/interop/text.hpp>
 
+#include "checkpoint/side_files.hpp"
 #include "formats/common.hpp"
 #include "formats/distributed_index.hpp"
 #include "formats/gguf.hpp"
@@ -150,8 +151,8 @@ Location file_of_other_format(const Entries& entries) {
   if (const auto clip = pickled_model(entries, "open_clip_pytorch_model", open_clip_base, {})) {
     return *clip;
   }
-  if (entries.contains("model_index.json")) {
-    refuse_folder("a pipeline of several models; name one of its subfolders");
+  if (entries.contains(std::string(formats::pipeline_entry))) {
+    refuse_folder("a pipeline's index, but no component with weights; is the download complete?");
   }
   const auto is_shard_of_pickles = [](const std::string& entry) {
     return entry.find("-of-") != std::string::npos && entry.ends_with(".bin");
@@ -236,14 +237,19 @@ std::vector<std::string> usual_entries(const std::string& variant) {
        {"pytorch_model", "diffusion_pytorch_model", "adapter_model"}) {
     std::ranges::copy(pickled_forms(stem, variant), std::back_inserter(entries));
   }
+  if (!variant.empty()) {  // A pipeline's component may have only the default.
+    std::ranges::copy(usual_entries({}), std::back_inserter(entries));
+    return entries;
+  }
   entries.insert(entries.end(), formats::quantization_entries.begin(),
                  formats::quantization_entries.end());
-  entries.insert(entries.end(),
-                 {"config.json", "adapter_config.json", "params.json", "model_index.json",
-                  "generation_config.json", "preprocessor_config.json", "processor_config.json",
-                  "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "spiece.model",
-                  "sentencepiece.bpe.model", "special_tokens_map.json", "added_tokens.json",
-                  "vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja"});
+  entries.insert(
+      entries.end(),
+      {"config.json", "adapter_config.json", "params.json", "model_index.json",
+       "generation_config.json", "preprocessor_config.json", "processor_config.json",
+       "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "spiece.model",
+       "sentencepiece.bpe.model", "special_tokens_map.json", "added_tokens.json", "vocab.json",
+       "vocab.txt", "merges.txt", "chat_template.jinja", "scheduler_config.json"});
   entries.emplace_back(formats::distributed_index_entry);
   return entries;
 }
@@ -251,6 +257,61 @@ std::vector<std::string> usual_entries(const std::string& variant) {
 bool is_hub_repository(const io::Store& store, const fs::path& path) {
   return store.is_folder(path / "snapshots") &&
          (store.is_folder(path / "blobs") || store.is_folder(path / "refs"));
+}
+
+/// Nothing for a missing folder, which a web server can tell only in this way.
+Entries entries_if_any(const io::Store& store, const fs::path& folder) {
+  try {
+    return store.list(folder);
+  } catch (const SystemError& error) {
+    if (error.code() != std::errc::no_such_file_or_directory) {
+      throw;
+    }
+    return {};
+  }
+}
+
+bool is_weights(const std::string& entry) {
+  return is_copy_of_weights(entry, {std::string(transformers_base)}) ||
+         formats::has_form(entry, "*.@(safetensors|pt|pth|ckpt)");
+}
+
+/// Nothing if no component has weights. Early pipelines keep their one model beside the index.
+std::optional<Location> locate_pipeline(const io::Store& store, const fs::path& folder,
+                                        const Entries& beside, const std::string& variant) {
+  Location location{formats::pipeline_entry,
+                    Name{std::string(transformers_base)}.with_variant(variant), true};
+  for (const std::string& name : formats::read_components(*store.open(folder / location.found))) {
+    const Entries entries = entries_if_any(store, folder / name);
+    const auto is_of_variant = [&](const std::string& entry) {
+      return is_weights(entry) && (entry.find('.' + variant + '.') != std::string::npos ||
+                                   entry.find('.' + variant + '-') != std::string::npos);
+    };
+    const Component& component = location.components.emplace_back(
+        Component{name, !entries.empty(), std::ranges::any_of(entries, is_weights),
+                  std::ranges::any_of(entries, is_of_variant)});
+    // A scheduler, a tokenizer and a processor each have a config of another name.
+    const bool needs_weights = std::ranges::none_of(entries, [](const std::string& entry) {
+      return formats::has_form(entry, "@(*_config.json|*token*)") &&
+             entry != "generation_config.json";
+    });
+    if (!component.has_weights && needs_weights) {
+      location.warnings.push_back(fmt::format("the component {} {}; is the download complete?",
+                                              quote(name),
+                                              component.exists ? "has no weights" : "is missing"));
+    }
+  }
+  if (std::ranges::none_of(location.components, &Component::has_weights)) {
+    return std::nullopt;
+  }
+  if (!variant.empty() && std::ranges::none_of(location.components, &Component::has_variant)) {
+    throw FormatError(fmt::format("{}: no component of this pipeline has the variant {}",
+                                  os::checked_name(folder), quote(variant)));
+  }
+  if (const auto stray = std::ranges::find_if(beside, is_weights); stray != beside.end()) {
+    location.warnings.push_back(warning_of_choice(location.found, *stray));
+  }
+  return location;
 }
 
 Location locate_in_folder(const io::Store& store, const fs::path& path,
@@ -265,7 +326,12 @@ Location locate_in_folder(const io::Store& store, const fs::path& path,
       store.has(folder / hidden_index)) {
     entries.insert(hidden_index);
   }
-  Location location = formats::naming(name, [&] { return choose_checkpoint(entries, variant); });
+  const std::optional<Location> pipeline = entries.contains(std::string(formats::pipeline_entry))
+                                               ? locate_pipeline(store, folder, entries, variant)
+                                               : std::nullopt;
+  Location location =
+      pipeline ? *pipeline
+               : formats::naming(name, [&] { return choose_checkpoint(entries, variant); });
   if (entries.contains(hidden_index) && has_distributed_data(entries) &&
       location.found != hidden_index) {
     location.warnings.push_back(warning_of_choice(location.found, hidden_index));
@@ -324,8 +390,11 @@ io::StoredPath find_store(const fs::path& path, const std::string& variant, cons
 Location locate(const io::StoredPath& stored, const std::string& variant) {
   const auto& [owner, path] = stored;
   const io::Store& store = *owner;
-  Location location = store.is_folder(path) ? locate_in_folder(store, path, variant)
-                                            : locate_file(store, path, variant);
+  const bool names_pipeline = path.filename() == formats::pipeline_entry && store.is_file(path);
+  Location location = names_pipeline
+                          ? locate_in_folder(store, store.absolute(path).parent_path(), variant)
+                      : store.is_folder(path) ? locate_in_folder(store, path, variant)
+                                              : locate_file(store, path, variant);
   location.store = owner;
   location.variant_was_asked = !variant.empty();
   return location;

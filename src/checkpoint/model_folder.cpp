@@ -82,6 +82,21 @@ void check_quantised(const Contents* source, const Target& target) {
   }
 }
 
+void refuse_link_outside(const io::StoredPath& folder, const fs::path& entry) {
+  if (links_outside(folder, entry)) {
+    throw ValueError(fmt::format(
+        "{} is a link that leads out of the model's files, and the result wouldn't load without "
+        "it; copy it into the folder, or give force (--force in the command)",
+        os::checked_name(folder.path / entry)));
+  }
+}
+
+[[noreturn]] void refuse_selection() {
+  throw ValueError(
+      "readers would load this model with random weights for the tensors that are not selected; "
+      "save to a file, or give force (--force in the command)");
+}
+
 }  // namespace
 
 std::optional<io::StoredPath> folder_taken_along(const Contents* source, const Target& target) {
@@ -143,19 +158,50 @@ void check_loadable(const Contents* source, const Target& target, const SaveOpti
     throw ValueError(fmt::format("{} loads no variant of an adapter; leave out the variant",
                                  other_library(source, target)));
   }
-  if (!options.force && !lies_in(*source, target) && from->has_file(config_entry) &&
-      links_outside(*from, config_entry)) {
-    throw ValueError(fmt::format(
-        "{} is a link that leads out of the model's files, and the result wouldn't load without "
-        "it; copy it into the folder, or give force (--force in the command)",
-        os::checked_name(from->path / config_entry)));
+  if (!options.force && !lies_in(*source, target) && from->has_file(config_entry)) {
+    refuse_link_outside(*from, config_entry);
   }
   // In place, the loss of the other tensors is the reason to give.
   if (source->whole && !options.force && !lies_in(*source, target) &&
       (from->has(config_entry) || name.is_adapter())) {
-    throw ValueError(
-        "readers would load this model with random weights for the tensors that are not selected; "
-        "save to a file, or give force (--force in the command)");
+    refuse_selection();
+  }
+}
+
+void check_pipeline(const Contents& source, const Target& target, const SaveOptions& options) {
+  for (const auto& [name, model] : source.all().models) {
+    if (!formats::has_form(model->location.found.filename().native(),
+                           "@(model|*pytorch_model).*@(safetensors|bin|json)")) {
+      throw ValueError(fmt::format(
+          "diffusers doesn't look for weights in {}, so it is unclear what to call the result; "
+          "save each component alone, with key (--key in the command)",
+          model->name));
+    }
+  }
+  if (options.force) {
+    return;
+  }
+  const io::StoredPath from{source.location.store, source.location.found.parent_path()};
+  const bool is_in_place = lies_in(source, target);
+  for (const Component& component : source.location.components) {
+    // Pipelines often share a component through a link.
+    const fs::path folder = target.folder / component.name;
+    if (target.store->is_local() && (component.has_weights || !is_in_place) &&
+        !os::link_target(folder).empty()) {
+      throw ValueError(fmt::format(
+          "{} is a link, so this would change another folder; remove it, or give force (--force in "
+          "the command)",
+          os::checked_name(folder)));
+    }
+    if (component.exists && !is_in_place) {
+      refuse_link_outside(from, component.name);
+    }
+  }
+  if (!is_in_place) {
+    refuse_link_outside(from, formats::pipeline_entry);
+    if (source.whole) {
+      refuse_selection();
+    }
   }
 }
 

@@ -27,5 +27,7 @@ std::optional<std::string> config_of_result(const Contents* source, const Target
 
 /// Throws a ValueError, which doesn't name the target, for a result that its library can't load.
 void check_loadable(const Contents* source, const Target& target, const SaveOptions& options);
+/// The same for what a pipeline needs besides loadable models, and for links to other folders.
+void check_pipeline(const Contents& source, const Target& target, const SaveOptions& options);
 
 }  // namespace tonnage::checkpoint

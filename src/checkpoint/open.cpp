@@ -9,6 +9,7 @@
 #include "checkpoint/distributed.hpp"
 #include "checkpoint/left_out.hpp"
 #include "checkpoint/locate.hpp"
+#include "checkpoint/pipeline.hpp"
 #include "formats/common.hpp"
 #include "formats/distributed_index.hpp"
 #include "formats/gguf.hpp"
@@ -271,6 +272,9 @@ Contents open_found(const std::string& name, const OpenOptions& options, const F
   try {
     for (int tries = 0; tries < 1000; ++tries) {
       auto [location, file] = find();
+      if (!location.components.empty()) {
+        return open_pipeline(std::move(location), *file, options);
+      }
       if (std::optional<Contents> contents = read_contents(std::move(location), file, options)) {
         keep_subtree(*contents, options.key);
         if (formats::is_distributed_index(*file) ||
@@ -318,6 +322,17 @@ Contents open_checkpoint(const fs::path& path, const OpenOptions& options) {
   const io::StoredPath stored = find_store(path, options.variant, options.remote);
   return open_found(os::checked_name(path), options,
                     [&] { return open_first_file(stored, options.variant); });
+}
+
+Contents open_component(const io::StoredPath& folder, const OpenOptions& options) {
+  const std::string name = os::checked_name(folder.path);
+  return open_found(name, options, [&] {
+    auto first = open_first_file(folder, options.variant);
+    if (!first.first.components.empty()) {  // Links could make that endless.
+      throw FormatError(name + ": this is a pipeline within a pipeline; open it alone");
+    }
+    return first;
+  });
 }
 
 Contents open_checkpoint(const io::SourcePtr& file, const OpenOptions& options) {

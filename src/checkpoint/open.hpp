@@ -11,6 +11,9 @@ Contents open_checkpoint(const std::filesystem::path& path, const OpenOptions& o
 /// Opens a checkpoint that is one file, and lies in no store.
 Contents open_checkpoint(const io::SourcePtr& file, const OpenOptions& options);
 
+/// Opens one model in a pipeline's store.
+Contents open_component(const io::StoredPath& folder, const OpenOptions& options);
+
 /// Opens the files that an index names, and gives null for an empty name. Messages call each a
 /// `kind`, such as "shard".
 std::vector<io::SourcePtr> open_listed(const Contents& contents, const io::Source& index,

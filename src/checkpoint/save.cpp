@@ -9,6 +9,7 @@
 #include "checkpoint/conversion.hpp"
 #include "checkpoint/distributed_save.hpp"
 #include "checkpoint/open_sources.hpp"
+#include "checkpoint/pipeline_saving.hpp"
 #include "checkpoint/saving.hpp"
 #include "core/stream_state.hpp"
 #include "formats/common.hpp"
@@ -168,12 +169,20 @@ detail::SaveResult save_contents(const checkpoint::Contents& contents, const Pat
     ranges.add(*elements.emplace_back(elements_in_file(contents, at)));
   }
   const checkpoint::OpenSources sources(ranges, true, io::Checks::all);
-  Saving saving(target, contents.tensors, &contents, options);
-  transfer::Meter meter(saving.what(), options.progress, saving.source_bytes());
-  meter.start();
-  saving.write(elements, {{options.stream}, &meter, sources.all()});
-  sources.finish();
-  return saving.commit(meter);
+  const auto run = [&](auto&& saving) {
+    transfer::Meter meter(saving.what(), options.progress, saving.source_bytes());
+    meter.start();
+    saving.write(elements, {{options.stream}, &meter, sources.all()});
+    sources.finish();
+    return saving.commit(meter);
+  };
+  if (!contents.all().models.empty()) {
+    if (const checkpoint::Target folder = checkpoint::choose_target(target, options, &contents);
+        folder.form == checkpoint::Target::Form::folder) {
+      return run(checkpoint::PipelineSaving(folder, contents, options));
+    }
+  }
+  return run(Saving(target, contents.tensors, &contents, options));
 }
 
 }  // namespace

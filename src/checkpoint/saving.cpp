@@ -133,7 +133,8 @@ Saving::Saving(const fs::path& path, std::vector<TensorInfo> tensors, const Cont
   side_files_.emplace(source, target_, plan, options_,
                       SideFiles::Weights{tensors_, dtypes_, quantization});
   warnings_.insert(warnings_.end(), plan.warnings.begin(), plan.warnings.end());
-  warn();
+  warn(options_.on_warning);
+  replaces_any_ = plan.replaces_any();
   destination_.emplace(target_, plan);
   const Way way = destination_->folder().way();
   if (way == Way::writes_in_place) {
@@ -157,7 +158,7 @@ Saving::Saving(const Sink& sink, std::vector<TensorInfo> tensors, const Contents
     : Saving(name_of(sink), choose_target(sink, request, source), std::move(tensors), source,
              request) {
   refuse_quantising_in_order(name_, options_);
-  warn();
+  warn(options_.on_warning);
   begin_file(*own_sinks_.emplace_back(io::callback_sink(sink)));
 }
 
@@ -217,21 +218,27 @@ void Saving::write(std::span<const std::optional<detail::Elements>> tensors,
   }
 }
 
-detail::SaveResult Saving::commit(const transfer::Meter& meter) {
+void Saving::finish(const transfer::Meter& meter) {
+  if (std::exchange(is_finished_, true)) {
+    return;
+  }
   check_losses(name_, tensors_, dtypes_, loss_watch_.losses(), options_.on_overflow);
   if (archives_) {
     archives_->complete();
   }
   // Readers see a file that is written in order as soon as it is finished, so all that can fail or
   // cancel comes first.
-  detail::SaveResult result{.removed = removed_, .dtypes = dtypes_};
   if (sinks_.front()->is_seen_at_once()) {
     meter.finish();
   }
-  bool is_written = false;
-  const detail::WaitHook hook([&] { is_written ? meter.finish() : meter.repeat(); });
+  const detail::WaitHook hook([&] { meter.repeat(); });
   std::ranges::for_each(sinks_, &io::Sink::finish);
-  is_written = true;
+}
+
+detail::SaveResult Saving::commit(const transfer::Meter& meter) {
+  finish(meter);
+  const detail::WaitHook hook([&] { meter.finish(); });
+  detail::SaveResult result{.removed = removed_, .dtypes = dtypes_};
   const auto replace = [&](const Replacement& plan) {
     result.files = new_files(target_, plan);
     std::ranges::move(removed_files(target_, plan), std::back_inserter(result.removed));
@@ -311,15 +318,15 @@ Replacement Saving::decide() {
   });
 }
 
-void Saving::warn() const {
-  if (!options_.on_warning) {
+void Saving::warn(const WarningHandler& on_warning) const {
+  if (!on_warning) {
     return;
   }
   for (const std::string& warning : warnings_) {
-    options_.on_warning(fmt::format("{}: {}", name_, warning));
+    on_warning(fmt::format("{}: {}", name_, warning));
   }
   if (side_files_) {
-    std::ranges::for_each(side_files_->warnings(), options_.on_warning);
+    std::ranges::for_each(side_files_->warnings(), on_warning);
   }
 }
 

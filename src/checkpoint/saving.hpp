@@ -43,8 +43,14 @@ class Saving {
   /// Writes the tensors that have elements here. Each is written once, in one call or another.
   void write(std::span<const std::optional<detail::Elements>> tensors, transfer::Context context);
 
-  /// Puts the files in the old checkpoint's place. `meter` hears that all
-  /// is done, and can still cancel while the save waits for its turn.
+  /// Whether the target held a checkpoint of this name when the save began.
+  bool replaces_any() const { return replaces_any_; }
+  /// Repeats the warnings that the constructor gave to the request's handler.
+  void warn(const WarningHandler& on_warning) const;
+  /// Checks the conversions and completes the files, which is all that is likely to fail.
+  void finish(const transfer::Meter& meter);
+  /// Finishes the files if need be, and puts them in the old checkpoint's place. `meter` hears that
+  /// all is done, and can still cancel while the save waits for its turn.
   detail::SaveResult commit(const transfer::Meter& meter);
 
  private:
@@ -60,7 +66,6 @@ class Saving {
   }
   std::vector<Result> describe_results() const;
   Replacement decide();
-  void warn() const;
   void prepare_to_write_in_place();
   /// Takes the sink of the next file, and writes its header.
   void begin_file(io::Sink& file);
@@ -91,6 +96,8 @@ class Saving {
   std::vector<io::Sink*> sinks_;
   std::vector<std::filesystem::path> removed_;
   LossWatch loss_watch_;
+  bool replaces_any_ = false;
+  bool is_finished_ = false;
 };
 
 }  // namespace tonnage::checkpoint

@@ -28,6 +28,14 @@ bool may_hold_weights(const std::string& entry) {
   return has_form(entry, "*.@(safetensors|bin|pt|pth|ckpt|pkl|npz|npy|pb|pdparams)");
 }
 
+std::uint64_t bytes_of_files(const Contents& contents) {
+  std::uint64_t bytes = 0;
+  for (const io::SourcePtr& file : contents.files()) {
+    bytes += file->size();
+  }
+  return bytes;
+}
+
 bool have_same_bytes(const io::Source& a, const io::Source& b) {
   bool same = a.size() == b.size();
   for (std::uint64_t at = 0; same && at < a.size(); at += detail::mib) {
@@ -62,6 +70,36 @@ SideFiles::SideFiles(const Contents* source, const Target& target, const Replace
   }
 }
 
+SideFiles::SideFiles(const Contents& pipeline, const std::string& subfolder, const Target& target,
+                     bool may_replace)
+    : from_{pipeline.location.store, pipeline.location.found.parent_path()},
+      to_{target.store, target.folder} {
+  if (!subfolder.empty()) {
+    if (links_outside(from_, subfolder)) {
+      leave_out(subfolder, "is a link that leads out of the model's files");
+      return;
+    }
+    from_.path /= subfolder;
+    to_.path /= subfolder;
+  }
+  list_folder(pipeline,
+              subfolder.empty() ? pipeline.location.components : std::span<const Component>());
+  if (from_.has_file(config_entry)) {
+    add_copy(config_entry);
+  }
+  note_leftovers(target.name, {});
+  const bool has_index = subfolder.empty() && copies(formats::pipeline_entry);
+  settle_copies(target.name, may_replace);
+  // The commit may remove the old index, even one that is the same.
+  if (has_index && (target.name.variant.empty() || copies(formats::pipeline_entry))) {
+    add_text(formats::pipeline_entry);
+  }
+}
+
+bool SideFiles::copies(std::string_view entry) const {
+  return std::ranges::count(copies_, entry, &Copy::entry) != 0;
+}
+
 // Readers go by the config, and would take codes for weights, or weights for codes.
 void SideFiles::check_config(const Contents* source, const Target& target,
                              const SaveOptions& options, const Weights& weights) {
@@ -74,7 +112,7 @@ void SideFiles::check_config(const Contents* source, const Target& target,
                 : declared.empty() || find_quantised(weights.tensors) != nullptr) {
     return;
   }
-  const bool is_rewritten = std::ranges::count(copies_, config_entry, &Copy::entry) != 0;
+  const bool is_rewritten = copies(config_entry);
   const bool source_stays = source != nullptr && !source->files().empty() &&
                             lies_in(*source, target) &&
                             formats::format_of(*source->files().front()).lay_out == nullptr;
@@ -124,15 +162,18 @@ void SideFiles::list_copies(const Contents* source, const Target& target, const 
       }
     }
   }
+  settle_copies(target.name, is_in_place || plan.replaces_any() || options.force);
+}
 
+void SideFiles::settle_copies(const Name& name, bool may_replace) {
   // A variant shares the files of the folder's default checkpoint, and changes none.
-  const bool is_variant = !target.name.variant.empty();
+  const bool is_variant = !name.variant.empty();
   std::erase_if(copies_, [&](const Copy& copy) {
     return is_variant ? to_.has(copy.entry) : is_there_already(copy);
   });
   for (const Copy& copy : copies_) {
     from_.open(copy.entry);  // It must be readable.
-    if (to_.has(copy.entry) && !is_in_place && !plan.replaces_any() && !options.force) {
+    if (to_.has(copy.entry) && !may_replace) {
       throw ValueError(fmt::format(
           "{}: the model's own would replace this file; give force (--force in the command) to do "
           "it anyway",
@@ -231,17 +272,18 @@ void SideFiles::note_leftovers(const Name& name, const Replacement& plan) {
   }
 }
 
-void SideFiles::list_folder(const Contents& source) {
-  std::uint64_t weight_bytes = 0;
+void SideFiles::list_folder(const Contents& source, std::span<const Component> components) {
+  std::uint64_t weight_bytes = bytes_of_files(source);
+  for (const Model& model : source.all().models) {
+    weight_bytes = std::min(weight_bytes, bytes_of_files(*model.contents));
+  }
   std::set<std::string> left_out = source.file_ids();
   left_out.insert(to_.store->id_of(to_.path));
-  for (const io::SourcePtr& file : source.files()) {
-    weight_bytes += file->size();
-  }
   left_out.erase("");
   for (const std::string& entry : from_.store->list(from_.path)) {
     if (entry == config_entry || left_out.contains(from_.store->id_of(from_.path / entry)) ||
-        is_copy_of_weights(entry, source.location.name)) {
+        is_copy_of_weights(entry, source.location.name) ||
+        std::ranges::count(components, entry, &Component::name) != 0) {
       continue;
     }
     if (from_.store->is_folder(from_.path / entry)) {

@@ -33,7 +33,12 @@ class SideFiles {
   /// Also throws if the save would leave a config that misdescribes `weights`.
   SideFiles(const Contents* source, const Target& target, const Replacement& plan,
             const SaveRequest& options, const Weights& weights);
+  /// The same for a pipeline's `subfolder` that has no weights, or if that is empty for its own
+  /// folder, whose index is then written last.
+  SideFiles(const Contents& pipeline, const std::string& subfolder, const Target& target,
+            bool may_replace);
 
+  bool copies(std::string_view entry) const;
   const std::vector<std::string>& warnings() const { return warnings_; }
   /// The files in the target's folder that `write` will replace.
   std::vector<std::string> replaced() const;
@@ -62,7 +67,10 @@ class SideFiles {
   void add_decoded_params();
   bool kept_tensors_fit(const Contents& source, DType dtype, std::span<const DType> saved);
   void note_leftovers(const Name& name, const Replacement& plan);
-  void list_folder(const Contents& source);
+  /// `source` is a model, or a pipeline whose `components` are copied apart.
+  void list_folder(const Contents& source, std::span<const Component> components = {});
+  /// Drops the copies that aren't needed, and refuses those that would replace a user's file.
+  void settle_copies(const Name& name, bool may_replace);
   void list_subfolder(const std::string& subfolder);
   bool is_there_already(const Copy& copy) const;
 

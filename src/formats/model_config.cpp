@@ -4,6 +4,9 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <tonnage/error.hpp>
+#include <tonnage/interop/sizes.hpp>
+#include <tonnage/interop/text.hpp>
 #include <utility>
 #include <vector>
 
@@ -48,7 +51,8 @@ struct Member {
   std::string_view value(std::string_view text) const { return text.substr(begin, end - begin); }
 };
 
-/// Those with one of these keys, at any depth, in order. None lies within a scheme.
+/// Those with one of these keys, at any depth, in order. None lies within a scheme. With no keys,
+/// they are all the members of the config itself.
 std::vector<Member> find_members(std::string_view text,
                                  std::initializer_list<std::string_view> keys) {
   std::vector<Member> members;
@@ -64,7 +68,7 @@ std::vector<Member> find_members(std::string_view text,
       continue;
     }
     const std::string_view key = text.substr(key_begin + 1, at - key_begin - 2);
-    const bool is_wanted = std::ranges::count(keys, key) != 0;
+    const bool is_wanted = std::empty(keys) || std::ranges::count(keys, key) != 0;
     if (is_wanted || key == quantization_key || key == compression_key) {
       const std::size_t begin = std::min(text.find_first_not_of(blanks, colon + 1), text.size());
       at = end_of_value(text, begin);
@@ -177,6 +181,28 @@ std::string_view quantization_in_config(std::string_view text) {
     return std::pair(member.depth, member.key(text) == compression_key);
   };
   return members.empty() ? "" : std::ranges::min(members, {}, rank).value(text);
+}
+
+std::set<std::string> read_components(const io::Source& index) {
+  const std::string text = index.size() > detail::mib ? "" : index.read_text(0, index.size());
+  if (!is_config(text)) {
+    throw FormatError(index.name() + ": a pipeline's index must be a JSON object of at most 1 MiB");
+  }
+  std::set<std::string> names;
+  for (const Member& member : find_members(text, {})) {
+    const std::string_view name = member.key(text);
+    // A component is a list of its library and its class, which are null if it is absent.
+    if (name.starts_with('_') || text[member.begin] != '[' ||
+        text[text.find_first_not_of(blanks, member.begin + 1)] != '"') {
+      continue;
+    }
+    if (name.empty() || name.find_first_of("./\\") != std::string::npos) {
+      throw FormatError(fmt::format("{}: {} can't be the name of a component", index.name(),
+                                    detail::quote(name)));
+    }
+    names.emplace(name);
+  }
+  return names;
 }
 
 std::string config_with_dtype(std::string text, DType dtype) {

@@ -4,16 +4,21 @@
 
 #include <initializer_list>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <tonnage/dtype.hpp>
 #include <vector>
+
+#include "io/source.hpp"
 
 namespace tonnage::formats {
 
 inline constexpr std::string_view config_entry = "config.json";
 /// The config of Mistral's and Meta's own tools.
 inline constexpr std::string_view params_entry = "params.json";
+/// The index of a diffusers pipeline.
+inline constexpr std::string_view pipeline_entry = "model_index.json";
 /// The member that declares how a model is quantised. A file's metadata may have it too.
 inline constexpr std::string_view quantization_key = "quantization_config";
 /// The member that names the weights' file, where that has no usual name.
@@ -30,6 +35,10 @@ std::optional<DType> dtype_in_config(std::string_view text);
 /// The JSON of the model's quantization_config or compression_config, or else of one of its parts'.
 /// Empty for none.
 std::string_view quantization_in_config(std::string_view text);
+
+/// The components that a pipeline's index names. Each name is that of a subfolder, and has
+/// no dot. Throws FormatError.
+std::set<std::string> read_components(const io::Source& index);
 
 /// States `dtype` for the model and for each of its parts.
 std::string config_with_dtype(std::string text, DType dtype);

@@ -401,6 +401,28 @@ TEST_F(Faults, OneShardNeverReplacesItsCheckpoint) {
   });
 }
 
+TEST_F(Faults, APipelineNeverOpensAsAMixtureOfTwo) {
+  const auto write_pipeline = [](const TemporaryFolder& folder, int value) {
+    folder.write("model_index.json", R"({"x": ["library", "X"], "y": ["library", "Y"]})");
+    save(folder.path() / "x/", arrays_of(value, cpu));
+    save(folder.path() / "y/", arrays_of(value, cpu));
+  };
+  const TemporaryFolder source(quick_folder());
+  write_pipeline(source, 2);
+  sweep([&](const Trial& faulty) {
+    const TemporaryFolder folder(quick_folder());
+    write_pipeline(folder, 1);
+    const bool saved = faulty([&] { Checkpoint(source.path()).save(folder.path()); });
+    if (saved || fs::exists(folder.path() / "model_index.json")) {
+      const auto both_hold = [&](int value) {
+        return hold(load(folder.path(), {.key = "x"}), value) &&
+               hold(load(folder.path(), {.key = "y"}), value);
+      };
+      EXPECT_TRUE(both_hold(2) || (!saved && both_hold(1)));
+    }
+  });
+}
+
 TEST_F(Faults, ConvertingAFileInPlace) {
   const Arrays arrays{{"a", Array(TypedStorage<float>({1, 2}), {2})}};
   sweep([&](const Trial& faulty) {

@@ -1,8 +1,9 @@
-// An input is an index, in a folder that has a few shards.
+// An input is an index, in a folder that has a few shards. It is also tried as a pipeline's.
 #include <algorithm>
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "formats/model_config.hpp"
 #include "formats/shard_index.hpp"
 #include "fuzz/checks.hpp"
 #include "io/local_source.hpp"
@@ -40,6 +41,17 @@ bool names_shards_within_its_folder(const std::filesystem::path& index) {
   }
 }
 
+void check_components(const std::filesystem::path& index) {
+  try {
+    for (const std::string& name : formats::read_components(*io::open_local(index))) {
+      require(!name.empty() && name != ".." && name.find('/') == std::string::npos,
+              "a component is a subfolder");
+    }
+  } catch (const FormatError& error) {
+    check_refusal(error);
+  }
+}
+
 /// Follows the index, parsed as a tree.
 Data indexed_data(std::string_view text, const std::map<std::string, Data>& shards) {
   const auto index = nlohmann::json::parse(text);
@@ -64,6 +76,7 @@ extern "C" int fuzz_index(const char* bytes, std::size_t size) {
   static const std::map<std::string, Data> shards = write_shards();
   const std::string_view input(bytes, size);
   const std::filesystem::path index = write_input("model.safetensors.index.json", input);
+  check_components(index);
   if (!names_shards_within_its_folder(index)) {
     return 0;
   }

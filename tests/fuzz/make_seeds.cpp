@@ -89,6 +89,7 @@ void seed_index(Seeds seeds) {
       "\xEF\xBB\xBF{\r\n\t\"weight_map\": {\"c\": \"2\"},\r\n"
       R"("metadata": {"format":"é","a":-1,"b":1.5e3,"c":true,"d":null,"e":[{"f":1}]}, "x":[]})");
   seeds.add(fmt::format(R"({{"metadata":{{"long":"{:é<700}"}},"weight_map":{{"a":"1"}}}})", ""));
+  seeds.add(R"({"_class_name":"P","d":["library","D"],"e":[null,null],"f":Infinity})");
 }
 
 void seed_pytorch(Seeds seeds) {

@@ -37,7 +37,9 @@ class WebStore final : public RemoteStore {
         address_(address),
         client_(std::make_shared<Client>(address.root, address.folder, remote)) {}
 
-  bool is_folder(const fs::path& path) const override { return key_of(path).empty(); }
+  bool is_folder(const fs::path& path) const override {
+    return key_of(path).empty() || !path.has_filename();
+  }
 
  private:
   // A signed link may depend on how its path is escaped. Its query may serve a whole folder.
