@@ -1,5 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
-project(tonnage VERSION 0.1.0 DESCRIPTION "Typed storage for host and GPU memory" LANGUAGES CXX)
+project(tonnage VERSION 0.2.0 LANGUAGES CXX
+        DESCRIPTION "Loads models onto NVIDIA GPUs at the speed of the link, runs those that don't fit, \
+and saves them while training goes on")
 
 set(TONNAGE_CUDA AUTO CACHE STRING "Build the CUDA backend: ON, OFF, or AUTO for where nvcc is found")
 option(TONNAGE_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})

@@ -40,7 +40,7 @@ void prepare_process() {
 void add_open_options(CLI::App& command, OpenOptions& options, const char* of_variant) {
   command.add_option("--variant", options.variant, of_variant);
   command.add_option("--key", options.key,
-                     "Take only what lies under this key, such as state_dict");
+                     "Take only what lies under this key, such as state_dict or a pipeline's unet");
   command.add_flag("--dequantize", options.dequantize, "Decode quantised weights to numbers");
   command
       .add_option("--connections", options.remote.connections,
@@ -132,7 +132,10 @@ std::string message_of(const std::exception& error, std::span<char*> arguments) 
 /// Returns the exit status. If it throws, `failure_status` is the one to exit with.
 int run(int argc, char** argv, int& failure_status) {
   prepare_process();
-  CLI::App app("Typed storage for host and GPU memory.", "tonnage");
+  CLI::App app(
+      "Loads models onto NVIDIA GPUs at the speed of the link, runs those that don't fit, and "
+      "saves them while training goes on",
+      "tonnage");
   app.set_version_flag("--version", TONNAGE_VERSION);
   app.require_subcommand(0, 1);
 
@@ -154,8 +157,8 @@ int run(int argc, char** argv, int& failure_status) {
 
   std::string path;
   const char* const checkpoint =
-      "A model's folder, an index of shards, or a file of safetensors, PyTorch, GGUF, .npy or "
-      ".npz: a path, or a URL that starts with https://, http://, s3:// or hf://";
+      "A model's or a pipeline's folder, an index of shards, or a file of safetensors, PyTorch, "
+      "GGUF, .npy or .npz: a path, or a URL that starts with https://, http://, s3:// or hf://";
   LoadOptions options;
   OpenOptions opening{.on_warning = note};
   CLI::App* const inspecting =

@@ -1,4 +1,5 @@
-"""Typed storage for host and GPU memory.
+"""Loads models onto NVIDIA GPUs at the speed of the link, runs those that don't fit, and saves them
+while training goes on.
 
 A dtype is a name such as "bfloat16", or NumPy's or PyTorch's own. A device is "cpu", "pinned",
 "cuda", "cuda:N", a GPU's index, or PyTorch's or CuPy's own. A stream is a Stream, PyTorch's,

@@ -36,6 +36,7 @@ def test_the_command_runs():
         return subprocess.run(line, capture_output=True, text=True, env=environment())
 
     assert tn.__version__ == command("--version").stdout.strip()
+    assert " ".join(tn.__doc__.split()).startswith(command("--help").stdout.splitlines()[0] + ".")
     assert json.loads(command("info", "--json").stdout)["threads"] >= 1
     assert command("inspect", "absent").returncode == 1
 
