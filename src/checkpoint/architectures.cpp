@@ -8,11 +8,8 @@
 namespace tonnage::checkpoint {
 
 enum class Fp8 { both, blocks, channels };
-enum class Effect { ruled_out, left, renamed, hidden, unlisted };
 
 namespace {
-
-using formats::has_form;
 
 /// The names that transformers renames others to, and experts, which it stacks.
 constexpr const char* unconventional_weights =
@@ -111,30 +108,10 @@ Architecture::Architecture(std::span<const std::string_view> model_types, bool b
   }
 }
 
-namespace {
-
-bool has_effect(const auto& exceptions, Effect effect, const std::string& tensor) {
-  return std::ranges::any_of(exceptions, [&](const auto* exception) {
-    return exception->effect == effect && has_form(tensor, exception->pattern);
+bool Architecture::has(Effect effect, const std::string& tensor) const {
+  return std::ranges::any_of(exceptions_, [&](const Exception* exception) {
+    return exception->effect == effect && formats::has_form(tensor, exception->pattern);
   });
-}
-
-}  // namespace
-
-bool Architecture::rules_out(const std::string& tensor) const {
-  return has_effect(exceptions_, Effect::ruled_out, tensor);
-}
-
-bool Architecture::leaves(const std::string& tensor) const {
-  return has_effect(exceptions_, Effect::left, tensor);
-}
-
-bool Architecture::renames(const std::string& tensor) const {
-  return has_effect(exceptions_, Effect::renamed, tensor);
-}
-
-bool Architecture::hides(const std::string& tensor) const {
-  return has_effect(exceptions_, Effect::hidden, tensor);
 }
 
 std::vector<std::string> Architecture::unlisted_modules() const {

@@ -13,19 +13,20 @@
 
 namespace tonnage::checkpoint {
 
+enum class Effect {
+  ruled_out,  // The model can't be loaded in this scheme if it has that tensor.
+  left,       // That weight can't be loaded quantised.
+  renamed,    // A config can't name that weight's module, as it has another name within its layer.
+  hidden,     // A config can't name that weight's module, and not its layer either.
+  unlisted,   // See `unlisted_modules`.
+};
+
 class Architecture {
  public:
   /// The exceptions of these model types, for fp8 by blocks or by channels.
   Architecture(std::span<const std::string_view> model_types, bool by_blocks);
 
-  /// Whether the model can't be loaded in this scheme if it has that tensor.
-  bool rules_out(const std::string& tensor) const;
-  /// Whether that weight can't be loaded quantised.
-  bool leaves(const std::string& tensor) const;
-  /// Whether a config can't name that weight's module, as it has another name within its layer.
-  bool renames(const std::string& tensor) const;
-  /// Whether a config can't name that weight's module, and not its layer either.
-  bool hides(const std::string& tensor) const;
+  bool has(Effect effect, const std::string& tensor) const;
   /// Regular expressions for modules that are never quantised, and that no tensor is named after.
   std::vector<std::string> unlisted_modules() const;
 

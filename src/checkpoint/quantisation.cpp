@@ -52,8 +52,9 @@ std::string fused_name(const std::string& name) {
 }
 
 bool is_ruled_out(std::span<const TensorInfo> tensors, const Architecture& architecture) {
-  return std::ranges::any_of(
-      tensors, [&](const TensorInfo& tensor) { return architecture.rules_out(tensor.name); });
+  return std::ranges::any_of(tensors, [&](const TensorInfo& tensor) {
+    return architecture.has(Effect::ruled_out, tensor.name);
+  });
 }
 
 /// Whether each tensor is quantised. `block` is 0 for channels.
@@ -69,7 +70,7 @@ std::vector<bool> choose_weights(std::span<const TensorInfo> tensors,
         detail::is_real_float(tensor.dtype) && tensor.shape.size() == 2 && tensor.nbytes != 0 &&
         (block == 0 || (tensor.shape[0] % block == 0 && tensor.shape[1] % block == 0));
     if (is_kept[at] || !fits || !is_named_as_linear(tensor.name) ||
-        architecture.leaves(tensor.name)) {
+        architecture.has(Effect::left, tensor.name)) {
       left_alone.insert(tensor.shape.size() >= 2 ? fused_name(tensor.name) : tensor.name);
     }
     // PyTorch's MultiheadAttention reads the weight of its `out_proj` itself.
@@ -198,9 +199,10 @@ std::vector<std::string> Quantisation::patterns_of_renamed(const std::vector<std
   for (const TensorInfo* const tensor : left) {
     const std::string module = module_of(tensor->name);
     patterns.add(module);
-    const bool is_hidden = architecture.hides(tensor->name);
+    const bool is_hidden = architecture.has(Effect::hidden, tensor->name);
     if (tensor->shape.size() == 2 && is_named_as_linear(tensor->name) &&
-        (is_hidden || (architecture.renames(tensor->name) && !patterns.add_layer_of(module)))) {
+        (is_hidden ||
+         (architecture.has(Effect::renamed, tensor->name) && !patterns.add_layer_of(module)))) {
       refuse_unless_forced(
           fmt::format("transformers renames the module {}, and would take it for a quantised one; "
                       "{}, or quantise to fp8-block",
