@@ -28,8 +28,7 @@ std::string described(const LeftOut& each) {
 }
 
 bool is_asked_for(const LeftOut& each, const OpenOptions& options) {
-  const TensorInfo named{each.name, {}, {}};
-  return !options.only || match({&named, 1}, *options.only).tensors[0];
+  return !options.only || match(std::span(&each, 1), *options.only)[0];
 }
 
 /// Whether the options ask for something that can't be listed.

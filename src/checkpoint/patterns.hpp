@@ -7,6 +7,8 @@
 #include <tonnage/checkpoint.hpp>
 #include <vector>
 
+#include "formats/listing.hpp"
+
 namespace tonnage::checkpoint {
 
 struct Matches {
@@ -24,6 +26,9 @@ struct Matches {
 /// A pattern must match a whole name. A tensor's own name stands for that tensor alone, even
 /// with brackets in it.
 Matches match(std::span<const TensorInfo> tensors, const std::vector<std::string>& patterns);
+/// For each, whether any pattern matches it.
+std::vector<bool> match(std::span<const formats::LeftOut> others,
+                        const std::vector<std::string>& patterns);
 
 /// For `Checkpoint::select` under the option `only`, where an unused pattern is never an error.
 inline WarningHandler or_ignored(const WarningHandler& on_warning) {
