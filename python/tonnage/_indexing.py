@@ -33,7 +33,7 @@ def _listed_rows(x: Any) -> list[int] | None:
     """The integers of a list or a vector of them. PyTorch takes a vector of bytes as a mask."""
     if getattr(x, "ndim", 0) == 1 and str(x.dtype).endswith(("int32", "int64")):
         x = x.tolist()
-    return x if isinstance(x, list) and x and all(type(each) is int for each in x) else None
+    return x if isinstance(x, list) and set(map(type, x)) == {int} else None
 
 
 def select(shape: tuple[int, ...], index: Any) -> Selection:
@@ -47,9 +47,10 @@ def select(shape: tuple[int, ...], index: Any) -> Selection:
     rest: list[Any] = []
     rows = _listed_rows(parts[0]) if parts and shape else None
     if rows is not None:
-        rows = [_in_range(row, 0, shape[0]) for row in rows]
+        if min(rows) < 0 or max(rows) >= shape[0]:
+            rows = [_in_range(row, 0, shape[0]) for row in rows]
         box.append((0, shape[0], 1))
-        rest.append(list(range(len(rows))))
+        rest.append(slice(None))
     for at in range(len(rest), len(parts)):
         part, axis = parts[at], len(box)
         later = [x for x in parts[at + 1 :] if x is not None]
@@ -70,6 +71,8 @@ def select(shape: tuple[int, ...], index: Any) -> Selection:
                 box.append((_in_range(operator.index(part), axis, shape[axis]), 1, 1))
                 part = 0
         elif part is not None:
+            if rows is not None:  # The library pairs them with the other lists.
+                rest[0] = list(range(len(rows)))
             rest += parts[at:]
             break
         rest.append(part)

@@ -124,6 +124,20 @@ Indices drop_overwritten(Indices& rows, std::size_t length) {
   return positions;
 }
 
+/// Sorts the indices, and returns the position that each had.
+Indices sort_rows(Indices& rows) {
+  std::vector<std::pair<std::int64_t, std::int64_t>> pairs(rows.size());
+  for (std::size_t at = 0; at < rows.size(); ++at) {
+    pairs[at] = {rows[at], at};
+  }
+  std::ranges::sort(pairs, {}, [](const auto& pair) { return pair.first; });
+  Indices positions(rows.size());
+  for (std::size_t at = 0; at < rows.size(); ++at) {
+    std::tie(rows[at], positions[at]) = pairs[at];
+  }
+  return positions;
+}
+
 }  // namespace
 
 Batch::Batch(std::size_t count, std::string_view what) : what_(what), is_numbered_(count > 1) {
@@ -219,6 +233,11 @@ void Batch::add_rows(const Elements& dst, const Elements& src, Role indexed, Ind
     if (Indices positions = gathers ? Indices() : drop_overwritten(rows, length);
         !positions.empty()) {
       from.first.side.rows = indices.emplace_back(std::move(positions)).data();
+    }
+    // In a file's own order, rows that lie close together are read in one call.
+    if (gathers && src.side.file != 0 && src.side.file != detail::Side::in_tensor &&
+        !dst.side.device.is_cuda() && !std::ranges::is_sorted(rows)) {
+      to.first.side.rows = indices.emplace_back(sort_rows(rows)).data();
     }
     const Move model{
         .axes = {{rows.size(), to.stride, from.stride}}, .losses = losses, .number = number_};

@@ -23,8 +23,8 @@ class RunReader {
       : source_(source), step_bytes_(source.pace().step_bytes), largest_gap_(largest_gap) {}
 
   void add(std::byte* dst, std::uint64_t offset, std::size_t bytes) {
-    const std::uint64_t end = runs_.empty() ? 0 : runs_.back().offset + run_bytes_;
-    if (!runs_.empty() && (offset < end || offset - end > largest_gap_ ||
+    const std::uint64_t last = runs_.empty() ? 0 : runs_.back().offset;
+    if (!runs_.empty() && (offset < last || offset - last > bytes + largest_gap_ ||
                            offset + bytes - runs_.front().offset > step_bytes_)) {
       finish();
     }
