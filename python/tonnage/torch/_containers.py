@@ -71,6 +71,7 @@ def leaves(x: Any) -> Iterator[Any]:
     """All that moves itself, at any depth."""
     if moves_itself(x):
         yield x
+        return
     for part in (parts_of(x) or {}).values():
         yield from leaves(part)
 

@@ -6,7 +6,6 @@ call, `_apply` is shadowed on the instance: it moves all the tensors at once, an
 put the results in place.
 """
 
-import inspect
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -22,7 +21,8 @@ def _target_of(convert: Convert) -> Target | None:
     """What `Module.to` has been asked for, if `convert` comes from it."""
     if getattr(convert, "__qualname__", None) != "Module.to.<locals>.convert":
         return None
-    asked = inspect.getclosurevars(convert).nonlocals
+    cells = (cell.cell_contents for cell in convert.__closure__ or ())
+    asked = dict(zip(convert.__code__.co_freevars, cells, strict=True))
     names = "device", "dtype", "non_blocking", "convert_to_format"
     return Target(*(asked[name] for name in names)) if asked.keys() >= set(names) else None
 
@@ -31,12 +31,13 @@ def _visited(module: torch.nn.Module) -> Iterator[torch.Tensor]:
     """The tensors that `_apply` is sure to convert. One that isn't PyTorch's may skip any."""
     if not module._apply.__module__.startswith("torch."):
         return
-    for parameter in module.parameters(recurse=False):
-        yield parameter
-        if parameter.grad is not None:
-            yield parameter.grad
+    for parameter in module._parameters.values():
+        if parameter is not None:
+            yield parameter
+            if parameter.grad is not None:
+                yield parameter.grad
     # Autograd follows the move of a buffer, which a batch under no_grad would hide from it.
-    yield from (each for each in module.buffers(recurse=False) if not each.requires_grad)
+    yield from (x for x in module._buffers.values() if x is not None and not x.requires_grad)
     for child in module.children():
         yield from _visited(child)
 

@@ -1,5 +1,6 @@
 """Moves and converts many tensors as one batch, into what `Tensor.to` would give for each."""
 
+import collections
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -18,6 +19,9 @@ from ._tensors import (
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 
+_SMALL_HOST_BYTES = 128 << 10
+_HOST = torch.device("cpu")
+
 
 class Target(NamedTuple):
     """The arguments of `Tensor.to`. None keeps what a tensor has."""
@@ -30,6 +34,8 @@ class Target(NamedTuple):
 
     def for_weight(self, tensor: torch.Tensor, converts: bool) -> "Target":
         """Among many tensors, a memory format is meant for those with four or five axes."""
+        if self.memory_format is None and (converts or self.dtype is None):
+            return self
         has_format = self.memory_format is not None and tensor.ndim in (4, 5)
         return Target(
             self.device,
@@ -41,6 +47,8 @@ class Target(NamedTuple):
 
     def left_to(self, tensor: torch.Tensor) -> torch.Tensor:
         """Calls the tensor's own `to`, without the defaults, which a subclass may not take."""
+        if type(tensor) is torch.Tensor and self.memory_format is None:
+            return tensor.to(self.device, self.dtype, self.non_blocking, self.copy)
         given = {name: value for name, value in self._asdict().items() if value not in _DEFAULTS}
         device = [given.pop("device")] if "device" in given else []
         return tensor.to(*device, **given)
@@ -60,10 +68,17 @@ def is_eager() -> bool:
     )
 
 
+def is_quick_in_pytorch(tensor: torch.Tensor, target: Target) -> bool:
+    """Whether it is converted on the host in less time than it would take to join a batch."""
+    return (
+        tensor.is_cpu
+        and (target.device is None or target.device == _HOST)
+        and tensor.numel() * tensor.itemsize <= _SMALL_HOST_BYTES
+    )
+
+
 def _in_full(tensor: torch.Tensor, target: Target) -> Target | None:
-    """The target without its Nones, or None if the tensor has no part in a batch."""
-    if not (is_plain(tensor) and tensor.numel()):
-        return None
+    """The target without its Nones, or None if the plain tensor has no part in a batch."""
     device = tensor.device if target.device is None else as_device(target.device)
     dtype = target.dtype or tensor.dtype
     if device.type not in ("cpu", "cuda", "meta") or dtype not in DTYPES:
@@ -80,9 +95,11 @@ def _keeps_strides(tensor: torch.Tensor, target: Target) -> bool:
     return bool(tensor.is_contiguous(memory_format=target.memory_format))
 
 
-def _tied_groups(jobs: Mapping[int, tuple[torch.Tensor, Target]]) -> Iterator[list[int]]:
+def _tied_groups(
+    jobs: Mapping[int, tuple[torch.Tensor, Target]], sharing: set[int]
+) -> Iterator[list[int]]:
     """The tensors of a group share memory, and can go on doing so with the strides they have."""
-    dense = {key: job[0] for key, job in jobs.items() if len(jobs) > 1 and _keeps_strides(*job)}
+    dense = {key: job[0] for key, job in jobs.items() if key in sharing and _keeps_strides(*job)}
     yield from ([key] for key in jobs if key not in dense)
     for group in overlapping(dense):
         kinds: dict[object, list[int]] = {}
@@ -105,7 +122,7 @@ def _allocate(tensors: list[torch.Tensor], target: Target) -> tuple[Pair, list[t
         device=target.device,
         dtype=target.dtype,
         memory_format=target.memory_format if src is first else torch.contiguous_format,
-        pin_memory=target.non_blocking and src.is_cuda and target.device == torch.device("cpu"),
+        pin_memory=target.non_blocking and src.is_cuda and target.device == _HOST,
     )
     results = [dst]
     if len(tensors) > 1:
@@ -142,14 +159,22 @@ def move_all(
     """By `id`, each tensor on its target. `otherwise` moves those that have no part in a batch."""
     moved: dict[int, torch.Tensor] = {}
     batch: dict[int, tuple[torch.Tensor, Target]] = {}
-    can_batch = is_eager()
-    for key, (tensor, target) in {id(job[0]): job for job in jobs}.items():
-        if can_batch and (in_full := _in_full(tensor, target)):
+    by_id = {id(job[0]): job for job in jobs}
+    storages = {
+        key: x.untyped_storage()._cdata
+        for key, (x, _) in (by_id.items() if is_eager() else ())
+        if is_plain(x) and x.numel()
+    }
+    users = collections.Counter(storages.values())
+    sharing = {key for key, storage in storages.items() if users[storage] > 1}
+    for key, (tensor, target) in by_id.items():
+        gains = key in sharing or (key in storages and not is_quick_in_pytorch(tensor, target))
+        if gains and (in_full := _in_full(tensor, target)):
             batch[key] = tensor, in_full
         else:
             moved[key] = otherwise(target, tensor)
     pairs = []
-    for keys in _tied_groups(batch):
+    for keys in _tied_groups(batch, sharing):
         pair, results = _allocate([batch[key][0] for key in keys], batch[keys[0]][1])
         pairs.append(pair)
         moved.update(zip(keys, results, strict=True))

@@ -43,15 +43,17 @@ def converts_alike(src: torch.dtype, dst: torch.dtype) -> bool:
     return not src.is_floating_point  # PyTorch doesn't saturate.
 
 
+def _has_strides(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested and torch._C._has_storage(tensor)
+
+
 def is_strided(tensor: object) -> bool:
     """Whether it is a storage seen through a shape and strides, on whatever device."""
     return (
         isinstance(tensor, torch.Tensor)
         and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
         and not torch.nn.parameter.is_lazy(tensor)
-        and tensor.layout == torch.strided
-        and not tensor.is_nested
-        and torch._C._has_storage(tensor)
+        and _has_strides(tensor)
     )
 
 
@@ -59,7 +61,7 @@ def is_plain(tensor: Any) -> bool:
     """Whether it is elements in memory that Tonnage can reach and convert, and nothing more."""
     return (
         type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        and is_strided(tensor)
+        and _has_strides(tensor)
         and tensor.dtype in DTYPES
         and (tensor.is_cuda or tensor.is_cpu)
         and not (tensor.is_conj() or tensor.is_neg() or any(getattr(tensor, "names", ())))

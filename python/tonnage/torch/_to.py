@@ -7,7 +7,7 @@ import torch
 from .._core import Storage
 from ._containers import leaves, moves_itself, parts_of, rebuilt
 from ._modules import move_module
-from ._move import Target, is_eager, move, move_all
+from ._move import Target, is_eager, is_quick_in_pytorch, move, move_all
 
 Movable = TypeVar("Movable")
 Args = tuple[Any, ...]
@@ -49,7 +49,9 @@ def _move_tensor(x: torch.Tensor, args: Args, kwargs: Kwargs) -> torch.Tensor:
     if type(x) not in (torch.Tensor, torch.nn.Parameter) or not is_eager():
         return x.to(*args, **kwargs)
     target = _parsed(args, kwargs)
-    is_small = target.dtype in (None, x.dtype) and x.numel() * x.itemsize <= _SMALL_BYTES
+    is_small = is_quick_in_pytorch(x, target) or (
+        target.dtype in (None, x.dtype) and x.numel() * x.itemsize <= _SMALL_BYTES
+    )
     may_queue_download = target.non_blocking and x.is_cuda
     return x.to(*args, **kwargs) if is_small and not may_queue_download else move(x, target)
 
