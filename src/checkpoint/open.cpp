@@ -26,7 +26,8 @@ using detail::quote;
 
 /// Takes all of a file's listing but its tensors. Where files' metadata differs, the first wins.
 void add_description(Contents& contents, formats::Listing& listing) {
-  contents.metadata.merge(listing.metadata);
+  contents.metadata.empty() ? contents.metadata.swap(listing.metadata)
+                            : contents.metadata.merge(listing.metadata);
   contents.metadata_types.merge(listing.metadata_types);
   contents.left_out.insert(contents.left_out.end(), listing.left_out.begin(),
                            listing.left_out.end());
@@ -34,6 +35,13 @@ void add_description(Contents& contents, formats::Listing& listing) {
 
 void add_file(Contents& contents, io::SourcePtr file, formats::Listing listing) {
   contents.opened->add(std::move(file), listing);
+  if (contents.tensors.empty()) {  // It then takes the lists as they are.
+    contents.tensors.swap(listing.tensors);
+    contents.places.swap(listing.places);
+    for (const TensorInfo& tensor : contents.tensors) {
+      contents.bytes += tensor.nbytes;
+    }
+  }
   for (std::size_t tensor = 0; tensor < listing.tensors.size(); ++tensor) {
     contents.add(std::move(listing.tensors[tensor]), listing.places[tensor]);
   }
@@ -141,6 +149,7 @@ void add_tensors(Contents& contents, const formats::Shards& shards,
   Oddity unlisted;
   Oddity missing;
   contents.tensors.reserve(of_found.size());
+  contents.places.reserve(of_found.size());
   auto found = of_found.begin();
   for (std::size_t file = 0; file < listings.size(); ++file) {
     for (std::size_t tensor = 0; tensor < listings[file].tensors.size(); ++tensor) {

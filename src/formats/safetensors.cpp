@@ -96,6 +96,8 @@ class DataSection {
   Listing finish(std::optional<Metadata> metadata) {
     Listing listing{.has_metadata = metadata.has_value()};
     listing.metadata = std::move(metadata).value_or(Metadata());
+    listing.tensors.reserve(tensors_.size());
+    listing.places.reserve(tensors_.size());
     std::uint64_t covered = start_;
     for (auto& [range, tensor] : tensors_) {
       if (range.first > covered) {

@@ -64,7 +64,7 @@ class HeaderReader final : public JsonReader {
       set_once(dtype_, std::move(text));
     } else if (place() != Place::metadata_value) {
       other_value();
-    } else if (!metadata_.emplace(field_, std::move(text)).second) {
+    } else if (!metadata_.try_emplace(field_, std::move(text)).second) {
       throw FormatError(fmt::format("the metadata has the key {} twice", quote(field_)));
     }
     return true;
@@ -79,6 +79,7 @@ class HeaderReader final : public JsonReader {
       throw FormatError(fmt::format("tensor {}: {} has more than {} numbers", quote(name_),
                                     quote(field_), max_axes));
     }
+    numbers.reserve(4);
     numbers.push_back(value);
     return true;
   }
@@ -138,8 +139,8 @@ class HeaderReader final : public JsonReader {
 
   void finish_entry() {
     if (std::exchange(in_entry_, false)) {
-      take_({name_, required(dtype_, "dtype"), required(shape_, "shape"),
-             required(data_offsets_, "data_offsets")});
+      take_({name_, required(dtype_, "dtype"), std::move(required(shape_, "shape")),
+             std::move(required(data_offsets_, "data_offsets"))});
       dtype_.reset();
       shape_ = data_offsets_ = std::nullopt;
     }
