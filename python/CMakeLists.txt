@@ -13,6 +13,7 @@ nanobind_add_module(
   src/archives.cpp
   src/arguments.cpp
   src/array.cpp
+  src/borrowing.cpp
   src/c_interface.cpp
   src/callbacks.cpp
   src/copies.cpp

@@ -1,6 +1,7 @@
 #include "copies.hpp"
 
 #include <algorithm>
+#include <deque>
 #include <string_view>
 #include <tonnage/interop/cleanup.hpp>
 #include <tonnage/interop/exchange.hpp>
@@ -8,25 +9,62 @@
 
 #include "arguments.hpp"
 #include "bindings.hpp"
+#include "borrowing.hpp"
 
 namespace tonnage::python {
 namespace {
 
+/// Throws ValueError unless they have one length. `call` names the caller.
+std::pair<nb::tuple, nb::tuple> both_sides(const char* call, const nb::iterable& dsts,
+                                           const nb::iterable& srcs) {
+  std::pair<nb::tuple, nb::tuple> sides(dsts, srcs);
+  if (sides.first.size() != sides.second.size()) {
+    throw ValueError(std::string(call) + " has " + std::to_string(sides.first.size()) +
+                     " destinations, but " + std::to_string(sides.second.size()) + " sources");
+  }
+  return sides;
+}
+
+void copy_one(nb::handle dst, nb::handle src, nb::handle stream) {
+  const StreamArgument order(stream);
+  Destinations written;
+  if (const auto spans = Borrower().borrow_pair(dst, src)) {
+    written.note(dst);
+    written.write([&] { unlocked([&] { copy(spans->first, spans->second, order.get()); }); });
+    return;
+  }
+  Elements to = written.add(dst);
+  Elements from = elements_of(src);
+  written.write([&] { copy_elements(std::move(to), std::move(from), order.get()); });
+}
+
 template <bool Holds>
 void copy_many(const nb::iterable& dsts, const nb::iterable& srcs, nb::handle stream) {
   const StreamArgument order(stream);
+  const auto [to, from] = both_sides("copy_many", dsts, srcs);
   Destinations written;
-  auto pairs = pairs_of("copy_many", dsts, srcs, written);
+  Borrower borrower;
+  std::deque<Elements> held;
+  std::vector<std::pair<detail::OperandRef, detail::OperandRef>> copies;
+  copies.reserve(to.size());
+  for (std::size_t index = 0; index < to.size(); ++index) {
+    const nb::handle dst = to[index];
+    if (const auto spans = borrower.borrow_pair(dst, from[index])) {
+      written.note(dst);
+      copies.emplace_back(spans->first, spans->second);
+    } else {
+      const View* const view = &held.emplace_back(written.add(dst)).view;
+      copies.emplace_back(view, &held.emplace_back(elements_of(from[index])).view);
+    }
+  }
   written.write([&] {
     const Unlocked scope;
     Participants call(order.get());
-    std::vector<std::pair<detail::OperandRef, detail::OperandRef>> views;
-    views.reserve(pairs.size());
-    for (auto& [dst, src] : pairs) {
-      dst.outlives_the_work = src.outlives_the_work = !Holds;
-      views.emplace_back(&call.add(dst), &call.add(src));
+    for (Elements& elements : held) {
+      elements.outlives_the_work = !Holds;
+      call.add(elements);
     }
-    detail::copy_many(views, order.get());
+    detail::copy_many(copies, order.get());
   });
 }
 
@@ -99,10 +137,16 @@ void Participants::follow(void* handle, Device device) {
 
 Elements Destinations::add(nb::handle array) {
   Elements elements = elements_of(array, Access::write);
-  if (!elements.storage() && std::string_view(Py_TYPE(array.ptr())->tp_name) != "numpy.ndarray") {
-    foreign_.push_back(nb::borrow(array));
+  if (!elements.storage()) {
+    note(array);
   }
   return elements;
+}
+
+void Destinations::note(nb::handle array) {
+  if (std::string_view(Py_TYPE(array.ptr())->tp_name) != "numpy.ndarray") {
+    foreign_.append(array);
+  }
 }
 
 bool Destinations::is_refusal(const std::exception& error) {
@@ -116,20 +160,15 @@ bool Destinations::is_refusal(const std::exception& error) {
 }
 
 void Destinations::count_writes() const {
-  for (const nb::object& array : foreign_) {
-    peers().count_write(array);
+  if (foreign_.size() != 0) {
+    peers().count_writes(foreign_);
   }
 }
 
 std::vector<std::pair<Elements, Elements>> pairs_of(const char* call, const nb::iterable& dsts,
                                                     const nb::iterable& srcs,
                                                     Destinations& written) {
-  const nb::tuple to(dsts);
-  const nb::tuple from(srcs);
-  if (to.size() != from.size()) {
-    throw ValueError(std::string(call) + " has " + std::to_string(to.size()) +
-                     " destinations, but " + std::to_string(from.size()) + " sources");
-  }
+  const auto [to, from] = both_sides(call, dsts, srcs);
   std::vector<std::pair<Elements, Elements>> pairs;
   pairs.reserve(to.size());
   for (std::size_t index = 0; index < to.size(); ++index) {
@@ -179,17 +218,8 @@ Instance<ArrayObject> to_array(nb::handle source, nb::handle device, nb::handle 
 }
 
 void bind_copies(nb::module_& module) {
-  module.def(
-      "copy",
-      [](nb::handle dst, nb::handle src, nb::handle stream) {
-        const StreamArgument order(stream);
-        Destinations written;
-        Elements to = written.add(dst);
-        Elements from = elements_of(src);
-        written.write([&] { copy_elements(std::move(to), std::move(from), order.get()); });
-      },
-      "dst"_a, "src"_a, "stream"_a = nb::none(),
-      R"(Copies between any two arrays, on any devices, and converts the values.
+  module.def("copy", copy_one, "dst"_a, "src"_a, "stream"_a = nb::none(),
+             R"(Copies between any two arrays, on any devices, and converts the values.
 
 Each is ours, or has DLPack, the buffer protocol or the CUDA array interface. Elements pair up
 in row-major order, whatever the strides. Ignoring axes of length 1, one shape must come from the
@@ -198,6 +228,10 @@ The copy follows the current stream of the library that owns each array.
 
 Without `stream` it is complete on return. With one, a copy among pinned and GPU memory is queued,
 and the arrays are kept alive until it has ended.)");
+  module.def("_address_of", [](nb::handle array) {
+    const std::optional<Borrowed> borrowed = Borrower().borrow(array, Access::read);
+    return from_pointer(borrowed ? borrowed->span.data() : elements_of(array).view.data());
+  });
   module.def("_copy_many_unheld", copy_many<false>);
   module.def("copy_many", copy_many<true>, "dsts"_a, "srcs"_a, "stream"_a = nb::none(),
              R"(Does many copies as one, so that small ones share transfers and launches.

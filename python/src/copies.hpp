@@ -33,6 +33,8 @@ class Participants {
 class Destinations {
  public:
   Elements add(nb::handle array);
+  /// Takes in an array that the caller has borrowed.
+  void note(nb::handle array);
 
   /// Runs `work`, which makes all its checks before it writes, and returns with the GIL held.
   template <class Work>
@@ -53,7 +55,7 @@ class Destinations {
   void count_writes() const;
 
   /// Those that may be tensors.
-  std::vector<nb::object> foreign_;
+  nb::list foreign_;
 };
 
 /// Adds each destination to `written`, and gives it with its source. `call` names the caller in an

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <tonnage/dtype.hpp>
 #include <tonnage/interop/dtype_traits.hpp>
 
@@ -52,6 +53,20 @@ struct Managed {
   Tensor tensor;
 };
 
+/// The start of the table of C functions that an array's class may have, from DLPack 1.2 on.
+struct Exchange {
+  static constexpr const char* name = "dlpack_exchange_api";
+
+  std::uint32_t major;
+  std::uint32_t minor;
+  void* older_table;
+  void* allocate;
+  void* to_managed;
+  void* from_managed;
+  /// May be null. The result holds nothing, and its shape and strides are the object's own.
+  int (*describe)(void* object, Tensor* tensor);
+};
+
 constexpr std::uint8_t type_code(DType dtype) {
   const detail::DTypeTraits& layout = detail::traits(dtype);
   switch (dtype) {
@@ -73,6 +88,15 @@ constexpr std::uint8_t type_code(DType dtype) {
 
 constexpr DataType data_type(DType dtype) {
   return {type_code(dtype), static_cast<std::uint8_t>(8 * element_size(dtype)), 1};
+}
+
+inline std::optional<DType> dtype_of(DataType type) {
+  for (const DType dtype : all_dtypes) {
+    if (data_type(dtype) == type) {
+      return dtype;
+    }
+  }
+  return std::nullopt;
 }
 
 }  // namespace tonnage::python::dlpack

@@ -2,8 +2,10 @@
 #include <tonnage/interop/checkpoint_access.hpp>
 #include <tonnage/interop/dtype_traits.hpp>
 #include <tonnage/interop/saves.hpp>
+#include <tonnage/interop/sizes.hpp>
 
 #include "bindings.hpp"
+#include "borrowing.hpp"
 #include "copies.hpp"
 #include "file_objects.hpp"
 #include "file_options.hpp"
@@ -159,6 +161,67 @@ void read_boxes(const Checkpoint& checkpoint, const nb::iterable& requests) {
     const detail::WaitHook hook(check_signals);
     checkpoint.read(ready);
   });
+}
+
+/// Adds to `box` the steps of an integer or a slice. False for an empty or a wrong one, or any
+/// other kind of index.
+bool add_steps(std::vector<Steps>& box, nb::handle index, std::size_t axis_length) {
+  const auto length = static_cast<Py_ssize_t>(axis_length);
+  Py_ssize_t begin = 0;
+  Py_ssize_t count = 0;
+  Py_ssize_t step = 1;
+  if (PyLong_CheckExact(index.ptr()) ||
+      std::string_view(Py_TYPE(index.ptr())->tp_name) == "numpy.int64") {
+    begin = PyNumber_AsSsize_t(index.ptr(), nullptr);
+    count = begin >= -length && begin < length ? 1 : 0;
+    begin += begin < 0 ? length : 0;
+  } else if (Py_ssize_t end = 0; PySlice_Check(index.ptr())) {
+    if (PySlice_Unpack(index.ptr(), &begin, &end, &step) == 0 && step > 0) {
+      count = PySlice_AdjustIndices(length, &begin, &end, step);
+    }
+    PyErr_Clear();
+  }
+  box.push_back({static_cast<std::size_t>(begin), static_cast<std::size_t>(count),
+                 static_cast<std::size_t>(step)});
+  return count != 0;
+}
+
+/// Indexes a tensor with integers and slices, into the host array that `make` gives for a shape.
+/// None for any other index, and for a large part, beside which Python's time doesn't count.
+nb::object read_small_part(const Checkpoint& checkpoint, std::size_t number, nb::handle index,
+                           nb::handle make) {
+  const TensorInfo& tensor = checkpoint.tensors().at(number);
+  const nb::tuple parts =
+      PyTuple_CheckExact(index.ptr()) ? nb::borrow<nb::tuple>(index) : nb::make_tuple(index);
+  if (tensor.carried != nullptr || parts.size() > tensor.shape.size()) {
+    return nb::none();
+  }
+  std::vector<Steps> box;
+  Shape shape;
+  shape.reserve(tensor.shape.size());
+  std::size_t bytes = element_size(tensor.dtype);
+  for (std::size_t axis = 0; axis < tensor.shape.size(); ++axis) {
+    const bool is_indexed = axis < parts.size();
+    if (is_indexed && !add_steps(box, parts[axis], tensor.shape[axis])) {
+      return nb::none();
+    }
+    const std::size_t count = is_indexed ? box.back().count : tensor.shape[axis];
+    bytes *= count;
+    if (!is_indexed || PySlice_Check(nb::handle(parts[axis]).ptr())) {
+      shape.push_back(count);
+    }
+  }
+  if (bytes > 512 * detail::kib) {
+    return nb::none();
+  }
+  nb::object array = make(to_tuple(shape));
+  const std::optional<Borrowed> dst = Borrower().borrow(array, Access::write);
+  if (!dst) {
+    return nb::none();
+  }
+  const ReadRequest request{.name = tensor.name, .dst = dst->span, .box = std::move(box)};
+  interruptible([&] { checkpoint.read({&request, 1}); });
+  return array;
 }
 
 nb::str safetensors_dtype(const Checkpoint& checkpoint, std::size_t tensor) {
@@ -325,6 +388,7 @@ void bind_files(nb::module_& module) {
       .def("are_tied", are_tied, "first"_a, "second"_a)
       .def("rearrange", rearrange, "sources"_a)
       .def("read_boxes", read_boxes, "requests"_a)
+      .def("read_small_part", read_small_part, "tensor"_a, "index"_a.none(), "make"_a)
       .def("read", read_tensor)
       .def("read_into", read_into)
       .def("read_async", start_read)

@@ -117,10 +117,8 @@ struct HeldTensor final : Held {
 };
 
 DType dtype_of_tensor(dlpack::DataType type) {
-  for (const DType dtype : all_dtypes) {
-    if (dlpack::data_type(dtype) == type) {
-      return dtype;
-    }
+  if (const std::optional<DType> dtype = dlpack::dtype_of(type)) {
+    return *dtype;
   }
   throw TypeError("this array's elements, of DLPack type " + std::to_string(type.code) + " with " +
                   std::to_string(type.bits * type.lanes) +

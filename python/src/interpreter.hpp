@@ -126,7 +126,7 @@ struct Peers {
   nb::handle is_array;
   nb::handle describe_array;
   nb::handle says_writable;
-  nb::handle count_write;
+  nb::handle count_writes;
 };
 
 /// The module's initialisation fills it in.

@@ -13,7 +13,7 @@ NB_MODULE(_core, module) {
   const auto peer = [](const char* name) { return helper("tonnage._peers", name).release(); };
   peers() = {peer("DType"),           peer("dtype_name"),    peer("device_name"),
              peer("describe_stream"), peer("stream_owner"),  peer("is_array"),
-             peer("describe_array"),  peer("says_writable"), peer("count_write")};
+             peer("describe_array"),  peer("says_writable"), peer("count_writes")};
 
   from_dtype({});  // It runs Python code to fill its table, which no two threads may race to do.
 

@@ -130,8 +130,6 @@ class Checkpoint:
     def _take(self, files: _core._Checkpoint, packs: bool) -> None:
         self._files: _core._Checkpoint | None = files
         self._packs = packs
-        self._metadata = files.metadata()
-        self._metadata_types = files.metadata_types()
         self._left_out = files.left_out()
 
     def _decoding(self, dequantize: object) -> dict[str, bool]:
@@ -153,6 +151,15 @@ class Checkpoint:
         return self._open().tensors()
 
     @functools.cached_property
+    def _metadata(self) -> tuple[dict[str, str], dict[str, str]]:
+        """The texts, and their types."""
+        return self._open().metadata(), self._open().metadata_types()
+
+    @functools.cached_property
+    def _numbers(self) -> dict[str, int]:
+        return {row[0]: number for number, row in enumerate(self._rows)}
+
+    @functools.cached_property
     def _tensors(self) -> dict[str, TensorInfo]:
         return {row[0]: TensorInfo(*row) for row in self._rows}
 
@@ -164,10 +171,10 @@ class Checkpoint:
     @property
     def metadata(self) -> dict[str, Any]:
         """What was saved with the tensors: strings, and in GGUF also numbers, bools and lists."""
-        types = self._metadata_types
+        texts, types = self._metadata
         return {
             key: text if types.get(key, "string") == "string" else json.loads(text)
-            for key, text in self._metadata.items()
+            for key, text in texts.items()
         }
 
     @property
@@ -177,16 +184,16 @@ class Checkpoint:
 
     def keys(self) -> KeysView[str]:
         """The tensors' names."""
-        return self._tensors.keys()
+        return self._numbers.keys()
 
     def __len__(self) -> int:
-        return len(self._tensors)
+        return len(self._rows)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._tensors)
+        return iter(self._numbers)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._tensors
+        return name in self._numbers
 
     def __getitem__(self, name: str) -> Array:
         return self.read(name)
@@ -203,7 +210,7 @@ class Checkpoint:
     def close(self) -> None:
         """Closes the files, once running calls have ended. Arrays that were read stay valid."""
         if self._files is not None:
-            self._rows = self._rows  # The list of tensors outlasts the files.
+            self._rows, self._metadata = self._rows, self._metadata  # These outlast the files.
         self._files = None
 
     def _open(self) -> _core._Checkpoint:
@@ -211,13 +218,13 @@ class Checkpoint:
             raise ValueError(f"{self._path}: this checkpoint has been closed")
         return files
 
-    def _info(self, name: str) -> TensorInfo:
-        if name not in self._tensors:
+    def _known(self, name: str) -> str:
+        if name not in self._numbers:
             if name in self._left_out:
                 fault = f"{name!r} can't be read as a tensor, as it is {self._left_out[name]}"
                 raise ValueError(f"{self._path}: {fault}")
             raise KeyError(f"{self._path} has no tensor {name!r}")
-        return self._tensors[name]
+        return name
 
     def rearrange(self, tensors: Mapping[str, Arrangement]) -> "Checkpoint":
         """A checkpoint of the same files with only these tensors, renamed, viewed or joined.
@@ -317,12 +324,12 @@ class Checkpoint:
         `rows` picks indices on the first axis of the tensor or its slice, as `gather` takes them.
         """
         return self._open().read(
-            self._info(name).name, device=device, dtype=dtype, slice=slice, rows=rows, stream=stream
+            self._known(name), device=device, dtype=dtype, slice=slice, rows=rows, stream=stream
         )
 
     def _requests(self, requests: Mapping[str, object] | Iterable[Request]) -> list[Any]:
         listed = requests.items() if isinstance(requests, Mapping) else requests
-        whole = [(self._info(name).name, *rest) for name, *rest in listed]
+        whole = [(self._known(name), *rest) for name, *rest in listed]
         if any(not 2 <= len(request) <= 4 for request in whole):
             raise ValueError("a request is a name, a destination, and optionally a slice and rows")
         return [(*request, None, None) for request in whole]

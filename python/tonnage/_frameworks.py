@@ -2,11 +2,12 @@
 
 import abc
 import contextlib
+import functools
 import importlib
 import operator
 import os
 import pathlib
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from . import _core
@@ -48,6 +49,10 @@ class Framework(abc.ABC):
         return self.make(shapes, dtypes)
 
     @abc.abstractmethod
+    def maker(self, dtype: str) -> Callable[[tuple[int, ...]], Any] | None:
+        """The quickest function from a shape to a small, finished array. None off the host."""
+
+    @abc.abstractmethod
     def address(self, array: Any) -> int: ...
 
     @abc.abstractmethod
@@ -86,7 +91,10 @@ class NumPy(Framework):
         return [self._numpy.empty(*each) for each in zip(shapes, map(str, dtypes), strict=True)]
 
     def address(self, array: Any) -> int:
-        return int(array.ctypes.data)
+        return _core._address_of(array)
+
+    def maker(self, dtype: str) -> Callable[[tuple[int, ...]], Any]:
+        return functools.partial(self._numpy.empty, dtype=self._numpy.dtype(str(dtype)))
 
     def share(self, array: Array) -> Any:
         return self._numpy.frombuffer(array.storage.view("uint8"), str(array.dtype)).reshape(

@@ -180,12 +180,16 @@ def _describe_torch(torch: Any, x: Any, is_written: bool, is_shared: bool) -> De
     return capsule, dtype, None, True
 
 
+def _is_plain_numpy(dtype: Any) -> bool:
+    return dtype.char in "?bBhHiIlLqQefdFD" and dtype.isbuiltin != 2
+
+
 def _describe_numpy(x: Any) -> Described:
     if _is(x, "numpy.ma", "MaskedArray"):
         raise ValueError("this array has a mask; give x.filled(value) or x.data")
     if x.dtype.name in _ML_DTYPES:  # These have no format in a buffer.
         return x.view(_ML_DTYPES[x.dtype.name]), dtype_name(x.dtype), None, None
-    if x.dtype.char not in "?bBhHiIlLqQefdFD" or x.dtype.isbuiltin == 2:
+    if not _is_plain_numpy(x.dtype):
         raise TypeError(f"{x.dtype} is none of Tonnage's dtypes; view it as one")
     return x, None, None, None
 
@@ -226,10 +230,25 @@ def says_writable(x: Any) -> bool:
     return False
 
 
-def count_write(x: object) -> None:
-    """Tells autograd that a call has written to this array, if it is a tensor."""
-    if (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor):
-        torch.autograd.graph.increment_version(x)
+def count_writes(arrays: list[object]) -> None:
+    """Tells autograd that a call has written to those of these arrays that are tensors."""
+    if torch := sys.modules.get("torch"):
+        torch._C._increment_version([x for x in arrays if isinstance(x, torch.Tensor)])
+
+
+def name_of_scalars(kind: type) -> str | None:
+    """The dtype of NumPy's arrays of that scalar type, if Tonnage has it."""
+    dtype = sys.modules["numpy"].dtype(kind)
+    return dtype.name if _is_plain_numpy(dtype) or dtype.name in _ML_DTYPES else None
+
+
+def torch_parts() -> tuple[object, ...] | None:
+    """What the extension needs to borrow PyTorch's memory without running Python code."""
+    if not (torch := sys.modules.get("torch")):
+        return None
+    classes = torch.Tensor, torch.nn.Parameter, torch.UntypedStorage
+    exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)  # From PyTorch 2.10 on.
+    return *classes, exchange, torch.cuda.is_initialized
 
 
 def is_array(x: object) -> bool:

@@ -1,5 +1,6 @@
 """A drop-in for safetensors.safe_open."""
 
+import functools
 import importlib
 import os
 import threading
@@ -12,6 +13,8 @@ from ._files import AnyPath, TensorInfo
 from ._frameworks import Framework, NumPy, Results, check_backend, open_checkpoint
 from ._indexing import Selection, select
 from ._remote import Remote
+
+_ALL = slice(None)
 
 
 def _framework(name: str, device: object) -> Framework:
@@ -41,10 +44,11 @@ class _Tensors:
     ) -> None:
         checkpoint = open_checkpoint(filename, remote=remote)
         self.path, self.files, self.rows = checkpoint._path, checkpoint._open(), checkpoint._rows
-        self.numbers = {row[0]: number for number, row in enumerate(self.rows)}
+        self.numbers = checkpoint._numbers
         self.dtypes = [row[1] for row in self.rows]
         self.framework = framework
         self.mapped = self.files.map(self.dtypes) if maps else {}
+        self.maker = (lambda _: None) if maps else functools.cache(framework.maker)
         self._loading: _Loading | None = None
         # A program that keeps changing its stream would spend its time on making loaders.
         self._loaders_left = 0 if maps else 16
@@ -125,7 +129,16 @@ class TensorSlice:
         return self._tensors.files.safetensors_dtype(self._number)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._tensors.part(self._number, index)
+        tensors, number = self._tensors, self._number
+        if index is ... or (type(index) is slice and index == _ALL and tensors.rows[number][2]):
+            return tensors.whole(number)
+        if make := tensors.maker(tensors.dtypes[number]):
+            try:
+                if (array := tensors.files.read_small_part(number, index, make)) is not None:
+                    return array
+            except ValueError as error:
+                raise also(error, safetensor_error()) from None
+        return tensors.part(number, index)
 
 
 class safe_open:

@@ -94,7 +94,10 @@ Array Checkpoint::read(std::string_view name, const TensorOptions& options) cons
 }
 
 void Checkpoint::read(std::span<const ReadRequest> requests, const ReadOptions& options) const {
-  Driver(contents_, requests, options).run();
+  if (requests.size() != 1 || options.stream || options.progress || options.on_read ||
+      !checkpoint::read_without_plan(*contents_, requests[0])) {
+    Driver(contents_, requests, options).run();
+  }
 }
 
 Job Checkpoint::read_async(std::span<const ReadRequest> requests,
@@ -104,11 +107,10 @@ Job Checkpoint::read_async(std::span<const ReadRequest> requests,
 
 Checkpoint Checkpoint::select(const std::vector<std::string>& only,
                               const WarningHandler& on_warning) const {
-  for (const formats::LeftOut& other : contents_->left_out) {
-    const TensorInfo named{other.name, {}, {}};
-    if (other.kind == formats::LeftOut::Kind::entry &&
-        checkpoint::match({&named, 1}, only).tensors[0]) {
-      contents_->refuse(other);
+  const std::vector<bool> is_asked_for = checkpoint::match(contents_->left_out, only);
+  for (std::size_t at = 0; at < is_asked_for.size(); ++at) {
+    if (is_asked_for[at] && contents_->left_out[at].kind == formats::LeftOut::Kind::entry) {
+      contents_->refuse(contents_->left_out[at]);
     }
   }
   const checkpoint::Matches matches = checkpoint::match(tensors(), only);

@@ -45,22 +45,6 @@ bool interleave(const Contents& contents, std::size_t first, std::size_t second)
   return one.offset <= last_offset(other, second) && other.offset <= last_offset(one, first);
 }
 
-/// Leaves of `src` only the indices in `box`.
-void narrow_to_box(detail::Elements& src, std::span<const Steps> box, const std::string& file) {
-  for (std::size_t at = 0; at < box.size(); ++at) {
-    const auto [begin, count, step] = box[at];
-    const std::size_t length = at < src.layout.rank() ? src.layout[at].length : 0;
-    if (at >= src.layout.rank() || step == 0 ||
-        (count != 0 && (begin >= length || count - 1 > (length - 1 - begin) / step))) {
-      throw IndexError(fmt::format("{}: a read goes outside axis {} of its tensor", file, at));
-    }
-    Axis& axis = src.layout[at];
-    src.side.start = detail::stepped(src.side.start, begin, axis.stride);
-    axis = {count, count > 1 ? axis.stride * static_cast<std::ptrdiff_t>(step) : axis.stride};
-    src.size = src.layout.size();
-  }
-}
-
 std::size_t bytes_of_parts(const std::vector<std::unique_ptr<Part>>& parts) {
   std::size_t bytes = 0;
   for (const auto& part : parts) {

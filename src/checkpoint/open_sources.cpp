@@ -47,6 +47,21 @@ detail::Elements elements_in_file(const Contents& contents, std::size_t tensor,
   return {side, info.encoding(), std::move(layout), false};
 }
 
+void narrow_to_box(detail::Elements& src, std::span<const Steps> box, const std::string& file) {
+  for (std::size_t at = 0; at < box.size(); ++at) {
+    const auto [begin, count, step] = box[at];
+    const std::size_t length = at < src.layout.rank() ? src.layout[at].length : 0;
+    if (at >= src.layout.rank() || step == 0 ||
+        (count != 0 && (begin >= length || count - 1 > (length - 1 - begin) / step))) {
+      throw IndexError(fmt::format("{}: a read goes outside axis {} of its tensor", file, at));
+    }
+    Axis& axis = src.layout[at];
+    src.side.start = detail::stepped(src.side.start, begin, axis.stride);
+    axis = {count, count > 1 ? axis.stride * static_cast<std::ptrdiff_t>(step) : axis.stride};
+    src.size = src.layout.size();
+  }
+}
+
 void check_tensors(const Contents& contents, std::span<const std::size_t> tensors) {
   std::map<std::size_t, std::vector<std::uint64_t>> by_source;
   for (const std::size_t tensor : tensors) {

@@ -17,6 +17,9 @@ namespace tonnage::checkpoint {
 detail::Elements elements_in_file(const Contents& contents, std::size_t tensor,
                                   const std::optional<Slice>& slice = {});
 
+/// Leaves of `src` only the indices in `box`. Throws IndexError, whose message starts with `file`.
+void narrow_to_box(detail::Elements& src, std::span<const Steps> box, const std::string& file);
+
 /// Checks the CRCs that a load of these whole tensors would, for a caller that gets their bytes in
 /// another way. Throws FormatError.
 void check_tensors(const Contents& contents, std::span<const std::size_t> tensors);

@@ -8,7 +8,9 @@
 #include "core/loss.hpp"
 #include "core/profiled.hpp"
 #include "encodings/packing.hpp"
+#include "memory/sleep.hpp"
 #include "os/pages.hpp"
+#include "storage/operands.hpp"
 #include "transfer/run.hpp"
 
 namespace tonnage::checkpoint {
@@ -63,6 +65,43 @@ void ReadBatch::run(const transfer::Ordering& ordering, transfer::Meter* meter, 
   const OpenSources sources(ranges_, direct_io || contents_->bytes > os::memory_bytes());
   transfer::run(std::move(plan_).value(), {ordering, meter, sources.all()});
   sources.finish();
+}
+
+bool read_without_plan(const Contents& contents, const ReadRequest& request) {
+  const auto is_one_run = [](const detail::Elements& elements) {
+    const Layout axes = elements.layout.collapsed();
+    return axes.rank() == 0 ||
+           (axes.rank() == 1 && axes[0].stride == elements.side.element_bytes());
+  };
+  const std::size_t tensor = contents.number_of(request.name);
+  const formats::Place& place = contents.places[tensor];
+  const auto device_of = [](const auto& dst) { return dst.device(); };
+  if (request.rows || std::visit(device_of, request.dst) != Device::cpu() ||
+      !place.is_as_in_memory() || place.quantised ||
+      contents.source(place.file).local_file() == nullptr) {
+    return false;
+  }
+  detail::Elements src = elements_in_file(contents, tensor, request.slice);
+  narrow_to_box(src, request.box, contents.name);
+  detail::Operands operands{Stream()};
+  const detail::Elements dst = operands.elements_of(detail::refer_to(request.dst));
+  const std::size_t bytes = src.size * element_size(src.side.dtype);
+  if (bytes == 0 || bytes > transfer::lone_host_bytes || dst.size != src.size || !dst.is_writable ||
+      dst.encoding != src.encoding || !is_one_run(src) || !is_one_run(dst) ||
+      (dst.has_shape &&
+       !std::ranges::equal(dst.layout, src.layout, {}, &Axis::length, &Axis::length))) {
+    return false;
+  }
+  const std::uintptr_t start = dst.address_of(0);
+  memory::Awake awake;
+  awake.keep(start);
+  const io::SourcePtr source =
+      contents.source(place.file)
+          .will_need({.bytes = bytes, .range = {src.side.start, src.side.start + bytes}}, {});
+  source->read(detail::pointer_to(start), bytes, src.side.start);
+  source->check_unchanged();  // A change is likelier than the damage that it would look like.
+  source->finish();
+  return true;
 }
 
 bool would_overflow(const Contents& contents, std::size_t tensor, DType dtype) {

@@ -47,6 +47,10 @@ class ReadBatch {
   ReadRanges ranges_;
 };
 
+/// Does a request that is one small run of a local file, bound for pageable memory as it lies,
+/// which takes less time than its plan would. False, with nothing done, for any other request.
+bool read_without_plan(const Contents& contents, const ReadRequest& request);
+
 /// Whether any of a tensor's values is too large for `dtype`. It reads them, in bounded memory.
 bool would_overflow(const Contents& contents, std::size_t tensor, DType dtype);
 

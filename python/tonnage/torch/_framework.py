@@ -1,8 +1,9 @@
 """Makes the tensors that a load fills."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -89,6 +90,11 @@ class PyTorch(Framework):
     def empty(self, shapes: list[tuple[int, ...]], dtypes: list[str]) -> list[Any]:
         use_huge_pages(made := self.make(shapes, dtypes))
         return made
+
+    def maker(self, dtype: str) -> Callable[[tuple[int, ...]], Any] | None:
+        if self._asked.type != "cpu":
+            return None
+        return functools.partial(torch.empty, dtype=_BY_NAME[dtype], device=self.device)
 
     def address(self, array: Any) -> int:
         return int(array.data_ptr())

@@ -1,0 +1,173 @@
+#include "borrowing.hpp"
+
+#include <algorithm>
+#include <string_view>
+#include <tonnage/interop/exchange.hpp>
+#include <vector>
+
+#include "arguments.hpp"
+#include "dlpack.hpp"
+
+namespace tonnage::python {
+namespace {
+
+/// The start of NumPy's array and of its dtype, which its ABI fixes in versions 1 and 2.
+struct NumPyArray {
+  static constexpr unsigned row_major = 1;
+  static constexpr unsigned writable = 0x400;
+  static constexpr unsigned warns_on_write = 1U << 31;
+  struct Type {
+    PyObject head;
+    PyObject* scalar_class;
+    char kind;
+    char code;
+    char byte_order;
+  };
+
+  PyObject head;
+  void* data;
+  int axis_count;
+  std::int64_t* shape;
+  std::int64_t* strides;
+  PyObject* base;
+  Type* type;
+  unsigned flags;
+};
+
+std::optional<Borrowed> borrowed(void* data, DType dtype, std::span<const std::int64_t> shape) {
+  std::size_t size = 1;
+  for (const std::int64_t length : shape) {
+    size *= static_cast<std::size_t>(length);
+  }
+  if (size == 0 || data == nullptr ||
+      reinterpret_cast<std::uintptr_t>(data) % element_size(dtype) != 0 ||
+      detail::host_device_of(data, size * element_size(dtype)) != Device::cpu()) {
+    return std::nullopt;
+  }
+  return Borrowed{Span(data, size, dtype), decltype(Borrowed::shape)(shape)};
+}
+
+std::optional<DType> dtype_of_scalars(nb::handle scalar_class) {
+  static auto* const known = new std::vector<std::pair<PyObject*, std::optional<DType>>>;
+  for (const auto& [each, dtype] : *known) {
+    if (each == scalar_class.ptr()) {
+      return dtype;
+    }
+  }
+  const nb::object name = helper("tonnage._peers", "name_of_scalars")(scalar_class);
+  const std::optional<DType> dtype = optional_dtype(name);
+  known->emplace_back(scalar_class.inc_ref().ptr(), dtype);
+  return dtype;
+}
+
+std::optional<Borrowed> from_numpy(const NumPyArray& array, Access access) {
+  const std::optional<DType> dtype = dtype_of_scalars(array.type->scalar_class);
+  const unsigned needed =
+      NumPyArray::row_major | (access == Access::read ? 0 : NumPyArray::writable);
+  if (!dtype || array.type->byte_order == '>' ||
+      (array.flags & (needed | NumPyArray::warns_on_write)) != needed) {
+    return std::nullopt;
+  }
+  return borrowed(array.data, *dtype, {array.shape, static_cast<std::size_t>(array.axis_count)});
+}
+
+/// What `tonnage._peers.torch_parts` gives, and the names of the members that are asked.
+struct TorchParts {
+  static nb::object name(const char* text) { return checked(PyUnicode_InternFromString(text)); }
+
+  nb::object tensor, parameter, storage, exchange, has_cuda;
+  nb::object is_neg = name("is_neg"), is_conj = name("is_conj"), is_pinned = name("is_pinned"),
+             offset = name("storage_offset"), grad_fn = name("grad_fn");
+};
+
+/// Null until the program has imported PyTorch.
+const TorchParts* torch_parts() {
+  static const TorchParts* parts = nullptr;  // The GIL guards it.
+  if (parts == nullptr) {
+    if (const nb::object given = helper("tonnage._peers", "torch_parts")(); !given.is_none()) {
+      parts = new TorchParts{given[0], given[1], given[2], given[3], given[4]};
+    }
+  }
+  return parts;
+}
+
+nb::object ask(nb::handle object, nb::handle method) {
+  return checked(PyObject_CallMethodNoArgs(object.ptr(), method.ptr()));
+}
+
+bool is_row_major(const dlpack::Tensor& tensor) {
+  std::int64_t stride = 1;
+  for (int axis = tensor.axis_count; axis-- > 0; stride *= tensor.shape[axis]) {
+    if (tensor.shape[axis] != 1 && tensor.strides[axis] != stride) {
+      return false;
+    }
+  }
+  return true;
+}
+
+std::optional<Borrowed> from_tensor(nb::handle object, Access access, const TorchParts& torch) {
+  const auto* const exchange = static_cast<const dlpack::Exchange*>(
+      PyCapsule_GetPointer(torch.exchange.ptr(), dlpack::Exchange::name));
+  dlpack::Tensor tensor{};
+  if (exchange == nullptr || exchange->major != 1 || exchange->describe == nullptr ||
+      exchange->describe(object.ptr(), &tensor) != 0) {
+    PyErr_Clear();
+    return std::nullopt;
+  }
+  const std::optional<DType> dtype = dlpack::dtype_of(tensor.dtype);
+  if (!dtype || tensor.device_type != dlpack::cpu || !is_row_major(tensor)) {
+    return std::nullopt;
+  }
+  std::byte* const data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
+  auto result = borrowed(data, *dtype, {tensor.shape, static_cast<std::size_t>(tensor.axis_count)});
+  // A lazy view's memory doesn't hold its values, and a freed storage lies at the address 0.
+  const bool is_unusual =
+      ask(object, torch.is_neg).is(Py_True) ||
+      (detail::traits(*dtype).is_complex && ask(object, torch.is_conj).is(Py_True)) ||
+      to_size(ask(object, torch.offset), "an offset") * element_size(*dtype) ==
+          reinterpret_cast<std::uintptr_t>(data) ||
+      (access != Access::read && !object.attr(torch.grad_fn).is_none());
+  return is_unusual ? std::nullopt : std::move(result);
+}
+
+}  // namespace
+
+std::optional<Borrowed> Borrower::borrow(nb::handle array, Access access) {
+  const std::string_view type = Py_TYPE(array.ptr())->tp_name;
+  if (type == "numpy.ndarray") {
+    return from_numpy(*reinterpret_cast<const NumPyArray*>(array.ptr()), access);
+  }
+  return type == "Tensor" || type == "Parameter" || type == "UntypedStorage"
+             ? from_torch(array, access)
+             : std::nullopt;
+}
+
+std::optional<std::pair<Span, Span>> Borrower::borrow_pair(nb::handle dst, nb::handle src) {
+  const std::optional<Borrowed> to = borrow(dst, Access::write);
+  const std::optional<Borrowed> from = to ? borrow(src, Access::read) : std::nullopt;
+  return to && from && to->shape == from->shape ? std::optional(std::pair(to->span, from->span))
+                                                : std::nullopt;
+}
+
+std::optional<Borrowed> Borrower::from_torch(nb::handle array, Access access) {
+  const TorchParts* const torch = torch_parts();
+  if (torch == nullptr) {
+    return std::nullopt;
+  }
+  std::optional<Borrowed> result;
+  if (array.type().is(torch->tensor) || array.type().is(torch->parameter)) {
+    result = from_tensor(array, access, *torch);
+  } else if (array.type().is(torch->storage) &&
+             array.attr("device").attr("type").equal(nb::str("cpu"))) {
+    const auto size = nb::cast<std::int64_t>(array.attr("nbytes")());
+    result = borrowed(to_pointer(array.attr("data_ptr")()), DType::uint8, {&size, 1});
+  }
+  if (result && !torch_may_pin_) {
+    torch_may_pin_ = torch->has_cuda().is(Py_True);
+  }
+  return result && torch_may_pin_ == true && ask(array, torch->is_pinned).is(Py_True)
+             ? std::nullopt
+             : std::move(result);
+}
+
+}  // namespace tonnage::python
