@@ -3,6 +3,7 @@
 #include <tonnage/interop/checkpoint_access.hpp>
 
 #include "bindings.hpp"
+#include "borrowing.hpp"
 #include "copies.hpp"
 #include "file_options.hpp"
 #include "jobs.hpp"
@@ -17,23 +18,30 @@ template <class Save>
 auto save_archives_with(const Save& save, nb::handle path, const nb::list& given,
                         const detail::ArchiveOptions& options) {
   std::vector<detail::Archive> archives;
-  std::vector<Elements> sources;
+  Borrower borrower;
+  std::vector<std::pair<Elements, View*>> held;
   for (const nb::handle entries : given) {
+    const nb::tuple listed(entries);
     detail::Archive& archive = archives.emplace_back();
-    for (const nb::handle entry : entries) {
-      archive.push_back({from_text(entry[0], "an entry's name"),
-                         sources.emplace_back(elements_of(entry[1])).view, is_true(entry[2])});
+    archive.reserve(listed.size());  // `held` points into it.
+    for (const nb::handle entry : listed) {
+      const auto borrowed = borrower.borrow(entry[1], Access::read);
+      const Elements source = borrowed
+                                  ? Elements{View(borrowed->span.data(), borrowed->span.dtype(),
+                                                  {{borrowed->span.size(), 1}})}
+                                  : elements_of(entry[1]);
+      archive.push_back({from_text(entry[0], "an entry's name"), source.view, is_true(entry[2])});
+      if (!borrowed) {
+        held.emplace_back(source, &archive.back().bytes);
+      }
     }
   }
   const auto file = to_path(path);
   const Unlocked scope;
   const Stream none;
   Participants call(none);
-  auto source = sources.begin();
-  for (detail::Archive& archive : archives) {
-    for (detail::ArchiveEntry& entry : archive) {
-      entry.bytes = call.add(*source++);
-    }
+  for (auto& [source, bytes] : held) {
+    *bytes = call.add(source);
   }
   return save(file, archives, options);
 }

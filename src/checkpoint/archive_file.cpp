@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "io/callers_source.hpp"
 #include "storage/operands.hpp"
 #include "transfer/crc_tiles.hpp"
 
@@ -17,7 +18,9 @@ constexpr formats::Format ArchiveFile::format{
       return formats::FileLayout{.tensors = std::move(pieces)};
     }};
 
-ArchiveFile::ArchiveFile(std::span<const detail::Archive> archives, std::size_t alignment) {
+ArchiveFile::ArchiveFile(std::span<const detail::Archive> archives, std::size_t alignment,
+                         bool joins_runs)
+    : joins_runs_(joins_runs) {
   detail::Operands lent{Stream()};
   for (const detail::Archive& archive : archives) {
     const std::uint64_t start = end_;
@@ -44,8 +47,32 @@ void ArchiveFile::add(const View& bytes, Lifetime lifetime) {
   if (bytes.dtype() != DType::uint8 || !bytes.layout().is_row_major()) {
     throw ValueError("an archive's entry must be contiguous bytes");
   }
-  pieces_.push_back({bytes, lifetime});
-  end_ += bytes.size();
+  const std::uint64_t start = std::exchange(end_, end_ + bytes.size());
+  if (!joins_runs_ || bytes.size() > 64 * detail::kib || bytes.device() != Device::cpu() ||
+      bytes.storage()) {
+    pieces_.push_back({bytes, lifetime});
+  } else if (end_ != start) {
+    joined_.emplace_back(end_,
+                         std::span(static_cast<const std::byte*>(bytes.data()), bytes.size()));
+    if (pieces_.empty() || pieces_.back().run.size() == 0) {
+      pieces_.push_back({bytes, lifetime, {start, start}});
+    }
+    pieces_.back().run.end = end_;
+  }
+}
+
+io::SourcePtr ArchiveFile::runs() const {
+  const auto read = [this](std::uint64_t offset, std::span<std::byte> dst) {
+    auto member =
+        std::ranges::upper_bound(joined_, offset, {}, [](const auto& each) { return each.first; });
+    for (; !dst.empty(); offset = member++->first) {
+      const auto rest = member->second.last(member->first - offset);
+      const std::size_t count = std::min(rest.size(), dst.size());
+      std::memcpy(dst.data(), rest.data(), count);
+      dst = dst.subspan(count);
+    }
+  };
+  return io::open_callers({.size = end_, .read = read, .is_thread_safe = true});
 }
 
 ArchiveFile::Text* ArchiveFile::add(std::string text) {

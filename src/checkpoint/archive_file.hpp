@@ -6,6 +6,9 @@
 // A lent entry is copied after the save's call has returned, and no hook sees every write to it. So
 // the call takes the entry's CRC, and `complete` compares that with the CRC of the bytes that went
 // into the file.
+//
+// A piece costs the save more memory than a small tensor holds. So a blocking save joins the
+// headers and the small entries in pageable memory into **runs**, which it reads from a source.
 #pragma once
 
 #include <deque>
@@ -18,6 +21,7 @@
 #include "formats/table.hpp"
 #include "formats/zip_layout.hpp"
 #include "io/checksum_sink.hpp"
+#include "io/source.hpp"
 
 namespace tonnage::checkpoint {
 
@@ -26,16 +30,20 @@ class ArchiveFile {
   struct Piece {
     View bytes;
     Lifetime lifetime;
+    /// If it isn't empty, the piece is this range of `runs()`, and `bytes` is only its start.
+    detail::ByteRange run{};
   };
 
   /// Lays the pieces out as they come, since the archives' headers are among them.
   static const formats::Format format;
 
   /// Waits for the work that is queued on the lent entries.
-  ArchiveFile(std::span<const detail::Archive> archives, std::size_t alignment);
+  ArchiveFile(std::span<const detail::Archive> archives, std::size_t alignment, bool joins_runs);
 
   /// The headers among the pieces live as long as this object.
   std::vector<Piece> take_pieces() { return std::move(pieces_); }
+  /// The bytes of the runs, at their offsets in the file. This object must outlive the result.
+  io::SourcePtr runs() const;
   const std::vector<std::size_t>& archive_sizes() const { return sizes_; }
 
   /// Returns the sink that the pieces go to, which wraps `file`. Call it while they are all alive.
@@ -68,6 +76,9 @@ class ArchiveFile {
   void take_crcs(bool only_of_lent);
   void put_crcs_in_texts();
 
+  bool joins_runs_;
+  /// The members of the runs, each with the offset after its last byte.
+  std::vector<std::pair<std::uint64_t, std::span<const std::byte>>> joined_;
   std::vector<Piece> pieces_;
   std::deque<Text> texts_;
   std::vector<Entry> entries_;

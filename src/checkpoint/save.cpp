@@ -41,10 +41,15 @@ struct SavedArrays {
     }
   }
 
-  SavedArrays(std::span<const detail::Archive> given, std::size_t alignment)
-      : operands(Stream()), archives(std::make_shared<ArchiveFile>(given, alignment)) {
-    for (const auto& [bytes, lifetime] : archives->take_pieces()) {
+  SavedArrays(std::span<const detail::Archive> given, std::size_t alignment, bool is_blocking)
+      : operands(Stream()), archives(std::make_shared<ArchiveFile>(given, alignment, is_blocking)) {
+    for (const auto& [bytes, lifetime, run] : archives->take_pieces()) {
       add(std::to_string(tensors.size()), bytes, lifetime);
+      if (run.size() != 0) {
+        elements.back().emplace(transfer::in_file(0, run.begin, DType::uint8), bytes.encoding(),
+                                Layout{{run.size(), 1}}, false);
+        tensors.back().shape = {tensors.back().nbytes = run.size()};
+      }
     }
   }
 
@@ -237,7 +242,7 @@ SaveJob detail::save_async(const fs::path& path, const NamedOperands& arrays,
 std::vector<std::size_t> detail::save_archives(const fs::path& path,
                                                std::span<const Archive> archives,
                                                const ArchiveOptions& options) {
-  SavedArrays saved(archives, options.alignment);
+  SavedArrays saved(archives, options.alignment, true);
   save_at_once(path, saved, request_for(options));
   return saved.archives->archive_sizes();
 }
@@ -245,7 +250,7 @@ std::vector<std::size_t> detail::save_archives(const fs::path& path,
 std::vector<std::size_t> detail::save_rank_file(const fs::path& path,
                                                 std::span<const Archive> archives,
                                                 const ArchiveOptions& options) {
-  SavedArrays saved(archives, options.alignment);
+  SavedArrays saved(archives, options.alignment, true);
   SaveRequest request = request_for(options);
   request.like = checkpoint::earlier_rank_file(path);
   save_at_once(path, saved, request);
@@ -254,7 +259,7 @@ std::vector<std::size_t> detail::save_rank_file(const fs::path& path,
 
 SaveJob detail::save_archives_async(const fs::path& path, std::span<const Archive> archives,
                                     const ArchiveOptions& options) {
-  SavedArrays saved(archives, options.alignment);
+  SavedArrays saved(archives, options.alignment, false);
   return save_in_background(path, saved, request_for(options), options);
 }
 

@@ -190,6 +190,9 @@ void Saving::write(std::span<const std::optional<detail::Elements>> tensors,
     }
   }
   context.destinations = sinks_;
+  if (archives_) {
+    context.sources.emplace(1, archives_->runs());
+  }
   transfer::Batch batch;
   batch.writes_in_order = !sinks_.front()->takes_any_order();
   std::map<std::size_t, detail::Quantised> weights;  // By the number of their result.

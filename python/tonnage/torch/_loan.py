@@ -106,8 +106,8 @@ class Loan:
         for entry in entries:
             data = entry.data
             # A storage may also hold tensors that aren't the optimizer's, such as buffers.
-            if isinstance(data, torch.Tensor) and owned[data.data_ptr()] >= len(data) > 0:
-                self._held.append((data.untyped_storage(), data.data_ptr()))
+            if not isinstance(data, bytes) and owned[data.data_ptr()] >= data.nbytes() > 0:
+                self._held.append((data, data.data_ptr()))
                 entry = entry._replace(is_lent=True)
             marked.append(entry)
         return marked

@@ -15,7 +15,7 @@ class Entry(NamedTuple):
     """An empty name stands for bytes outside any archive."""
 
     name: str
-    data: bytes | torch.Tensor
+    data: bytes | torch.UntypedStorage
     is_lent: bool = False
 
 
@@ -23,10 +23,8 @@ def alignment() -> int:
     return int(serialization._get_storage_alignment())
 
 
-def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
-    if storage.device.type not in ("cpu", "cuda"):
-        storage = storage.cpu()
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+def _within_reach(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    return storage if storage.device.type in ("cpu", "cuda") else storage.cpu()
 
 
 class _Storages:
@@ -71,6 +69,6 @@ def entries_of(
     return [
         Entry(_ROOT + "data.pkl", pickled.getvalue()),
         *[Entry(_ROOT + "byteorder", sys.byteorder.encode())] * has_byteorder,
-        *(Entry(f"{_ROOT}data/{key}", _bytes_of(storage)) for key, storage in found.values()),
+        *(Entry(f"{_ROOT}data/{key}", _within_reach(storage)) for key, storage in found.values()),
         Entry(_ROOT + "version", b"3\n"),
     ]

@@ -92,7 +92,8 @@ def _pytorchs_file(obj: object, *options: Any) -> list[Entry]:
 
 
 def _room_for(saved: Iterable[object], most: int | None) -> dict[int, int]:
-    gpus = {x.get_device() for x in saved if isinstance(x, torch.Tensor) and x.is_cuda}
+    devices = (x.device for x in saved if isinstance(x, torch.Tensor | torch.UntypedStorage))
+    gpus = {device.index for device in devices if device.type == "cuda"}
     return gpu_budgets(gpus, most, is_saving=not all(job.done() for _, job in _running))
 
 
