@@ -94,7 +94,7 @@ class NumPy(Framework):
         return _core._address_of(array)
 
     def maker(self, dtype: str) -> Callable[[tuple[int, ...]], Any]:
-        return functools.partial(self._numpy.empty, dtype=self._numpy.dtype(str(dtype)))
+        return functools.partial(self._numpy.empty, dtype=str(dtype))
 
     def share(self, array: Array) -> Any:
         return self._numpy.frombuffer(array.storage.view("uint8"), str(array.dtype)).reshape(

@@ -1,8 +1,6 @@
 """A drop-in for safetensors.safe_open."""
 
-import functools
 import importlib
-import os
 import threading
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -33,7 +31,7 @@ class _Loading(NamedTuple):
     loader: _core._Loader
     results: Results
     context: Hashable
-    """The process, and the state of the framework, that its arrays are made for."""
+    """The state of the framework that its arrays are made for."""
 
 
 class _Tensors:
@@ -48,18 +46,26 @@ class _Tensors:
         self.dtypes = [row[1] for row in self.rows]
         self.framework = framework
         self.mapped = self.files.map(self.dtypes) if maps else {}
-        self.maker = (lambda _: None) if maps else functools.cache(framework.maker)
+        self.makers = {} if maps else {x: framework.maker(x) for x in set(self.dtypes)}
         self._loading: _Loading | None = None
         # A program that keeps changing its stream would spend its time on making loaders.
         self._loaders_left = 0 if maps else 16
         self._turn = threading.Lock()
+
+    def number_of(self, name: str) -> int:
+        if not isinstance(name, str):
+            raise TypeError(f"a tensor's name is a str, not {type(name).__name__}")
+        if (number := self.numbers.get(name)) is None:
+            fault = f"{self.path}: File does not contain tensor {name}"
+            raise also(ValueError(fault), safetensor_error())
+        return number
 
     def stop_reading_ahead(self) -> None:
         self._loaders_left, self._loading = 0, None
 
     def _take(self, number: int) -> Any:
         """The filled array of that tensor, or None if the caller must read it."""
-        context, loading = (os.getpid(), self.framework.context()), self._loading
+        context, loading = self.framework.context(), self._loading
         if loading is None or loading.context != context:
             self._loading = None
             if self._loaders_left <= 0:
@@ -74,14 +80,14 @@ class _Tensors:
             self._loading = None
             if not isinstance(error, Exception):
                 raise
-            return None  # The fault may be a later tensor's. If not, the caller's read meets it.
+            return None  # The cause may be a fork or a later tensor. If not, the caller meets it.
         return loading.results.arrays.pop(number)
 
     def whole(self, number: int) -> Any:
         array = None
         if number in self.mapped:
             array = self.framework.share(self.mapped[number])
-        elif self._turn.acquire(blocking=False):
+        elif self._turn.acquire(False):
             try:
                 array = self._take(number)
             finally:
@@ -132,7 +138,7 @@ class TensorSlice:
         tensors, number = self._tensors, self._number
         if index is ... or (type(index) is slice and index == _ALL and tensors.rows[number][2]):
             return tensors.whole(number)
-        if make := tensors.maker(tensors.dtypes[number]):
+        if make := tensors.makers.get(tensors.dtypes[number]):
             try:
                 if (array := tensors.files.read_small_part(number, index, make)) is not None:
                     return array
@@ -177,14 +183,6 @@ class safe_open:
             raise also(ValueError("File is closed"), safetensor_error())
         return tensors
 
-    def _number(self, name: str) -> int:
-        if not isinstance(name, str):
-            raise TypeError(f"a tensor's name is a str, not {type(name).__name__}")
-        if (number := self._open().numbers.get(name)) is None:
-            fault = f"{self._open().path}: File does not contain tensor {name}"
-            raise also(ValueError(fault), safetensor_error())
-        return number
-
     def keys(self) -> list[str]:
         """The tensors' names, sorted."""
         return sorted(self._open().numbers)
@@ -200,11 +198,13 @@ class safe_open:
 
     def get_tensor(self, name: str) -> Any:
         """Reads one tensor."""
-        return self._open().whole(self._number(name))
+        tensors = self._open()
+        return tensors.whole(tensors.number_of(name))
 
     def get_slice(self, name: str) -> TensorSlice:
         """Gives an object to index as the tensor itself, which then reads only that part."""
-        return TensorSlice(self._open(), self._number(name))
+        tensors = self._open()
+        return TensorSlice(tensors, tensors.number_of(name))
 
     def get_tensors(self) -> dict[str, Any]:
         """Reads all the tensors, in the order of `offset_keys`."""

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <memory_resource>
 #include <tonnage/error.hpp>
 #include <tonnage/interop/sizes.hpp>
 #include <tonnage/interop/text.hpp>
@@ -117,7 +118,7 @@ class DataSection {
 
  private:
   using Range = std::pair<std::uint64_t, std::uint64_t>;
-  using Tensors = std::multimap<Range, TensorInfo>;
+  using Tensors = std::pmr::multimap<Range, TensorInfo>;
 
   static void refuse_overlap(const Tensors::value_type& first, const Tensors::value_type& second) {
     if (second.first.first < first.first.second) {
@@ -129,7 +130,8 @@ class DataSection {
 
   std::uint64_t start_;
   std::uint64_t file_size_;
-  Tensors tensors_;
+  std::pmr::monotonic_buffer_resource nodes_;
+  Tensors tensors_{&nodes_};
 };
 
 std::string entry_text(const TensorInfo& tensor, std::size_t offset) {

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <memory_resource>
 #include <optional>
 #include <tonnage/error.hpp>
 #include <tonnage/interop/text.hpp>
@@ -28,13 +29,17 @@ class HeaderReader final : public JsonReader {
 
   bool key(std::string& text) override {
     if (depth() == 1) {
-      if (!names_.insert(text).second) {
+      if (!names_.emplace(text).second) {
         throw FormatError(fmt::format("the header has the name {} twice", quote(text)));
       }
       finish_entry();
-      name_ = std::move(text);
+      name_ = text;  // A move would make the parser allocate anew.
+      is_metadata_ = name_ == metadata_key;
     } else if (depth() == 2) {
-      field_ = std::move(text);
+      const std::string_view field = field_ = text;
+      field_place_ = field == "shape" || field == "data_offsets" ? Place::list
+                     : field == "dtype"                          ? Place::dtype
+                                                                 : Place::ignored;
     }
     return true;
   }
@@ -99,16 +104,13 @@ class HeaderReader final : public JsonReader {
     if (depth() == 0) {
       return Place::root;
     }
-    if (name_ == metadata_key) {
+    if (is_metadata_) {
       return depth() == 1 ? Place::metadata : Place::metadata_value;
     }
     if (depth() == 1) {
       return Place::tensor;
     }
-    if (field_ == "shape" || field_ == "data_offsets") {
-      return depth() == 2 ? Place::list : Place::list_item;
-    }
-    return field_ == "dtype" ? Place::dtype : Place::ignored;
+    return field_place_ == Place::list && depth() > 2 ? Place::list_item : field_place_;
   }
 
   /// A value that its place has no use for. Only fields that we don't know may hold one.
@@ -134,7 +136,7 @@ class HeaderReader final : public JsonReader {
   }
 
   std::optional<std::vector<std::size_t>>& list() {
-    return field_ == "shape" ? shape_ : data_offsets_;
+    return std::string_view(field_) == "shape" ? shape_ : data_offsets_;
   }
 
   void finish_entry() {
@@ -164,9 +166,12 @@ class HeaderReader final : public JsonReader {
 
   const std::function<void(HeaderEntry)>& take_;
   std::map<std::string, std::string> metadata_;
-  std::unordered_set<std::string> names_;
+  std::pmr::monotonic_buffer_resource name_memory_;
+  std::pmr::unordered_set<std::pmr::string> names_{&name_memory_};
   std::string name_;   // The latest key of the outer object.
   std::string field_;  // The latest key one level in.
+  Place field_place_ = Place::ignored;
+  bool is_metadata_ = false;
   bool has_metadata_ = false;
   bool in_entry_ = false;
   std::optional<std::string> dtype_;
