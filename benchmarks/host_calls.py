@@ -44,7 +44,7 @@ def same(a: Any, b: Any) -> bool:
     if isinstance(b, list):
         return len(a) == len(b) and all(map(same, a, b))
     if isinstance(b, torch.Tensor):
-        return torch.equal(a, b)
+        return bool(torch.equal(a, b))
     return bool(np.array_equal(a, b) if isinstance(b, np.ndarray) else a == b)
 
 

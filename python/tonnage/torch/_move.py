@@ -70,7 +70,7 @@ def is_eager() -> bool:
 
 def is_quick_in_pytorch(tensor: torch.Tensor, target: Target) -> bool:
     """Whether it is converted on the host in less time than it would take to join a batch."""
-    return (
+    return bool(
         tensor.is_cpu
         and (target.device is None or target.device == _HOST)
         and tensor.numel() * tensor.itemsize <= _SMALL_HOST_BYTES
