@@ -249,7 +249,7 @@ class TONNAGE_API Checkpoint {
  public:
   /// Takes a model's folder, an index of shards, or a file of safetensors, PyTorch, GGUF, .npy or
   /// .npz, or the URL of any of those, and reads and checks the headers alone. Throws SystemError
-  /// or FormatError.
+  /// or FormatError. A diffusers pipeline's folder lists its tensors as "component.name".
   explicit Checkpoint(const std::filesystem::path& path, const OpenOptions& options = {});
   /// Takes one such file that has no path, and so no shards, variants or config beside it.
   explicit Checkpoint(const Source& source, const OpenOptions& options = {});
@@ -343,7 +343,7 @@ class TONNAGE_API Checkpoint {
 
   /// Streams the tensors and the metadata to `path`, in bounded memory, as `tonnage::save` does.
   /// `path` may be this checkpoint's own, and this handle goes on reading the old data. From a
-  /// model's folder to another folder, it takes the config, the tokenizer and the like along.
+  /// model's or a pipeline's folder to another, it takes the configs and the tokenizers along.
   std::vector<std::filesystem::path> save(const std::filesystem::path& path,
                                           const SaveOptions& options = {}) const;
   void save(const Sink& sink, const SaveOptions& options = {}) const;

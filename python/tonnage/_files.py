@@ -408,6 +408,8 @@ def open(
 ) -> Checkpoint:
     """Opens a model's folder, an index, or a file of safetensors, PyTorch, GGUF, .npy or .npz.
 
+    A diffusers pipeline's folder lists its tensors as "component.name", and `key` picks one.
+
     The path may start with https://, http://, s3:// or hf://, and `remote` says how to reach it. In
     place of a path, one such file may be its bytes, or a binary file that can seek.
 
