@@ -120,13 +120,16 @@ std::optional<Borrowed> from_tensor(nb::handle object, Access access, const Torc
   }
   std::byte* const data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
   auto result = borrowed(data, *dtype, {tensor.shape, static_cast<std::size_t>(tensor.axis_count)});
-  // A lazy view's memory doesn't hold its values, and a freed storage lies at the address 0.
-  const bool is_unusual =
+  // A freed storage lies at the address 0, so only a low address can be that of a view of one.
+  const auto address = reinterpret_cast<std::uintptr_t>(data);
+  const bool is_freed =
+      address >> 44 == 0 &&
+      to_size(ask(object, torch.offset), "an offset") * element_size(*dtype) == address;
+  const bool is_lazy =
       ask(object, torch.is_neg).is(Py_True) ||
-      (detail::traits(*dtype).is_complex && ask(object, torch.is_conj).is(Py_True)) ||
-      to_size(ask(object, torch.offset), "an offset") * element_size(*dtype) ==
-          reinterpret_cast<std::uintptr_t>(data) ||
-      (access != Access::read && !object.attr(torch.grad_fn).is_none());
+      (detail::traits(*dtype).is_complex && ask(object, torch.is_conj).is(Py_True));
+  const bool is_unusual =
+      is_freed || is_lazy || (access != Access::read && !object.attr(torch.grad_fn).is_none());
   return is_unusual ? std::nullopt : std::move(result);
 }
 
@@ -137,7 +140,7 @@ std::optional<Borrowed> Borrower::borrow(nb::handle array, Access access) {
   if (type == "numpy.ndarray") {
     return from_numpy(*reinterpret_cast<const NumPyArray*>(array.ptr()), access);
   }
-  return type == "Tensor" || type == "Parameter" || type == "UntypedStorage"
+  return type == "Tensor" || type == "Parameter" || type.ends_with("UntypedStorage")
              ? from_torch(array, access)
              : std::nullopt;
 }

@@ -160,7 +160,7 @@ bool Destinations::is_refusal(const std::exception& error) {
 }
 
 void Destinations::count_writes() const {
-  if (foreign_.size() != 0) {
+  if (!foreign_.empty()) {
     peers().count_writes(foreign_);
   }
 }

@@ -63,16 +63,13 @@ std::optional<Elements> optional_indices(nb::handle rows) {
   return rows.is_none() ? std::nullopt : std::optional(indices_of(rows));
 }
 
-Instance<ArrayObject> read_tensor(const Checkpoint& checkpoint, nb::handle name,
-                                  const nb::kwargs& given) {
-  const StreamArgument order(given["stream"]);
+Instance<ArrayObject> read_tensor(const Checkpoint& checkpoint, nb::handle name, nb::handle device,
+                                  nb::handle dtype, nb::handle slice, nb::handle given_rows,
+                                  nb::handle stream) {
+  const StreamArgument order(stream);
   const std::string tensor = from_text(name, "a tensor's name");
-  TensorOptions options{to_device(given["device"]),
-                        optional_dtype(given["dtype"]),
-                        slice_of(given["slice"]),
-                        {},
-                        order.get()};
-  auto rows = optional_indices(given["rows"]);
+  TensorOptions options{to_device(device), optional_dtype(dtype), slice_of(slice), {}, order.get()};
+  auto rows = optional_indices(given_rows);
   return wrap(interruptible([&] {
     Participants call(order.get());
     if (rows) {
@@ -389,7 +386,8 @@ void bind_files(nb::module_& module) {
       .def("rearrange", rearrange, "sources"_a)
       .def("read_boxes", read_boxes, "requests"_a)
       .def("read_small_part", read_small_part, "tensor"_a, "index"_a.none(), "make"_a)
-      .def("read", read_tensor)
+      .def("read", read_tensor, "name"_a, "device"_a.none(), "dtype"_a.none(), "slice"_a.none(),
+           "rows"_a.none(), "stream"_a.none())
       .def("read_into", read_into)
       .def("read_async", start_read)
       .def("save", save_checkpoint);

@@ -77,11 +77,11 @@ using Integers = nb::typed<nb::tuple, int, nb::ellipsis>;
 
 template <class Integer>
 Integers to_tuple(const std::vector<Integer>& values) {
-  nb::list list;
-  for (const Integer value : values) {
-    list.append(value);
+  const auto tuple = checked<nb::tuple>(PyTuple_New(std::ssize(values)));
+  for (Py_ssize_t at = 0; const Integer value : values) {
+    PyTuple_SET_ITEM(tuple.ptr(), at++, nb::cast(value).release().ptr());
   }
-  return nb::tuple(list);
+  return tuple;
 }
 
 /// The name of an encoding, or nothing for a plain one.

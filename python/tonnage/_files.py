@@ -323,9 +323,7 @@ class Checkpoint:
 
         `rows` picks indices on the first axis of the tensor or its slice, as `gather` takes them.
         """
-        return self._open().read(
-            self._known(name), device=device, dtype=dtype, slice=slice, rows=rows, stream=stream
-        )
+        return self._open().read(self._known(name), device, dtype, slice, rows, stream)
 
     def _requests(self, requests: Mapping[str, object] | Iterable[Request]) -> list[Any]:
         listed = requests.items() if isinstance(requests, Mapping) else requests

@@ -22,6 +22,8 @@ ArchiveFile::ArchiveFile(std::span<const detail::Archive> archives, std::size_t 
                          bool joins_runs)
     : joins_runs_(joins_runs) {
   detail::Operands lent{Stream()};
+  entries_.reserve(archives.empty() ? 0 : archives[0].size());
+  joined_.reserve(joins_runs ? 2 * entries_.capacity() + 1 : 0);
   for (const detail::Archive& archive : archives) {
     const std::uint64_t start = end_;
     const bool is_zip = archive.size() != 1 || !archive[0].name.empty();
@@ -76,6 +78,7 @@ io::SourcePtr ArchiveFile::runs() const {
 }
 
 ArchiveFile::Text* ArchiveFile::add(std::string text) {
+  text.shrink_to_fit();
   Text& kept = texts_.emplace_back(Text{end_, std::move(text)});
   add(View(kept.bytes.data(), DType::uint8, Layout::row_major({kept.bytes.size()})),
       Lifetime::of_the_job);

@@ -81,7 +81,7 @@ std::string ZipLayout::directory(std::span<const std::uint32_t> crcs) const {
   }
   const U64 count = entries_.size();
   const U64 size = records.size();
-  return records + "PK\6\6" +
+  return std::move(records) + "PK\6\6" +
          packed(U64{44}, zip64_version, zip64_version, U32{0}, U32{0}, count, count, size, end_) +
          "PK\6\7" + packed(U32{0}, end_ + size, U32{1}) + "PK\5\6" +
          packed(U32{0}, clamped<U16>(count), clamped<U16>(count), clamped<U32>(size),

@@ -2,6 +2,7 @@
 
 import fnmatch
 import os
+import sys
 import zipfile
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 import tonnage as tn
 from hypothesis import given
 from hypothesis import strategies as st
-from support import random_array
+from support import host, random_array
 from torch_support import assert_same, ours, torch
 
 ml_dtypes = pytest.importorskip("ml_dtypes")
@@ -28,6 +29,20 @@ def test_a_batch_mixes_plain_arrays_with_all_others(kind):
         dsts, [numbers, numbers.T, plain, -plain, plain * -1j, plain.T], strict=True
     ):
         assert np.array_equal(dst, expected)
+
+
+def test_plain_arrays_are_taken_without_running_python_for_each():
+    sources = [np.ones(4, "f4"), torch.ones(4), torch.nn.Parameter(torch.ones(4))]
+    sources = sources[: 3 if hasattr(torch.Tensor, "__dlpack_c_exchange_api__") else 1]
+    srcs = [*sources, torch.ones(4, dtype=torch.uint8).untyped_storage()]
+    dsts, calls = [np.zeros(4) for _ in srcs], []
+    sys.setprofile(lambda frame, *_: calls.append(frame.f_code.co_name))
+    try:
+        tn.copy_many(dsts, srcs)
+    finally:
+        sys.setprofile(None)
+    assert "describe_array" not in calls
+    assert np.array_equal(dsts, np.ones((len(srcs), 4)))
 
 
 def freed():
@@ -74,6 +89,20 @@ def test_rows_of_a_file_come_in_the_order_that_was_asked(tmp_path, dtype, column
     rows = np.random.default_rng(0).integers(len(table), size=count)
     assert np.array_equal(tn.open(path).read("x", dtype=dtype, rows=rows), table[rows])
     assert np.array_equal(tn.safe_open(path, "np").get_slice("x")[rows.tolist()], table[rows])
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("shape", [(900,), (900, 5), (40, 70, 300)])
+def test_rows_come_in_order_whatever_the_layout_of_the_file(tmp_path, device, save, shape):
+    table = random_array(shape).astype("f2")
+    save(path := tmp_path / "a.npz", turned=np.asfortranarray(table), swapped=table.astype(">f2"))
+    rows = np.random.default_rng(0).integers(len(table), size=2 * len(table))
+    with tn.open(path) as file:
+        for name in file:
+            dst = np.zeros((*shape[1:], len(rows)), "f4")
+            file.read_into([(name, np.moveaxis(dst, -1, 0)[::-1], None, rows)])
+            assert np.array_equal(np.moveaxis(dst, -1, 0)[::-1], table[rows])
+            assert np.array_equal(host(file.read(name, device, rows=rows)), table[rows])
 
 
 @pytest.mark.parametrize(("size", "cause"), [(100, "shrank"), (100_000, "rewritten")])

@@ -9,6 +9,7 @@ from typing import Any
 
 # A shallow copy of one of these keeps its class and attributes, and has items of its own.
 _DICTS = dict, collections.UserDict
+_DICT_SET = set(_DICTS)  # Several times as quick as isinstance with an abstract class.
 _LISTS = list, collections.UserList, collections.deque
 # These are built from their items.
 _TUPLES_AND_SETS = tuple, set, frozenset
@@ -19,7 +20,7 @@ def moves_itself(x: object) -> bool:
 
     Dicts don't count: the `to` of a tokenizer's batch takes no dtype, and passes lists by.
     """
-    return callable(getattr(type(x), "to", None)) and not isinstance(x, _DICTS)
+    return callable(getattr(type(x), "to", None)) and _DICT_SET.isdisjoint(type(x).__mro__)
 
 
 def _attribute_names(x: Any) -> list[str] | None:

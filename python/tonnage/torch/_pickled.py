@@ -9,6 +9,7 @@ import torch
 from torch import serialization
 
 _ROOT = "archive/"
+_STORAGES = torch.storage.TypedStorage, torch.UntypedStorage
 
 
 class Entry(NamedTuple):
@@ -35,13 +36,13 @@ class _Storages:
         self._dtypes: dict[int, torch.dtype] = {}
 
     def persistent_id(self, x: Any) -> tuple[Any, ...] | None:
+        if not isinstance(x, _STORAGES):
+            return None
         if isinstance(x, torch.storage.TypedStorage):
             storage, dtype, count = x._untyped_storage, x.dtype, x._size()
             kind = getattr(torch, x._pickle_storage_type())
-        elif isinstance(x, torch.UntypedStorage):
-            storage, dtype, count, kind = x, torch.uint8, x.nbytes(), torch.UntypedStorage
         else:
-            return None
+            storage, dtype, count, kind = x, torch.uint8, x.nbytes(), torch.UntypedStorage
         address = storage.data_ptr()
         if address and self._dtypes.setdefault(address, dtype) != dtype:
             raise RuntimeError(
@@ -65,7 +66,8 @@ def entries_of(
     type("Pickler", (pickle_module.Pickler,), members)(
         pickled := io.BytesIO(), protocol=protocol
     ).dump(x)
-    found, storages.found = storages.found, {}  # A class goes only with the next collection.
+    found = storages.found
+    vars(storages).clear()  # The class holds it until the next collection.
     return [
         Entry(_ROOT + "data.pkl", pickled.getvalue()),
         *[Entry(_ROOT + "byteorder", sys.byteorder.encode())] * has_byteorder,
