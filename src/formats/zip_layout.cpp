@@ -71,6 +71,7 @@ std::string ZipLayout::add(const std::string& name, std::uint64_t size) {
 
 std::string ZipLayout::directory(std::span<const std::uint32_t> crcs) const {
   std::string records;
+  records.reserve(128 + 72 * entries_.size());  // Enough for the names that PyTorch gives.
   for (std::size_t at = 0; at < entries_.size(); ++at) {
     const auto& [name, size, header] = entries_[at];
     const std::string extra =

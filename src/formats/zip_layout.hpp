@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <span>
 #include <string>
 #include <vector>
@@ -31,7 +32,7 @@ class ZipLayout {
   };
 
   std::size_t alignment_;
-  std::vector<Entry> entries_;
+  std::deque<Entry> entries_;
   std::uint64_t end_ = 0;
 };
 
