@@ -168,7 +168,8 @@ std::optional<Borrowed> Borrower::from_torch(nb::handle array, Access access) {
   if (result && !torch_may_pin_) {
     torch_may_pin_ = torch->has_cuda().is(Py_True);
   }
-  return result && torch_may_pin_ == true && ask(array, torch->is_pinned).is(Py_True)
+  // Without the None, an older storage names a device, and PyTorch then warns.
+  return result && torch_may_pin_ == true && array.attr(torch->is_pinned)(nb::none()).is(Py_True)
              ? std::nullopt
              : std::move(result);
 }

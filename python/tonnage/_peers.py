@@ -233,7 +233,7 @@ def says_writable(x: Any) -> bool:
 def count_writes(arrays: list[object]) -> None:
     """Tells autograd that a call has written to those of these arrays that are tensors."""
     if torch := sys.modules.get("torch"):
-        torch._C._increment_version([x for x in arrays if isinstance(x, torch.Tensor)])
+        torch.autograd.graph.increment_version([x for x in arrays if isinstance(x, torch.Tensor)])
 
 
 def name_of_scalars(kind: type) -> str | None:
