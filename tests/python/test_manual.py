@@ -17,7 +17,7 @@ NEEDS_A_GPU = "# Needs a GPU."
 
 
 def as_python(line):
-    """Other programs, such as make and pip, are left to tests/package."""
+    """Other programs are left to other tests: make and pip to tests/package, vllm to tests/peers."""
     if not line.startswith("tonnage "):
         return ""
     command = f"[__import__('sys').executable, '-m', *{shlex.split(line, comments=True)}]"
@@ -64,6 +64,18 @@ def make_downloads():
     writer.close()
 
 
+def make_pipelines():
+    import tiny_pipelines
+    from test_diffusers import as_gguf
+
+    tiny_pipelines.stable_diffusion().save_pretrained("stable-diffusion-v1-5/stable-diffusion-v1-5")
+    flux = tiny_pipelines.flux()
+    for folder in "black-forest-labs/FLUX.1-dev", "flux":
+        flux.save_pretrained(folder)
+    weights = {name: x.numpy() for name, x in flux.transformer.state_dict().items()}
+    as_gguf(Path("flux1-dev-Q4_K_S.gguf"), weights)
+
+
 @pytest.fixture
 def in_folder(page, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
@@ -75,6 +87,8 @@ def in_folder(page, tmp_path, monkeypatch):
             Path("trace.csv").write_text(text)
     if "smol" in program(page).lower():
         make_downloads()
+    if "flux" in program(page):
+        make_pipelines()
 
 
 def pages(is_wanted):
