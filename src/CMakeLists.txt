@@ -32,7 +32,6 @@ add_library(
   os/kernel_text.cpp
   os/malloc_pages.cpp
   os/mapping.cpp
-  os/page_buffers.cpp
   os/page_cache.cpp
   os/pages.cpp
   os/paths.cpp

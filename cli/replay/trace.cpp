@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
-#include <charconv>
 #include <fstream>
 #include <functional>
 #include <optional>
@@ -110,13 +109,12 @@ class TraceReader {
 }  // namespace
 
 std::size_t parse_count(std::string_view text, std::string_view what) {
-  std::size_t count = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), count);
-  if (error != std::errc{} || end != text.data() + text.size()) {
+  const std::optional<std::size_t> count = detail::to_number(text);
+  if (!count) {
     throw ValueError(
         fmt::format("{} is {}, but must be plain digits, below 2^64", what, quote(text)));
   }
-  return count;
+  return *count;
 }
 
 Trace read_trace(const std::string& path) {

@@ -23,6 +23,10 @@ struct Elements {
   Elements range(std::size_t index, std::size_t count) const;
   /// The address of one, or its offset in the file.
   std::uintptr_t address_of(std::size_t index) const;
+  /// Whether they lie in order and without gaps from `side.start` on.
+  bool is_contiguous() const {
+    return first == 0 && layout.collapsed() == Layout{{size, side.element_bytes()}};
+  }
 
   Side side;
   const Encoding* encoding;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <charconv>
 #include <tonnage/interop/text.hpp>
 
 namespace tonnage::detail {
@@ -82,6 +83,19 @@ std::string format_bytes(std::size_t bytes) {
     amount /= 1024;
   }
   return fmt::format("{:.1f} {}", amount, units.at(unit));
+}
+
+std::string lower_case(std::string text) {
+  for (char& letter : text) {
+    letter = letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
+  }
+  return text;
+}
+
+std::optional<std::size_t> to_number(std::string_view text) {
+  std::size_t number = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
+  return error == std::errc() && end == text.end() ? std::optional(number) : std::nullopt;
 }
 
 }  // namespace tonnage::detail

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <cmath>
 #include <tonnage/interop/text.hpp>
 
@@ -66,9 +65,8 @@ std::optional<std::size_t> whole_number(const Listing& listing, const std::strin
     return std::nullopt;
   }
   const std::string& text = listing.metadata.at(key);
-  std::size_t value = 0;
-  if (const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-      error != std::errc() || end != text.data() + text.size()) {
+  const std::optional<std::size_t> value = detail::to_number(text);
+  if (!value) {
     throw FormatError(fmt::format("{} is {}, and no whole number", key, quote(text)));
   }
   return value;

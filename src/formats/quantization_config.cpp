@@ -8,7 +8,6 @@
 #include <tonnage/interop/text.hpp>
 #include <utility>
 
-#include "core/lower_case.hpp"
 #include "formats/common.hpp"
 #include "formats/json.hpp"
 

@@ -57,10 +57,7 @@ class CallersSource final : public Source {
 
   void read(void* dst, std::size_t bytes, std::uint64_t offset) const override {
     // Unlike a file, the caller's function can't be relied on to refuse this.
-    if (offset > size() || bytes > size() - offset) {
-      throw FormatError(fmt::format("{}: {} bytes should follow byte {}, but it has {} in all",
-                                    name_, bytes, offset, size()));
-    }
+    check_within(offset, bytes);
     if (!described_.is_thread_safe) {  // The job may have been cancelled while others had turns.
       os::WaitHook::poll();
     }

@@ -129,17 +129,12 @@ class Spills {
     if (copies_.size() == most_copies) {
       copies_.pop_front();
     }
-    os::SpillFile file;
-    const detail::Scratch buffer = detail::scratch(inflate_step_bytes);
     Inflater pass(archive, entry);
-    for (std::uint64_t offset = 0; offset < entry.size; offset += inflate_step_bytes) {
-      const std::size_t bytes = std::min(inflate_step_bytes, entry.size - offset);
-      pass.read(buffer.get(), bytes, offset);
-      file.append(buffer.get(), bytes);
-    }
+    os::File file = os::spill(entry.size, [&](std::span<std::byte> dst, std::uint64_t offset) {
+      pass.read(dst.data(), dst.size(), offset);
+    });
     pass.finish();
-    return copies_.emplace_back(&entry, std::make_shared<os::File>(std::move(file).finish()))
-        .second;
+    return copies_.emplace_back(&entry, std::make_shared<os::File>(std::move(file))).second;
   }
 
  private:

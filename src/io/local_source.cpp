@@ -66,11 +66,12 @@ class DirectSource final : public Wrapper {
     auto* const data = static_cast<std::byte*>(dst);
     std::size_t done = 0;
     if (bytes >= least_direct_bytes) {
-      const os::PageBuffers::Loan buffer(buffers_);
-      for (std::size_t got = 1; done < bytes && got != 0; done += got) {
-        got = read_step(data + done, std::min(disk_pace.step_bytes, bytes - done), offset + done,
-                        buffer.data());
-      }
+      buffers_.lend([&](std::byte* buffer) {
+        for (std::size_t got = 1; done < bytes && got != 0; done += got) {
+          got = read_step(data + done, std::min(disk_pace.step_bytes, bytes - done), offset + done,
+                          buffer);
+        }
+      });
     }
     inner().read(data + done, bytes - done, offset + done);  // It names the cause of a failure.
   }

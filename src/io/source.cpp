@@ -55,6 +55,13 @@ std::string Source::read_text(std::uint64_t offset, std::size_t bytes) const {
   return text;
 }
 
+void Source::check_within(std::uint64_t offset, std::size_t bytes) const {
+  if (offset > size() || bytes > size() - offset) {
+    throw FormatError(fmt::format("{}: {} bytes should follow byte {}, but it has {} in all",
+                                  name(), bytes, offset, size()));
+  }
+}
+
 SourcePtr Source::will_need(const Demand& /*demand*/, const ReadMode& /*mode*/) const {
   return borrowed(*this);
 }

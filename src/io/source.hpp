@@ -106,6 +106,8 @@ class Source {
   /// Reads all of a range within `size()`. An error names the source.
   virtual void read(void* dst, std::size_t bytes, std::uint64_t offset) const = 0;
   std::string read_text(std::uint64_t offset, std::size_t bytes) const;
+  /// Throws FormatError unless the range lies within `size()`.
+  void check_within(std::uint64_t offset, std::size_t bytes) const;
 
   /// The source through which one job reads its demand, and nothing else. This source and the
   /// mode's buffers must outlive the result.

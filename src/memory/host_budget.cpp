@@ -4,7 +4,6 @@
 #include <malloc.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <tonnage/error.hpp>
 #include <tonnage/interop/process.hpp>
 #include <tonnage/interop/sizes.hpp>
@@ -47,8 +46,7 @@ std::size_t reusable_host_bytes() {
 
 /// 0 unless the variable starts with a number.
 std::size_t number_in_variable(const char* name) {
-  const char* const text = std::getenv(name);  // NOLINT(*-mt-unsafe)
-  return text != nullptr ? os::leading_number(text).value_or(0) : 0;
+  return os::leading_number(os::variable({name})).value_or(0);
 }
 
 /// The number of the job's processes on this host, as their launcher tells it.

@@ -5,11 +5,11 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <charconv>
-#include <cstdlib>
 #include <tonnage/error.hpp>
 #include <tonnage/interop/text.hpp>
 #include <vector>
+
+#include "os/kernel_text.hpp"
 
 namespace tonnage::os {
 namespace {
@@ -26,12 +26,9 @@ void add_openmp_places(CpuMask& mask) {
   int (*count_places)() = nullptr;
   int (*count_cpus)(int) = nullptr;
   void (*list_cpus)(int, int*) = nullptr;
-  const auto is_set = [](const char* name) {
-    return std::getenv(name) != nullptr;  // NOLINT(*-mt-unsafe)
-  };
-  const bool binds = is_set("OMP_PROC_BIND") || is_set("OMP_PLACES");
-  if (!binds || !find("omp_get_num_places", count_places) ||
-      !find("omp_get_place_num_procs", count_cpus) || !find("omp_get_place_proc_ids", list_cpus)) {
+  if (variable({"OMP_PROC_BIND", "OMP_PLACES"}).empty() ||
+      !find("omp_get_num_places", count_places) || !find("omp_get_place_num_procs", count_cpus) ||
+      !find("omp_get_place_proc_ids", list_cpus)) {
     return;
   }
   for (int place = 0; place < count_places(); ++place) {
@@ -43,10 +40,7 @@ void add_openmp_places(CpuMask& mask) {
   }
 }
 
-std::string_view thread_setting() {
-  const char* const setting = std::getenv("TONNAGE_NUM_THREADS");  // NOLINT(*-mt-unsafe)
-  return setting != nullptr ? setting : "";
-}
+std::string thread_setting() { return variable({"TONNAGE_NUM_THREADS"}); }
 
 }  // namespace
 
@@ -62,15 +56,13 @@ CpuMask process_affinity() {
 }
 
 std::size_t choose_thread_count(const CpuMask& affinity, std::size_t quota) {
-  const std::string_view text = thread_setting();
+  const std::string text = thread_setting();
   if (text.empty()) {
     const auto cpus = static_cast<std::size_t>(CPU_COUNT_S(sizeof(affinity), affinity.data()));
     return std::min({cpus, quota, max_threads});
   }
-  std::size_t count = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), count);
-  if (error != std::errc{} || end != text.data() + text.size() || count < 1 ||
-      count > max_threads) {
+  const std::size_t count = detail::to_number(text).value_or(0);
+  if (count < 1 || count > max_threads) {
     throw ValueError(fmt::format("TONNAGE_NUM_THREADS is {}, but must be a number from 1 to {}",
                                  detail::quote(text), max_threads));
   }

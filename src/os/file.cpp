@@ -99,10 +99,4 @@ void File::read(void* dst, std::size_t bytes, std::uint64_t offset) const {
   }
 }
 
-std::string File::read_text(std::uint64_t offset, std::size_t bytes) const {
-  std::string text(bytes, '\0');
-  read(text.data(), bytes, offset);
-  return text;
-}
-
 }  // namespace tonnage::os

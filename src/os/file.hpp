@@ -49,8 +49,6 @@ class File {
   /// Reads all of a range within `size()`. Throws FormatError if the file has shrunk.
   void read(void* dst, std::size_t bytes, std::uint64_t offset) const;
 
-  std::string read_text(std::uint64_t offset, std::size_t bytes) const;
-
  private:
   void inspect();
   struct stat status() const;

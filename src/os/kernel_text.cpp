@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <cstdlib>
 
 #include "os/descriptor.hpp"
 
@@ -46,6 +47,16 @@ std::string_view take_until(std::string_view& text, char separator) {
   const std::string_view taken = text.substr(0, text.find(separator));
   text.remove_prefix(std::min(taken.size() + 1, text.size()));
   return taken;
+}
+
+std::string variable(std::initializer_list<const char*> names) {
+  for (const char* const name : names) {
+    if (const char* const value = std::getenv(name);  // NOLINT(*-mt-unsafe)
+        value != nullptr && *value != 0) {
+      return value;
+    }
+  }
+  return {};
 }
 
 }  // namespace tonnage::os

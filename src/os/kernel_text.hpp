@@ -1,4 +1,4 @@
-// The small text files in which the kernel describes the process, under /proc and /sys.
+// The text in which the system describes the process: its environment, /proc and /sys.
 #pragma once
 
 #include <cstddef>
@@ -19,5 +19,8 @@ std::optional<std::size_t> keyed_number(std::string_view text, std::string_view 
 
 /// Removes and returns what comes before the first `separator`, or all of `text` if it has none.
 std::string_view take_until(std::string_view& text, char separator);
+
+/// The value of the first of these environment variables that is set and isn't empty.
+std::string variable(std::initializer_list<const char*> names);
 
 }  // namespace tonnage::os

@@ -1,7 +1,8 @@
 #pragma once
 
-#include <list>
+#include <functional>
 #include <mutex>
+#include <vector>
 
 #include "os/pages.hpp"
 
@@ -11,24 +12,23 @@ namespace tonnage::os {
 /// single request, where small pages would need hundreds of pieces.
 class PageBuffers {
  public:
-  class Loan {
-   public:
-    /// Throws std::bad_alloc.
-    explicit Loan(PageBuffers& from);
-    Loan(const Loan&) = delete;
-    Loan& operator=(const Loan&) = delete;
-    ~Loan();
-
-    std::byte* data() const { return page_.front().get(); }
-
-   private:
-    PageBuffers& from_;
-    std::list<Page> page_;  // Just one, so that giving it back allocates nothing.
-  };
+  /// Calls `use` with a buffer that no other thread has meanwhile. Throws std::bad_alloc.
+  void lend(const std::function<void(std::byte*)>& use) {
+    std::unique_lock lock(mutex_);
+    if (free_.empty()) {
+      free_.push_back(new_page());
+    }
+    OwnedPages page = std::move(free_.back());
+    free_.pop_back();
+    lock.unlock();
+    use(page.get());
+    lock.lock();
+    free_.push_back(std::move(page));
+  }
 
  private:
   std::mutex mutex_;
-  std::list<Page> free_;
+  std::vector<OwnedPages> free_;
 };
 
 }  // namespace tonnage::os

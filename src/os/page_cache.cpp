@@ -7,8 +7,6 @@
 #include <algorithm>
 #include <tonnage/interop/sizes.hpp>
 
-#include "os/pages.hpp"
-
 namespace tonnage::os {
 namespace {
 
@@ -63,7 +61,5 @@ std::optional<CacheWindow> CacheWindow::map(const File& file, detail::ByteRange 
 }
 
 void CacheWindow::populate() const { static_cast<void>(madvise(data(), size(), populate_read)); }
-
-void CacheWindow::Unmap::operator()(std::byte* data) const noexcept { unmap_pages(data, bytes); }
 
 }  // namespace tonnage::os

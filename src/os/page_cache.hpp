@@ -6,12 +6,12 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <optional>
 #include <span>
 
 #include "core/byte_range.hpp"
 #include "os/file.hpp"
+#include "os/pages.hpp"
 
 namespace tonnage::os {
 
@@ -39,15 +39,10 @@ class CacheWindow {
   void abandon() { static_cast<void>(pages_.release()); }  // NOLINT(*-unused-return-value)
 
  private:
-  struct Unmap {
-    std::size_t bytes;
-    void operator()(std::byte* data) const noexcept;
-  };
-
   CacheWindow(std::byte* data, std::size_t bytes, std::uint64_t offset)
       : pages_(data, {bytes}), offset_(offset) {}
 
-  std::unique_ptr<std::byte, Unmap> pages_;
+  OwnedPages pages_;
   std::uint64_t offset_;
 };
 

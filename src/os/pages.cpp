@@ -107,8 +107,8 @@ void unmap_pages(void* data, std::size_t bytes) noexcept {
   }
 }
 
-Page new_page() {
-  Page page(reserve_pages(detail::page_bytes));
+OwnedPages new_page() {
+  OwnedPages page(reserve_pages(detail::page_bytes));
   if (!page || !commit_pages(page.get(), detail::page_bytes)) {
     throw std::bad_alloc();
   }

@@ -39,14 +39,15 @@ bool addresses_are_limited();
 
 void unmap_pages(void* data, std::size_t bytes) noexcept;
 
-struct UnmapPage {
-  void operator()(std::byte* data) const noexcept { unmap_pages(data, detail::page_bytes); }
+struct UnmapPages {
+  void operator()(std::byte* data) const noexcept { unmap_pages(data, bytes); }
+  std::size_t bytes = detail::page_bytes;
 };
 
-/// The addresses of one huge page.
-using Page = std::unique_ptr<std::byte, UnmapPage>;
+/// Owns a range of addresses: one huge page, unless the deleter is given another size.
+using OwnedPages = std::unique_ptr<std::byte, UnmapPages>;
 
-/// One that is ready for use. Throws std::bad_alloc.
-Page new_page();
+/// One huge page that is ready for use. Throws std::bad_alloc.
+OwnedPages new_page();
 
 }  // namespace tonnage::os

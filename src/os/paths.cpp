@@ -54,6 +54,16 @@ std::optional<FileId> id_of(const fs::path& path) {
   return std::nullopt;
 }
 
+std::string start_of(const fs::path& path, std::size_t most) {
+  if (!is_regular_file(status_of(path))) {
+    return {};
+  }
+  const File file(path);
+  std::string text(std::min<std::uint64_t>(file.size(), most), '\0');
+  file.read(text.data(), text.size(), 0);
+  return text;
+}
+
 fs::path link_target(const fs::path& path) {
   if (!fs::is_symlink(own_status(path))) {
     return {};
@@ -99,13 +109,9 @@ fs::path real_path(const fs::path& path) {
 
 void tonnage::detail::refuse_text_over_checkpoint(const std::filesystem::path& path) {
   const std::filesystem::path ending = path.extension();
-  bool is_checkpoint = ending == ".safetensors" || ending == ".npy" || ending == ".json";
-  if (!is_checkpoint && is_regular_file(os::status_of(path))) {
-    const os::File file(path);  // Every binary format of weights has a zero in its first bytes.
-    is_checkpoint =
-        file.read_text(0, std::min<std::uint64_t>(file.size(), 64)).find('\0') != std::string::npos;
-  }
-  if (is_checkpoint) {
+  // Every binary format of weights has a zero in its first bytes.
+  if (ending == ".safetensors" || ending == ".npy" || ending == ".json" ||
+      os::start_of(path, 64).find('\0') != std::string::npos) {
     throw ValueError(os::checked_name(path) +
                      ": this looks like a checkpoint's file; write the output to another name");
   }

@@ -23,6 +23,9 @@ inline bool is_folder(const std::filesystem::path& path) { return is_directory(s
 bool has_entry(const std::filesystem::path& path);
 /// Follows links.
 std::optional<FileId> id_of(const std::filesystem::path& path);
+/// A file's first bytes, up to `most`. Empty unless `path` leads to a regular file.
+std::string start_of(const std::filesystem::path& path, std::size_t most);
+
 /// Empty unless `path` is a link.
 std::filesystem::path link_target(const std::filesystem::path& path);
 /// The names in a folder that are `wanted`. Always throws if the folder can't be read.

@@ -19,17 +19,10 @@ namespace {
 
 using detail::page_bytes;
 
-struct UnmapRange {
-  std::size_t bytes;
-  void operator()(std::byte* data) const noexcept { unmap_pages(data, bytes); }
-};
-
-using OwnedRange = std::unique_ptr<std::byte, UnmapRange>;
-
 /// The private mapping that waits for a child, by the address of the range that it will replace.
 struct ChildViews {
   std::mutex mutex;
-  detail::SureMap<std::byte*, OwnedRange> by_range;
+  detail::SureMap<std::byte*, OwnedPages> by_range;
 };
 
 void move_into_place(ChildViews& views) {
@@ -74,7 +67,7 @@ bool map_unnamed_file(std::byte* data, std::size_t bytes) {
   if (pages == MAP_FAILED) {  // NOLINT(*-int-to-ptr)
     return false;
   }
-  OwnedRange view(static_cast<std::byte*>(pages), {bytes});
+  OwnedPages view(static_cast<std::byte*>(pages), {bytes});
   const std::lock_guard lock(child_views().mutex);
   child_views().by_range.emplace(data, std::move(view));
   return true;
@@ -97,8 +90,8 @@ void fill_unnamed_file(std::byte* data, std::size_t bytes) {
   });
 }
 
-OwnedRange map_private_pages(std::size_t bytes) {
-  OwnedRange range(reserve_pages(bytes), {bytes});
+OwnedPages map_private_pages(std::size_t bytes) {
+  OwnedPages range(reserve_pages(bytes), {bytes});
   if (!range || !commit_pages(range.get(), bytes)) {
     return {nullptr, {0}};
   }
@@ -121,7 +114,7 @@ std::byte* map_pinnable(std::size_t bytes) {
 }
 
 std::byte* map_pinnable_for_this_process(std::size_t bytes) {
-  OwnedRange range = map_private_pages(bytes);
+  OwnedPages range = map_private_pages(bytes);
   // Besides the copy, this spares a fault of Linux before 5.12: the parent's next write could move
   // it to a copy of a pinned page, while the GPU goes on with the old one.
   return range && madvise(range.get(), bytes, MADV_DONTFORK) == 0 ? range.release() : nullptr;

@@ -1,33 +1,37 @@
 #include "os/spill_file.hpp"
 
 #include <cstdlib>
+#include <tonnage/interop/sizes.hpp>
+#include <vector>
 
 namespace tonnage::os {
 
-SpillFile::SpillFile() {
+File spill(std::uint64_t size,
+           const std::function<void(std::span<std::byte> dst, std::uint64_t offset)>& read) {
   std::error_code error;
   std::string path = std::filesystem::temp_directory_path(error) / "tonnage-XXXXXX";
   if (error) {
     throw SystemError("there is no folder for temporary files; set TMPDIR", error.value());
   }
-  descriptor_ = Descriptor(mkostemp(path.data(), O_CLOEXEC));
-  if (descriptor_.get() < 0 || unlink(path.c_str()) != 0) {
+  Descriptor file(mkostemp(path.data(), O_CLOEXEC));
+  if (file.get() < 0 || unlink(path.c_str()) != 0) {
     fail_at(path, errno, "can't make a temporary file; set TMPDIR");
   }
-  name_ = checked_name(path);
-}
-
-void SpillFile::append(const std::byte* data, std::size_t bytes) {
-  for (std::size_t done = 0; done < bytes;) {
-    const ssize_t count =
-        uninterrupted([&] { return write(descriptor_.get(), data + done, bytes - done); });
-    if (count < 0) {
-      throw SystemError(name_ + ": can't write a temporary file", errno);
+  const std::string name = checked_name(path);
+  std::vector<std::byte> step(256 * detail::kib);
+  for (std::uint64_t offset = 0; offset < size; offset += step.size()) {
+    step.resize(std::min<std::uint64_t>(step.size(), size - offset));
+    read(step, offset);
+    for (std::span rest(step); !rest.empty();) {
+      const ssize_t count =
+          uninterrupted([&] { return write(file.get(), rest.data(), rest.size()); });
+      if (count < 0) {
+        throw SystemError(name + ": can't write a temporary file", errno);
+      }
+      rest = rest.subspan(static_cast<std::size_t>(count));
     }
-    done += static_cast<std::size_t>(count);
   }
+  return {std::move(file), name};
 }
-
-File SpillFile::finish() && { return {std::move(descriptor_), std::move(name_)}; }
 
 }  // namespace tonnage::os

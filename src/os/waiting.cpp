@@ -38,8 +38,7 @@ void pause_for(std::chrono::milliseconds time) {
 }
 
 void Crew::start(std::function<void()> task) {
-  using Body = std::function<void()>;
-  auto body = std::make_unique<Body>([state = state_, task = std::move(task)]() mutable {
+  std::function<void()> body = [state = state_, task = std::move(task)]() mutable {
     std::exception_ptr error;
     try {
       const WaitHook hook([&] {
@@ -57,13 +56,11 @@ void Crew::start(std::function<void()> task) {
     }
     --state->running;
     state->task_ended.notify_all();
-  });
+  };
   const std::lock_guard lock(state_->mutex);
-  const auto run = [](void* given) { (*std::unique_ptr<Body>(static_cast<Body*>(given)))(); };
-  if (const int error = start_thread("tonnage-net", run, body.get()); error != 0) {
+  if (const int error = start_thread("tonnage-crew", std::move(body)); error != 0) {
     throw SystemError("can't start a thread for a connection", error);
   }
-  static_cast<void>(body.release());  // NOLINT(*-unused-return-value)
   ++state_->running;
 }
 

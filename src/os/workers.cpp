@@ -84,8 +84,7 @@ class Workers {
     for (int turn = 0; turn < 2 && started_ < wanted_; ++turn) {
       ++started_;
       lock.unlock();
-      const int error = start_thread(
-          worker_name, [](void* self) { static_cast<Workers*>(self)->serve(); }, this);
+      const int error = start_thread(worker_name, [this] { serve(); });
       lock.lock();
       started_ -= error != 0 ? 1 : 0;
     }
@@ -164,12 +163,6 @@ void run_loop(std::size_t count, std::size_t width, const std::function<void(std
   }
 }
 
-/// What a new thread runs.
-struct Start {
-  void (*run)(void*);
-  void* argument;
-};
-
 }  // namespace
 
 void parallel_for_disk(std::size_t count, std::size_t width,
@@ -195,17 +188,17 @@ bool other_threads_run() {
   return false;
 }
 
-int start_thread(const char* name, void (*run)(void*), void* argument) {
+int start_thread(const char* name, std::function<void()> run) {
+  using Start = std::function<void()>;
   const CpuMask& affinity = workers().affinity();
-  std::unique_ptr<Start> start(new (std::nothrow) Start{run, argument});
+  std::unique_ptr<Start> start(new (std::nothrow) Start(std::move(run)));
   pthread_attr_t attributes;
   int error = start ? pthread_attr_init(&attributes) : ENOMEM;
   if (error != 0) {
     return error;
   }
   const auto entry = [](void* given) -> void* {
-    const Start own = *std::unique_ptr<Start>(static_cast<Start*>(given));
-    own.run(own.argument);
+    (*std::unique_ptr<Start>(static_cast<Start*>(given)))();
     return nullptr;
   };
   sigset_t signals;

@@ -19,6 +19,6 @@ bool other_threads_run();
 
 /// Starts a detached thread, which may run on any of the process's CPUs, and leaves its signals to
 /// the program's threads. Returns 0, or the system's error number.
-int start_thread(const char* name, void (*run)(void*), void* argument);
+int start_thread(const char* name, std::function<void()> run);
 
 }  // namespace tonnage::os

@@ -7,6 +7,7 @@
 
 #include "core/stream_state.hpp"
 #include "memory/defaults.hpp"
+#include "storage/body.hpp"
 #include "transfer/crc_tiles.hpp"
 
 namespace tonnage::residency {
@@ -20,43 +21,47 @@ std::span<CrcTile> tiles_in(const Storage& list) {
 
 }  // namespace
 
-Checksums::Checksums(const Storage& copy, const Stream& stream) { take(first_, copy, stream); }
-
-void Checksums::take(Sum& sum, const Storage& copy, const Stream& stream) {
-  const Span bytes(copy.data(), copy.nbytes(), DType::uint8, copy.device());
+void Watches::Sum::take(const Storage& copy, const Stream& stream) {
+  const Span bytes = detail::bytes_of(copy);
   const std::vector<CrcTile> tiles =
       stream ? transfer::cut_into_crc_tiles(bytes) : transfer::crcs_of_tiles({&bytes, 1});
-  if (sum.tiles.empty()) {
-    sum.tiles =
-        Storage(tiles.size() * sizeof(CrcTile), DType::uint8,
-                memory::scratch_allocator(stream ? Device::pinned() : Device::cpu()), stream);
+  if (list.empty()) {
+    list = Storage(tiles.size() * sizeof(CrcTile), DType::uint8,
+                   memory::scratch_allocator(stream ? Device::pinned() : Device::cpu()), stream);
   }
-  std::ranges::uninitialized_copy(tiles, tiles_in(sum.tiles));
+  std::ranges::uninitialized_copy(tiles, tiles_in(list));
   if (stream && !tiles.empty()) {
-    sum.tiles.record_stream(stream);
-    detail::backend().compute_crcs(tiles_in(sum.tiles), detail::native(stream));
-    sum.taken = stream.record();
+    list.record_stream(stream);
+    detail::backend().compute_crcs(tiles_in(list), detail::native(stream));
+    taken = stream.record();
   }
 }
 
-void Checksums::take_last(const Storage& copy, const Stream& stream) {
+void Watches::begin(std::size_t weight, const Storage& copy, const Stream& stream) {
+  if (!watches_[weight]) {
+    auto watch = std::make_unique<Watch>();
+    watch->first.take(copy, stream);
+    watches_[weight] = std::move(watch);
+  }
+}
+
+void Watches::end(std::size_t weight, const Storage& copy, const Stream& stream) {
   // An earlier difference must not be overwritten before somebody has heard of it.
-  if (has_last_ && differ()) {
-    has_last_ = true;
-    return;
+  if (!was_written(weight)) {
+    watches_[weight]->last.take(copy, stream);
   }
-  take(last_, copy, stream);
-  has_last_ = true;
+  watches_[weight]->has_last = true;
 }
 
-bool Checksums::differ() {
-  if (!has_last_) {
+bool Watches::was_written(std::size_t weight) {
+  if (!watches_[weight] || !watches_[weight]->has_last) {
     return false;
   }
-  first_.taken.synchronize();
-  last_.taken.synchronize();
-  has_last_ = false;
-  return !std::ranges::equal(tiles_in(first_.tiles), tiles_in(last_.tiles), {}, &CrcTile::crc,
+  auto& [first, last, has_last] = *watches_[weight];
+  first.taken.synchronize();
+  last.taken.synchronize();
+  has_last = false;
+  return !std::ranges::equal(tiles_in(first.list), tiles_in(last.list), {}, &CrcTile::crc,
                              &CrcTile::crc);
 }
 

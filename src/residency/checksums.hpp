@@ -11,47 +11,32 @@
 
 namespace tonnage::residency {
 
-class Checksums {
+/// The checksums of those of a model's weights that are watched. A `stream` is empty for the host.
+class Watches {
  public:
-  /// Takes the first sum. `stream` is empty for memory on the host.
-  Checksums(const Storage& copy, const Stream& stream);
+  explicit Watches(std::size_t weights) : watches_(weights) {}
 
-  void take_last(const Storage& copy, const Stream& stream);
+  /// Comes before a copy's use, and `end` when it leaves.
+  void begin(std::size_t weight, const Storage& copy, const Stream& stream);
+  void end(std::size_t weight, const Storage& copy, const Stream& stream);
   /// Whether a last sum was taken since the previous call, and differs from the first.
-  bool differ();
+  bool was_written(std::size_t weight);
 
  private:
   struct Sum {
+    void take(const Storage& copy, const Stream& stream);
+
     /// Lists `detail::CrcTile`s. For a GPU it is pinned.
-    Storage tiles;
+    Storage list;
     Event taken;
   };
+  struct Watch {
+    Sum first;
+    Sum last;
+    bool has_last = false;
+  };
 
-  static void take(Sum& sum, const Storage& copy, const Stream& stream);
-
-  Sum first_;
-  Sum last_;
-  bool has_last_ = false;
-};
-
-/// The checksums of those of a model's weights that are watched.
-class Watches {
- public:
-  explicit Watches(std::size_t weights) : sums_(weights) {}
-
-  /// Comes before a copy's use, and `end` when it leaves.
-  void begin(std::size_t weight, const Storage& copy, const Stream& stream) {
-    if (!sums_[weight]) {
-      sums_[weight] = std::make_unique<Checksums>(copy, stream);
-    }
-  }
-  void end(std::size_t weight, const Storage& copy, const Stream& stream) {
-    sums_[weight]->take_last(copy, stream);
-  }
-  bool was_written(std::size_t weight) { return sums_[weight] && sums_[weight]->differ(); }
-
- private:
-  std::vector<std::unique_ptr<Checksums>> sums_;
+  std::vector<std::unique_ptr<Watch>> watches_;
 };
 
 }  // namespace tonnage::residency

@@ -20,9 +20,7 @@ namespace {
 /// Allocators round a block's size up to a multiple of this.
 constexpr std::size_t allocation_unit = 512;
 
-Span bytes_of(const Storage& storage) {
-  return {storage.data(), storage.nbytes(), DType::uint8, storage.device()};
-}
+using detail::bytes_of;
 
 }  // namespace
 
@@ -177,11 +175,7 @@ void Home::fill(std::span<Home* const> homes, std::span<const Span> dsts) {
         reads.try_emplace(contents->opened.get(), contents, dsts.size(), false).first->second,
         dsts[at]);
   }
-  const transfer::Report report = [](std::size_t /*done*/, std::size_t /*total*/) {
-    detail::WaitHook::poll();
-    return true;
-  };
-  transfer::Meter meter("moving the weights", report, SIZE_MAX);
+  transfer::Meter meter("moving the weights", transfer::polling_hooks(), SIZE_MAX);
   for (auto& [files, batch] : reads) {
     batch.run({}, &meter, false);
   }

@@ -65,13 +65,7 @@ Lanes::Ticket Lanes::add(std::function<void(transfer::Meter&)> work) {
 void Lanes::finish(const Ticket& fetch) {
   std::unique_lock lock(queue_->mutex);
   if (!fetch->is_taken) {
-    queue_->run(
-        *fetch,
-        [](std::size_t /*done*/, std::size_t /*total*/) {
-          os::WaitHook::poll();
-          return true;
-        },
-        lock);
+    queue_->run(*fetch, transfer::polling_hooks(), lock);
   }
   os::wait_until(queue_->done, lock, [&] { return fetch->is_done; });
   if (fetch->error) {

@@ -73,4 +73,9 @@ struct StorageBody {
 /// The body's block keeps `memory` alive.
 void mark_shared(StorageBody& body, const memory::Shared& memory);
 
+/// For a storage that the caller holds still.
+inline Span bytes_of(const Storage& storage) {
+  return {storage.data(), storage.nbytes(), DType::uint8, storage.device()};
+}
+
 }  // namespace tonnage::detail

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <future>
 #include <tonnage/interop/cleanup.hpp>
 #include <tonnage/interop/sizes.hpp>
 #include <tonnage/interop/wait_hook.hpp>
@@ -15,7 +14,7 @@
 #include "encodings/packing.hpp"
 #include "encodings/table.hpp"
 #include "memory/defaults.hpp"
-#include "os/workers.hpp"
+#include "os/waiting.hpp"
 #include "transfer/order.hpp"
 
 namespace tonnage {
@@ -69,38 +68,6 @@ bool is_worth_compressing(std::size_t size, std::uint64_t escape_words) {
   return size != 0 && escape_words <= lossless::max_escape_words &&
          lossless::encoded_bytes(size, escape_words) <= plain - divide_up(plain, 16);
 }
-
-/// Runs one task at a time on a thread of its own, or on the caller's if the system gives none.
-class SideThread {
- public:
-  SideThread() = default;
-  SideThread(const SideThread&) = delete;
-  SideThread& operator=(const SideThread&) = delete;
-  ~SideThread() {
-    attempt([&] { finish(); });
-  }
-
-  /// The task before must be finished.
-  void start(std::function<void()> work) {
-    using Task = std::packaged_task<void()>;
-    const auto run = [](void* task) { (*std::unique_ptr<Task>(static_cast<Task*>(task)))(); };
-    auto owner = std::make_unique<Task>(std::move(work));
-    done_ = owner->get_future();
-    if (Task* const task = owner.release(); os::start_thread("tonnage-encode", run, task) != 0) {
-      run(task);
-    }
-  }
-
-  /// Waits for the task, and throws what it threw.
-  void finish() {
-    if (done_.valid()) {
-      done_.get();
-    }
-  }
-
- private:
-  std::future<void> done_;
-};
 
 /// The steps of one call. One batch may be stored while another is filled and measured.
 class Compressor {
@@ -229,21 +196,21 @@ std::vector<std::optional<Packed>> compress(
     return {};
   }
   Compressor compressor(shapes, device, scratch_bytes);
-  SideThread side;
+  os::Crew side;
   CompressionBatch stored;
   for (const CompressionBatch& batch : compressor.batches()) {
     const Profiled scope("compress", batch.end - batch.begin);
     WaitHook::poll();
     if (batch.overlaps(stored)) {
-      side.finish();
+      side.wait_for_at_most(0);
     }
     fill(batch.first, compressor.numbers_of(batch));
     compressor.measure(batch);
-    side.finish();
-    if (device.is_cuda() && &batch != &compressor.batches().back()) {
-      side.start([&compressor, &homes, batch] { compressor.store(batch, homes); });
-    } else {
-      compressor.store(batch, homes);
+    side.wait_for_at_most(0);
+    const auto store = [&compressor, &homes, batch] { compressor.store(batch, homes); };
+    if (!device.is_cuda() || &batch == &compressor.batches().back() ||
+        !attempt([&] { side.start(store); })) {
+      store();
     }
     stored = batch;
   }

@@ -54,8 +54,7 @@ void queue_decompress(const PackedBlock& block, const Elements& dst, const Indic
     transfer::wait_for(queue);
   }
   const bool is_beside = device.is_cuda() ? dst.side.device == device : !dst.side.device.is_cuda();
-  if (is_beside && dst.side.dtype == DType::bfloat16 && dst.first == 0 &&
-      Layout(dst.layout).collapsed() == Layout{{dst.size, dst.side.element_bytes()}}) {
+  if (is_beside && dst.side.dtype == DType::bfloat16 && dst.is_contiguous()) {
     decompress_beside(block, pointer_to(dst.side.start), rows, queue);
     return;
   }

@@ -164,16 +164,14 @@ void decode_packed(const PackedBlock& block, const Elements& dst, const Indices*
   const bool has_kernel =
       !packing.turn && (!block.device.is_cuda() ||
                         (block.device == dst.side.device && gpu_decodes_to(dst.side.dtype)));
-  const bool is_contiguous = dst.first == 0 && Layout(dst.layout).collapsed() ==
-                                                   Layout{{dst.size, dst.side.element_bytes()}};
   if (has_kernel && packing.is_row_major()) {
     PartsBatch parts(block);
     const Elements src = parts.whole(dst.side.dtype);
     rows != nullptr ? parts.batch.add_rows(dst, src, Role::src, *rows) : parts.batch.add(dst, src);
     parts.run(stream);
-  } else if (has_kernel && is_contiguous && rows == nullptr) {
+  } else if (has_kernel && dst.is_contiguous() && rows == nullptr) {
     decode_parts(block, dst.side, stream);
-  } else if (has_kernel && is_contiguous && has_parts_in_rows(packing)) {
+  } else if (has_kernel && dst.is_contiguous() && has_parts_in_rows(packing)) {
     decode_rows_of_parts(block, dst.side, *rows, stream);
   } else {
     decode_through_buffer(block, dst, rows, stream);

@@ -75,9 +75,7 @@ class Jobs {
     watch_exit();
     std::list<Entry> entry{{job}};
     if (threads_ < max_running_jobs) {
-      if (const int error = os::start_thread(
-              "tonnage job", [](void* self) { static_cast<Jobs*>(self)->serve(); }, this);
-          error == 0) {
+      if (const int error = os::start_thread("tonnage job", [this] { serve(); }); error == 0) {
         ++threads_;
       } else if (threads_ == 0) {
         throw SystemError(job->request.what + " can't get a thread", error);

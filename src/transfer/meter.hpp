@@ -7,12 +7,22 @@
 #include <string>
 #include <thread>
 #include <tonnage/error.hpp>
+#include <tonnage/interop/wait_hook.hpp>
 #include <utility>
 
 namespace tonnage::transfer {
 
 /// Takes the bytes that are done and their total, and returns false to cancel the work.
 using Report = std::function<bool(std::size_t done, std::size_t total)>;
+
+/// The report of work that only the calling thread's wait hooks can cancel.
+inline const Report& polling_hooks() {
+  static const auto* const report = new Report([](std::size_t /*done*/, std::size_t /*total*/) {
+    detail::WaitHook::poll();
+    return true;
+  });
+  return *report;
+}
 
 /// Counts the bytes of a call's sources as its threads finish them, and reports the count on the
 /// thread that made the meter. Its calls throw CancelledError, or whatever the report throws.

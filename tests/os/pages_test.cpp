@@ -9,7 +9,7 @@ namespace {
 
 TEST(Prefault, ChangesNoByte) {
   using detail::page_bytes;
-  const Page page(reserve_pages(page_bytes));
+  const OwnedPages page(reserve_pages(page_bytes));
   ASSERT_TRUE(commit_pages(page.get(), page_bytes / 2));
   std::byte* const data = page.get();
   data[page_bytes / 4] = std::byte{7};

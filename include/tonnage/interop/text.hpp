@@ -1,7 +1,8 @@
-// How names and sizes appear in messages.
+// How names and sizes appear in messages, and how text is read.
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <tonnage/export.hpp>
@@ -20,5 +21,11 @@ TONNAGE_API std::string count_of(std::size_t count, std::string_view noun);
 
 /// Such as "512 B" or "4.0 GiB".
 TONNAGE_API std::string format_bytes(std::size_t bytes);
+
+/// Changes only ASCII's letters, whatever the locale.
+TONNAGE_API std::string lower_case(std::string text);
+
+/// Nothing unless the text is digits alone, and below 2^64.
+TONNAGE_API std::optional<std::size_t> to_number(std::string_view text);
 
 }  // namespace tonnage::detail

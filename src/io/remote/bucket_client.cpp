@@ -2,9 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <tonnage/interop/text.hpp>
 #include <tuple>
-
-#include "core/lower_case.hpp"
 
 namespace tonnage::io {
 namespace {

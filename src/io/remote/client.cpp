@@ -6,11 +6,10 @@
 #include <algorithm>
 #include <cerrno>
 #include <charconv>
-#include <cstdlib>
 #include <random>
+#include <tonnage/interop/text.hpp>
 #include <utility>
 
-#include "core/lower_case.hpp"
 #include "os/waiting.hpp"
 
 namespace tonnage::io {
@@ -44,16 +43,6 @@ std::string text_of_refusal(Exchange& reply) {
 }
 
 }  // namespace
-
-std::string variable(std::initializer_list<const char*> names) {
-  for (const char* const name : names) {
-    if (const char* const value = std::getenv(name);  // NOLINT(*-mt-unsafe)
-        value != nullptr && *value != 0) {
-      return value;
-    }
-  }
-  return {};
-}
 
 /// The use of one of the connections. A forked child doesn't count its own, since it has the
 /// parent's count and none of the threads that would lower it.

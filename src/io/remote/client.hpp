@@ -17,14 +17,14 @@
 #include <tonnage/interop/sizes.hpp>
 
 #include "io/remote/exchange.hpp"
+#include "os/kernel_text.hpp"
 
 namespace tonnage::io {
 
 /// No reply is held in memory that is longer: a listing, or a file that doesn't state its size.
 inline constexpr std::size_t most_text_bytes = 64 * detail::mib;
 
-/// The value of the first of these environment variables that is set and isn't empty.
-std::string variable(std::initializer_list<const char*> names);
+using os::variable;
 
 struct Answer {
   std::unique_ptr<Exchange> reply;

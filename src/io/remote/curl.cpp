@@ -20,45 +20,19 @@ CurlText owned_by_curl(char* text) {
 
 }  // namespace
 
-Curl::Curl() {
+Curl::Symbol Curl::find(const char* name) {
   void* const library = dlopen("libcurl.so.4", RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
-  const auto find = [&]<class Function>(Function& function, const char* name) {
-    function = library != nullptr ? reinterpret_cast<Function>(dlsym(library, name)) : nullptr;
-    if (function == nullptr) {
-      throw StateError(fmt::format("a URL needs libcurl, which Debian calls libcurl4: {}",
-                                   dlerror()));  // NOLINT(*-mt-unsafe): glibc's is safe.
-    }
-  };
-  find(easy_cleanup, "curl_easy_cleanup");
-  find(easy_escape, "curl_easy_escape");
-  find(easy_init, "curl_easy_init");
-  find(easy_reset, "curl_easy_reset");
-  find(easy_setopt, "curl_easy_setopt");
-  find(easy_strerror, "curl_easy_strerror");
-  find(easy_unescape, "curl_easy_unescape");
-  find(free, "curl_free");
-  find(getdate, "curl_getdate");
-  find(multi_add_handle, "curl_multi_add_handle");
-  find(multi_cleanup, "curl_multi_cleanup");
-  find(multi_info_read, "curl_multi_info_read");
-  find(multi_init, "curl_multi_init");
-  find(multi_perform, "curl_multi_perform");
-  find(multi_poll, "curl_multi_poll");
-  find(multi_remove_handle, "curl_multi_remove_handle");
-  find(share_cleanup, "curl_share_cleanup");
-  find(share_init, "curl_share_init");
-  find(share_setopt, "curl_share_setopt");
-  find(slist_append, "curl_slist_append");
-  find(slist_free_all, "curl_slist_free_all");
-  find(url, "curl_url");
-  find(url_cleanup, "curl_url_cleanup");
-  find(url_get, "curl_url_get");
-  find(url_set, "curl_url_set");
+  void* const address = library != nullptr ? dlsym(library, name) : nullptr;
+  if (address == nullptr) {
+    throw StateError(fmt::format("a URL needs libcurl, which Debian calls libcurl4: {}",
+                                 dlerror()));  // NOLINT(*-mt-unsafe): glibc's is safe.
+  }
+  return {address};
+}
 
-  decltype(&curl_global_init) global_init = nullptr;
-  decltype(&curl_version_info) version_info = nullptr;
-  find(global_init, "curl_global_init");
-  find(version_info, "curl_version_info");
+Curl::Curl() {
+  const decltype(&curl_global_init) global_init = find("curl_global_init");
+  const decltype(&curl_version_info) version_info = find("curl_version_info");
   if (const CURLcode code = global_init(CURL_GLOBAL_DEFAULT); code != CURLE_OK) {
     throw StateError(fmt::format("libcurl can't start: {}", easy_strerror(code)));
   }

@@ -16,7 +16,6 @@
 #include <vector>
 
 #include "core/fork.hpp"
-#include "core/lower_case.hpp"
 #include "os/waiting.hpp"
 
 namespace tonnage::io {

@@ -94,7 +94,7 @@ struct Fetcher::Buffers {
   /// The runs whose replies wait for a buffer, by their numbers.
   std::map<std::uint64_t, Run*> waiting;
   /// They are kept while any fetcher lives, since new pages are slow.
-  std::vector<os::Page> spare;
+  std::vector<os::OwnedPages> spare;
   std::size_t fetchers = 0;
 };
 

@@ -66,7 +66,7 @@ class Fetcher {
     Run* run = nullptr;
     std::size_t readers = 0;
     /// A large piece has a page, and a small one a buffer of its own size.
-    os::Page page{};
+    os::OwnedPages page{};
     detail::Scratch small{};
 
     std::byte* data() const { return page ? page.get() : small.get(); }

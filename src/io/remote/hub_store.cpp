@@ -7,7 +7,6 @@
 #include <tonnage/interop/text.hpp>
 #include <tonnage/interop/urls.hpp>
 
-#include "core/lower_case.hpp"
 #include "io/local_source.hpp"
 #include "io/remote/object.hpp"
 #include "io/remote/remote_store.hpp"
@@ -43,11 +42,7 @@ std::string first_word_of(const std::string& text) {
 
 /// Empty if there is no such file.
 std::string first_word_in(const fs::path& path) {
-  if (!is_regular_file(os::status_of(path))) {
-    return {};
-  }
-  const os::File file(path);
-  return first_word_of(file.read_text(0, std::min<std::uint64_t>(file.size(), 16 * detail::kib)));
+  return first_word_of(os::start_of(path, 16 * detail::kib));
 }
 
 bool is_commit(std::string_view text) {

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <charconv>
 #include <deque>
 #include <mutex>
 #include <tonnage/interop/text.hpp>
@@ -33,19 +32,12 @@ constexpr std::size_t stream_step_bytes = 256 * kib;
 
 Bytes bytes_of(std::string& text) { return std::as_writable_bytes(std::span(text)); }
 
-std::optional<std::uint64_t> to_number(std::string_view text) {
-  std::uint64_t number = 0;
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
-  return error == std::errc() && end == text.end() && number <= max_source_bytes
-             ? std::optional(number)
-             : std::nullopt;
-}
-
 /// The size of the whole file, if the reply states it.
 std::optional<std::uint64_t> size_in(const Exchange& reply) {
   const std::string range = reply.header("content-range");
-  return to_number(reply.status() == 206 ? range.substr(range.find('/') + 1)
-                                         : reply.header("content-length"));
+  const auto size = detail::to_number(reply.status() == 206 ? range.substr(range.find('/') + 1)
+                                                            : reply.header("content-length"));
+  return size <= max_source_bytes ? size : std::nullopt;
 }
 
 std::string range_header(std::uint64_t offset, std::size_t bytes) {
@@ -287,7 +279,7 @@ void Object::check_range(const Exchange& reply, std::uint64_t offset, std::size_
   const std::string wanted = fmt::format("bytes {}-{}/{}", offset, offset + bytes - 1, size_);
   const std::string length = reply.header("content-length");
   if (reply.status() != 206 || reply.header("content-range") != wanted ||
-      (!length.empty() && to_number(length) != bytes)) {
+      (!length.empty() && detail::to_number(length) != bytes)) {
     throw FormatError(
         fmt::format("{}: the server was asked for {}, and answers HTTP {} with others", name_,
                     wanted, reply.status()));
@@ -368,24 +360,15 @@ void Object::fetch_from_stream(Bytes dst, std::uint64_t offset) const {
   const std::lock_guard lock(copy_mutex_);
   skipped_bytes_ += offset;
   if (!copy_ && skipped_bytes_ > most_skipped_bytes) {
-    os::SpillFile file;
     Pass pass(*this);
-    for (std::string step; pass.position() < size_;
-         file.append(bytes_of(step).data(), step.size())) {
-      step.resize(std::min(stream_step_bytes, size_ - pass.position()));
-      pass.read(bytes_of(step), pass.position());
-    }
-    copy_ = std::move(file).finish();
+    copy_ = os::spill(size_, std::bind_front(&Pass::read, &pass));
   }
   copy_ ? copy_->read(dst.data(), dst.size(), offset) : Pass(*this).read(dst, offset);
 }
 
 // A window grows with the reads that have led up to it, so a long header takes few requests.
 void Object::read(void* dst, std::size_t bytes, std::uint64_t offset) const {
-  if (offset > size_ || bytes > size_ - offset) {
-    throw FormatError(fmt::format("{}: {} bytes should follow byte {}, but it has {} in all", name_,
-                                  bytes, offset, size_));
-  }
+  check_within(offset, bytes);
   char* rest = static_cast<char*>(dst);
   const auto take = [&](const std::string& known, std::uint64_t start) {
     const std::size_t count = known.copy(rest, bytes, offset - start);
