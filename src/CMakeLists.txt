@@ -42,7 +42,6 @@ add_library(
   os/workers.cpp
   io/callers_source.cpp
   io/checksum.cpp
-  io/checksum_sink.cpp
   io/inflate.cpp
   io/local_sink.cpp
   io/local_source.cpp
@@ -81,7 +80,6 @@ add_library(
   memory/memory_resource.cpp
   memory/page_sources.cpp
   memory/pages.cpp
-  memory/pinned_pages.cpp
   memory/pinning.cpp
   memory/pool.cpp
   memory/pool_list.cpp
@@ -116,7 +114,6 @@ add_library(
   transfer/window_plan.cpp
   transfer/write.cpp
   transfer/write_in_order.cpp
-  storage/allocation.cpp
   storage/array.cpp
   storage/body.cpp
   storage/change.cpp

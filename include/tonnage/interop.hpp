@@ -10,7 +10,6 @@
 #include <tonnage/interop/dtype_traits.hpp>
 #include <tonnage/interop/exchange.hpp>
 #include <tonnage/interop/lent_stream.hpp>
-#include <tonnage/interop/lost_saves.hpp>
 #include <tonnage/interop/malloc_pages.hpp>
 #include <tonnage/interop/process.hpp>
 #include <tonnage/interop/saves.hpp>

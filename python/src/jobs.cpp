@@ -2,7 +2,6 @@
 #include "jobs.hpp"
 
 #include <chrono>
-#include <tonnage/interop/lost_saves.hpp>
 #include <tonnage/interop/process.hpp>
 
 #include "arguments.hpp"

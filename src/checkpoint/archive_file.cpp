@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include "io/callers_source.hpp"
 #include "storage/operands.hpp"
 #include "transfer/crc_tiles.hpp"
 

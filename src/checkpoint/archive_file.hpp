@@ -20,8 +20,7 @@
 #include "checkpoint/snapshot.hpp"
 #include "formats/table.hpp"
 #include "formats/zip_layout.hpp"
-#include "io/checksum_sink.hpp"
-#include "io/source.hpp"
+#include "io/checksum.hpp"
 
 namespace tonnage::checkpoint {
 

@@ -10,7 +10,7 @@
 #include "checkpoint/patterns.hpp"
 #include "core/stream_state.hpp"
 #include "formats/common.hpp"
-#include "io/callers_source.hpp"
+#include "io/source.hpp"
 #include "storage/operands.hpp"
 
 namespace tonnage {

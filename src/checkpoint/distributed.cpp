@@ -7,7 +7,7 @@
 #include "checkpoint/patterns.hpp"
 #include "formats/common.hpp"
 #include "formats/distributed.hpp"
-#include "io/callers_source.hpp"
+#include "io/source.hpp"
 #include "os/workers.hpp"
 
 namespace tonnage::checkpoint {

@@ -1,7 +1,6 @@
 // The public saves: of a checkpoint, and of arrays or archives, at once or in the background.
 #include <tonnage/checkpoint.hpp>
 #include <tonnage/interop/checkpoint_access.hpp>
-#include <tonnage/interop/lost_saves.hpp>
 #include <tonnage/interop/process.hpp>
 #include <tonnage/interop/saves.hpp>
 #include <tonnage/interop/urls.hpp>

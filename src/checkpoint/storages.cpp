@@ -6,7 +6,7 @@
 #include "checkpoint/conversion.hpp"
 #include "formats/common.hpp"
 #include "formats/pytorch.hpp"
-#include "io/callers_source.hpp"
+#include "io/source.hpp"
 
 namespace tonnage::detail {
 namespace {

@@ -33,7 +33,7 @@ cudaStream_t for_ordered_heap(StreamRef stream) {
   return stream.handle == detail::per_thread_handle ? cudaStreamLegacy : handle(stream);
 }
 
-class CudaBackend final : public detail::Backend {
+class CudaBackend final : public PagedBackend {
  public:
   int device_count() override { return driver().device_count; }
 
@@ -97,26 +97,6 @@ class CudaBackend final : public detail::Backend {
       return heap == Heap::ordered ? cudaFreeAsync(data, for_ordered_heap(stream)) : cudaFree(data);
     });
   }
-
-  bool maps_pages(int device) override { return cuda::maps_pages(device); }
-  void* reserve(std::size_t bytes, int device) override { return cuda::reserve(bytes, device); }
-  void unreserve(void* data, std::size_t bytes, int device) override {
-    cuda::unreserve(data, bytes, device);
-  }
-  bool map(void* data, std::size_t bytes, int device) override {
-    return cuda::map(data, bytes, device);
-  }
-  int map_shareable(void* data, std::size_t bytes, int device) override {
-    return cuda::map_shareable(data, bytes, device);
-  }
-  bool map_shared(void* data, std::size_t bytes, int descriptor, int device) override {
-    return cuda::map_shared(data, bytes, descriptor, device);
-  }
-  void unmap(void* data, std::size_t bytes, int device) override {
-    cuda::unmap(data, bytes, device);
-  }
-
-  void open_to_peer(int device, int peer) override { cuda::open_to_peer(device, peer); }
 
   bool pin(void* data, std::size_t bytes, int device) override {
     const auto pin = [&] {

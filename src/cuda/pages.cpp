@@ -7,7 +7,6 @@
 #include <tonnage/interop/sizes.hpp>
 #include <vector>
 
-#include "core/backend.hpp"
 #include "cuda/driver.hpp"
 #include "os/descriptor.hpp"
 
@@ -82,14 +81,14 @@ bool map_handle(void* data, std::size_t bytes, CUmemGenericAllocationHandle hand
     last_call = "cuMemSetAccess";
   }
   if (status != CUDA_SUCCESS) {
-    unmap(data, bytes, device);
+    detail::backend().unmap(data, bytes, device);
   }
   return fits(status, last_call, device);
 }
 
 }  // namespace
 
-bool maps_pages(int device) {
+bool PagedBackend::maps_pages(int device) {
   if (!has(CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, device)) {
     return false;
   }
@@ -101,7 +100,7 @@ bool maps_pages(int device) {
   return detail::page_bytes % granularity == 0;
 }
 
-void* reserve(std::size_t bytes, int device) {
+void* PagedBackend::reserve(std::size_t bytes, int device) {
   const OnDevice scope(device);
   CUdeviceptr data = 0;
   const CUresult status = driver().reserve(&data, bytes, detail::page_bytes, 0, 0);
@@ -111,12 +110,12 @@ void* reserve(std::size_t bytes, int device) {
   return reserved ? reinterpret_cast<void*>(data) : nullptr;  // NOLINT(*-int-to-ptr)
 }
 
-void unreserve(void* data, std::size_t bytes, int device) {
+void PagedBackend::unreserve(void* data, std::size_t bytes, int device) {
   const OnDevice scope(device);
   check(driver().unreserve(address(data), bytes), "cuMemAddressFree", device);
 }
 
-bool map(void* data, std::size_t bytes, int device) {
+bool PagedBackend::map(void* data, std::size_t bytes, int device) {
   const OnDevice scope(device);
   const CUmemAllocationProp wanted = properties(device);
   CUmemGenericAllocationHandle handle = 0;
@@ -126,7 +125,7 @@ bool map(void* data, std::size_t bytes, int device) {
   return map_handle(data, bytes, handle, device);
 }
 
-int map_shareable(void* data, std::size_t bytes, int device) {
+int PagedBackend::map_shareable(void* data, std::size_t bytes, int device) {
   if (!has(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED, device)) {
     throw DeviceError(fmt::format("cuda:{}: this GPU can't share memory among processes", device));
   }
@@ -149,7 +148,7 @@ int map_shareable(void* data, std::size_t bytes, int device) {
   return map_handle(data, bytes, handle, device) ? descriptor.release() : -1;
 }
 
-bool map_shared(void* data, std::size_t bytes, int descriptor, int device) {
+bool PagedBackend::map_shared(void* data, std::size_t bytes, int descriptor, int device) {
   const OnDevice scope(device);
   // NOLINTNEXTLINE(*-int-to-ptr)
   auto* const number = reinterpret_cast<void*>(static_cast<std::intptr_t>(descriptor));
@@ -159,7 +158,7 @@ bool map_shared(void* data, std::size_t bytes, int descriptor, int device) {
          map_handle(data, bytes, handle, device);
 }
 
-void unmap(void* data, std::size_t bytes, int device) {
+void PagedBackend::unmap(void* data, std::size_t bytes, int device) {
   const OnDevice scope(device);
   {
     const std::lock_guard lock(mappings(device).mutex);
@@ -179,7 +178,7 @@ std::vector<int> peers_of(int device) {
   return peers;
 }
 
-void open_to_peer(int device, int peer) {
+void PagedBackend::open_to_peer(int device, int peer) {
   Mappings& known = mappings(device);
   const std::lock_guard lock(known.mutex);
   if (known.peers.contains(peer)) {

@@ -1,4 +1,3 @@
-#include "io/callers_source.hpp"
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -9,6 +8,7 @@
 #include <tonnage/interop/text.hpp>
 
 #include "io/local_source.hpp"
+#include "io/source.hpp"
 #include "os/file.hpp"
 #include "os/waiting.hpp"
 

@@ -1,4 +1,4 @@
-// Checks the CRCs of an archive's stored entries.
+// Checks the CRCs of an archive's stored entries, and takes those of a new archive's.
 //
 // Threads read an entry's pieces in any order. Each takes its piece's CRC while the bytes are in
 // its cache, and the end of the job combines those, and reads only what they leave uncovered.
@@ -13,6 +13,7 @@
 #include <string>
 #include <vector>
 
+#include "io/sink.hpp"
 #include "io/source.hpp"
 
 namespace tonnage::io {
@@ -64,5 +65,31 @@ void check_entry(const Source& file, StoredEntry entry);
 
 /// The same bytes as `file`, which must outlive the result. A job's `finish` checks the entries.
 SourcePtr checked(const Source& file, StoredEntries entries);
+
+/// Takes the CRCs of some ranges of a file as they are written. The threads may write in any order,
+/// and nothing is read back.
+class ChecksumSink final : public Sink {
+ public:
+  /// `sink` must outlive this. The ranges are in order, and each of their bytes is written once.
+  ChecksumSink(Sink& sink, std::vector<detail::ByteRange> ranges)
+      : sink_(sink), ranges_(std::move(ranges)) {}
+
+  bool takes_any_order() const override { return sink_.takes_any_order(); }
+  bool is_seen_at_once() const override { return sink_.is_seen_at_once(); }
+  bool is_as_fast_as_memory() const override { return sink_.is_as_fast_as_memory(); }
+  void write(std::uint64_t offset, std::string_view bytes) override;
+  void fill(std::uint64_t offset, std::size_t size, const Filler& filler) override;
+  void finish() override { sink_.finish(); }
+
+  /// The CRC of each range, once all of them are written.
+  std::vector<std::uint32_t> crcs() const;
+
+ private:
+  void take_crcs(std::uint64_t offset, const void* data, std::size_t size);
+
+  Sink& sink_;
+  std::vector<detail::ByteRange> ranges_;
+  PieceCrcs pieces_;
+};
 
 }  // namespace tonnage::io

@@ -17,6 +17,7 @@
 #include <span>
 #include <string>
 #include <tonnage/interop/sizes.hpp>
+#include <tonnage/source.hpp>
 #include <vector>
 
 #include "core/byte_range.hpp"
@@ -154,5 +155,8 @@ SourcePtr expecting(const Source& source, std::span<const ByteRange> ranges);
 /// A range of `whole` as a source of its own, to be parsed. `whole` must outlive the result. Throws
 /// FormatError if it ends before the range does.
 SourcePtr part_of(const Source& whole, std::uint64_t offset, std::uint64_t bytes);
+
+/// The source that a caller has described. Throws ValueError if it can't be read.
+SourcePtr open_callers(const tonnage::Source& described);
 
 }  // namespace tonnage::io

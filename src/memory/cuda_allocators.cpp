@@ -1,13 +1,13 @@
-#include "memory/cuda_allocators.hpp"
-
 #include <fmt/format.h>
 
+#include <tonnage/allocation.hpp>
 #include <tonnage/allocator.hpp>
 #include <tonnage/error.hpp>
 #include <tonnage/interop/cleanup.hpp>
 #include <tonnage/interop/sizes.hpp>
 #include <tonnage/interop/tenant.hpp>
 #include <tonnage/interop/text.hpp>
+#include <tonnage/interop/tools.hpp>
 #include <tonnage/pool.hpp>
 
 #include "core/stream_state.hpp"
@@ -80,8 +80,20 @@ class CudaAllocator final : public Allocator {
 
 }  // namespace
 
-void memory::cuda_free(void* data, Device device) {
-  CudaAllocator(Heap::plain, device).deallocate(data, 0, {});
+void* detail::allocate_on_gpu(Allocator* allocator, std::size_t bytes, const Stream& stream) {
+  if (allocator == nullptr) {
+    return cuda_malloc_allocator(stream ? stream.device() : Device::cuda())
+        ->allocate(bytes, stream);
+  }
+  if (!allocator->device().is_cuda()) {
+    throw ValueError(fmt::format("an Allocation lies on a GPU, but its allocator is for {}",
+                                 allocator->device().name()));
+  }
+  return unless_null(allocator->allocate(bytes, stream), bytes, *allocator);
+}
+
+void detail::cuda_free(void* data) noexcept {
+  attempt([&] { CudaAllocator(Heap::plain, device_of(data)).deallocate(data, 0, {}); });
 }
 
 std::shared_ptr<Allocator> cuda_malloc_allocator(Device device) {

@@ -1,18 +1,21 @@
-#include "storage/resize.hpp"
-
+// Storage::resize and Storage::reserve.
 #include <tonnage/error.hpp>
 #include <tonnage/interop/sizes.hpp>
 
 #include "core/stream_state.hpp"
 #include "memory/growth.hpp"
+#include "storage/body.hpp"
 #include "storage/change.hpp"
 
-namespace tonnage::detail {
+namespace tonnage {
 namespace {
+
+using detail::byte_size;
+using detail::Change;
 
 constexpr const char* way_past_a_view = "reserve room beforehand to let it grow";
 
-void move_elements(Change& change, StorageBody& body, std::size_t size, memory::Room room,
+void move_elements(Change& change, detail::StorageBody& body, std::size_t size, memory::Room room,
                    const Stream& stream) {
   change.move_to(std::make_unique<memory::Block>(body.block->allocator(),
                                                  byte_size(size, body.dtype), stream, room),
@@ -21,9 +24,10 @@ void move_elements(Change& change, StorageBody& body, std::size_t size, memory::
 
 }  // namespace
 
-void resize(StorageBody& body, std::size_t size, const Stream& stream) {
+void Storage::resize(std::size_t size, const Stream& stream) const {
+  detail::StorageBody& body = *body_;
   Change change(body, "resize", way_past_a_view);
-  refuse_capture(stream, "a resize");
+  detail::refuse_capture(stream, "a resize");
   const std::size_t bytes = byte_size(size, body.dtype);
   if (size < body.size || bytes > body.block->promised_bytes()) {
     change.exclude();
@@ -41,9 +45,10 @@ void resize(StorageBody& body, std::size_t size, const Stream& stream) {
   body.size = size;
 }
 
-void reserve(StorageBody& body, std::size_t max_size, const Stream& stream) {
+void Storage::reserve(std::size_t max_size, const Stream& stream) const {
+  detail::StorageBody& body = *body_;
   Change change(body, "resize", way_past_a_view);
-  refuse_capture(stream, "a resize");
+  detail::refuse_capture(stream, "a resize");
   const std::size_t bytes = byte_size(max_size, body.dtype);
   if (!body.block->promise(bytes)) {
     change.exclude();
@@ -51,4 +56,4 @@ void reserve(StorageBody& body, std::size_t max_size, const Stream& stream) {
   }
 }
 
-}  // namespace tonnage::detail
+}  // namespace tonnage

@@ -11,7 +11,6 @@
 #include "core/stream_state.hpp"
 #include "memory/defaults.hpp"
 #include "storage/body.hpp"
-#include "storage/resize.hpp"
 #include "transfer/run.hpp"
 
 namespace tonnage {
@@ -136,14 +135,6 @@ Storage Storage::view(DType dtype) const {
                                  name(dtype), element_size(dtype)));
   }
   return Storage(view_body(*this, Span(data(), bytes / element_size(dtype), dtype, device())));
-}
-
-void Storage::resize(std::size_t size, const Stream& stream) const {
-  detail::resize(*body_, size, stream);
-}
-
-void Storage::reserve(std::size_t max_size, const Stream& stream) const {
-  detail::reserve(*body_, max_size, stream);
 }
 
 Storage Storage::clone(const Stream& stream) const {

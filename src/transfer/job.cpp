@@ -13,7 +13,6 @@
 #include <thread>
 #include <tonnage/error.hpp>
 #include <tonnage/interop/cleanup.hpp>
-#include <tonnage/interop/lost_saves.hpp>
 #include <tonnage/interop/process.hpp>
 
 #include "core/backend.hpp"

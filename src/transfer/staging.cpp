@@ -14,7 +14,7 @@
 #include <vector>
 
 #include "core/sure_allocator.hpp"
-#include "memory/pinned_pages.hpp"
+#include "memory/page_sources.hpp"
 
 namespace tonnage::transfer {
 
