@@ -1,17 +1,16 @@
 #pragma once
 
 #include <cstddef>
+#include <tonnage/interop/cleanup.hpp>
 
 #include "stopwatch.hpp"
 
 namespace tonnage::cli {
 
 /// Draws on standard error if that is a terminal, and wipes its line when destroyed.
-class ProgressBar {
+class ProgressBar : detail::Immovable {
  public:
   ProgressBar();
-  ProgressBar(const ProgressBar&) = delete;
-  ProgressBar& operator=(const ProgressBar&) = delete;
   ~ProgressBar();
 
   void show(std::size_t done, std::size_t total);

@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 #include <tonnage/device.hpp>
+#include <tonnage/interop/cleanup.hpp>
 #include <tonnage/interop/lent_stream.hpp>
 #include <tonnage/interop/process.hpp>
 #include <tonnage/scalar.hpp>
@@ -52,11 +53,8 @@ enum class Heap { plain, ordered, managed };
 enum class Priority { normal, high };
 
 /// Calls are safe from any thread, leave its current device alone, and throw DeviceError.
-class Backend {
+class Backend : Immovable {
  public:
-  Backend() = default;
-  Backend(const Backend&) = delete;
-  Backend& operator=(const Backend&) = delete;
   virtual ~Backend() = default;
 
   /// At least 1.

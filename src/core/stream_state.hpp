@@ -12,10 +12,8 @@
 
 namespace tonnage::detail {
 
-struct EventState {
+struct EventState : Immovable {
   explicit EventState(int device) : ref(backend().create_event(device)) {}
-  EventState(const EventState&) = delete;
-  EventState& operator=(const EventState&) = delete;
   ~EventState();
 
   EventRef ref;
@@ -28,10 +26,8 @@ std::uint64_t unique_number();
 /// Unlike a thread's id, this is never given to a later thread.
 std::uint64_t thread_number();
 
-struct StreamState {
+struct StreamState : Immovable {
   explicit StreamState(StreamRef ref) : ref(ref) {}
-  StreamState(const StreamState&) = delete;
-  StreamState& operator=(const StreamState&) = delete;
   ~StreamState();
 
   bool is_here() const { return thread == 0 || thread == thread_number(); }
@@ -79,12 +75,10 @@ inline bool capturing(const Stream& stream) { return stream && state_of(stream).
 
 /// For a caller who has just learned that a stream isn't being captured: while this lives, the
 /// calls that it makes don't ask the driver again.
-class Uncaptured {
+class Uncaptured : Immovable {
  public:
   explicit Uncaptured(const Stream& stream)
       : before_(std::exchange(StreamState::just_asked, stream ? &state_of(stream) : nullptr)) {}
-  Uncaptured(const Uncaptured&) = delete;
-  Uncaptured& operator=(const Uncaptured&) = delete;
   ~Uncaptured() { StreamState::just_asked = before_; }
 
  private:

@@ -5,6 +5,7 @@
 #include <cuda_runtime_api.h>
 
 #include <atomic>
+#include <tonnage/interop/cleanup.hpp>
 #include <vector>
 
 namespace tonnage::cuda {
@@ -52,11 +53,9 @@ bool is_current(int device);
 ///
 /// It also relaxes the thread's capture mode, or a query of any stream or event would ruin every
 /// capture in the process. The library itself keeps away from the streams that are being captured.
-class OnDevice {
+class OnDevice : detail::Immovable {
  public:
   explicit OnDevice(int device);
-  OnDevice(const OnDevice&) = delete;
-  OnDevice& operator=(const OnDevice&) = delete;
   ~OnDevice();
 
  private:

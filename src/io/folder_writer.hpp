@@ -37,11 +37,8 @@ struct NewFile {
 
 /// All calls throw SystemError. One thread calls at a time, except that a folder that uploads takes
 /// `commit` and `remove` from many.
-class FolderWriter {
+class FolderWriter : detail::Immovable {
  public:
-  FolderWriter() = default;
-  FolderWriter(const FolderWriter&) = delete;
-  FolderWriter& operator=(const FolderWriter&) = delete;
   virtual ~FolderWriter() = default;
 
   enum class Way { renames, writes_in_place, uploads };

@@ -19,7 +19,7 @@ namespace fs = std::filesystem;
 std::string text_of(os::FileId id) { return fmt::format("{} {}", id.first, id.second); }
 
 /// A folder that is made if it is missing, and goes again if it is left empty.
-struct MadeFolder {
+struct MadeFolder : detail::Immovable {
   MadeFolder(fs::path wanted, MissingFolder missing) {
     if (missing == MissingFolder::refuse || wanted.empty()) {
       return;
@@ -30,8 +30,6 @@ struct MadeFolder {
       os::fail_at(wanted, errno);
     }
   }
-  MadeFolder(const MadeFolder&) = delete;
-  MadeFolder& operator=(const MadeFolder&) = delete;
   // This fails, as it should, once there are files in the folder.
   ~MadeFolder() { static_cast<void>(rmdir(path.c_str())); }
 

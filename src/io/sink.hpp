@@ -9,20 +9,18 @@
 #include <functional>
 #include <memory>
 #include <string_view>
+#include <tonnage/interop/cleanup.hpp>
 #include <tonnage/sink.hpp>
 
 namespace tonnage::io {
 
 class Source;
 
-class Sink {
+class Sink : detail::Immovable {
  public:
   /// Writes a range's bytes to memory that is aligned as the range's offset is, up to 16 bytes.
   using Filler = std::function<void(std::byte* memory)>;
 
-  Sink() = default;
-  Sink(const Sink&) = delete;
-  Sink& operator=(const Sink&) = delete;
   virtual ~Sink() = default;
 
   virtual bool takes_any_order() const = 0;

@@ -16,6 +16,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <tonnage/interop/cleanup.hpp>
 #include <tonnage/interop/sizes.hpp>
 #include <tonnage/source.hpp>
 #include <vector>
@@ -86,11 +87,8 @@ struct Pace {
 class Source;
 using SourcePtr = std::shared_ptr<const Source>;
 
-class Source {
+class Source : detail::Immovable {
  public:
-  Source() = default;
-  Source(const Source&) = delete;
-  Source& operator=(const Source&) = delete;
   virtual ~Source() = default;
 
   /// What messages call the source.

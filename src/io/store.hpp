@@ -19,11 +19,8 @@ namespace tonnage::io {
 
 /// Calls are safe from any thread. A path that leads nowhere gives "no", and opening it names the
 /// cause. Any other failure throws SystemError, because a guess could open the wrong file.
-class Store {
+class Store : detail::Immovable {
  public:
-  Store() = default;
-  Store(const Store&) = delete;
-  Store& operator=(const Store&) = delete;
   virtual ~Store() = default;
 
   /// Only a local store has links, devices and permissions.

@@ -8,6 +8,7 @@
 #include <mutex>
 #include <optional>
 #include <tonnage/allocator.hpp>
+#include <tonnage/interop/cleanup.hpp>
 #include <tonnage/span.hpp>
 #include <vector>
 
@@ -41,13 +42,11 @@ class Call {
 };
 
 /// Owns one allocation, and gives it back only in step with the streams and graphs that used it.
-class Block {
+class Block : detail::Immovable {
  public:
   /// The block belongs to `stream`, or without one to the legacy default stream.
   Block(std::shared_ptr<Allocator> allocator, std::size_t bytes, const Stream& stream,
         Room room = {});
-  Block(const Block&) = delete;
-  Block& operator=(const Block&) = delete;
   /// Doesn't wait.
   ~Block();
 

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <set>
+#include <tonnage/interop/cleanup.hpp>
 #include <utility>
 
 #include "core/sure_allocator.hpp"
@@ -19,12 +20,8 @@ struct Range {
 
 /// Disjoint ranges of addresses, joined where they touch. It never reads or writes them, and
 /// knows nothing of the blocks in between. A search that finds nothing gives an empty range.
-class FreeRanges {
+class FreeRanges : detail::Immovable {
  public:
-  FreeRanges() = default;
-  FreeRanges(const FreeRanges&) = delete;
-  FreeRanges& operator=(const FreeRanges&) = delete;
-
   std::size_t bytes() const { return bytes_; }
   std::size_t count() const { return by_end_.size(); }
 

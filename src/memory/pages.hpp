@@ -28,12 +28,10 @@ struct Ledger {
 
 /// Memory comes in units, each of which can be given back only whole. The pool's lock guards
 /// everything but `frontier`.
-class Pages {
+class Pages : detail::Immovable {
  public:
   /// No block can be larger than `capacity`.
   Pages(Ledger& ledger, std::size_t capacity) : ledger_(ledger), capacity_(capacity) {}
-  Pages(const Pages&) = delete;
-  Pages& operator=(const Pages&) = delete;
   virtual ~Pages() = default;
 
   /// Adds memory to `own`, with free neighbours from `common`, until it has a range of `size`.

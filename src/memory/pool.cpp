@@ -34,15 +34,13 @@ constexpr std::size_t ranges_searched = 64;
 
 /// A shelf's ranges, off the shelf for a while so that its lock is not held over slow calls.
 /// Without a shelf they are the idle ones.
-class OwnRanges {
+class OwnRanges : detail::Immovable {
  public:
   OwnRanges(Shelf* shelf, FreeRanges& idle) : shelf_(shelf), idle_(idle) {
     if (shelf != nullptr) {
       Shelves::unload(*shelf, unloaded_);
     }
   }
-  OwnRanges(const OwnRanges&) = delete;
-  OwnRanges& operator=(const OwnRanges&) = delete;
 
   ~OwnRanges() {
     if (shelf_ != nullptr) {

@@ -120,7 +120,7 @@ bool PagePool::ask_callback(std::size_t size) {
     return false;
   }
   is_asking = true;
-  const std::unique_ptr<bool, void (*)(bool*)> reset(&is_asking, [](bool* flag) { *flag = false; });
+  const detail::OnExit reset([] { is_asking = false; });
   return callback(size);
 }
 

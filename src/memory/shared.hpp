@@ -11,11 +11,8 @@
 
 namespace tonnage::memory {
 
-class Shared : public std::enable_shared_from_this<Shared> {
+class Shared : public std::enable_shared_from_this<Shared>, detail::Immovable {
  public:
-  Shared() = default;
-  Shared(const Shared&) = delete;
-  Shared& operator=(const Shared&) = delete;
   virtual ~Shared() = default;
 
   /// The bytes that are mapped here.

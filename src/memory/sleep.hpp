@@ -26,19 +26,11 @@ class Sleeper : public std::enable_shared_from_this<Sleeper> {
   void fall_asleep();
   void wake() { is_asleep_ = false; }
 
-  /// While this lives, the calling thread may use the memory though it counts as asleep.
-  class Moving {
-   public:
-    explicit Moving(Sleeper& sleeper) : sleeper_(sleeper) {
-      sleeper.mover_ = std::this_thread::get_id();
-    }
-    Moving(const Moving&) = delete;
-    Moving& operator=(const Moving&) = delete;
-    ~Moving() { sleeper_.mover_ = std::thread::id(); }
-
-   private:
-    Sleeper& sleeper_;
-  };
+  /// While the result lives, the calling thread may use the memory though it counts as asleep.
+  [[nodiscard]] auto moving() {
+    mover_ = std::this_thread::get_id();
+    return detail::OnExit([this] { mover_ = std::thread::id(); });
+  }
 
  private:
   friend class Awake;
@@ -52,14 +44,12 @@ class Sleeper : public std::enable_shared_from_this<Sleeper> {
 };
 
 /// Keeps regions awake until it is destroyed. In a process without regions it costs a load.
-class Awake {
+class Awake : detail::Immovable {
  public:
   /// A job's is made in the call that starts it. What the job then runs is a `part_of_a_job`.
   enum class User { call, job, part_of_a_job };
 
   explicit Awake(User user = User::call) : user_(user) {}
-  Awake(const Awake&) = delete;
-  Awake& operator=(const Awake&) = delete;
   ~Awake() {
     if (!kept_.empty()) {
       let_go();

@@ -9,18 +9,17 @@
 #pragma once
 
 #include <functional>
+#include <tonnage/interop/cleanup.hpp>
 
 #include "os/folder.hpp"
 
 namespace tonnage::os {
 
-class FolderLock {
+class FolderLock : detail::Immovable {
  public:
   /// Waits some seconds for another holder, and calls `waiting` often meanwhile. Where the file
   /// system has no locks, it holds none. Throws SystemError.
   FolderLock(const Folder& folder, const std::function<void()>& waiting);
-  FolderLock(const FolderLock&) = delete;
-  FolderLock& operator=(const FolderLock&) = delete;
   ~FolderLock();
 
  private:

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <tonnage/interop/cleanup.hpp>
 #include <tonnage/span.hpp>
 
 #include "os/file.hpp"
@@ -22,7 +23,7 @@ struct FileRange {
 std::size_t size_within(const File& file, const FileRange& range);
 
 /// A range of a file in memory: copy-on-write, or shared and so written through.
-class Mapping {
+class Mapping : detail::Immovable {
  public:
   /// A shared range with a size creates or grows the file. Unless `keep_file` is called, that
   /// is undone with the mapping.
@@ -33,8 +34,6 @@ class Mapping {
   explicit Mapping(std::size_t bytes);
   /// A shared range of the file behind a descriptor, which stays the caller's.
   Mapping(int descriptor, const FileRange& range);
-  Mapping(const Mapping&) = delete;
-  Mapping& operator=(const Mapping&) = delete;
   ~Mapping();
 
   void keep_file() { undo_ = {}; }

@@ -12,6 +12,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <tonnage/interop/cleanup.hpp>
 #include <tonnage/interop/wait_hook.hpp>
 
 namespace tonnage::os {
@@ -35,11 +36,8 @@ void wait_until(std::condition_variable& changed, std::unique_lock<std::mutex>& 
 void pause_for(std::chrono::milliseconds time);
 
 /// Runs each task on a thread of its own. The first failure stops the other tasks.
-class Crew {
+class Crew : detail::Immovable {
  public:
-  Crew() = default;
-  Crew(const Crew&) = delete;
-  Crew& operator=(const Crew&) = delete;
   ~Crew() { stop(); }
 
   /// Throws SystemError if the system refuses a thread.

@@ -25,7 +25,7 @@ std::vector<Weight> weights_of(const Checkpoint& checkpoint) {
 }
 
 /// Holds a weight for a scope.
-class Holding {
+class Holding : detail::Immovable {
  public:
   Holding(State& state, std::size_t weight, const Stream& stream)
       : order(state.order_for(stream)),
@@ -33,8 +33,6 @@ class Holding {
         home(state.home(weight)),
         state_(&state),
         weight_(weight) {}
-  Holding(const Holding&) = delete;
-  Holding& operator=(const Holding&) = delete;
   ~Holding() {
     stored.reset();  // The release may need its room.
     if (state_ != nullptr) {

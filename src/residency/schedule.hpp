@@ -7,19 +7,17 @@
 
 #include <deque>
 #include <list>
+#include <tonnage/interop/cleanup.hpp>
 #include <vector>
 
 #include "residency/order.hpp"
 
 namespace tonnage::residency {
 
-class Schedule {
+class Schedule : detail::Immovable {
  public:
-  class Memory {
+  class Memory : detail::Immovable {
    public:
-    Memory() = default;
-    Memory(const Memory&) = delete;
-    Memory& operator=(const Memory&) = delete;
     virtual ~Memory() = default;
 
     /// If one of these two throws, it has changed nothing.
@@ -33,9 +31,6 @@ class Schedule {
   /// ahead only once it has been used.
   Schedule(std::vector<std::size_t> sizes, std::size_t budget, Memory& memory,
            std::vector<std::size_t> first_guess);
-  Schedule(const Schedule&) = delete;
-  Schedule& operator=(const Schedule&) = delete;
-  ~Schedule() = default;
 
   /// Leaves that much of the budget to others for now. The next `enter` makes the room.
   void set_aside(std::size_t bytes) { aside_ = bytes; }

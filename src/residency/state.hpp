@@ -12,11 +12,9 @@
 namespace tonnage::residency {
 
 /// In its calls, `order` is what `order_for` gives.
-class State {
+class State : detail::Immovable {
  public:
   State(std::vector<Weight> weights, const ResidencyOptions& options);
-  State(const State&) = delete;
-  State& operator=(const State&) = delete;
   ~State();
 
   /// Throws IndexError if there is no such weight.

@@ -13,12 +13,10 @@
 namespace tonnage::detail {
 
 /// Keeps a storage's memory alive and in place: `resize` is refused while one exists.
-class Lease {
+class Lease : Immovable {
  public:
   /// Throws StateError during a resize.
   explicit Lease(const Storage& storage);
-  Lease(const Lease&) = delete;
-  Lease& operator=(const Lease&) = delete;
   ~Lease();
 
   const Span& span() const { return span_; }

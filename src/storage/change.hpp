@@ -8,12 +8,10 @@ namespace tonnage::detail {
 
 /// The right to change a storage's size or memory, which one call has at a time. Its refusals are
 /// StateErrors.
-class Change {
+class Change : Immovable {
  public:
   /// `verb` and `remedy` are for messages: what the call does, and how to get past a view.
   Change(StorageBody& body, const char* verb, const char* remedy);
-  Change(const Change&) = delete;
-  Change& operator=(const Change&) = delete;
   ~Change();
 
   /// Keeps every other user out. `own_leases` are the caller's.

@@ -70,7 +70,7 @@ bool is_worth_compressing(std::size_t size, std::uint64_t escape_words) {
 }
 
 /// The steps of one call. One batch may be stored while another is filled and measured.
-class Compressor {
+class Compressor : detail::Immovable {
  public:
   Compressor(std::span<const Shape> shapes, Device device, std::size_t scratch_bytes)
       : shapes_(shapes), device_(device), results_(shapes.size()) {
@@ -105,8 +105,6 @@ class Compressor {
       storing_ = Stream(device);
     }
   }
-  Compressor(const Compressor&) = delete;
-  Compressor& operator=(const Compressor&) = delete;
   /// After an exception, kernels may still be using the memory.
   ~Compressor() {
     attempt([&] { transfer::wait_for(measuring_); });

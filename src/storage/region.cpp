@@ -167,7 +167,7 @@ class RegionPages : public std::enable_shared_from_this<RegionPages> {
         on_gpu == detail::Role::dst ? batch.add(pages, copy) : batch.add(copy, pages);
       }
     }
-    const memory::Sleeper::Moving moving(*sleeper_);
+    const auto moving = sleeper_->moving();
     transfer::run(transfer::plan_here(std::move(batch)), {{.is_detached = true}});
   }
 

@@ -31,12 +31,10 @@ constexpr std::size_t pinned_stretch_chunks = 1024;
 constexpr std::size_t first_pinned_stretch_chunks = 128;
 
 /// Two windows at most: the GPU reads one while the next is being pinned.
-class PinnedWindows {
+class PinnedWindows : detail::Immovable {
  public:
   explicit PinnedWindows(int device)
       : stream_(backend().create_stream(device, detail::Priority::high)) {}
-  PinnedWindows(const PinnedWindows&) = delete;
-  PinnedWindows& operator=(const PinnedWindows&) = delete;
 
   ~PinnedWindows() {
     detail::attempt([&] { finish(); });
@@ -84,16 +82,6 @@ class PinnedWindows {
   std::optional<os::CacheWindow> latest_;
 };
 
-struct EndTurn {
-  void operator()(std::atomic<bool>* is_taken) const { *is_taken = false; }
-};
-
-/// Null while another call of the process pins.
-std::unique_ptr<std::atomic<bool>, EndTurn> turn_to_pin() {
-  static std::atomic<bool> is_taken = false;
-  return {is_taken.exchange(true) ? nullptr : &is_taken, {}};
-}
-
 class FileUpload {
  public:
   FileUpload(const Stage& stage, const Context& context)
@@ -130,8 +118,12 @@ class FileUpload {
     if (was_refused_ || !speeds_.favour_pinning() || chunks_left() < least_pinned_chunks) {
       return false;
     }
-    const auto turn = turn_to_pin();
-    if (!turn || os::other_threads_run()) {
+    static std::atomic<bool> is_pinning = false;  // One call of the process pins at a time.
+    if (is_pinning.exchange(true)) {
+      return false;
+    }
+    const detail::OnExit turn([] { is_pinning = false; });
+    if (os::other_threads_run()) {
       return false;
     }
     staged_.finish();  // The probe would see our own kernels.

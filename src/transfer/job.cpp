@@ -23,11 +23,9 @@ namespace tonnage::transfer {
 
 using namespace std::chrono_literals;
 
-struct JobState {
+struct JobState : detail::Immovable {
   explicit JobState(JobRequest given)
       : request(std::move(given)), done(request.progress.done), total(request.progress.total) {}
-  JobState(const JobState&) = delete;
-  JobState& operator=(const JobState&) = delete;
   ~JobState() { report_uncollected(); }
 
   void report_uncollected() noexcept;

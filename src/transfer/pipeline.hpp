@@ -15,12 +15,10 @@
 namespace tonnage::transfer {
 
 /// Sends a stage's chunks through slots, a range at a time. Its end waits for all of them.
-class StagedUpload {
+class StagedUpload : detail::Immovable {
  public:
   /// Both outlive this.
   StagedUpload(const Stage& stage, const Context& context);
-  StagedUpload(const StagedUpload&) = delete;
-  StagedUpload& operator=(const StagedUpload&) = delete;
   ~StagedUpload() { congestion_.end_upload(); }
 
   void send(std::size_t first, std::size_t end);

@@ -22,11 +22,9 @@ enum class Carrier { engine_down, engine_up, kernel };
 struct SlotState;
 
 /// The chunks that one call has queued on one GPU, so that it can wait for those and no others.
-class StagedWork {
+class StagedWork : detail::Immovable {
  public:
   explicit StagedWork(int device) : device_(device) {}
-  StagedWork(const StagedWork&) = delete;
-  StagedWork& operator=(const StagedWork&) = delete;
   /// Waits too, since the caller may be about to free the memory.
   ~StagedWork();
 

@@ -16,4 +16,22 @@ bool attempt(const Step& step) noexcept {
   }
 }
 
+/// The base of a class whose objects can be neither copied nor moved.
+struct Immovable {
+  Immovable() = default;
+  Immovable(const Immovable&) = delete;
+  Immovable& operator=(const Immovable&) = delete;
+};
+
+/// Attempts `step` when the scope ends, in whichever way.
+template <class Step>
+class OnExit : Immovable {
+ public:
+  explicit OnExit(const Step& step) : step_(step) {}
+  ~OnExit() { attempt(step_); }
+
+ private:
+  Step step_;
+};
+
 }  // namespace tonnage::detail

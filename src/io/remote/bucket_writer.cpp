@@ -84,11 +84,9 @@ std::optional<Answer> ask_unless(const Client& client, const Request& request, i
 }
 
 /// The threads and buffers that a writer's uploads share.
-class Uploader {
+class Uploader : detail::Immovable {
  public:
   explicit Uploader(std::shared_ptr<const BucketClient> given) : client(std::move(given)) {}
-  Uploader(const Uploader&) = delete;
-  Uploader& operator=(const Uploader&) = delete;
   ~Uploader() {
     parts.stop();
     aborts.release_after(abort_patience);
@@ -334,15 +332,13 @@ class Upload final : public Sink {
   std::string query_;
 };
 
-class Lease {
+class Lease : detail::Immovable {
  public:
   Lease(Uploader& uploader, Key key, const std::function<void()>& waiting)
       : uploader_(uploader), key_(std::move(key)) {
     wait_for_turn(waiting);
     renewer_.start([this] { keep_renewing(); });
   }
-  Lease(const Lease&) = delete;
-  Lease& operator=(const Lease&) = delete;
   ~Lease() {
     renewer_.stop();
     if (is_held()) {

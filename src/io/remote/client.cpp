@@ -44,30 +44,24 @@ std::string text_of_refusal(Exchange& reply) {
 
 }  // namespace
 
-/// The use of one of the connections. A forked child doesn't count its own, since it has the
+/// Runs `attempt` on one of the connections. A forked child doesn't count its own, since it has the
 /// parent's count and none of the threads that would lower it.
-class Client::Turn {
- public:
-  Turn(Gate& gate, std::size_t most) : gate_(gate.process == getpid() ? &gate : nullptr) {
-    if (gate_ != nullptr) {
-      std::unique_lock lock(gate.mutex);
-      os::wait_until(gate.opened, lock, [&] { return gate.in_use < most; });
-      ++gate.in_use;
-    }
+void Client::in_turn(const std::function<void()>& attempt) const {
+  if (gate_.process != getpid()) {
+    attempt();
+    return;
   }
-  Turn(const Turn&) = delete;
-  Turn& operator=(const Turn&) = delete;
-  ~Turn() {
-    if (gate_ != nullptr) {
-      const std::lock_guard lock(gate_->mutex);
-      --gate_->in_use;
-      gate_->opened.notify_one();
-    }
-  }
-
- private:
-  Gate* gate_;
-};
+  std::unique_lock lock(gate_.mutex);
+  os::wait_until(gate_.opened, lock, [&] { return gate_.in_use < remote_.connections; });
+  ++gate_.in_use;
+  lock.unlock();
+  const detail::OnExit leaving([&] {
+    lock.lock();
+    --gate_.in_use;
+    gate_.opened.notify_one();
+  });
+  attempt();
+}
 
 Client::Client(const std::string& name, const std::string& base, Remote remote)
     : base_(Url(base, name).text), remote_(std::move(remote)) {
@@ -131,8 +125,7 @@ void Client::persist(const std::function<void()>& attempt, const std::uint64_t* 
     const std::uint64_t before = progress != nullptr ? *progress : 0;
     milliseconds asked{};
     try {
-      const Turn turn(gate_, remote_.connections);
-      attempt();
+      in_turn(attempt);
       return;
     } catch (const Fault& fault) {
       failures = progress != nullptr && *progress > before ? 1 : failures + 1;

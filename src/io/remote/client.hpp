@@ -32,13 +32,11 @@ struct Answer {
 };
 
 /// Calls are safe from any thread.
-class Client {
+class Client : detail::Immovable {
  public:
   /// A request's URL that starts with a slash follows `base`. Throws a ValueError, which starts
   /// with `name`, for options that can't work.
   Client(const std::string& name, const std::string& base, Remote remote);
-  Client(const Client&) = delete;
-  Client& operator=(const Client&) = delete;
   virtual ~Client() = default;
 
   const Remote& remote() const { return remote_; }
@@ -73,8 +71,7 @@ class Client {
     std::size_t in_use = 0;
     pid_t process = 0;
   };
-  class Turn;
-
+  void in_turn(const std::function<void()>& attempt) const;
   Fault refusal(const Request& sent, const Exchange& reply, const std::string& text) const;
 
   std::string base_;

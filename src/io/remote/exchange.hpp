@@ -14,6 +14,7 @@
 #include <string>
 #include <string_view>
 #include <tonnage/error.hpp>
+#include <tonnage/interop/cleanup.hpp>
 #include <tonnage/remote.hpp>
 
 #include "io/remote/curl.hpp"
@@ -70,12 +71,10 @@ class Fault : public SystemError {
 };
 
 /// Calls throw a Fault if the connection fails.
-class Exchange {
+class Exchange : detail::Immovable {
  public:
   /// Returns once the reply's headers are there. The request's body must outlive the exchange.
   explicit Exchange(const Request& request);
-  Exchange(const Exchange&) = delete;
-  Exchange& operator=(const Exchange&) = delete;
   ~Exchange();
 
   const std::string& url() const { return url_; }

@@ -31,14 +31,12 @@
 
 namespace tonnage::io {
 
-class Fetcher {
+class Fetcher : detail::Immovable {
  public:
   /// Reads a range of one file with one request. Many threads call it at once.
   using Fetch = std::function<void(ByteRange range, const Receiver& receiver)>;
 
   explicit Fetcher(const Remote& remote);
-  Fetcher(const Fetcher&) = delete;
-  Fetcher& operator=(const Fetcher&) = delete;
   /// Ends the requests that are under way.
   ~Fetcher();
 
