@@ -6,7 +6,6 @@
 #include <tonnage/interop/residency_access.hpp>
 
 #include "checkpoint/open_sources.hpp"
-#include "checkpoint/patterns.hpp"
 #include "core/joined.hpp"
 #include "formats/common.hpp"
 #include "transfer/decode_plan.hpp"

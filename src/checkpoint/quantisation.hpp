@@ -6,7 +6,6 @@
 // the exceptions.
 #pragma once
 
-#include <optional>
 #include <span>
 #include <tonnage/checkpoint.hpp>
 

@@ -5,7 +5,6 @@
 #include <tonnage/interop/saves.hpp>
 #include <tonnage/interop/urls.hpp>
 
-#include "checkpoint/conversion.hpp"
 #include "checkpoint/distributed_save.hpp"
 #include "checkpoint/open_sources.hpp"
 #include "checkpoint/pipeline_saving.hpp"
@@ -15,7 +14,6 @@
 #include "os/paths.hpp"
 #include "storage/operands.hpp"
 #include "transfer/job.hpp"
-#include "transfer/run.hpp"
 
 namespace tonnage {
 namespace {

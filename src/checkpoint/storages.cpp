@@ -1,6 +1,5 @@
 // A PyTorch file as its storages, for a binding that rebuilds the saved object around them.
 #include <tonnage/interop/checkpoint_access.hpp>
-#include <tonnage/interop/text.hpp>
 
 #include "checkpoint/contents.hpp"
 #include "checkpoint/conversion.hpp"

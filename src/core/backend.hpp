@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <memory>
 #include <span>
-#include <string>
 #include <tonnage/device.hpp>
 #include <tonnage/interop/cleanup.hpp>
 #include <tonnage/interop/lent_stream.hpp>

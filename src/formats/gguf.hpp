@@ -2,7 +2,6 @@
 // them, except that a shape is listed with its slowest axis first.
 #pragma once
 
-#include <filesystem>
 #include <vector>
 
 #include "formats/listing.hpp"

@@ -10,7 +10,6 @@
 #include <cerrno>
 #include <optional>
 #include <random>
-#include <tonnage/error.hpp>
 #include <tonnage/interop/sizes.hpp>
 #include <utility>
 

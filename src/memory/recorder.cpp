@@ -3,7 +3,6 @@
 #include <cerrno>
 #include <cstdio>
 #include <mutex>
-#include <tonnage/error.hpp>
 #include <tonnage/interop/cleanup.hpp>
 #include <tonnage/interop/tools.hpp>
 #include <unordered_map>

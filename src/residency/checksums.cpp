@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <memory>
-#include <tonnage/interop/sizes.hpp>
 #include <utility>
 
 #include "core/stream_state.hpp"

@@ -1,7 +1,6 @@
 #include "residency/expert_cache.hpp"
 
 #include <algorithm>
-#include <ranges>
 #include <utility>
 
 namespace tonnage::residency {

@@ -9,10 +9,8 @@
 #include <tonnage/packed.hpp>
 
 #include "core/profiled.hpp"
-#include "core/shapes.hpp"
 #include "core/stream_state.hpp"
 #include "encodings/codecs.hpp"
-#include "memory/defaults.hpp"
 #include "storage/decompress.hpp"
 #include "storage/operands.hpp"
 #include "transfer/run.hpp"

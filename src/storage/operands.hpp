@@ -5,7 +5,6 @@
 #include <deque>
 #include <set>
 #include <tonnage/copy.hpp>
-#include <vector>
 
 #include "storage/body.hpp"
 #include "transfer/batch.hpp"

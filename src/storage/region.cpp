@@ -2,7 +2,6 @@
 // learns of a sleep: its units keep their addresses, and only lose the pages behind them.
 #include <fmt/format.h>
 
-#include <map>
 #include <tonnage/interop/cleanup.hpp>
 #include <tonnage/interop/process.hpp>
 #include <tonnage/interop/tenant.hpp>

@@ -6,8 +6,6 @@
 #include <tonnage/interop/sizes.hpp>
 #include <tonnage/view.hpp>
 
-#include "core/backend.hpp"
-
 namespace tonnage {
 namespace {
 

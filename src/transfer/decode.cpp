@@ -1,7 +1,6 @@
 #include "transfer/decode.hpp"
 
 #include <algorithm>
-#include <tonnage/allocator.hpp>
 
 #include "core/scratch.hpp"
 #include "core/stream_state.hpp"

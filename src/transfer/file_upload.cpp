@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
-#include <memory>
 #include <optional>
 #include <tonnage/interop/cleanup.hpp>
 #include <tonnage/interop/sizes.hpp>

@@ -1,7 +1,6 @@
 #include "transfer/window_plan.hpp"
 
 #include <algorithm>
-#include <tonnage/interop/dtype_traits.hpp>
 
 namespace tonnage::transfer {
 namespace {

@@ -6,8 +6,6 @@
 #include <algorithm>
 #include <cerrno>
 #include <charconv>
-#include <cstring>
-#include <filesystem>
 #include <mutex>
 #include <tonnage/interop/cleanup.hpp>
 #include <tonnage/interop/sizes.hpp>

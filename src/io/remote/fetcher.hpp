@@ -21,7 +21,6 @@
 #include <map>
 #include <span>
 #include <tonnage/remote.hpp>
-#include <vector>
 
 #include "core/scratch.hpp"
 #include "io/remote/exchange.hpp"

@@ -9,9 +9,7 @@
 // a format would make that start again and again, the file is copied to a temporary one instead.
 #pragma once
 
-#include <chrono>
 #include <filesystem>
-#include <optional>
 #include <string>
 
 #include "io/remote/client.hpp"
