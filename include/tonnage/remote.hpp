@@ -13,6 +13,8 @@ struct Credentials {
   std::string access_key_id{};
   std::string secret_access_key{};
   std::string session_token{};
+
+  bool operator==(const Credentials&) const = default;
 };
 
 /// How to reach a path that starts with https://, http://, s3:// or hf://. Other paths ignore it.

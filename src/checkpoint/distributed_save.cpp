@@ -1,5 +1,8 @@
-#include "checkpoint/distributed_save.hpp"
-
+// What a save of torch.distributed.checkpoint replaces in its folder.
+//
+// Each rank first saves a data file under a name that no other save uses. The metadata is then
+// committed like any single file: it lists the new data files, so it switches the folder from the
+// old checkpoint to the new one, and the old data files go afterwards.
 #include <algorithm>
 #include <chrono>
 #include <iterator>
@@ -80,8 +83,8 @@ Replacement plan_metadata(const Target& target, std::string_view metadata) {
   return plan;
 }
 
-}  // namespace
-
+/// The old data file whose permissions a rank's new one at `path` takes. Empty if there is none,
+/// and in a bucket.
 std::string earlier_rank_file(const fs::path& path) {
   if (detail::is_url(path)) {
     return {};
@@ -97,7 +100,16 @@ std::string earlier_rank_file(const fs::path& path) {
   return {};
 }
 
+}  // namespace
 }  // namespace checkpoint
+
+std::vector<std::size_t> detail::save_rank_file(const std::filesystem::path& path,
+                                                std::span<const Archive> archives,
+                                                const ArchiveOptions& options) {
+  ArchiveOptions own = options;
+  own.like = checkpoint::earlier_rank_file(path);
+  return save_archives(path, archives, own);
+}
 
 void detail::commit_rank_files(const std::filesystem::path& path, std::string_view metadata,
                                const Remote& remote) {

@@ -5,7 +5,6 @@
 #include <tonnage/interop/saves.hpp>
 #include <tonnage/interop/urls.hpp>
 
-#include "checkpoint/distributed_save.hpp"
 #include "checkpoint/open_sources.hpp"
 #include "checkpoint/pipeline_saving.hpp"
 #include "checkpoint/saving.hpp"
@@ -144,6 +143,7 @@ SaveRequest request_for(const detail::ArchiveOptions& options) {
                        .remote = options.remote}};
   request.is_drop_in = true;
   request.format = &ArchiveFile::format;
+  request.like = options.like;
   return request;
 }
 
@@ -241,16 +241,6 @@ std::vector<std::size_t> detail::save_archives(const fs::path& path,
                                                const ArchiveOptions& options) {
   SavedArrays saved(archives, options.alignment, true);
   save_at_once(path, saved, request_for(options));
-  return saved.archives->archive_sizes();
-}
-
-std::vector<std::size_t> detail::save_rank_file(const fs::path& path,
-                                                std::span<const Archive> archives,
-                                                const ArchiveOptions& options) {
-  SavedArrays saved(archives, options.alignment, true);
-  SaveRequest request = request_for(options);
-  request.like = checkpoint::earlier_rank_file(path);
-  save_at_once(path, saved, request);
   return saved.archives->archive_sizes();
 }
 

@@ -35,6 +35,8 @@ struct ArchiveOptions {
   /// Allows replacing a file where the file system can't do that in one step.
   bool force = false;
   Remote remote{};
+  /// If set, the file in the same folder whose permissions the new one takes.
+  std::string like{};
 
   // For a save in the background.
 

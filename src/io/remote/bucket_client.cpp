@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <tonnage/interop/text.hpp>
-#include <tuple>
 
 namespace tonnage::io {
 namespace {
@@ -20,11 +19,6 @@ bool is_plain_name(const std::string& text) {
 
 bool is_region(const std::string& text) {
   return is_plain_name(text) && text.find('.') == std::string::npos;
-}
-
-bool are_same(const Credentials& one, const Credentials& other) {
-  return std::tie(one.access_key_id, one.secret_access_key, one.session_token) ==
-         std::tie(other.access_key_id, other.secret_access_key, other.session_token);
 }
 
 }  // namespace
@@ -59,7 +53,7 @@ std::string BucketClient::base() const {
 
 Credentials BucketClient::credentials(const Credentials* refused) const {
   const std::lock_guard lock(credentials_mutex_);
-  if (!credentials_ || (refused != nullptr && are_same(*refused, *credentials_))) {
+  if (!credentials_ || (refused != nullptr && *refused == *credentials_)) {
     const Credentials given =
         remote().credentials
             ? remote().credentials()
@@ -103,7 +97,7 @@ bool BucketClient::recovers(const Request& sent, const Exchange& reply,
   const bool may_have_expired =
       reply.status() == 401 || reply.status() == 403 ||
       (reply.status() == 400 && reason_in(reply, text).find("Token") != std::string::npos);
-  return may_have_expired && !are_same(credentials(&sent.credentials), sent.credentials);
+  return may_have_expired && credentials(&sent.credentials) != sent.credentials;
 }
 
 std::string BucketClient::reason_in(const Exchange& /*reply*/, const std::string& text) const {
