@@ -8,11 +8,11 @@ import threading
 import time
 import zlib
 
-import gguf
 import numpy as np
 import pytest
 import safetensors.numpy
 import servers
+import test_gguf
 import tonnage as tn
 from remote_support import (
     INDEX,
@@ -51,13 +51,7 @@ def test_a_file_loads_each_way(server, device):
 
 
 def write_gguf(path, arrays, **options):
-    writer = gguf.GGUFWriter(path, "llama", **options)
-    for name, x in arrays.items():
-        writer.add_tensor(name, x)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    test_gguf.write(path, {name: (x, None) for name, x in arrays.items()}, **options)
 
 
 def write_torch(path, arrays, **options):
