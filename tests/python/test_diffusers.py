@@ -3,6 +3,8 @@
 import json
 import re
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -92,6 +94,22 @@ def test_a_variant_and_a_dtype_for_each_component(flux, device):
     expected = cls.from_pretrained(str(flux), variant="fp16", dtype=dtype).to(device)
     actual = from_pretrained(cls, flux, device, dtype | {"default": "fp16"}, variant="fp16")
     assert_same_pipeline(actual, expected)
+
+
+def test_loads_in_two_threads_keep_their_own_dtypes(flux, monkeypatch):
+    build, defaults, dtypes = Flux.from_config, [], [BF16, torch.half]
+
+    def slow_build(*args, **kwargs):
+        time.sleep(0.3)
+        defaults.append(torch.get_default_dtype())
+        return build(*args, **kwargs)
+
+    monkeypatch.setattr(Flux, "from_config", slow_build)
+    with ThreadPoolExecutor(2) as pool:
+        models = pool.map(lambda x: from_pretrained(Flux, flux / "transformer", "cpu", x), dtypes)
+    assert [x.dtype for x in models] == dtypes
+    assert set(defaults) == set(dtypes)
+    assert (torch.get_default_dtype(), torch.nn.Linear(1, 1).weight.is_meta) == (torch.float, False)
 
 
 def test_the_callers_components_are_used_and_moved(flux, device):
@@ -258,6 +276,11 @@ def test_diffusers_own_quantiser_reads_the_file_itself(flux, flux_gguf, device):
     for mine, theirs in zip(actual.parameters(), expected.parameters(), strict=True):
         assert type(mine) is type(theirs)
         assert torch.equal(mine, theirs)
+
+
+def test_a_file_of_another_model_is_named(flux, stable_diffusion):
+    with pytest.raises(ValueError, match=f"is .*vae/{WEIGHTS} a FluxTransformer2DModel"):
+        from_pretrained(Pipeline, flux, "cpu", transformer=stable_diffusion / "vae" / WEIGHTS)
 
 
 def test_checkpoints_that_share_a_budget_may_not_share_a_name(tmp_path):

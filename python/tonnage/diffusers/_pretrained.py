@@ -8,6 +8,7 @@ import importlib.util
 import itertools
 import os
 import pathlib
+import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -30,6 +31,9 @@ _REFUSED = ("device_map", "max_memory", "offload_folder", "parallel_config", "us
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "token")
 _FILE_ENDINGS = (".gguf", ".safetensors", ".ckpt", ".pt", ".pth", ".bin")
 
+_one_load = threading.RLock()
+"""diffusers changes torch.nn.Module and the default dtype for all threads as it builds a model."""
+
 
 def _is_single_file(value: object) -> bool:
     if not isinstance(value, str | os.PathLike) or pathlib.Path(value).is_dir():
@@ -44,7 +48,7 @@ def _handled_by(handler: object, steps: Mapping[str, _hooks.Step]) -> Iterator[N
             f"Tonnage doesn't know {', '.join(unknown)} of diffusers {diffusers.__version__}; "
             "install Tonnage with its extra [diffusers]"
         )
-    with _hooks.handled_by(handler, steps):
+    with _one_load, _hooks.handled_by(handler, steps):
         yield
 
 
@@ -90,7 +94,12 @@ class _Call:
         if isinstance(options.get("config"), os.PathLike):
             options["config"] = os.fspath(options["config"])
         options["pretrained_model_link_or_path_or_dict"] = path
-        return self._load(cls.from_single_file, _private.SINGLE_FILE_STEPS, shown(path), options)
+        try:
+            return self._load(
+                cls.from_single_file, _private.SINGLE_FILE_STEPS, shown(path), options
+            )
+        except LookupError as error:  # diffusers' rules for the names take the model for granted.
+            raise ValueError(f"is {shown(path)} a {cls.__name__}? It gave {error!r}") from error
 
     def load_from_transformers(self, _: Original, arguments: dict[str, Any]) -> Any:
         load = importlib.import_module("tonnage.transformers").from_pretrained
