@@ -276,12 +276,28 @@ bool is_weights(const std::string& entry) {
          formats::has_form(entry, "*.@(safetensors|pt|pth|ckpt)");
 }
 
+/// diffusers keeps a pipeline's second ControlNet in "controlnet_1", which the index doesn't name.
+Entries component_names(const io::Store& store, const fs::path& folder) {
+  Entries names = formats::read_components(*store.open(folder / formats::pipeline_entry));
+  constexpr int most = 100;  // A web server may answer for every name.
+  for (const std::string first : {"controlnet", "adapter"}) {
+    for (int number = 1; names.contains(first) && number < most; ++number) {
+      const std::string next = fmt::format("{}_{}", first, number);
+      if (entries_if_any(store, folder / next).empty()) {
+        break;
+      }
+      names.insert(next);
+    }
+  }
+  return names;
+}
+
 /// Nothing if no component has weights. Early pipelines keep their one model beside the index.
 std::optional<Location> locate_pipeline(const io::Store& store, const fs::path& folder,
                                         const Entries& beside, const std::string& variant) {
   Location location{formats::pipeline_entry,
                     Name{std::string(transformers_base)}.with_variant(variant), true};
-  for (const std::string& name : formats::read_components(*store.open(folder / location.found))) {
+  for (const std::string& name : component_names(store, folder)) {
     const Entries entries = entries_if_any(store, folder / name);
     const auto is_of_variant = [&](const std::string& entry) {
       return is_weights(entry) && (entry.find('.' + variant + '.') != std::string::npos ||
@@ -314,8 +330,28 @@ std::optional<Location> locate_pipeline(const io::Store& store, const fs::path& 
   return location;
 }
 
-Location locate_in_folder(const io::Store& store, const fs::path& path,
-                          const std::string& variant) {
+std::optional<Location> unless_refused(const std::function<std::optional<Location>()>& find) {
+  try {
+    return find();
+  } catch (const FormatError&) {
+    return std::nullopt;
+  }
+}
+
+/// One checkpoint beside a pipeline's index wins, so that a folder gives back what was saved to it.
+std::optional<Location> locate_beside_index(const io::Store& store, const fs::path& folder,
+                                            const Entries& entries, const std::string& variant) {
+  std::optional<Location> own = unless_refused([&] { return choose_checkpoint(entries, variant); });
+  if (own && unless_refused([&] { return locate_pipeline(store, folder, entries, {}); })) {
+    own->warnings.push_back(
+        fmt::format("opened {}, and not the pipeline beside it; for that, name {}",
+                    quote(own->found.native()), formats::pipeline_entry));
+  }
+  return own;
+}
+
+Location locate_in_folder(const io::Store& store, const fs::path& path, const std::string& variant,
+                          bool names_pipeline) {
   const bool is_cache = store.is_local() && is_hub_repository(store, path) &&
                         !store.has(locate_file(store, path / transformers_base, variant).found);
   const fs::path folder = is_cache ? current_snapshot(store, path) : path;
@@ -326,12 +362,13 @@ Location locate_in_folder(const io::Store& store, const fs::path& path,
       store.has(folder / hidden_index)) {
     entries.insert(hidden_index);
   }
-  const std::optional<Location> pipeline = entries.contains(std::string(formats::pipeline_entry))
-                                               ? locate_pipeline(store, folder, entries, variant)
-                                               : std::nullopt;
+  std::optional<Location> found;
+  if (entries.contains(std::string(formats::pipeline_entry))) {
+    found = names_pipeline ? std::nullopt : locate_beside_index(store, folder, entries, variant);
+    found = found ? found : locate_pipeline(store, folder, entries, variant);
+  }
   Location location =
-      pipeline ? *pipeline
-               : formats::naming(name, [&] { return choose_checkpoint(entries, variant); });
+      found ? *found : formats::naming(name, [&] { return choose_checkpoint(entries, variant); });
   if (entries.contains(hidden_index) && has_distributed_data(entries) &&
       location.found != hidden_index) {
     location.warnings.push_back(warning_of_choice(location.found, hidden_index));
@@ -391,10 +428,10 @@ Location locate(const io::StoredPath& stored, const std::string& variant) {
   const auto& [owner, path] = stored;
   const io::Store& store = *owner;
   const bool names_pipeline = path.filename() == formats::pipeline_entry && store.is_file(path);
-  Location location = names_pipeline
-                          ? locate_in_folder(store, store.absolute(path).parent_path(), variant)
-                      : store.is_folder(path) ? locate_in_folder(store, path, variant)
-                                              : locate_file(store, path, variant);
+  const fs::path folder = names_pipeline ? store.absolute(path).parent_path() : path;
+  Location location = names_pipeline || store.is_folder(path)
+                          ? locate_in_folder(store, folder, variant, names_pipeline)
+                          : locate_file(store, path, variant);
   location.store = owner;
   location.variant_was_asked = !variant.empty();
   return location;

@@ -136,15 +136,17 @@ TEST_F(PipelineFolder, NamesWhatIsMissingOrMalformed) {
   EXPECT_THAT(run("inspect p").err, HasSubstr("the component \"text\" has no weights"));
   fs::remove_all(at("p/text"));
   EXPECT_THAT(run("inspect p").err, HasSubstr("the component \"text\" is missing"));
-  write("p/model.safetensors", 7);
+  write("p/one.safetensors", 7);
+  write("p/two.safetensors", 7);
   fs::create_directory_symlink(".", at("p/text"));
   expect_failure("inspect p", "a pipeline within a pipeline");
 
   // The first pipelines kept their one model beside the index.
   fs::remove(at("p/text"));
   fs::remove_all(at("p/unet"));
-  EXPECT_THAT(load(at("p")), ElementsAre(Key("a"), Key("b")));
-  fs::remove(at("p/model.safetensors"));
+  fs::remove(at("p/two.safetensors"));
+  EXPECT_THAT(load(at("p/model_index.json")), ElementsAre(Key("a"), Key("b")));
+  fs::remove(at("p/one.safetensors"));
   expect_failure("inspect p", "no component with weights");
   folder.write("p/model_index.json", R"({"../p": ["diffusers", "U"]})");
   expect_failure("inspect p", "can't be the name of a component");

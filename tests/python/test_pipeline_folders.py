@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import tonnage as tn
-from tiny_pipelines import diffusers, flux, image, stable_diffusion, torch
+from tiny_pipelines import diffusers, flux, image, seeded, stable_diffusion, torch
 
 
 def convert(*arguments):
@@ -65,6 +65,26 @@ def test_diffusers_draws_the_same_image_from_a_conversion(saved, tmp_path, varia
     assert {str(x.dtype) for x in tn.load(tmp_path, variant=variant).values()} == {"float16"}
     result = from_pretrained(tmp_path, variant=variant, dtype=torch.float32)
     assert torch.equal(image(result), image(rounded(from_pretrained(saved))))
+
+
+def test_a_folder_gives_back_what_was_saved_beside_the_index(saved, tmp_path):
+    folder = shutil.copytree(saved, tmp_path / "flux")
+    tn.save(folder, {"mine": torch.ones(1)})
+    with pytest.warns(UserWarning, match="not the pipeline beside it; for that, name model_index"):
+        assert list(tn.load(folder)) == ["mine"]
+    with pytest.warns(UserWarning, match='and not "model.safetensors" beside it'):
+        assert contents(folder / "model_index.json") == contents(saved)
+
+
+def test_each_of_several_controlnets_is_converted(tmp_path):
+    sizes = {"block_out_channels": (32,), "layers_per_block": 1, "cross_attention_dim": 32}
+    sizes |= {"down_block_types": ("DownBlock2D",), "conditioning_embedding_out_channels": (16,)}
+    nets = [seeded(diffusers.ControlNetModel, **sizes) for _ in range(3)]
+    parts = stable_diffusion().components | {"controlnet": nets, "requires_safety_checker": False}
+    diffusers.StableDiffusionControlNetPipeline(**parts).save_pretrained(old := tmp_path / "old")
+    assert convert(old, tmp_path / "new", "--dtype", "fp16") == ""
+    assert len(from_pretrained(tmp_path / "new").controlnet.nets) == 3
+    assert str(tn.load(tmp_path / "new")["controlnet_2.conv_in.weight"].dtype) == "float16"
 
 
 def test_pickles_become_safetensors_under_the_names_that_diffusers_writes(tmp_path):
