@@ -165,16 +165,11 @@ void add_left_out(Report& report, const Comparison::Side& side, const std::strin
   std::vector<std::string> shown;
   for (const auto& [name, what] : side.left_out) {
     list.push_back({{"name", name}, {"what", what}});
-    if (shown.size() < most_asides) {
-      shown.push_back(fmt::format("{} ({})", detail::quote(name), printable(what)));
-    }
-  }
-  if (list.size() > shown.size()) {
-    shown.push_back(fmt::format("and {} more", list.size() - shown.size()));
+    shown.push_back(fmt::format("{} ({})", detail::quote(name), printable(what)));
   }
   if (!shown.empty()) {
-    report.text +=
-        fmt::format("not compared in {}: {}\n", printable(side.path), fmt::join(shown, ", "));
+    report.text += fmt::format("not compared in {}: {}\n", printable(side.path),
+                               detail::some_of(shown, most_asides));
   }
 }
 

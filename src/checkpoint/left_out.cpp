@@ -7,7 +7,6 @@
 #include <unordered_map>
 
 #include "checkpoint/patterns.hpp"
-#include "formats/common.hpp"
 #include "formats/pytorch.hpp"
 
 namespace tonnage::checkpoint {
@@ -81,7 +80,7 @@ void leave_out_bad_names(Contents& contents, const OpenOptions& options) {
   }
   for (std::size_t at = 0; at < tensors.size(); ++at) {
     const std::string& name = tensors[at].name;
-    if (selected[at] || (counts[name] == 1 && formats::as_utf8(name) == name)) {
+    if (selected[at] || (counts[name] == 1 && detail::is_utf8(name))) {
       contents.add(tensors[at], places[at]);
     } else {
       contents.left_out.push_back({name,
@@ -124,18 +123,15 @@ void judge_left_out(Contents& contents, const OpenOptions& options) {
   if (contents.unread.empty()) {
     contents.unread = "what it holds besides tensors";
   }
-  std::erase_if(told, [&](const LeftOut& each) {
-    return !options.skip_objects && (each.kind == LeftOut::Kind::value || options.only);
-  });
-  constexpr std::size_t most = 5;
-  std::string text;
-  for (std::size_t at = 0; at < std::min(most, told.size()); ++at) {
-    text += (at == 0 ? "" : ", ") + described(told[at]);
+  std::vector<std::string> listed;
+  for (const LeftOut& each : told) {
+    if (options.skip_objects || (each.kind != LeftOut::Kind::value && !options.only)) {
+      listed.push_back(described(each));
+    }
   }
-  if (!told.empty()) {
-    contents.location.warnings.push_back(
-        fmt::format("{}: left out {}{}", contents.name, text,
-                    told.size() > most ? fmt::format(" and {} more", told.size() - most) : ""));
+  if (!listed.empty()) {
+    contents.location.warnings.push_back(contents.name + ": left out " +
+                                         detail::some_of(listed, 5));
   }
 }
 

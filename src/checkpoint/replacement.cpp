@@ -63,13 +63,9 @@ struct Listed {
 };
 
 /// Such as `"a"`, or `"a", "b", "c" and 5 more`.
-std::string some_of(const std::vector<std::string>& entries) {
-  constexpr std::size_t most = 3;
-  std::string text;
-  for (std::size_t at = 0; at < std::min(most, entries.size()); ++at) {
-    text += (at == 0 ? "" : ", ") + quote(entries[at]);
-  }
-  return entries.size() > most ? fmt::format("{} and {} more", text, entries.size() - most) : text;
+std::string some_of(std::vector<std::string> entries) {
+  std::ranges::transform(entries, entries.begin(), quote);
+  return detail::some_of(entries, 3);
 }
 
 /// `data` are the files that hold the checkpoint which the save does away with.

@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>
@@ -17,7 +18,7 @@ bool steers_text(std::string_view character) {
 }
 
 /// The bytes of the UTF-8 character that starts the text, or 0 if none does.
-std::size_t character_bytes(std::string_view text) {
+std::size_t character_bytes(std::string_view text, bool allows_surrogates = false) {
   const auto byte = [&](std::size_t at) { return static_cast<unsigned char>(text[at]); };
   if (byte(0) < 0x80) {
     return 1;
@@ -34,7 +35,8 @@ std::size_t character_bytes(std::string_view text) {
     code = code << 6 | (byte(at) & 0x3FU);
   }
   constexpr std::array least{0x80U, 0x800U, 0x10000U};
-  return code >= least.at(bytes - 2) && code <= 0x10FFFF && code >> 11 != 0xD800 >> 11 ? bytes : 0;
+  const bool is_character = code <= 0x10FFFF && (allows_surrogates || code >> 11 != 0xD800 >> 11);
+  return is_character && code >= least.at(bytes - 2) ? bytes : 0;
 }
 
 }  // namespace
@@ -70,6 +72,19 @@ std::string quote(std::string_view text) {
 
 std::string count_of(std::size_t count, std::string_view noun) {
   return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
+std::string some_of(const std::vector<std::string>& items, std::size_t most) {
+  const std::size_t shown = std::min(most, items.size());
+  return fmt::format("{}{}", fmt::join(items.data(), items.data() + shown, ", "),
+                     shown < items.size() ? fmt::format(" and {} more", items.size() - shown) : "");
+}
+
+bool is_utf8(std::string_view text, bool allows_surrogates) {
+  for (std::size_t bytes = 1; bytes != 0 && !text.empty(); text.remove_prefix(bytes)) {
+    bytes = character_bytes(text, allows_surrogates);
+  }
+  return text.empty();
 }
 
 std::string format_bytes(std::size_t bytes) {

@@ -85,14 +85,14 @@ void refuse_blocks(const TensorInfo& tensor, std::string_view format) {
 
 std::string as_utf8(const std::string& text) {
   using Json = nlohmann::json;
-  const bool is_ascii = std::ranges::all_of(text, [](unsigned char next) { return next < 0x80; });
-  return is_ascii ? text
-                  : Json::parse(Json(text).dump(-1, ' ', false, Json::error_handler_t::replace))
-                        .get<std::string>();
+  return detail::is_utf8(text)
+             ? text
+             : Json::parse(Json(text).dump(-1, ' ', false, Json::error_handler_t::replace))
+                   .get<std::string>();
 }
 
 void UniqueNames::add(const std::string& name) {
-  if (as_utf8(name) != name) {
+  if (!detail::is_utf8(name)) {
     throw FormatError(fmt::format("the name {} is not UTF-8", detail::quote(name)));
   }
   if (!names_.insert(name).second) {

@@ -2,10 +2,9 @@
 
 #include <fmt/format.h>
 
-#include <array>
-#include <bit>
 #include <cstring>
 #include <optional>
+#include <tonnage/interop/text.hpp>
 #include <unordered_map>
 
 #include "formats/common.hpp"
@@ -66,33 +65,6 @@ enum class Opcode : std::uint8_t {
   frame = 0x95,
   bytearray8 = 0x96,
 };
-
-/// Whether Python could have encoded the text: as UTF-8, in which it allows surrogates.
-bool is_pickled_text(std::string_view text) {
-  constexpr std::array<std::uint32_t, 5> least_of_length{0, 0, 0x80, 0x800, 0x10000};
-  for (std::size_t at = 0; at < text.size();) {
-    const auto first = static_cast<std::uint8_t>(text[at++]);
-    const auto length = static_cast<std::size_t>(std::countl_one(first));
-    if (length == 0) {
-      continue;
-    }
-    if (length == 1 || length > 4 || text.size() - at < length - 1) {
-      return false;
-    }
-    std::uint32_t code = first & (0x7FU >> length);
-    for (const std::size_t end = at + length - 1; at < end; ++at) {
-      const auto next = static_cast<std::uint8_t>(text[at]);
-      if (std::countl_one(next) != 1) {
-        return false;
-      }
-      code = code << 6 | (next & 0x3FU);
-    }
-    if (code < least_of_length.at(length) || code > 0x10FFFF) {
-      return false;
-    }
-  }
-  return true;
-}
 
 }  // namespace
 
@@ -268,7 +240,7 @@ class Pickle::Machine {
 
   bool push_unicode(std::uint64_t bytes) {
     push_bytes(Kind::text, bytes);
-    if (!is_pickled_text(pickle_.text(stack_.back()))) {
+    if (!detail::is_utf8(pickle_.text(stack_.back()), /*allows_surrogates=*/true)) {
       refuse("is damaged: it has a text that is not UTF-8");
     }
     return true;

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <climits>
 #include <tonnage/interop/text.hpp>
 #include <unordered_map>
@@ -95,10 +94,8 @@ class Records {
   /// Throws if there is such an entry, and it doesn't hold a number from 1 to `most`.
   void check_number(const std::string& name, unsigned most) const {
     const std::string digits = text(name, "1");
-    unsigned number = 0;
-    const char* const end =
-        std::from_chars(digits.data(), digits.data() + digits.size(), number).ptr;
-    if (number == 0 || number > most || (*end != '\0' && *end != '\n')) {
+    const auto number = detail::to_number(digits.substr(0, digits.find_first_of("\n\0"sv)));
+    if (!number || *number == 0 || *number > most) {
       refuse(name, digits);
     }
   }
@@ -182,7 +179,7 @@ TorchFile read_pytorch(const Zip& zip) {
     records.refuse("byteorder", order);
   }
   file.is_big_endian = order == "big";
-  if (const std::string id = records.text(".data/serialization_id", ""); as_utf8(id) != id) {
+  if (const std::string id = records.text(".data/serialization_id", ""); !detail::is_utf8(id)) {
     records.refuse(".data/serialization_id", id);
   }
   io::StoredEntries stored;

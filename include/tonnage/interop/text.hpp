@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 #include <tonnage/export.hpp>
+#include <vector>
 
 namespace tonnage::detail {
 
@@ -18,6 +19,12 @@ TONNAGE_API std::string quote(std::string_view text);
 
 /// Such as "1 tensor" or "2 tensors".
 TONNAGE_API std::string count_of(std::size_t count, std::string_view noun);
+
+/// Such as "a, b", or "a, b and 5 more" if `most` is 2.
+TONNAGE_API std::string some_of(const std::vector<std::string>& items, std::size_t most);
+
+/// Python's pickles may hold surrogates, which UTF-8 itself forbids.
+TONNAGE_API bool is_utf8(std::string_view text, bool allows_surrogates = false);
 
 /// Such as "512 B" or "4.0 GiB".
 TONNAGE_API std::string format_bytes(std::size_t bytes);
