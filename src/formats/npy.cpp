@@ -60,9 +60,8 @@ DType dtype_of_descr(std::string_view descr) {
 }
 
 /// Where the header's text begins, and its length.
-std::pair<std::size_t, std::size_t> find_header(const NpyBytes& bytes) {
-  const std::uint64_t file_size = bytes.size;
-  const std::string first = bytes.read(0, std::min<std::uint64_t>(file_size, 32));
+std::pair<std::size_t, std::size_t> find_header(const io::Source& file, std::size_t limit) {
+  const std::string first = first_bytes(file);
   const std::string_view start = first;
   if (!start.starts_with(npy_magic) && !npy_magic.starts_with(start)) {
     refuse_other_format(start, "a .npy file");
@@ -72,7 +71,7 @@ std::pair<std::size_t, std::size_t> find_header(const NpyBytes& bytes) {
   const std::string_view version = start.substr(std::min(start.size(), npy_magic.size()), 2);
   const std::size_t begin = length_at + (version.starts_with('\1') ? 2 : 4);
   if (start.size() < begin) {
-    refuse_truncated("the header's length", begin, file_size);
+    refuse_truncated("the header's length", begin, file.size());
   }
   if (version[0] < 1 || version[0] > 3 || version[1] != 0) {
     throw FormatError(fmt::format("this is version {}.{} of .npy, and only 1.0 to 3.0 are known",
@@ -81,12 +80,12 @@ std::pair<std::size_t, std::size_t> find_header(const NpyBytes& bytes) {
   }
   std::size_t length = 0;
   std::memcpy(&length, start.data() + length_at, begin - length_at);
-  if (length > bytes.max_header_bytes) {
+  if (length > limit) {
     throw FormatError(fmt::format("the header claims {} bytes, over the limit of {} MB", length,
-                                  bytes.max_header_bytes / 1'000'000));
+                                  limit / 1'000'000));
   }
-  if (begin + length > file_size) {
-    refuse_truncated("the header", begin + length, file_size);
+  if (begin + length > file.size()) {
+    refuse_truncated("the header", begin + length, file.size());
   }
   return {begin, length};
 }
@@ -115,11 +114,11 @@ Listing describe(const NpyHeader& header, const std::string& tensor, std::uint64
 
 }  // namespace
 
-Listing read_npy_bytes(const NpyBytes& bytes, const std::string& tensor) {
-  const auto [begin, length] = find_header(bytes);
+Listing read_npy_as(const io::Source& file, const std::string& tensor, std::size_t header_limit) {
+  const auto [begin, length] = find_header(file, header_limit);
   const std::uint64_t end = begin + length;
   const auto piece_at = [&](std::uint64_t at) {
-    return bytes.read(at, std::min<std::uint64_t>(detail::mib, end - at));
+    return file.read_text(at, std::min<std::uint64_t>(detail::mib, end - at));
   };
   // A dictionary that we can read is short, so all of a long header but its start is padding.
   const std::string text = piece_at(begin);
@@ -129,14 +128,11 @@ Listing read_npy_bytes(const NpyBytes& bytes, const std::string& tensor) {
       throw FormatError("the header goes on after its dictionary");
     }
   }
-  return describe(fields, tensor, end, bytes.size);
+  return describe(fields, tensor, end, file.size());
 }
 
 Listing read_npy(const io::Source& file) {
-  const auto read = [&](std::uint64_t offset, std::size_t bytes) {
-    return file.read_text(offset, bytes);
-  };
-  return read_npy_bytes({file.size(), max_header_bytes, read}, file.path().stem());
+  return read_npy_as(file, file.path().stem(), max_header_bytes);
 }
 
 FileLayout lay_out_npy(std::vector<const TensorInfo*> tensors, const Metadata* /*metadata*/) {

@@ -7,15 +7,9 @@ namespace tonnage::formats {
 
 inline constexpr std::string_view npy_magic = "\x93NUMPY";
 
-/// A .npy file, or an entry of an archive.
-struct NpyBytes {
-  std::uint64_t size;
-  std::size_t max_header_bytes;
-  std::function<std::string(std::uint64_t offset, std::size_t bytes)> read;
-};
-
-/// Lists the one array under the name `tensor`. Throws FormatError.
-Listing read_npy_bytes(const NpyBytes& bytes, const std::string& tensor);
+/// Lists the one array of a file, or of an archive's entry, under the name `tensor`. Throws
+/// FormatError, also for a header of more than `header_limit` bytes.
+Listing read_npy_as(const io::Source& file, const std::string& tensor, std::size_t header_limit);
 /// The same, under the stem of the file's name.
 Listing read_npy(const io::Source& file);
 

@@ -53,10 +53,7 @@ Listing read_npz(const Zip& zip) {
       continue;
     }
     try {
-      const NpyBytes bytes{
-          entry.range.size(), 1'000'000,
-          [&](std::uint64_t offset, std::size_t count) { return zip.read(entry, offset, count); }};
-      Listing array = read_npy_bytes(bytes, name);
+      Listing array = read_npy_as(*zip.open(entry), name, 1'000'000);
       plan_check(zip, entry, array.tensors[0].nbytes, stored);
       array.places[0].offset += entry.range.begin;
       array.places[0].file = entry.source;

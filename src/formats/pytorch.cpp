@@ -87,7 +87,7 @@ class Records {
   /// The start of a short entry's text, or `absent`.
   std::string text(const std::string& name, const std::string& absent) const {
     const ZipEntry* const entry = find(name);
-    return entry != nullptr ? zip_.read(*entry, 0, std::min<std::size_t>(entry->range.size(), 64))
+    return entry != nullptr ? zip_.open(*entry)->read_text(0, std::min(entry->range.size(), 64UL))
                             : absent;
   }
 
@@ -164,7 +164,7 @@ TorchFile read_pytorch(const Zip& zip) {
         fmt::format("the pickle has {} bytes, over the limit of 100 MB", pickled.range.size()));
   }
   TorchFile file{.stem = zip.file().path().stem(), .end = zip.file().size()};
-  std::string text = zip.read(pickled, 0, pickled.range.size());
+  std::string text = zip.open(pickled)->read_text(0, pickled.range.size());
   file.root = file.pickle.load([&] { return std::exchange(text, {}); });
   file.pickled = {0, file.pickle.parsed().size()};
   declare_storages(file, 5);

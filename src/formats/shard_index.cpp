@@ -110,14 +110,14 @@ std::string path_within_folder(const std::string& text) {
 }
 
 ShardIndex read_index(const io::Source& file) {
-  if (const std::string start = first_bytes(file); !start.starts_with('{')) {
-    naming(file.name(), [&] { refuse_other_format(start, "an index of shards"); });
-  }
-  if (file.size() > max_header_bytes) {
-    throw FormatError(fmt::format("{}: the index has {} bytes, over the limit of 100 MB",
-                                  file.name(), file.size()));
-  }
   return naming(file.name(), [&] {
+    if (const std::string start = first_bytes(file); !start.starts_with('{')) {
+      refuse_other_format(start, "an index of shards");
+    }
+    if (file.size() > max_header_bytes) {
+      throw FormatError(
+          fmt::format("the index has {} bytes, over the limit of 100 MB", file.size()));
+    }
     IndexReader reader;
     reader.read(file, 0, file.size());
     return reader.take();

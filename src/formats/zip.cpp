@@ -272,13 +272,13 @@ void Zip::check(const ZipEntry& entry) const {
   if (entry.is_stored()) {
     io::check_entry(file_, {entry.name, entry.range, entry.crc});
   } else {
-    read(entry, entry.range.size(), 0);
+    open(entry)->read_text(entry.range.size(), 0);
   }
 }
 
-std::string Zip::read(const ZipEntry& entry, std::uint64_t offset, std::size_t bytes) const {
+io::SourcePtr Zip::open(const ZipEntry& entry) const {
   const io::Source& source = entry.is_stored() ? *starts_ : *inflated_[entry.source - 1];
-  return source.read_text(entry.range.begin + offset, bytes);
+  return io::part_of(source, entry.range.begin, entry.range.size());
 }
 
 }  // namespace tonnage::formats

@@ -40,8 +40,9 @@ class Zip {
   /// must outlive them.
   std::vector<io::SourcePtr> sources(io::StoredEntries stored) const;
 
-  /// Some bytes of an entry. One that is deflated is checked if they are its last.
-  std::string read(const ZipEntry& entry, std::uint64_t offset, std::size_t bytes) const;
+  /// An entry's bytes, which the archive must outlive. One that is deflated is checked by a read
+  /// that reaches its end.
+  io::SourcePtr open(const ZipEntry& entry) const;
   /// Reads all of an entry, and checks its CRC.
   void check(const ZipEntry& entry) const;
 

@@ -23,7 +23,8 @@ std::map<std::string, std::string> entries_in(const std::filesystem::path& path)
   std::map<std::string, std::string> entries;
   std::uint64_t header = 0;
   for (const formats::ZipEntry& entry : zip.entries()) {
-    const std::string& bytes = entries[entry.name] = zip.read(entry, 0, entry.range.size());
+    const std::string& bytes = entries[entry.name] =
+        zip.open(entry)->read_text(0, entry.range.size());
     std::uint32_t stored = 0;
     file->read(&stored, sizeof(stored), std::exchange(header, entry.range.end) + 14);
     EXPECT_EQ(stored, crc32_z(0, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size()));
