@@ -48,10 +48,7 @@ Report convert(const std::string& in, const OpenOptions& opening, const std::str
   detail::SaveResult saved;
   {
     ProgressBar bar;
-    options.progress = [&](std::size_t done, std::size_t total) {
-      bar.show(done, total);
-      return !is_interrupted();
-    };
+    options.progress = std::ref(bar);
     if (options.force) {
       options.on_overflow = [&](const std::string& name) { overflowed.push_back(name); };
     }

@@ -29,10 +29,7 @@ Report load(const std::string& path, const OpenOptions& opening,
   double seconds = open_seconds;
   {
     ProgressBar bar;
-    options.progress = [&](std::size_t done, std::size_t total) {
-      bar.show(done, total);
-      return true;
-    };
+    options.progress = std::ref(bar);
     if (force) {
       options.on_overflow = [&](const std::string& name) { overflowed.push_back(name); };
     }

@@ -8,6 +8,8 @@
 #include <cstdio>
 #include <tonnage/interop/text.hpp>
 
+#include "signals.hpp"
+
 namespace tonnage::cli {
 namespace {
 
@@ -27,10 +29,10 @@ ProgressBar::~ProgressBar() {
   }
 }
 
-void ProgressBar::show(std::size_t done, std::size_t total) {
+bool ProgressBar::operator()(std::size_t done, std::size_t total) {
   const double seconds = clock_.seconds();
   if (!on_terminal_ || total == 0 || (seconds < next_second_ && done < total)) {
-    return;
+    return !is_interrupted();
   }
   next_second_ = seconds + 0.1;
   constexpr std::size_t width = 30;
@@ -41,6 +43,7 @@ void ProgressBar::show(std::size_t done, std::size_t total) {
   line.resize(std::min(std::max<std::size_t>(line.size(), drawn_), terminal_columns() - 1), ' ');
   drawn_ = static_cast<int>(line.size());
   std::fprintf(stderr, "\r%s", line.c_str());
+  return !is_interrupted();
 }
 
 }  // namespace tonnage::cli

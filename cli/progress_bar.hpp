@@ -13,7 +13,8 @@ class ProgressBar : detail::Immovable {
   ProgressBar();
   ~ProgressBar();
 
-  void show(std::size_t done, std::size_t total);
+  /// Serves as a `Progress`, which cancels the work once an interrupt has been deferred.
+  bool operator()(std::size_t done, std::size_t total);
 
  private:
   bool on_terminal_;

@@ -163,11 +163,7 @@ Report diff(const DiffOptions& options) {
   pair_tensors(a, b, comparison);
   ProgressBar bar;
   defer_interrupts();
-  compare(comparison.pairs, tolerance.value_or(Tolerance()),
-          [&](std::size_t done, std::size_t total) {
-            bar.show(done, total);
-            return !is_interrupted();
-          });
+  compare(comparison.pairs, tolerance.value_or(Tolerance()), std::ref(bar));
   return report_on(comparison);
 }
 
