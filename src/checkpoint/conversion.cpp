@@ -152,11 +152,12 @@ void check_dtype_count(const Contents& contents, std::span<const DType> dtypes) 
   }
 }
 
-SavedDtypes choose_saved_dtypes(std::span<const TensorInfo> tensors, const Contents* source,
-                                const SaveOptions& options) {
+std::vector<DType> choose_saved_dtypes(std::span<const TensorInfo> tensors, const Contents* source,
+                                       const SaveOptions& options,
+                                       std::vector<std::string>& warnings) {
   const Contents* const model = source != nullptr ? &source->all() : nullptr;
   const std::span<const TensorInfo> all = model != nullptr ? model->tensors : tensors;
-  SavedDtypes saved{choose_dtypes(tensors, options.dtype, options.keep, all)};
+  std::vector<DType> saved = choose_dtypes(tensors, options.dtype, options.keep, all);
   if (!options.dtype || element_size(*options.dtype) != 2 || options.force ||
       !is_mostly_narrow(all,
                         model != nullptr ? model->places : std::span<const formats::Place>())) {
@@ -166,17 +167,17 @@ SavedDtypes choose_saved_dtypes(std::span<const TensorInfo> tensors, const Conte
   for (std::size_t at = 0; at < tensors.size(); ++at) {
     const TensorInfo& tensor = tensors[at];
     const bool is_decoded = source != nullptr && source->places[at].quantised;
-    if (element_size(tensor.dtype) > element_size(saved.dtypes[at]) && !is_decoded) {
-      saved.dtypes[at] = tensor.dtype;
+    if (element_size(tensor.dtype) > element_size(saved[at]) && !is_decoded) {
+      saved[at] = tensor.dtype;
       staying.push_back(&tensor);
     }
   }
   if (!staying.empty()) {
-    saved.warning = fmt::format(
+    warnings.push_back(fmt::format(
         "tensor {} stays {}{}: the model is mostly in 16 bits or fewer, so that was on purpose; "
         "force (--force in the command) rounds such tensors too",
         detail::quote(staying.front()->name), name(staying.front()->dtype),
-        staying.size() > 1 ? fmt::format(", like {} more", staying.size() - 1) : "");
+        staying.size() > 1 ? fmt::format(", like {} more", staying.size() - 1) : ""));
   }
   return saved;
 }

@@ -21,18 +21,13 @@ std::vector<DType> choose_dtypes(std::span<const TensorInfo> tensors, std::optio
 /// Throws ValueError unless there is a dtype for each tensor, or none at all.
 void check_dtype_count(const Contents& contents, std::span<const DType> dtypes);
 
-struct SavedDtypes {
-  /// For each tensor.
-  std::vector<DType> dtypes;
-  /// Tells of the tensors that stay wide on purpose. Empty if there are none.
-  std::string warning{};
-};
-
 /// What `choose_dtypes` gives, with one more exception, as a save's rounding can't be undone. If
 /// most of a model's stored bytes are in 16 bits or fewer, its wider tensors were kept so on
 /// purpose, as a router's bias is, and only `force` rounds them to 16 bits. `source` may be null.
-SavedDtypes choose_saved_dtypes(std::span<const TensorInfo> tensors, const Contents* source,
-                                const SaveOptions& options);
+/// If any stay, it adds to `warnings`.
+std::vector<DType> choose_saved_dtypes(std::span<const TensorInfo> tensors, const Contents* source,
+                                       const SaveOptions& options,
+                                       std::vector<std::string>& warnings);
 
 /// One of the tensors that make up a quantised weight, or null if there is no such weight.
 const TensorInfo* find_quantised(std::span<const TensorInfo> tensors);

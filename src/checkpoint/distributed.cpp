@@ -93,17 +93,12 @@ void add_distributed(Contents& contents, const io::SourcePtr& index_file,
   formats::Listing listing = merge_values(std::move(values), index.values, files);
   // A tensor with no bytes to read still names a source.
   std::ranges::replace(listing.sources, nullptr, index_file);
-  contents.opened->add(index_file, listing);
+  add_file(contents, index_file, std::move(listing));
   std::ranges::copy_if(files, std::back_inserter(contents.opened->files),
                        [](const io::SourcePtr& file) { return file != nullptr; });
   for (const io::SourcePtr& file : contents.files()) {
     file->check_unchanged();
   }
-  for (std::size_t at = 0; at < listing.tensors.size(); ++at) {
-    contents.add(std::move(listing.tensors[at]), listing.places[at]);
-  }
-  contents.metadata = std::move(listing.metadata);
-  contents.left_out = std::move(listing.left_out);
 }
 
 }  // namespace tonnage::checkpoint

@@ -22,10 +22,8 @@ namespace tonnage::checkpoint {
 using RequestNumbers = std::span<const std::size_t>;
 
 /// Requests that have their destinations, and are read together.
-struct Part {
+struct Part : detail::Immovable {
   Part(std::shared_ptr<const Contents> contents, RequestNumbers numbers, bool watches);
-  Part(const Part&) = delete;
-  Part& operator=(const Part&) = delete;
   /// Cancels the job, and waits for it.
   ~Part();
 

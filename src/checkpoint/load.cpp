@@ -36,7 +36,7 @@ LoaderOptions loader_options(const LoadOptions& options) {
 }  // namespace
 
 /// The arrays of one load, and the driver that fills those that are neither mapped nor tied.
-struct Loading {
+struct Loading : detail::Immovable {
   /// A load that hands its arrays out one at a time can't keep any for a tie.
   enum class Ties { shared, copied };
 
@@ -63,9 +63,6 @@ struct Loading {
         [this](std::span<const LoadRequest> some) { return allocate(some); },
         loader_options(options));
   }
-  Loading(const Loading&) = delete;
-  Loading& operator=(const Loading&) = delete;
-  ~Loading() = default;
 
   const checkpoint::Contents& contents() const { return *CheckpointAccess::contents_of(source); }
 

@@ -33,23 +33,6 @@ void add_description(Contents& contents, formats::Listing& listing) {
                            listing.left_out.end());
 }
 
-void add_file(Contents& contents, io::SourcePtr file, formats::Listing listing) {
-  contents.opened->add(std::move(file), listing);
-  if (contents.tensors.empty()) {  // It then takes the lists as they are.
-    contents.tensors.swap(listing.tensors);
-    contents.places.swap(listing.places);
-    for (const TensorInfo& tensor : contents.tensors) {
-      contents.bytes += tensor.nbytes;
-    }
-  }
-  for (std::size_t tensor = 0; tensor < listing.tensors.size(); ++tensor) {
-    contents.add(std::move(listing.tensors[tensor]), listing.places[tensor]);
-  }
-  contents.has_metadata = listing.has_metadata;
-  contents.unread = std::move(listing.unread);
-  add_description(contents, listing);
-}
-
 /// For the formats in which names come together from several paths or files.
 void check_names(const Contents& contents) {
   formats::UniqueNames names;
@@ -304,6 +287,23 @@ Contents open_found(const std::string& name, const OpenOptions& options, const F
 }
 
 }  // namespace
+
+void add_file(Contents& contents, io::SourcePtr file, formats::Listing listing) {
+  contents.opened->add(std::move(file), listing);
+  if (contents.tensors.empty()) {  // It then takes the lists as they are.
+    contents.tensors.swap(listing.tensors);
+    contents.places.swap(listing.places);
+    for (const TensorInfo& tensor : contents.tensors) {
+      contents.bytes += tensor.nbytes;
+    }
+  }
+  for (std::size_t tensor = 0; tensor < listing.tensors.size(); ++tensor) {
+    contents.add(std::move(listing.tensors[tensor]), listing.places[tensor]);
+  }
+  contents.has_metadata = listing.has_metadata;
+  contents.unread = std::move(listing.unread);
+  add_description(contents, listing);
+}
 
 std::vector<io::SourcePtr> open_listed(const Contents& contents, const io::Source& index,
                                        std::span<const std::string> names, std::string_view kind) {

@@ -14,6 +14,9 @@ Contents open_checkpoint(const io::SourcePtr& file, const OpenOptions& options);
 /// Opens one model in a pipeline's store.
 Contents open_component(const io::StoredPath& folder, const OpenOptions& options);
 
+/// Takes in a file, and all that it lists.
+void add_file(Contents& contents, io::SourcePtr file, formats::Listing listing);
+
 /// Opens the files that an index names, and gives null for an empty name. Messages call each a
 /// `kind`, such as "shard".
 std::vector<io::SourcePtr> open_listed(const Contents& contents, const io::Source& index,

@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
-#include <tonnage/interop/cleanup.hpp>
 #include <tonnage/interop/text.hpp>
 
 #include "core/joined.hpp"

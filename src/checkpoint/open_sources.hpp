@@ -4,6 +4,7 @@
 #include <exception>
 #include <map>
 #include <memory>
+#include <tonnage/interop/cleanup.hpp>
 #include <vector>
 
 #include "checkpoint/contents.hpp"
@@ -46,13 +47,11 @@ class ReadRanges {
 };
 
 /// A checkpoint's files, as one job reads them.
-class OpenSources {
+class OpenSources : detail::Immovable {
  public:
   /// Throws FormatError if a file that the job reads has been written since it was opened.
   OpenSources(const ReadRanges& ranges, bool direct_if_cold,
               io::Checks checks = io::Checks::of_a_load);
-  OpenSources(const OpenSources&) = delete;
-  OpenSources& operator=(const OpenSources&) = delete;
   /// Asks for the sources' versions if the job has failed or was cancelled, as `finish` would have.
   /// That is how a caller's source learns that the reads are over, and a Python file object goes
   /// back to its position.

@@ -23,15 +23,13 @@
 
 namespace tonnage::checkpoint {
 
-class ReadAhead {
+class ReadAhead : detail::Immovable {
  public:
   /// The orders that the caller may follow.
   enum class Orders { of_requests, of_requests_or_names };
 
   /// `driver` must outlive this.
   ReadAhead(Driver& driver, Orders orders);
-  ReadAhead(const ReadAhead&) = delete;
-  ReadAhead& operator=(const ReadAhead&) = delete;
   /// Cancels the window's jobs, and waits for them.
   ~ReadAhead();
 

@@ -94,7 +94,7 @@ Saving::Saving(std::string name, Target target, std::vector<TensorInfo> tensors,
       source_(source),
       options_(std::move(request)),
       target_(std::move(target)),
-      dtypes_(choose_dtypes()),
+      dtypes_(choose_saved_dtypes(tensors_, source_, options_, warnings_)),
       quantisation_(choose_quantisation()),
       results_(describe_results()),
       files_(naming<TypeError>(name_,
@@ -269,14 +269,6 @@ detail::SaveResult Saving::commit(const transfer::Meter& meter) {
     }
   }
   return result;
-}
-
-std::vector<DType> Saving::choose_dtypes() {
-  SavedDtypes saved = choose_saved_dtypes(tensors_, source_, options_);
-  if (!saved.warning.empty()) {
-    warnings_.push_back(std::move(saved.warning));
-  }
-  return std::move(saved.dtypes);
 }
 
 std::optional<Quantisation> Saving::choose_quantisation() {

@@ -58,7 +58,6 @@ class Saving {
   Saving(std::string name, Target target, std::vector<TensorInfo> tensors, const Contents* source,
          SaveRequest request);
 
-  std::vector<DType> choose_dtypes();
   /// Its config goes into the metadata.
   std::optional<Quantisation> choose_quantisation();
   bool quantises(std::size_t tensor) const {

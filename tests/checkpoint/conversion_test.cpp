@@ -78,9 +78,10 @@ DType saved_bias(const std::string& name, DType dtype, const SaveOptions& option
                  std::size_t bias_bytes = 64) {
   const std::vector<TensorInfo> tensors{{"gate.bias", DType::float32, {bias_bytes / 4}, bias_bytes},
                                         {name, dtype, {1024 / element_size(dtype)}, 1024}};
-  const checkpoint::SavedDtypes saved = checkpoint::choose_saved_dtypes(tensors, nullptr, options);
-  EXPECT_EQ(saved.warning.empty(), saved.dtypes[0] != DType::float32 || !options.keep.empty());
-  return saved.dtypes[0];
+  std::vector<std::string> warnings;
+  const DType saved = checkpoint::choose_saved_dtypes(tensors, nullptr, options, warnings)[0];
+  EXPECT_EQ(warnings.empty(), saved != DType::float32 || !options.keep.empty());
+  return saved;
 }
 
 TEST(DtypeOption, ASaveLeavesTheFloat32OfAModelThatIsMostlyNarrow) {
