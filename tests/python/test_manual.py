@@ -17,7 +17,7 @@ NEEDS_A_GPU = "# Needs a GPU."
 
 
 def as_python(line):
-    """Other programs are left to other tests: make and pip to tests/package, vllm to tests/peers."""
+    """Other programs, such as make, pip and vllm, are left to tests/package and tests/peers."""
     if not line.startswith("tonnage "):
         return ""
     command = f"[__import__('sys').executable, '-m', *{shlex.split(line, comments=True)}]"
