@@ -65,9 +65,7 @@ Integers save_rank_file(nb::handle path, const nb::list& archives, const nb::kwa
 
 JobObject save_later(nb::handle path, const nb::list& archives, const nb::kwargs& given) {
   detail::ArchiveOptions options = archive_options_of(path, given);
-  if (!given["budget"].is_none()) {
-    options.budget = to_bytes(given["budget"], "budget");
-  }
+  options.budget = unless_none(given["budget"], to_bytes, "budget");
   options.gpu_budgets = gpu_budgets_of(given["gpu_budgets"]);
   options.on_copied = to_handler<>(given["on_copied"]);
   return {save_archives_with(detail::save_archives_async, path, archives, options)};

@@ -67,10 +67,7 @@ std::size_t to_size(nb::handle size, const char* what) {
     throw TypeError(std::string(what) + " is an integer, not " + nb::repr(size).c_str());
   }
   int overflow = 0;
-  const long long value = PyLong_AsLongLongAndOverflow(size.ptr(), &overflow);
-  if (value == -1 && PyErr_Occurred() != nullptr) {
-    throw nb::python_error();
-  }
+  const long long value = checked(PyLong_AsLongLongAndOverflow(size.ptr(), &overflow));
   if (value < 0) {
     throw ValueError(std::string(what) + " must be from 0 to 2^63 - 1, and is " +
                      nb::str(size).c_str());

@@ -10,12 +10,17 @@
 
 namespace tonnage::python {
 
+/// `convert(given, extra...)`, or nothing for None.
+auto unless_none(nb::handle given, const auto& convert, auto... extra) {
+  return given.is_none() ? std::nullopt : std::optional(convert(given, extra...));
+}
+
 DType to_dtype(nb::handle dtype);
 Device to_device(nb::handle device);
 nb::str from_dtype(DType dtype);
 
 inline std::optional<DType> optional_dtype(nb::handle dtype) {
-  return dtype.is_none() ? std::nullopt : std::optional(to_dtype(dtype));
+  return unless_none(dtype, to_dtype);
 }
 
 /// With its index, if it is a GPU. None for None.

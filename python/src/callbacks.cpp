@@ -24,9 +24,7 @@ Progress to_progress(nb::handle function, bool is_job) {
       return true;
     }
     const bool goes_on = from_any_thread("a callback", [&] {
-      if (PyErr_CheckSignals() != 0) {
-        throw nb::python_error();
-      }
+      checked(PyErr_CheckSignals());
       return function.is_none() || !function(done, total).is(nb::bool_(false));
     });
     last = Clock::now();

@@ -11,11 +11,9 @@ namespace tonnage::python {
 
 /// Readies arrays for one call, and holds other libraries' until its queued work has ended. It
 /// needs no GIL.
-class Participants {
+class Participants : detail::Immovable {
  public:
   explicit Participants(const Stream& stream) : stream_(stream) {}
-  Participants(const Participants&) = delete;
-  Participants& operator=(const Participants&) = delete;
   ~Participants();
 
   const View& add(Elements& elements);

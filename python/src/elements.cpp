@@ -74,10 +74,7 @@ Elements indices_of(nb::handle rows) {
     if (PyBool_Check(row.ptr())) {
       throw TypeError("indices are integers, and these are bool");
     }
-    indices.push_back(PyNumber_AsSsize_t(row.ptr(), PyExc_IndexError));
-    if (indices.back() == -1 && PyErr_Occurred() != nullptr) {
-      throw nb::python_error();
-    }
+    indices.push_back(checked(PyNumber_AsSsize_t(row.ptr(), PyExc_IndexError)));
   }
   const Storage storage(indices.size(), DType::int64);
   std::copy(indices.begin(), indices.end(), static_cast<std::int64_t*>(storage.data()));

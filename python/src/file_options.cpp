@@ -17,14 +17,7 @@ std::vector<std::string> patterns_of(nb::handle given) {
   return patterns;
 }
 
-std::optional<std::vector<std::string>> only_of(nb::handle only) {
-  return only.is_none() ? std::nullopt : std::optional(patterns_of(only));
-}
-
-std::optional<Slice> slice_of(nb::handle slice) {
-  if (slice.is_none()) {
-    return std::nullopt;
-  }
+Slice to_slice(nb::handle slice) {
   if (nb::len(slice) != 3) {
     throw ValueError("a slice is an axis, a begin and an end");
   }
@@ -34,8 +27,8 @@ std::optional<Slice> slice_of(nb::handle slice) {
                        " is outside any tensor: none of its numbers may be negative");
     }
   }
-  return Slice{to_size(slice[0], "a slice's axis"), to_size(slice[1], "a slice's begin"),
-               to_size(slice[2], "a slice's end")};
+  return {to_size(slice[0], "a slice's axis"), to_size(slice[1], "a slice's begin"),
+          to_size(slice[2], "a slice's end")};
 }
 
 std::map<int, std::size_t> gpu_budgets_of(nb::handle given) {

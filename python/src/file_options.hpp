@@ -15,8 +15,7 @@ std::string optional_text(nb::handle text, const char* what);
 inline bool is_true(nb::handle value) { return static_cast<bool>(nb::bool_(value)); }
 /// One pattern, or an iterable of them.
 std::vector<std::string> patterns_of(nb::handle given);
-std::optional<std::vector<std::string>> only_of(nb::handle only);
-std::optional<Slice> slice_of(nb::handle slice);
+Slice to_slice(nb::handle slice);
 std::map<int, std::size_t> gpu_budgets_of(nb::handle given);
 
 /// Sets those of the options that `Options` has. Those of a job have the keyword "is_job".
@@ -41,9 +40,7 @@ Options options_of(const nb::kwargs& given, const Stream& stream) {
     }
     options.force = is_true(given["force"]);
     options.quantize = optional_text(given.get("quantize", nb::none()), "quantize");
-    if (given.contains("budget") && !given["budget"].is_none()) {
-      options.budget = to_bytes(given["budget"], "budget");
-    }
+    options.budget = unless_none(given.get("budget", nb::none()), to_bytes, "budget");
     if (!given["shard_bytes"].is_none()) {
       options.shard_bytes = to_bytes(given["shard_bytes"], "shard_bytes");
     }

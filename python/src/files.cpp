@@ -59,17 +59,14 @@ Parts open_storages(nb::handle path, nb::handle dtype, nb::handle keep, nb::hand
   return nb::make_tuple(opened.storages, as_bytes(opened.pickle), globals, opened.end, storages);
 }
 
-std::optional<Elements> optional_indices(nb::handle rows) {
-  return rows.is_none() ? std::nullopt : std::optional(indices_of(rows));
-}
-
 Instance<ArrayObject> read_tensor(const Checkpoint& checkpoint, nb::handle name, nb::handle device,
                                   nb::handle dtype, nb::handle slice, nb::handle given_rows,
                                   nb::handle stream) {
   const StreamArgument order(stream);
   const std::string tensor = from_text(name, "a tensor's name");
-  TensorOptions options{to_device(device), optional_dtype(dtype), slice_of(slice), {}, order.get()};
-  auto rows = optional_indices(given_rows);
+  TensorOptions options{
+      to_device(device), optional_dtype(dtype), unless_none(slice, to_slice), {}, order.get()};
+  auto rows = unless_none(given_rows, indices_of);
   return wrap(interruptible([&] {
     Participants call(order.get());
     if (rows) {
@@ -88,10 +85,10 @@ struct Requests {
 
   Requests(const nb::iterable& given, Form form) {
     for (const nb::handle each : given) {
-      arrays->emplace_back(written.add(each[1]), optional_indices(each[3]));
+      arrays->emplace_back(written.add(each[1]), unless_none(each[3], indices_of));
       requests.push_back({from_text(each[0], "a tensor's name"), arrays->back().first.view});
       if (form == Form::slices) {
-        requests.back().slice = slice_of(each[2]);
+        requests.back().slice = unless_none(each[2], to_slice);
         continue;
       }
       for (const nb::handle axis : nb::list(each[2])) {
@@ -359,7 +356,7 @@ void bind_files(nb::module_& module) {
           [](Checkpoint* self, nb::handle path, const nb::kwargs& given) {
             const OpenOptions options{optional_text(given["variant"], "variant"),
                                       to_handler<std::string>(given["on_warning"]),
-                                      only_of(given["only"]),
+                                      unless_none(given["only"], patterns_of),
                                       optional_text(given["key"], "key"),
                                       is_true(given["dequantize"]),
                                       is_true(given["skip_objects"]),

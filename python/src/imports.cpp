@@ -174,10 +174,7 @@ Elements from_capsule(nb::handle capsule, nb::handle dtype, Access access) {
 std::vector<std::int64_t> integers(nb::handle sequence) {
   std::vector<std::int64_t> values;
   for (const nb::handle value : sequence) {
-    values.push_back(PyLong_AsLongLong(value.ptr()));
-    if (PyErr_Occurred() != nullptr) {
-      throw nb::python_error();
-    }
+    values.push_back(checked(PyLong_AsLongLong(value.ptr())));
   }
   return values;
 }

@@ -105,8 +105,8 @@ void require_python() {
   }
 }
 
-Peers& peers() {
-  static Peers functions;
+const Peers& peers() {
+  static const Peers functions;
   return functions;
 }
 

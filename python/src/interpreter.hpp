@@ -3,12 +3,14 @@
 
 #include <nanobind/nanobind.h>
 
+#include <concepts>
 #include <filesystem>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <tonnage/error.hpp>
+#include <tonnage/interop/cleanup.hpp>
 
 namespace tonnage::python {
 
@@ -16,11 +18,9 @@ namespace nb = nanobind;
 using namespace nb::literals;
 
 /// Releases the GIL for its scope.
-class Unlocked {
+class Unlocked : detail::Immovable {
  public:
   Unlocked();
-  Unlocked(const Unlocked&) = delete;
-  Unlocked& operator=(const Unlocked&) = delete;
   ~Unlocked();
 };
 
@@ -32,11 +32,9 @@ auto unlocked(const Work& work) {
 
 /// Takes the GIL for a callback. Once Python has begun to exit, a daemon thread stops here for
 /// good.
-class Locked {
+class Locked : detail::Immovable {
  public:
   Locked() noexcept;
-  Locked(const Locked&) = delete;
-  Locked& operator=(const Locked&) = delete;
   ~Locked();
 
  private:
@@ -44,10 +42,7 @@ class Locked {
 };
 
 /// Something of Python's that the library holds, and may let go of in any thread.
-struct Held {
-  Held() = default;
-  Held(const Held&) = delete;
-  Held& operator=(const Held&) = delete;
+struct Held : detail::Immovable {
   virtual ~Held() = default;
 
   /// Set if the library may let go with its locks held, when no Python code may run.
@@ -63,11 +58,9 @@ Owner own(std::unique_ptr<Held> held);
 Owner own(nb::handle object, bool always_later = false);
 
 /// While it lives, owners that end in this thread are destroyed later, even with the GIL.
-class Postponing {
+class Postponing : detail::Immovable {
  public:
   Postponing();
-  Postponing(const Postponing&) = delete;
-  Postponing& operator=(const Postponing&) = delete;
   ~Postponing();
 };
 
@@ -111,6 +104,14 @@ Object checked(PyObject* result) {
   return nb::steal<Object>(result);
 }
 
+/// The same for a call that returns a number, and -1 if it fails.
+auto checked(std::signed_integral auto result) {
+  if (result == -1 && PyErr_Occurred() != nullptr) {
+    throw nb::python_error();
+  }
+  return result;
+}
+
 /// A function of one of the package's Python modules.
 inline nb::object helper(const char* module, const char* name) {
   return nb::module_::import_(module).attr(name);
@@ -118,19 +119,20 @@ inline nb::object helper(const char* module, const char* name) {
 
 /// The functions of tonnage._peers, which know other libraries' objects.
 struct Peers {
-  nb::handle dtype_class;
-  nb::handle dtype_name;
-  nb::handle device_name;
-  nb::handle describe_stream;
-  nb::handle stream_owner;
-  nb::handle is_array;
-  nb::handle describe_array;
-  nb::handle says_writable;
-  nb::handle count_writes;
+  static nb::handle find(const char* name) { return helper("tonnage._peers", name).release(); }
+
+  nb::handle dtype_class = find("DType");
+  nb::handle dtype_name = find("dtype_name");
+  nb::handle device_name = find("device_name");
+  nb::handle describe_stream = find("describe_stream");
+  nb::handle stream_owner = find("stream_owner");
+  nb::handle is_array = find("is_array");
+  nb::handle describe_array = find("describe_array");
+  nb::handle says_writable = find("says_writable");
+  nb::handle count_writes = find("count_writes");
 };
 
-/// The module's initialisation fills it in.
-Peers& peers();
+const Peers& peers();
 
 // Bytes that aren't UTF-8 become lone surrogates, and back, as in file names.
 nb::str to_text(std::string_view text);

@@ -23,9 +23,7 @@ bool wait_for_job(const JobObject& self, double seconds) {
     if (unlocked([&] { return self.job.wait_for(std::min(step, left)); })) {
       return true;
     }
-    if (PyErr_CheckSignals() != 0) {
-      throw nb::python_error();
-    }
+    checked(PyErr_CheckSignals());
     if (left <= step) {
       return false;
     }

@@ -16,10 +16,8 @@ using SharedLoad = detail::CheckpointAccess;
 
 /// One of the library's objects that reads ahead, with the stream that it uses meanwhile.
 template <class Reader>
-struct Streaming {
+struct Streaming : detail::Immovable {
   explicit Streaming(nb::handle given) : stream(nb::borrow(given)), order(given) {}
-  Streaming(const Streaming&) = delete;
-  Streaming& operator=(const Streaming&) = delete;
   ~Streaming() {
     unlocked([&] { reader.reset(); });  // It waits for its jobs.
   }
@@ -32,7 +30,7 @@ struct Streaming {
 LoadOptions load_options_of(const nb::kwargs& given, const Stream& stream) {
   auto options = options_of<LoadOptions>(given, stream);
   options.device = to_device(given["device"]);
-  options.only = only_of(given["only"]);
+  options.only = unless_none(given["only"], patterns_of);
   options.mmap = is_true(given["mmap"]);
   options.key = optional_text(given.get("key", nb::none()), "key");
   options.dequantize = is_true(given["dequantize"]);
@@ -231,7 +229,7 @@ nb::bytes read_share(const Checkpoint& checkpoint, const nb::list& parts, const 
   for (const nb::handle part : parts) {
     const std::size_t number = to_size(part[0], "a tensor's number");
     const TensorInfo& tensor = checkpoint.tensors().at(number);
-    const std::optional<Slice> slice = slice_of(part[2]);
+    const std::optional<Slice> slice = unless_none(part[2], to_slice);
     std::size_t size = tensor.nbytes / element_size(tensor.dtype);
     if (slice && size != 0) {
       size = size / tensor.shape.at(slice->axis) * (slice->end - slice->begin);

@@ -58,8 +58,7 @@ void bind_memory(nb::module_& module) {
   module.def(
       "set_memory_limit",
       [](nb::handle device, nb::handle nbytes) {
-        const auto limit =
-            nbytes.is_none() ? std::nullopt : std::optional(to_bytes(nbytes, "a limit"));
+        const auto limit = unless_none(nbytes, to_bytes, "a limit");
         with_pool(device, [&](Pool& pool) { pool.set_limit(limit); });
       },
       "device"_a, "nbytes"_a.none(),
@@ -76,8 +75,7 @@ A limit below what it holds only stops it from taking more: `trim` gives memory 
   module.def(
       "_choose_stream_for_regions",
       [](int device, nb::handle stream) {
-        detail::tenant::choose_stream_for_regions(
-            device, stream.is_none() ? std::nullopt : std::optional(to_pointer(stream)));
+        detail::tenant::choose_stream_for_regions(device, unless_none(stream, to_pointer));
       },
       "device"_a, "stream"_a.none());
   module.def("_use_huge_pages", [](const nb::iterable& addresses_and_sizes) {

@@ -10,12 +10,7 @@ NB_MODULE(_core, module) {
   module.doc() = "The compiled part of tonnage. Import its names from there.";
   module.attr("__version__") = tn_version();
 
-  const auto peer = [](const char* name) { return helper("tonnage._peers", name).release(); };
-  peers() = {peer("DType"),           peer("dtype_name"),    peer("device_name"),
-             peer("describe_stream"), peer("stream_owner"),  peer("is_array"),
-             peer("describe_array"),  peer("says_writable"), peer("count_writes")};
-
-  from_dtype({});  // It runs Python code to fill its table, which no two threads may race to do.
+  from_dtype({});  // It runs Python code to fill its table and `peers`, so threads must not race.
 
   bind_errors(module);
   bind_streams(module);

@@ -29,7 +29,7 @@ nb::object decode_weight(nb::handle given, nb::handle device, nb::handle dtype, 
     return wrap(unlocked(
         [&] { return dequantize(weight, place.value_or(weight.device()), wanted, order.get()); }));
   }
-  std::optional<Elements> indices = rows.is_none() ? std::nullopt : std::optional(indices_of(rows));
+  std::optional<Elements> indices = unless_none(rows, indices_of);
   nb::object result = nb::borrow(out);
   if (out.is_none()) {
     Shape shape = weight.shape();

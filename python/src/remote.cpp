@@ -99,9 +99,7 @@ Remote to_remote(nb::handle path, nb::handle given) {
 
 void check_signals() {
   const Locked scope;
-  if (PyErr_CheckSignals() != 0) {
-    throw nb::python_error();
-  }
+  checked(PyErr_CheckSignals());
 }
 
 void bind_remote(nb::module_& module) {

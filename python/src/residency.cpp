@@ -13,7 +13,7 @@ namespace {
 
 using detail::ResidencyAccess;
 
-class BoundResidency {
+class BoundResidency : detail::Immovable {
  public:
   /// Each weight is a tuple of a Weight's fields.
   BoundResidency(const nb::iterable& given, nb::handle device, nb::handle budget, double pin_share)
@@ -21,20 +21,15 @@ class BoundResidency {
     std::vector<Weight> weights;
     for (const nb::handle weight : given) {
       dtypes_.push_back(to_dtype(weight[2]));
-      weights.push_back(
-          {from_text(weight[0], "a weight's name"), home_of(weight[1]), dtypes_.back(),
-           is_true(weight[3]),
-           weight[4].is_none() ? std::nullopt : std::optional(to_size(weight[4], "a layer")),
-           is_true(weight[5]), is_true(weight[6])});
+      weights.push_back({from_text(weight[0], "a weight's name"), home_of(weight[1]),
+                         dtypes_.back(), is_true(weight[3]),
+                         unless_none(weight[4], to_size, "a layer"), is_true(weight[5]),
+                         is_true(weight[6])});
     }
-    const ResidencyOptions options{
-        device_, budget.is_none() ? std::nullopt : std::optional(to_size(budget, "budget")),
-        pin_share};
+    const ResidencyOptions options{device_, unless_none(budget, to_size, "budget"), pin_share};
     residency_ =
         interruptible([&] { return std::make_unique<Residency>(std::move(weights), options); });
   }
-  BoundResidency(const BoundResidency&) = delete;
-  BoundResidency& operator=(const BoundResidency&) = delete;
   ~BoundResidency() {
     unlocked([&] { residency_.reset(); });  // It waits for its fetches.
   }

@@ -37,12 +37,11 @@ Instance<StorageObject> share_buffer(nb::handle object, DType dtype) {
 Instance<StorageObject> map_file(nb::handle path, DType dtype, nb::handle size, nb::handle offset,
                                  bool shared, Device device, nb::handle stream) {
   const StreamArgument order(stream);
-  const MapOptions options{
-      .size = size.is_none() ? std::nullopt : std::optional(to_size(size, "size")),
-      .offset = to_size(offset, "offset"),
-      .shared = shared,
-      .device = device,
-      .stream = order.get()};
+  const MapOptions options{.size = unless_none(size, to_size, "size"),
+                           .offset = to_size(offset, "offset"),
+                           .shared = shared,
+                           .device = device,
+                           .stream = order.get()};
   const auto file = to_path(path);
   return wrap(unlocked([&] { return Storage::map_file(file, dtype, options); }));
 }

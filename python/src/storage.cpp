@@ -39,10 +39,7 @@ std::size_t to_index(const Storage& storage, nb::handle key) {
   if (PyIndex_Check(key.ptr()) == 0) {
     throw TypeError("a storage's index is an integer or a slice, not " + type_of(key));
   }
-  const Py_ssize_t index = PyNumber_AsSsize_t(key.ptr(), PyExc_IndexError);
-  if (index == -1 && PyErr_Occurred() != nullptr) {
-    throw nb::python_error();
-  }
+  const Py_ssize_t index = checked(PyNumber_AsSsize_t(key.ptr(), PyExc_IndexError));
   const auto size = static_cast<Py_ssize_t>(storage.size());
   if (index < -size) {
     throw IndexError("index " + std::to_string(index) + " is out of range for a storage of " +
