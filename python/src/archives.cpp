@@ -53,14 +53,9 @@ detail::ArchiveOptions archive_options_of(nb::handle path, const nb::kwargs& giv
           to_remote(path, given["remote"])};
 }
 
+template <auto Save>
 Integers save_now(nb::handle path, const nb::list& archives, const nb::kwargs& given) {
-  return to_tuple(
-      save_archives_with(detail::save_archives, path, archives, archive_options_of(path, given)));
-}
-
-Integers save_rank_file(nb::handle path, const nb::list& archives, const nb::kwargs& given) {
-  return to_tuple(
-      save_archives_with(detail::save_rank_file, path, archives, archive_options_of(path, given)));
+  return to_tuple(save_archives_with(Save, path, archives, archive_options_of(path, given)));
 }
 
 JobObject save_later(nb::handle path, const nb::list& archives, const nb::kwargs& given) {
@@ -95,11 +90,11 @@ void commit_rank_files(nb::handle path, const nb::bytes& metadata, nb::handle gi
 }  // namespace
 
 void bind_archives(nb::module_& module) {
-  module.def("_save_archives", save_now);
+  module.def("_save_archives", save_now<detail::save_archives>);
   module.def("_save_archives_async", save_later);
   module.def("_open_with_index", open_with_index, "path"_a, "index"_a, "remote"_a.none());
   module.def("_check_archive_path", check_path, "path"_a, "remote"_a.none());
-  module.def("_save_rank_file", save_rank_file);
+  module.def("_save_rank_file", save_now<detail::save_rank_file>);
   module.def("_commit_rank_files", commit_rank_files, "path"_a, "metadata"_a, "remote"_a.none());
 }
 

@@ -14,17 +14,6 @@
 namespace tonnage::python {
 namespace {
 
-/// Throws ValueError unless they have one length. `call` names the caller.
-std::pair<nb::tuple, nb::tuple> both_sides(const char* call, const nb::iterable& dsts,
-                                           const nb::iterable& srcs) {
-  std::pair<nb::tuple, nb::tuple> sides(dsts, srcs);
-  if (sides.first.size() != sides.second.size()) {
-    throw ValueError(std::string(call) + " has " + std::to_string(sides.first.size()) +
-                     " destinations, but " + std::to_string(sides.second.size()) + " sources");
-  }
-  return sides;
-}
-
 void copy_one(nb::handle dst, nb::handle src, nb::handle stream) {
   const StreamArgument order(stream);
   Destinations written;
@@ -165,16 +154,14 @@ void Destinations::count_writes() const {
   }
 }
 
-std::vector<std::pair<Elements, Elements>> pairs_of(const char* call, const nb::iterable& dsts,
-                                                    const nb::iterable& srcs,
-                                                    Destinations& written) {
-  const auto [to, from] = both_sides(call, dsts, srcs);
-  std::vector<std::pair<Elements, Elements>> pairs;
-  pairs.reserve(to.size());
-  for (std::size_t index = 0; index < to.size(); ++index) {
-    pairs.emplace_back(written.add(to[index]), elements_of(from[index]));
+std::pair<nb::tuple, nb::tuple> both_sides(const char* call, const nb::iterable& dsts,
+                                           const nb::iterable& srcs) {
+  std::pair<nb::tuple, nb::tuple> sides(dsts, srcs);
+  if (sides.first.size() != sides.second.size()) {
+    throw ValueError(std::string(call) + " has " + std::to_string(sides.first.size()) +
+                     " destinations, but " + std::to_string(sides.second.size()) + " sources");
   }
-  return pairs;
+  return sides;
 }
 
 void copy_elements(Elements dst, Elements src, const Stream& stream) {

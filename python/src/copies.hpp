@@ -56,11 +56,9 @@ class Destinations {
   nb::list foreign_;
 };
 
-/// Adds each destination to `written`, and gives it with its source. `call` names the caller in an
-/// error.
-std::vector<std::pair<Elements, Elements>> pairs_of(const char* call, const nb::iterable& dsts,
-                                                    const nb::iterable& srcs,
-                                                    Destinations& written);
+/// Throws ValueError unless they have one length. `call` names the caller.
+std::pair<nb::tuple, nb::tuple> both_sides(const char* call, const nb::iterable& dsts,
+                                           const nb::iterable& srcs);
 
 // These release the GIL.
 

@@ -41,9 +41,7 @@ Options options_of(const nb::kwargs& given, const Stream& stream) {
     options.force = is_true(given["force"]);
     options.quantize = optional_text(given.get("quantize", nb::none()), "quantize");
     options.budget = unless_none(given.get("budget", nb::none()), to_bytes, "budget");
-    if (!given["shard_bytes"].is_none()) {
-      options.shard_bytes = to_bytes(given["shard_bytes"], "shard_bytes");
-    }
+    options.shard_bytes = unless_none(given["shard_bytes"], to_bytes, "shard_bytes");
   } else {
     options.direct_io = is_true(given["direct_io"]);
   }

@@ -218,21 +218,6 @@ nb::object read_small_part(const Checkpoint& checkpoint, std::size_t number, nb:
   return array;
 }
 
-nb::str safetensors_dtype(const Checkpoint& checkpoint, std::size_t tensor) {
-  return to_text(checkpoint.tensors().at(tensor).encoding().safetensors_name);
-}
-
-/// Whether the file holds the two tensors only once.
-bool are_tied(const Checkpoint& checkpoint, nb::handle first, nb::handle second) {
-  const std::vector<std::size_t> ties = checkpoint.ties();
-  const auto source_of = [&](nb::handle name) {
-    const auto number = static_cast<std::size_t>(
-        &checkpoint.tensor(from_text(name, "a tensor's name")) - checkpoint.tensors().data());
-    return ties[number];
-  };
-  return source_of(first) == source_of(second);
-}
-
 /// A source is a name, a tonnage.Strided or a tonnage.Joined.
 Arrangement arrangement_of(nb::handle source, std::size_t depth = 0) {
   if (nb::isinstance<nb::str>(source)) {
@@ -378,8 +363,7 @@ void bind_files(nb::module_& module) {
       .def("left_out", [](const Checkpoint& self) { return dict_of(self.left_out()); })
       .def("has_metadata", &Checkpoint::has_metadata)
       .def("stamp", [](const Checkpoint& self) { return to_text(self.version()); })
-      .def("safetensors_dtype", safetensors_dtype, "tensor"_a)
-      .def("are_tied", are_tied, "first"_a, "second"_a)
+      .def("ties", [](const Checkpoint& self) { return to_tuple(self.ties()); })
       .def("rearrange", rearrange, "sources"_a)
       .def("read_boxes", read_boxes, "requests"_a)
       .def("read_small_part", read_small_part, "tensor"_a, "index"_a.none(), "make"_a)

@@ -48,7 +48,10 @@ JobObject start_copies(const nb::iterable& dsts, const nb::iterable& srcs, nb::h
   const StreamArgument order(stream);
   std::vector<Copy> copies;
   Destinations written;
-  for (auto& [dst, src] : pairs_of("copy_async", dsts, srcs, written)) {
+  const auto [to, from] = both_sides("copy_async", dsts, srcs);
+  for (std::size_t index = 0; index < to.size(); ++index) {
+    Elements dst = written.add(to[index]);
+    Elements src = elements_of(from[index]);
     copies.push_back({lasting_view_of(dst), lasting_view_of(src)});
   }
   std::optional<Job> job;

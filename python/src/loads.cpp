@@ -1,4 +1,6 @@
 // Loads checkpoints: into Arrays, and into memory that another library allocates.
+#include <nanobind/stl/vector.h>
+
 #include <tonnage/interop/checkpoint_access.hpp>
 #include <tonnage/interop/residency_access.hpp>
 #include <tonnage/loader.hpp>
@@ -13,6 +15,7 @@ namespace tonnage::python {
 namespace {
 
 using SharedLoad = detail::CheckpointAccess;
+using Numbers = std::vector<std::size_t>;
 
 /// One of the library's objects that reads ahead, with the stream that it uses meanwhile.
 template <class Reader>
@@ -170,12 +173,12 @@ auto map_tensors(const Checkpoint& checkpoint, const nb::list& dtypes) {
 }
 
 /// `dtypes` has a name for each of the checkpoint's tensors, and `tensors` the numbers of some.
-std::vector<LoadRequest> requests_of(const Checkpoint& checkpoint, const nb::iterable& tensors,
+std::vector<LoadRequest> requests_of(const Checkpoint& checkpoint, const Numbers& tensors,
                                      const nb::list& dtypes) {
   const std::vector<DType> loaded = dtypes_of(checkpoint, dtypes);
   std::vector<LoadRequest> requests;
-  for (const nb::handle tensor : tensors) {
-    const std::size_t number = to_size(tensor, "a tensor's number");
+  requests.reserve(tensors.size());
+  for (const std::size_t number : tensors) {
     requests.push_back({number, loaded.at(number)});
   }
   return requests;
@@ -190,7 +193,7 @@ nb::list numbers_of(std::span<const LoadRequest> requests) {
 }
 
 /// `results` is a tonnage._frameworks.Results, whose arrays are plain, so their addresses say all.
-Streaming<Loader>* make_loader(const Checkpoint& checkpoint, const nb::iterable& tensors,
+Streaming<Loader>* make_loader(const Checkpoint& checkpoint, const Numbers& tensors,
                                const nb::list& dtypes, nb::handle results,
                                const nb::kwargs& given) {
   auto loader = std::make_unique<Streaming<Loader>>(given["stream"]);
@@ -243,11 +246,7 @@ nb::bytes read_share(const Checkpoint& checkpoint, const nb::list& parts, const 
   return nb::bytes(losses.data(), losses.size() * sizeof(detail::ConversionLosses));
 }
 
-void check_tensors(const Checkpoint& checkpoint, const nb::list& numbers) {
-  std::vector<std::size_t> tensors;
-  for (const nb::handle number : numbers) {
-    tensors.push_back(to_size(number, "a tensor's number"));
-  }
+void check_tensors(const Checkpoint& checkpoint, const Numbers& tensors) {
   interruptible([&] { SharedLoad::check(checkpoint, tensors); });
 }
 
@@ -285,7 +284,7 @@ void bind_loads(nb::module_& module, nb::class_<Checkpoint>& type) {
       .def("map", map_tensors, "dtypes"_a)
       .def(
           "require_room",
-          [](const Checkpoint& self, const nb::iterable& tensors, const nb::list& dtypes,
+          [](const Checkpoint& self, const Numbers& tensors, const nb::list& dtypes,
              nb::handle device) {
             SharedLoad::require_room(self, requests_of(self, tensors, dtypes), to_device(device));
           },

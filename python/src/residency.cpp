@@ -119,6 +119,14 @@ class BoundResidency : detail::Immovable {
   std::unique_ptr<Residency> residency_;
 };
 
+/// A function of a Residency as a method that releases the GIL.
+template <class Result, class Self, class... Arguments>
+auto without_gil(Result (*call)(Self&, Arguments...)) {
+  return [call](const BoundResidency& self, Arguments... arguments) {
+    return unlocked([&] { return call(self.get(), arguments...); });
+  };
+}
+
 }  // namespace
 
 void bind_residency(nb::module_& module) {
@@ -133,24 +141,9 @@ void bind_residency(nb::module_& module) {
            "row"_a)
       .def("expect", &BoundResidency::expect, "chosen"_a, "stream"_a)
       .def("stack", &BoundResidency::stack, "weights"_a, "dst"_a, "size"_a, "stream"_a)
-      .def(
-          "packed",
-          [](const BoundResidency& self, std::size_t weight, bool pins) {
-            return unlocked([&] { return ResidencyAccess::packed(self.get(), weight, pins); });
-          },
-          "weight"_a, "pins"_a)
-      .def(
-          "was_written",
-          [](const BoundResidency& self, std::size_t weight) {
-            return unlocked([&] { return ResidencyAccess::was_written(self.get(), weight); });
-          },
-          "weight"_a)
-      .def(
-          "discard",
-          [](const BoundResidency& self, std::size_t weight) {
-            unlocked([&] { ResidencyAccess::discard(self.get(), weight); });
-          },
-          "weight"_a)
+      .def("packed", without_gil(ResidencyAccess::packed), "weight"_a, "pins"_a)
+      .def("was_written", without_gil(ResidencyAccess::was_written), "weight"_a)
+      .def("discard", without_gil(ResidencyAccess::discard), "weight"_a)
       .def("usage", [](const BoundResidency& self) {
         const ResidencyUsage usage = unlocked([&] { return self.get().usage(); });
         return to_tuple(std::vector{usage.resident_bytes, usage.peak_bytes, usage.fetched_bytes,

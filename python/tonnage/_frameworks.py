@@ -7,7 +7,7 @@ import importlib
 import operator
 import os
 import pathlib
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from . import _core
@@ -132,7 +132,7 @@ class Results:
     def loader(
         self,
         files: _core._Checkpoint,
-        numbers: Iterable[int],
+        numbers: Sequence[int],
         progress: Progress | None = None,
         on_overflow: OverflowHandler | None = None,
     ) -> _core._Loader:

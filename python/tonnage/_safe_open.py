@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from . import _core
+from ._encodings import ENCODINGS
 from ._errors import also, raising_also, safetensor_error
 from ._files import AnyPath, TensorInfo
 from ._frameworks import Framework, NumPy, Results, check_backend, open_checkpoint
@@ -132,7 +133,8 @@ class TensorSlice:
 
     def get_dtype(self) -> str:
         """As safetensors names it, such as "BF16"."""
-        return self._tensors.files.safetensors_dtype(self._number)
+        _, dtype, _, _, encoded = self._tensors.rows[self._number]
+        return ENCODINGS[encoded[0] if encoded else str(dtype)].safetensors_name
 
     def __getitem__(self, index: Any) -> Any:
         tensors, number = self._tensors, self._number

@@ -1,7 +1,7 @@
 """The typed classes of storages on a GPU."""
 
 from . import _core
-from ._core import device_count
+from ._core import device_count as device_count
 
 BFloat16Storage = _core.CudaBFloat16Storage
 BoolStorage = _core.CudaBoolStorage
@@ -22,24 +22,7 @@ def is_available() -> bool:
     return device_count() > 0
 
 
-__all__ = [
-    "BFloat16Storage",
-    "BoolStorage",
-    "ByteStorage",
-    "CharStorage",
-    "ComplexDoubleStorage",
-    "ComplexFloatStorage",
-    "DoubleStorage",
-    "FloatStorage",
-    "HalfStorage",
-    "IntStorage",
-    "LongStorage",
-    "ShortStorage",
-    "device_count",
-    "is_available",
-]
-
-for _name in __all__:
-    if isinstance(_class := globals()[_name], type):
+for _name, _class in list(globals().items()):
+    if isinstance(_class, type):
         _class.__module__ = __name__
         _class.__name__ = _class.__qualname__ = _name

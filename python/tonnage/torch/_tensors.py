@@ -7,17 +7,11 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from .. import _core
+from .._encodings import ENCODINGS
 
 Key = TypeVar("Key")
 
-DTYPES = {
-    getattr(torch, name): name
-    for name in (
-        *("bool", "uint8", "int8", "int16", "uint16", "int32", "uint32", "int64", "uint64"),
-        *("float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64"),
-        *("complex64", "complex128"),
-    )
-}
+DTYPES = {getattr(torch, name): name for name, row in ENCODINGS.items() if row.is_plain}
 
 _WIDER_THAN_FLOAT32 = {
     *(torch.int32, torch.uint32, torch.int64, torch.uint64, torch.float64, torch.complex128)

@@ -25,7 +25,8 @@ def _empty(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> torch.T
 
 def are_equal(checkpoint: Checkpoint, first: str, second: str) -> bool:
     """Whether two tensors are the same, bit for bit. It reads both, unless the file ties them."""
-    if checkpoint._open().are_tied(first, second):
+    ties, numbers = checkpoint._open().ties(), checkpoint._numbers
+    if ties[numbers[first]] == ties[numbers[second]]:
         return True
     a, b = checkpoint.tensors[first], checkpoint.tensors[second]
     if (a.dtype, a.encoding, a.shape_of_numbers) != (b.dtype, b.encoding, b.shape_of_numbers):
