@@ -77,7 +77,7 @@ using Integers = nb::typed<nb::tuple, int, nb::ellipsis>;
 
 template <class Integer>
 Integers to_tuple(const std::vector<Integer>& values) {
-  const auto tuple = checked<nb::tuple>(PyTuple_New(std::ssize(values)));
+  auto tuple = checked<nb::tuple>(PyTuple_New(std::ssize(values)));
   for (Py_ssize_t at = 0; const Integer value : values) {
     PyTuple_SET_ITEM(tuple.ptr(), at++, nb::cast(value).release().ptr());
   }
