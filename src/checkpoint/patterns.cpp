@@ -16,7 +16,7 @@ namespace {
 std::vector<std::string> literals_of(std::string pattern) {
   if (const std::size_t first = pattern.find('['), last = pattern.rfind(']');
       last != std::string::npos && first < last) {
-    pattern.replace(first, last + 1 - first, "*");
+    pattern.erase(first + 1, last - first);  // The bracket that is left ends a literal.
   }
   std::vector<std::string> literals(1);
   for (const char next : pattern) {
