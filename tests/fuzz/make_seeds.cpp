@@ -7,7 +7,7 @@
 #include <tonnage/checkpoint.hpp>
 
 #include "formats/npy.hpp"
-#include "os/file.hpp"
+#include "io/local_source.hpp"
 #include "support/distributed.hpp"
 #include "support/zip.hpp"
 
@@ -155,8 +155,8 @@ void seed_schemes(Seeds seeds) {
   using Arrays = std::map<std::string, Array>;
   const auto add = [&](std::string_view config, const Arrays& arrays) {
     const std::filesystem::path path = seeds.next();
-    const os::File file(save(path, arrays).back());
-    const std::string bytes = file.read_text(0, file.size());
+    const io::SourcePtr file = io::open_local(save(path, arrays).back());
+    const std::string bytes = file->read_text(0, file->size());
     std::ofstream(path) << R"({"dtype":"float16","quantization_config":{"quant_method":)" << config
                         << "}}" << '\0' << bytes;
   };
