@@ -253,7 +253,7 @@ TEST_F(ReadOnTheGpu, ALoadFillsTheCallersMemoryAfterTheWorkThatItsAllocatorQueue
   EXPECT_EQ(bytes_of(arrays.at("norm")), bytes_of(numbered({width}, 4 * step)));
 }
 
-TEST_F(ReadOnTheGpu, ALargeLoadIsAllocatedInFourGrowingParts) {
+TEST_F(ReadOnTheGpu, ALargeLoadIsAllocatedInGrowingParts) {
   const Stream stream(gpu);
   std::vector<Storage> made;
   std::vector<std::size_t> counts;
@@ -270,9 +270,15 @@ TEST_F(ReadOnTheGpu, ALargeLoadIsAllocatedInFourGrowingParts) {
   Loader(layer().select({"k"}), std::vector(32, LoadRequest{0, DType::int32}), allocate,
          {.device = gpu, .stream = stream})
       .load();
-  const bool is_whole = transfer::SpeedEstimates(detail::thread_count()).favour_pinning();
-  EXPECT_EQ(counts,
-            (is_whole ? std::vector<std::size_t>{32} : std::vector<std::size_t>{1, 2, 8, 21}));
+  if (transfer::SpeedEstimates(detail::thread_count()).favour_pinning()) {
+    EXPECT_THAT(counts, testing::ElementsAre(32));
+  } else {  // How fast the later parts grow depends on how fast the earlier ones land.
+    ASSERT_GE(counts.size(), 4U);
+    EXPECT_THAT(std::vector(counts.begin(), counts.begin() + 3),
+                testing::ElementsAre(1, 2, testing::AnyOf(2, 8)));
+    EXPECT_TRUE(std::is_sorted(counts.begin(), counts.end() - 1));
+  }
+  EXPECT_EQ(made.size(), 32U);
   for (const Storage& storage : made) {
     EXPECT_EQ(cast<int>(storage.get(0)), step);
   }

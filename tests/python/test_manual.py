@@ -66,7 +66,7 @@ def make_downloads():
 
 def make_pipelines():
     import tiny_pipelines
-    from test_diffusers import as_gguf
+    from test_torch_diffusers import as_gguf
 
     tiny_pipelines.stable_diffusion().save_pretrained("stable-diffusion-v1-5/stable-diffusion-v1-5")
     flux = tiny_pipelines.flux()
