@@ -1,4 +1,4 @@
-# Short cuts that also install what they need. CMake works without them: see the README.
+# Short cuts that also install what they need. CMake works without them: see docs/building.md.
 PRESET ?= release
 BUILD := build/$(PRESET)
 
@@ -38,7 +38,7 @@ install: configure
 	cmake --install $(BUILD) $(if $(PREFIX),--prefix "$(patsubst ~/%,$(HOME)/%,$(PREFIX))")
 
 wheel: deps
-	scripts/build_wheel.sh $(if $(findstring $(PYTHON_ENV),$(PYTHON)),python3,$(PYTHON)) dist $(PIP_FLAGS)
+	scripts/build_wheel.sh $(if $(filter file,$(origin PYTHON)),python3,$(PYTHON)) dist $(PIP_FLAGS)
 
 $(PYTHON_ENV)/requirements.txt: tests/python/requirements.txt scripts/python_env.sh
 	@scripts/python_env.sh $(PYTHON_ENV)
