@@ -172,8 +172,10 @@ void LocalSink::set_size(std::uint64_t size) {
             errno == EOPNOTSUPP,
         "write");
   check(uninterrupted([&] { return ftruncate(descriptor(), length); }) == 0, "write");
-  if (in_memory_ && size >= page_bytes &&
-      (mapping_ = map_whole(descriptor(), size - size % page_bytes))) {
+  if (in_memory_ && size >= page_bytes) {
+    mapping_ = map_whole(descriptor(), size - size % page_bytes);
+  }
+  if (mapping_) {
     has_huge_pages_ = make_huge_page(mapping_.get());
     let_go_of(mapping_.get());
   }
