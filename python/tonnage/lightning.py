@@ -173,7 +173,7 @@ class CheckpointIO(TorchCheckpointIO):
         self,
         *,
         budget: int | str | None = None,
-        gpu_budget: int | None = None,
+        gpu_budget: int | str | None = None,
         force: bool = False,
         remote: Remote | None = None,
     ) -> None:

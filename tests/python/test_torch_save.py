@@ -468,7 +468,7 @@ def test_a_snapshot_takes_gpu_memory_once_the_peak_is_steady(monkeypatch):
 
     assert [room(2), room(2, is_saving=True), room(4), room(4)] == [0, 0, 0, 3]
     assert [room(4, is_saving=True), room(1)] == [3, 3]  # The program has reset the peak.
-    assert [room(5, gib), room(6, 9 * gib), room(7), room(11), room(11)] == [1, 4, 0, 0, 0]
+    assert [room(5, "1GiB"), room(6, 9 * gib), room(7), room(11), room(11)] == [1, 4, 0, 0, 0]
 
 
 @pytest.mark.gpu

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from .._sizes import parse_size
+
 _MARGIN_BYTES = 256 << 20  # For what CUDA's libraries take past PyTorch's allocator.
 
 
@@ -36,10 +38,11 @@ def _room_on(gpu: int, most: int | None, is_saving: bool) -> int:
     return spare // 2 if peak.is_steady else 0
 
 
-def gpu_budgets(gpus: Iterable[int], most: int | None, is_saving: bool) -> dict[int, int]:
+def gpu_budgets(gpus: Iterable[int], most: int | str | None, is_saving: bool) -> dict[int, int]:
     """Each save calls this once. `is_saving` says whether an earlier save is still running.
 
     What a GPU has beyond PyTorch's peak is spare. A caller who gives `most` gets that much of it at
     once. By default a snapshot gets none until the peak is the same at two saves, and then half.
     """
+    most = parse_size(most, "gpu_budget") if isinstance(most, str) else most
     return {gpu: _room_on(gpu, most, is_saving) for gpu in gpus}

@@ -91,7 +91,7 @@ def _pytorchs_file(obj: object, *options: Any) -> list[Entry]:
     return [Entry("", file.getvalue())]
 
 
-def _room_for(saved: Iterable[object], most: int | None) -> dict[int, int]:
+def _room_for(saved: Iterable[object], most: int | str | None) -> dict[int, int]:
     devices = (x.device for x in saved if isinstance(x, torch.Tensor | torch.UntypedStorage))
     gpus = {device.index for device in devices if device.type == "cuda"}
     return gpu_budgets(gpus, most, is_saving=not all(job.done() for _, job in _running))
@@ -148,7 +148,7 @@ def save_async(
     optimizer: Any = None,
     budget: int | str | None = None,
     *,
-    gpu_budget: int | None = None,
+    gpu_budget: int | str | None = None,
     weights_may_change: bool = False,
     pickle_module: Any = pickle,
     pickle_protocol: int = serialization.DEFAULT_PROTOCOL,
@@ -206,7 +206,7 @@ def save_file_async(
     metadata: Mapping[str, str] | None = None,
     *,
     budget: int | str | None = None,
-    gpu_budget: int | None = None,
+    gpu_budget: int | str | None = None,
     force: bool = False,
     progress: Progress | None = None,
     remote: Remote | None = None,
