@@ -8,17 +8,17 @@ from figures import FROM_PYTHON, LOAD_FILE, Figure
 JOBS = {
     "load_file of a Llama, 6.4 GB": ("First load of a model: time", LOAD_FILE),
     "torch.load of it": ("First load of a model from torch.save: time", "Tonnage, torch.load"),
-    "Load it from a bucket": ("Load a model from a store", FROM_PYTHON),
-    "from_pretrained of it": ("from_pretrained of a model", FROM_PYTHON),
-    "from_pretrained of it in GGUF": ("from_pretrained of Llama from Q4_K_M", FROM_PYTHON),
-    "from_pretrained of Flux, 6.3 GB": ("from_pretrained of Flux", FROM_PYTHON),
+    "Sleep and wake 8 GiB": ("Sleep and wake", FROM_PYTHON),
+    "from_pretrained of the Llama": ("from_pretrained of a model", FROM_PYTHON),
+    "The same from GGUF": ("from_pretrained of Llama from Q4_K_M", FROM_PYTHON),
+    "from_pretrained of Flux": ("from_pretrained of Flux", FROM_PYTHON),
     "A token of Llama in 1.5 GiB": ("A token of Llama in 1.5 GiB", FROM_PYTHON),
     "A token of 7.7 GB of experts in 3 GiB": ("A token of Experts in 3 GiB", FROM_PYTHON),
-    "A checkpoint of 8 GiB in Trainer": ("A checkpoint of 8 GiB in Trainer", FROM_PYTHON),
+    "Trainer saves 8 GiB": ("A checkpoint of 8 GiB in Trainer", FROM_PYTHON),
 }
 """For each title, the work, and which of our figures stands for Tonnage."""
 NO_RIVALS = "Tonnage", "Link", "Resident"
-COLUMNS, MOST_BARS = 3, 4
+COLUMNS, MOST_BARS = 3, 3
 
 
 def bars(figures: Iterable[Figure], work: str, ours: str) -> dict[str, float]:
@@ -42,7 +42,7 @@ def draw(figures: list[Figure], hardware: str, path: Path) -> bool:
     import matplotlib.figure
 
     lines = -(-len(jobs) // COLUMNS)
-    chart = matplotlib.figure.Figure(figsize=(10, 0.3 + 1.45 * lines), layout="constrained")
+    chart = matplotlib.figure.Figure(figsize=(11, 0.3 + 1.2 * lines), layout="constrained")
     for place, (title, times) in enumerate(jobs.items(), 1):
         axes = chart.add_subplot(lines, COLUMNS, place)
         colours = ["#1f6fb2" if by == "Tonnage" else "#b4b9bf" for by in times]
