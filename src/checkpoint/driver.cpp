@@ -335,7 +335,7 @@ RequestNumbers Driver::launch_first_parts(RequestNumbers numbers, std::size_t to
                        std::ranges::none_of(contents_->files(), [](const io::SourcePtr& file) {
                          return file->pace().is_remote;
                        });
-  for (std::size_t bytes = total / 64; divides && bytes < total / 2 && !numbers.empty();) {
+  for (std::size_t bytes = total / 64; divides && bytes < total / 2;) {
     const RequestNumbers next = leading(numbers, bytes, SIZE_MAX);
     if (next.size() == numbers.size()) {
       break;

@@ -38,14 +38,11 @@ std::string path_of(int descriptor) { return fmt::format("/proc/self/fd/{}", des
 
 /// Maps a file at an address that suits huge pages, or returns null. One mapping serves all the
 /// threads, which would otherwise spend a third of their time waiting to change the address space.
-std::shared_ptr<std::byte> map_whole(int descriptor, std::size_t size) {
-  std::byte* const data = os::addresses_are_limited() ? nullptr : os::reserve_pages(size);
-  if (data == nullptr) {
-    return nullptr;
-  }
-  std::shared_ptr<std::byte> range(data, [size](std::byte* own) { os::unmap_pages(own, size); });
-  const int access = PROT_READ | PROT_WRITE;
-  return mmap(data, size, access, MAP_SHARED | MAP_FIXED, descriptor, 0) == data ? range : nullptr;
+os::OwnedPages map_whole(int descriptor, std::size_t size) {
+  os::OwnedPages range(os::addresses_are_limited() ? nullptr : os::reserve_pages(size), {size});
+  const bool is_mapped = range && mmap(range.get(), size, PROT_READ | PROT_WRITE,
+                                       MAP_SHARED | MAP_FIXED, descriptor, 0) == range.get();
+  return is_mapped ? std::move(range) : nullptr;
 }
 
 /// Backs a mapped range of a tmpfs file with one huge page. Plain writes to a file take turns, and

@@ -3,12 +3,12 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <string>
 #include <string_view>
 
 #include "io/folder_writer.hpp"
 #include "os/folder.hpp"
+#include "os/pages.hpp"
 
 namespace tonnage::io {
 
@@ -43,7 +43,7 @@ class LocalSink final : public Sink {
   std::string unpublished_;  // The file's entry before it is published, if it has one.
   os::Descriptor descriptor_;
   bool in_memory_ = false;
-  std::shared_ptr<std::byte> mapping_;  // A tmpfs file's whole pages, until `finish`.
+  os::OwnedPages mapping_;  // A tmpfs file's whole pages, until `finish`.
   bool has_huge_pages_ = false;
 };
 
