@@ -88,21 +88,11 @@ class DistributedIndexReader {
     }
   }
 
-  /// The names and values of an object's attributes, in turn.
-  const std::vector<PickleValue>& attributes(PickleValue object) {
-    const auto& entries = pickle_.container(pickle_.container(object).state).entries;
-    count_work(entries.size());
-    return entries;
-  }
-
   /// None if the object has no such attribute.
   PickleValue attribute(PickleValue object, std::string_view name) {
-    const std::vector<PickleValue>& entries = attributes(object);
-    PickleValue found;
-    for (std::size_t at = 0; at < entries.size(); at += 2) {
-      found = pickle_.text(entries[at]) == name ? entries[at + 1] : found;
-    }
-    return found;
+    const PickleValue state = pickle_.container(object).state;
+    count_work(pickle_.container(state).entries.size());
+    return pickle_.member(state, name);
   }
 
   template <class Visit>
@@ -125,23 +115,8 @@ class DistributedIndexReader {
     return pickle_.text(value);
   }
 
-  std::size_t size_from(PickleValue value) const {
-    if (value.kind != Kind::integer || value.number < 0) {
-      refuse("has a length or an offset that is no whole number");
-    }
-    return static_cast<std::size_t>(value.number);
-  }
-
   Shape sizes_from(PickleValue value) {
-    const std::vector<PickleValue>& arguments = pickle_.items(pickle_.container(value).arguments);
-    value = global_of(value) == "torch.Size" && arguments.size() == 1 ? arguments[0] : value;
-    if (value.kind != Kind::sequence || pickle_.items(value).size() > max_axes) {
-      refuse(fmt::format("has no shape and offsets of up to {} axes", max_axes));
-    }
-    Shape sizes;
-    for (const PickleValue item : pickle_.items(value)) {
-      sizes.push_back(size_from(item));
-    }
+    Shape sizes = pickle_.sizes(value, name_);
     count_work(sizes.size());
     return sizes;
   }
@@ -187,7 +162,8 @@ class DistributedIndexReader {
     }
     const PickleValue place = found->second;
     expect_class(place, "_StorageInfo", "a value of storage_data");
-    const std::vector<PickleValue>& entries = attributes(place);
+    const std::vector<PickleValue>& entries =
+        pickle_.container(pickle_.container(place).state).entries;
     for (std::size_t at = 0; at < entries.size(); at += 2) {
       if (const std::string_view field = pickle_.text(entries[at]);
           field != "relative_path" && field != "offset" && field != "length" &&
@@ -197,8 +173,8 @@ class DistributedIndexReader {
     }
     Chunk chunk{.corner = corner,
                 .file = number_of_file(text_from(attribute(place, "relative_path"))),
-                .offset = size_from(attribute(place, "offset")),
-                .bytes = size_from(attribute(place, "length"))};
+                .offset = attribute(place, "offset").as_size(name_),
+                .bytes = attribute(place, "length").as_size(name_)};
     const PickleValue extensions = attribute(place, "transform_descriptors");
     if (extensions.kind != Kind::none && extensions.kind != Kind::sequence) {
       refuse("has extensions that are no list");

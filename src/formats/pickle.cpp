@@ -10,63 +10,6 @@
 #include "formats/common.hpp"
 
 namespace tonnage::formats {
-namespace {
-
-/// Those of protocols 2 to 5, by pickletools' names.
-enum class Opcode : std::uint8_t {
-  mark = '(',
-  stop = '.',
-  pop = '0',
-  pop_mark = '1',
-  binbytes = 'B',
-  short_binbytes = 'C',
-  binfloat = 'G',
-  binint = 'J',
-  binint1 = 'K',
-  binint2 = 'M',
-  none = 'N',
-  binpersid = 'Q',
-  reduce = 'R',
-  binstring = 'T',
-  short_binstring = 'U',
-  binunicode = 'X',
-  empty_list = ']',
-  append = 'a',
-  build = 'b',
-  global = 'c',
-  appends = 'e',
-  binget = 'h',
-  long_binget = 'j',
-  binput = 'q',
-  long_binput = 'r',
-  setitem = 's',
-  tuple = 't',
-  setitems = 'u',
-  empty_tuple = ')',
-  empty_dict = '}',
-  proto = 0x80,
-  newobj = 0x81,
-  tuple1 = 0x85,
-  tuple2 = 0x86,
-  tuple3 = 0x87,
-  newtrue = 0x88,
-  newfalse = 0x89,
-  long1 = 0x8A,
-  long4 = 0x8B,
-  short_binunicode = 0x8C,
-  binunicode8 = 0x8D,
-  binbytes8 = 0x8E,
-  empty_set = 0x8F,
-  additems = 0x90,
-  frozenset = 0x91,
-  newobj_ex = 0x92,
-  stack_global = 0x93,
-  memoize = 0x94,
-  frame = 0x95,
-  bytearray8 = 0x96,
-};
-
-}  // namespace
 
 /// The stack machine that a pickle is a program for.
 class Pickle::Machine {
@@ -74,10 +17,9 @@ class Pickle::Machine {
   Machine(Pickle& pickle, const Source& source) : pickle_(pickle), source_(source) {}
 
   PickleValue run() {
-    for (auto opcode = Opcode(number(1)); opcode != Opcode::stop; opcode = Opcode(number(1))) {
-      if (!push_scalar(opcode) && !change_container(opcode)) {
-        keep_books(opcode);
-      }
+    constexpr char stop = '.';
+    for (auto opcode = number(1); opcode != stop; opcode = number(1)) {
+      perform(opcode);
     }
     return pop();
   }
@@ -89,87 +31,63 @@ class Pickle::Machine {
   static constexpr std::size_t max_global_length = 1000;
   static constexpr std::size_t max_globals = 10'000;
 
+  /// The opcodes of protocols 2 to 5, each with its name in pickletools.
   // clang-format off
-  bool push_scalar(Opcode opcode) {
+  void perform(std::uint64_t opcode) {
     switch (opcode) {
-      case Opcode::none: return push({});
-      case Opcode::newtrue: return push({Kind::boolean, 0, 1});
-      case Opcode::newfalse: return push({Kind::boolean, 0, 0});
-      case Opcode::binint1: return push({Kind::integer, 0, static_cast<std::int64_t>(number(1))});
-      case Opcode::binint2: return push({Kind::integer, 0, static_cast<std::int64_t>(number(2))});
-      case Opcode::binint: return push_signed(4);
-      case Opcode::long1: return push_signed(number(1));
-      case Opcode::long4: return push_signed(number(4));
-      case Opcode::binfloat: return push_bytes(Kind::other_number, 8);
-      case Opcode::short_binunicode: return push_unicode(number(1));
-      case Opcode::binunicode: return push_unicode(number(4));
-      case Opcode::binunicode8: return push_unicode(number(8));
-      case Opcode::short_binstring: return push_bytes(Kind::text, number(1));
-      case Opcode::binstring: return push_bytes(Kind::text, number(4));
-      case Opcode::short_binbytes: return push_bytes(Kind::bytes, number(1));
-      case Opcode::binbytes: return push_bytes(Kind::bytes, number(4));
-      case Opcode::binbytes8:
-      case Opcode::bytearray8: return push_bytes(Kind::bytes, number(8));
-      case Opcode::global: {
-        const std::string module = line();
-        return push_global(module, line());
-      }
-      case Opcode::stack_global: {
-        const Values names = pop(2);
-        if (names[0].kind != Kind::text || names[1].kind != Kind::text) {
-          refuse("is damaged: it has a global with no name");
-        }
-        return push_global(pickle_.text(names[0]), pickle_.text(names[1]));
-      }
-      default: return false;
-    }
-  }
+      case 'N':  push({}); break;                                           // NONE
+      case 0x88: push({Kind::boolean, 0, 1}); break;                        // NEWTRUE
+      case 0x89: push({Kind::boolean, 0, 0}); break;                        // NEWFALSE
+      case 'K':  push_unsigned(1); break;                                   // BININT1
+      case 'M':  push_unsigned(2); break;                                   // BININT2
+      case 'J':  push_signed(4); break;                                     // BININT
+      case 0x8A: push_signed(number(1)); break;                             // LONG1
+      case 0x8B: push_signed(number(4)); break;                             // LONG4
+      case 'G':  push_bytes(Kind::other_number, 8); break;                  // BINFLOAT
+      case 0x8C: push_unicode(number(1)); break;                            // SHORT_BINUNICODE
+      case 'X':  push_unicode(number(4)); break;                            // BINUNICODE
+      case 0x8D: push_unicode(number(8)); break;                            // BINUNICODE8
+      case 'U':  push_bytes(Kind::text, number(1)); break;                  // SHORT_BINSTRING
+      case 'T':  push_bytes(Kind::text, number(4)); break;                  // BINSTRING
+      case 'C':  push_bytes(Kind::bytes, number(1)); break;                 // SHORT_BINBYTES
+      case 'B':  push_bytes(Kind::bytes, number(4)); break;                 // BINBYTES
+      case 0x8E:                                                            // BINBYTES8
+      case 0x96: push_bytes(Kind::bytes, number(8)); break;                 // BYTEARRAY8
+      case 'c':  push_global_of_lines(); break;                             // GLOBAL
+      case 0x93: push_global_of_texts(pop(2)); break;                       // STACK_GLOBAL
 
-  bool change_container(Opcode opcode) {
-    switch (opcode) {
-      case Opcode::empty_tuple:
-      case Opcode::empty_list:
-      case Opcode::empty_set: return push_new(Kind::sequence, {});
-      case Opcode::empty_dict: return push_new(Kind::dict, {});
-      case Opcode::tuple1: return push_new(Kind::sequence, {pop(1)});
-      case Opcode::tuple2: return push_new(Kind::sequence, {pop(2)});
-      case Opcode::tuple3: return push_new(Kind::sequence, {pop(3)});
-      case Opcode::tuple:
-      case Opcode::frozenset: return push_new(Kind::sequence, {pop_to_mark()});
-      case Opcode::append: return extend(Kind::sequence, pop(1));
-      case Opcode::appends:
-      case Opcode::additems: return extend(Kind::sequence, pop_to_mark());
-      case Opcode::setitem: return extend(Kind::dict, pop(2));
-      case Opcode::setitems: return extend(Kind::dict, pop_to_mark());
-      case Opcode::reduce:
-      case Opcode::newobj: return push_call(pop(2));
-      case Opcode::newobj_ex: return push_call(pop(3));
-      case Opcode::build: {
-        const PickleValue state = pop();
-        top_container(Kind::call).state = state;
-        return true;
-      }
-      case Opcode::binpersid:
-        return push_new(Kind::persistent, {{pickle_.persistent_ids_.emplace_back(pop())}});
-      default: return false;
-    }
-  }
+      case ')':                                                             // EMPTY_TUPLE
+      case ']':                                                             // EMPTY_LIST
+      case 0x8F: push_new(Kind::sequence, {}); break;                       // EMPTY_SET
+      case '}':  push_new(Kind::dict, {}); break;                           // EMPTY_DICT
+      case 0x85: push_new(Kind::sequence, {pop(1)}); break;                 // TUPLE1
+      case 0x86: push_new(Kind::sequence, {pop(2)}); break;                 // TUPLE2
+      case 0x87: push_new(Kind::sequence, {pop(3)}); break;                 // TUPLE3
+      case 't':                                                             // TUPLE
+      case 0x91: push_new(Kind::sequence, {pop_to_mark()}); break;          // FROZENSET
+      case 'a':  extend(Kind::sequence, pop(1)); break;                     // APPEND
+      case 'e':                                                             // APPENDS
+      case 0x90: extend(Kind::sequence, pop_to_mark()); break;              // ADDITEMS
+      case 's':  extend(Kind::dict, pop(2)); break;                         // SETITEM
+      case 'u':  extend(Kind::dict, pop_to_mark()); break;                  // SETITEMS
+      case 'R':                                                             // REDUCE
+      case 0x81: push_call(pop(2)); break;                                  // NEWOBJ
+      case 0x92: push_call(pop(3)); break;                                  // NEWOBJ_EX
+      case 'b':  set_state(pop()); break;                                   // BUILD
+      case 'Q':  push_persistent(pop()); break;                             // BINPERSID
 
-  void keep_books(Opcode opcode) {
-    switch (opcode) {
-      case Opcode::proto: check_protocol(number(1)); break;
-      case Opcode::frame: number(8); break;
-      case Opcode::mark: count_value(); marks_.push_back(stack_.size()); break;
-      case Opcode::pop: pop(); break;
-      case Opcode::pop_mark: pop_to_mark(); break;
-      case Opcode::binput: remember(number(1)); break;
-      case Opcode::long_binput: remember(number(4)); break;
-      case Opcode::memoize: remember(memo_.size()); break;
-      case Opcode::binget: recall(number(1)); break;
-      case Opcode::long_binget: recall(number(4)); break;
+      case 0x80: check_protocol(number(1)); break;                          // PROTO
+      case 0x95: number(8); break;                                          // FRAME
+      case '(':  count_value(); marks_.push_back(stack_.size()); break;     // MARK
+      case '0':  pop(); break;                                              // POP
+      case '1':  pop_to_mark(); break;                                      // POP_MARK
+      case 'q':  remember(number(1)); break;                                // BINPUT
+      case 'r':  remember(number(4)); break;                                // LONG_BINPUT
+      case 0x94: remember(memo_.size()); break;                             // MEMOIZE
+      case 'h':  recall(number(1)); break;                                  // BINGET
+      case 'j':  recall(number(4)); break;                                  // LONG_BINGET
       default:
-        refuse(fmt::format("has the opcode {:#04x}, which protocols 2 to 5 don't write",
-                           static_cast<unsigned>(opcode)));
+        refuse(fmt::format("has the opcode {:#04x}, which protocols 2 to 5 don't write", opcode));
     }
   }
   // clang-format on
@@ -219,44 +137,63 @@ class Pickle::Machine {
     }
   }
 
-  bool push(PickleValue value) {
+  void push(PickleValue value) {
     count_value();
     stack_.push_back(value);
-    return true;
   }
 
-  bool push_signed(std::size_t bytes) {
+  void push_unsigned(std::size_t bytes) {
+    push({Kind::integer, 0, static_cast<std::int64_t>(number(bytes))});
+  }
+
+  void push_signed(std::size_t bytes) {
     if (bytes > sizeof(std::int64_t)) {
-      return push_bytes(Kind::other_number, bytes);
+      push_bytes(Kind::other_number, bytes);
+      return;
     }
     const std::size_t unused = (64 - 8 * bytes) % 64;
-    return push({Kind::integer, 0, static_cast<std::int64_t>(number(bytes) << unused) >> unused});
+    push({Kind::integer, 0, static_cast<std::int64_t>(number(bytes) << unused) >> unused});
   }
 
-  bool push_bytes(Kind kind, std::uint64_t bytes) {
+  void push_bytes(Kind kind, std::uint64_t bytes) {
     const auto start = static_cast<std::int64_t>(pickle_.next_);
-    return push({kind, static_cast<std::uint32_t>(take(bytes).size()), start});
+    push({kind, static_cast<std::uint32_t>(take(bytes).size()), start});
   }
 
-  bool push_unicode(std::uint64_t bytes) {
+  void push_unicode(std::uint64_t bytes) {
     push_bytes(Kind::text, bytes);
     if (!detail::is_utf8(pickle_.text(stack_.back()), /*allows_surrogates=*/true)) {
       refuse("is damaged: it has a text that is not UTF-8");
     }
-    return true;
+  }
+
+  void push_persistent(PickleValue id) {
+    push_new(Kind::persistent, {{pickle_.persistent_ids_.emplace_back(id)}});
   }
 
   /// An old file of PyTorch's gives a module's class as a persistent id.
-  bool push_call(const Values& call) {
+  void push_call(const Values& call) {
     const Kind callable = call[0].kind;
     if ((callable != Kind::global && callable != Kind::call && callable != Kind::persistent) ||
         call[1].kind != Kind::sequence) {
       refuse("is damaged: it has a call with no function, or no arguments");
     }
-    return push_new(Kind::call, {.callable = call[0], .arguments = call[1]});
+    push_new(Kind::call, {.callable = call[0], .arguments = call[1]});
   }
 
-  bool push_global(std::string_view module, std::string_view name) {
+  void push_global_of_lines() {
+    const std::string module = line();
+    push_global(module, line());
+  }
+
+  void push_global_of_texts(const Values& names) {
+    if (names[0].kind != Kind::text || names[1].kind != Kind::text) {
+      refuse("is damaged: it has a global with no name");
+    }
+    push_global(pickle_.text(names[0]), pickle_.text(names[1]));
+  }
+
+  void push_global(std::string_view module, std::string_view name) {
     if (module.size() > max_global_length || name.size() > max_global_length) {
       refuse(fmt::format("names a global over the limit of {} characters", max_global_length));
     }
@@ -269,15 +206,15 @@ class Pickle::Machine {
     if (is_new) {
       pickle_.globals_.push_back(known->first);
     }
-    return push({Kind::global, 0, known->second});
+    push({Kind::global, 0, known->second});
   }
 
-  bool push_new(Kind kind, PickleContainer container) {
+  void push_new(Kind kind, PickleContainer container) {
     if (pickle_.containers_.size() == max_containers * pickle_.scale_) {
       refuse(fmt::format("goes over the limit of {} containers", max_containers * pickle_.scale_));
     }
     pickle_.containers_.push_back(std::move(container));
-    return push({kind, 0, static_cast<std::int64_t>(pickle_.containers_.size() - 1)});
+    push({kind, 0, static_cast<std::int64_t>(pickle_.containers_.size() - 1)});
   }
 
   void require_values(std::size_t count) const {
@@ -313,14 +250,15 @@ class Pickle::Machine {
     return pickle_.containers_[static_cast<std::size_t>(stack_.back().number)];
   }
 
-  bool extend(Kind kind, const Values& values) {
+  void set_state(PickleValue state) { top_container(Kind::call).state = state; }
+
+  void extend(Kind kind, const Values& values) {
     if (kind == Kind::dict && values.size() % 2 != 0) {
       refuse("is damaged: it has a key with no value");
     }
     PickleContainer& container = top_container(kind);
     Values& list = kind == Kind::dict ? container.entries : container.items;
     list.insert(list.end(), values.begin(), values.end());
-    return true;
   }
 
   // Python numbers them in order, so none is larger than the count of values.
@@ -348,6 +286,15 @@ class Pickle::Machine {
   std::unordered_map<std::string, std::int64_t> global_numbers_;
 };
 
+std::size_t PickleValue::as_size(std::string_view tensor) const {
+  if (kind != Kind::integer || number < 0) {
+    throw FormatError(
+        fmt::format("tensor {} has a length, a stride or an offset that is no whole number",
+                    detail::quote(tensor)));
+  }
+  return static_cast<std::size_t>(number);
+}
+
 PickleValue Pickle::load(const Source& source) { return Machine(*this, source).run(); }
 
 std::string_view Pickle::text(PickleValue value) const {
@@ -364,6 +311,34 @@ std::string_view Pickle::global(PickleValue value) const {
 const PickleContainer& Pickle::container(PickleValue value) const {
   static const PickleContainer none;
   return value.is_container() ? containers_[static_cast<std::size_t>(value.number)] : none;
+}
+
+PickleValue Pickle::member(PickleValue dict, std::string_view key) const {
+  const std::vector<PickleValue>& entries = container(dict).entries;
+  PickleValue found;
+  for (std::size_t at = 0; at < entries.size(); at += 2) {
+    found = text(entries[at]) == key ? entries[at + 1] : found;
+  }
+  return found;
+}
+
+PickleValue Pickle::unwrapped(PickleValue value, std::string_view function) const {
+  const PickleContainer& call = container(value);
+  const std::vector<PickleValue>& arguments = items(call.arguments);
+  return global(call.callable) == function && arguments.size() == 1 ? arguments[0] : value;
+}
+
+Shape Pickle::sizes(PickleValue value, std::string_view tensor) const {
+  value = unwrapped(value, "torch.Size");
+  if (value.kind != Kind::sequence || items(value).size() > max_axes) {
+    throw FormatError(fmt::format("tensor {} has no shape, strides or offsets of up to {} axes",
+                                  detail::quote(tensor), max_axes));
+  }
+  Shape sizes;
+  for (const PickleValue item : items(value)) {
+    sizes.push_back(item.as_size(tensor));
+  }
+  return sizes;
 }
 
 }  // namespace tonnage::formats

@@ -8,6 +8,7 @@
 #include <functional>
 #include <string>
 #include <string_view>
+#include <tonnage/layout.hpp>
 #include <vector>
 
 namespace tonnage::formats {
@@ -29,6 +30,8 @@ struct PickleValue {
   };
 
   bool is_container() const { return kind >= Kind::sequence; }
+  /// Throws a FormatError that names `tensor` unless this is an integer of 0 or more.
+  std::size_t as_size(std::string_view tensor) const;
 
   Kind kind = Kind::none;
   /// Of a text.
@@ -78,6 +81,13 @@ class Pickle {
   std::string_view global(PickleValue value) const;
   const PickleContainer& container(PickleValue value) const;
   const std::vector<PickleValue>& items(PickleValue value) const { return container(value).items; }
+
+  /// None if the dict has no such key.
+  PickleValue member(PickleValue dict, std::string_view key) const;
+  /// The one argument of a call of `function`, or else the value itself.
+  PickleValue unwrapped(PickleValue value, std::string_view function) const;
+  /// A tuple or a torch.Size that has a number for each axis. Errors name `tensor`.
+  Shape sizes(PickleValue value, std::string_view tensor) const;
 
  private:
   class Machine;

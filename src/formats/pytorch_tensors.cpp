@@ -27,6 +27,12 @@ constexpr std::uint64_t max_repeats = 1024;
 constexpr std::size_t max_cycle_repeats = 1000;
 constexpr std::size_t max_left_out = 1000;
 
+// The attributes in which a torch.nn.Module keeps its state.
+constexpr std::string_view parameters_key = "_parameters";
+constexpr std::string_view buffers_key = "_buffers";
+constexpr std::string_view modules_key = "_modules";
+constexpr std::string_view unsaved_key = "_non_persistent_buffers_set";
+
 /// What a call of a global gives.
 enum class Meaning { foreign, value, dict, tensor, first_argument, subclass, other_tensor };
 
@@ -101,15 +107,6 @@ class TensorFinder {
     has_finds_and_cycle,
     has_no_tensors,  // It was walked within an object, where further objects don't count as finds.
     has_nothing,
-  };
-
-  /// The attributes that make an object a torch.nn.Module.
-  struct ModuleState {
-    const PickleContainer* attributes;
-    PickleValue parameters{};
-    PickleValue buffers{};
-    PickleValue modules{};
-    PickleValue unsaved_buffers{};
   };
 
   std::string name() const { return path_.empty() ? "" : path_.substr(1); }
@@ -275,8 +272,8 @@ class TensorFinder {
       case Meaning::foreign:
         leave_out_object(callable.kind == Kind::global ? global : "that another call gives");
         ++objects_open_;
-        if (const std::optional<ModuleState> module = module_state(call)) {
-          visit_module(*module);
+        if (const std::optional<PickleValue> attributes = attributes_of_module(call)) {
+          visit_module(*attributes);
         } else {
           visit_members(call);
           visit(call.state);
@@ -286,66 +283,51 @@ class TensorFinder {
     }
   }
 
-  /// A module's attributes are its state, or the first part of that, or as with torch.fx the first
-  /// argument of the call.
-  std::optional<ModuleState> module_state(const PickleContainer& call) {
+  /// Nothing unless the object is a torch.nn.Module. Its attributes are its state, or the first
+  /// part of that, or as with torch.fx the first argument of the call.
+  std::optional<PickleValue> attributes_of_module(const PickleContainer& call) {
     const auto first_of = [&](PickleValue value) {
       return pickle_.items(value).empty() ? PickleValue() : pickle_.items(value)[0];
     };
     for (const PickleValue each : {call.state, first_of(call.state), first_of(call.arguments)}) {
-      ModuleState module{&pickle_.container(each)};
-      const PickleValues& entries = module.attributes->entries;
-      count_visits(entries.size() / 16);
-      for (std::size_t at = 0; at < entries.size(); at += 2) {
-        if (PickleValue* const member = member_of(module, entries[at])) {
-          *member = entries[at + 1];
-        }
-      }
-      if (module.parameters.is_container() && module.buffers.is_container() &&
-          module.modules.is_container()) {
-        return module;
+      count_visits(pickle_.container(each).entries.size() / 16);
+      const auto has = [&](std::string_view key) {
+        return pickle_.member(each, key).is_container();
+      };
+      if (has(parameters_key) && has(buffers_key) && has(modules_key)) {
+        return each;
       }
     }
     return std::nullopt;
   }
 
-  /// Null for a plain attribute.
-  PickleValue* member_of(ModuleState& module, PickleValue key) const {
-    const std::string_view name = pickle_.text(key);
-    return name == "_parameters"                   ? &module.parameters
-           : name == "_buffers"                    ? &module.buffers
-           : name == "_modules"                    ? &module.modules
-           : name == "_non_persistent_buffers_set" ? &module.unsaved_buffers
-                                                   : nullptr;
-  }
-
   /// Lists what `state_dict` would, in its order.
-  void visit_module(ModuleState module) {
+  void visit_module(PickleValue attributes) {
     ++modules_open_;
-    visit(module.parameters);
-    visit_buffers(module);
-    visit(module.modules);
-    const PickleValues& entries = module.attributes->entries;
+    visit(pickle_.member(attributes, parameters_key));
+    visit_buffers(pickle_.member(attributes, buffers_key), pickle_.member(attributes, unsaved_key));
+    visit(pickle_.member(attributes, modules_key));
+    const PickleValues& entries = pickle_.container(attributes).entries;
     for (std::size_t at = 0; at < entries.size(); at += 2) {
-      if (member_of(module, entries[at]) == nullptr) {
+      if (const std::string_view key = pickle_.text(entries[at]);
+          key != parameters_key && key != buffers_key && key != modules_key && key != unsaved_key) {
         outside_state([&] { visit_member(entries[at], at / 2, entries[at + 1]); });
       }
     }
     --modules_open_;
   }
 
-  void visit_buffers(const ModuleState& module) {
+  void visit_buffers(PickleValue buffers, PickleValue unsaved_names) {
     std::set<std::string_view> unsaved;
-    for (const PickleValue name :
-         pickle_.items(unwrapped(module.unsaved_buffers, "builtins.set"))) {
+    for (const PickleValue name : pickle_.items(pickle_.unwrapped(unsaved_names, "builtins.set"))) {
       count_visits(1 + pickle_.text(name).size() / 64);
       unsaved.insert(pickle_.text(name));
     }
     if (unsaved.empty()) {
-      visit(module.buffers);
+      visit(buffers);
       return;
     }
-    const PickleValues& entries = pickle_.container(module.buffers).entries;
+    const PickleValues& entries = pickle_.container(buffers).entries;
     for (std::size_t at = 0; at < entries.size(); at += 2) {
       const auto visit_buffer = [&] { visit_member(entries[at], at / 2, entries[at + 1]); };
       unsaved.contains(pickle_.text(entries[at])) ? outside_state(visit_buffer) : visit_buffer();
@@ -365,13 +347,6 @@ class TensorFinder {
     is_outside_state_ = was_outside;
   }
 
-  /// The one argument of a call of `global`, or else the value itself.
-  PickleValue unwrapped(PickleValue value, std::string_view global) const {
-    const PickleContainer& call = pickle_.container(value);
-    const PickleValues& arguments = pickle_.items(call.arguments);
-    return pickle_.global(call.callable) == global && arguments.size() == 1 ? arguments[0] : value;
-  }
-
   /// Python 2 gave an OrderedDict its pairs in a list, and a Counter gets a dict.
   void visit_pairs(PickleValue pairs) {
     if (pairs.kind == Kind::dict) {
@@ -387,25 +362,6 @@ class TensorFinder {
 
   [[noreturn]] void refuse(std::string_view cause) const {
     throw FormatError(fmt::format("tensor {} {}", quote(tensor_name()), cause));
-  }
-
-  std::size_t size_from(PickleValue value) const {
-    if (value.kind != Kind::integer || value.number < 0) {
-      refuse("has a length, a stride or an offset that is no whole number");
-    }
-    return static_cast<std::size_t>(value.number);
-  }
-
-  Shape sizes_from(PickleValue value) const {
-    value = unwrapped(value, "torch.Size");
-    if (value.kind != Kind::sequence || pickle_.items(value).size() > max_axes) {
-      refuse(fmt::format("has no shape and strides of up to {} axes", max_axes));
-    }
-    Shape sizes;
-    for (const PickleValue item : pickle_.items(value)) {
-      sizes.push_back(size_from(item));
-    }
-    return sizes;
   }
 
   /// The part of a storage that a persistent id stands for.
@@ -427,12 +383,13 @@ class TensorFinder {
     // An old file may give a view of the storage: a key, an offset and a size.
     if (const PickleValues& view = pickle_.items(id.back()); view.size() == 3) {
       const std::size_t element = element_size(stored.dtype);
-      const std::size_t first = size_from(view[1]);
-      if (first + size_from(view[2]) > stored.range.size() / element) {
+      const std::size_t first = view[1].as_size(tensor_name());
+      const std::size_t count = view[2].as_size(tensor_name());
+      if (first + count > stored.range.size() / element) {
         refuse("lies outside its storage");
       }
       stored.range.begin += first * element;
-      stored.range.end = stored.range.begin + size_from(view[2]) * element;
+      stored.range.end = stored.range.begin + count * element;
     }
     return stored;
   }
@@ -484,8 +441,9 @@ class TensorFinder {
     } else if (pickle_.items(arguments[2]).size() > max_axes) {
       leave_out_tensor(fmt::format("a tensor of more than {} axes", max_axes));
     } else {
-      add(*stored, *encoding, size_from(arguments[1]), sizes_from(arguments[2]),
-          sizes_from(arguments[3]));
+      const std::string tensor = tensor_name();
+      add(*stored, *encoding, arguments[1].as_size(tensor), pickle_.sizes(arguments[2], tensor),
+          pickle_.sizes(arguments[3], tensor));
     }
   }
 
