@@ -20,14 +20,15 @@ namespace {
 constexpr std::size_t inflate_step_bytes = 256 * detail::kib;
 
 /// One pass over an entry. `archive` and `entry` must outlive the inflater.
-class Inflater {
+class Inflater : detail::Immovable {
  public:
   Inflater(const Source& archive, const Deflated& entry)
-      : archive_(archive), entry_(entry), stream_(new z_stream{}), next_input_(entry.stored.begin) {
-    if (inflateInit2(stream_.get(), -MAX_WBITS) != Z_OK) {
+      : archive_(archive), entry_(entry), next_input_(entry.stored.begin) {
+    if (inflateInit2(&stream_, -MAX_WBITS) != Z_OK) {
       throw std::bad_alloc();
     }
   }
+  ~Inflater() { inflateEnd(&stream_); }
 
   /// `offset` is not before the end of the last read.
   void read(void* dst, std::size_t bytes, std::uint64_t offset) {
@@ -54,13 +55,6 @@ class Inflater {
   }
 
  private:
-  struct End {
-    void operator()(z_stream* stream) const {
-      inflateEnd(stream);
-      delete stream;
-    }
-  };
-
   void take(std::byte* dst, std::size_t bytes) {
     if (inflate_some(dst, bytes) != bytes) {
       refuse(fmt::format("inflates to less than its declared size of {} bytes", entry_.size));
@@ -71,28 +65,27 @@ class Inflater {
 
   /// Returns fewer than `bytes` only at the end of the stream.
   std::size_t inflate_some(std::byte* dst, std::size_t bytes) {
-    z_stream& stream = *stream_;
-    stream.next_out = reinterpret_cast<Bytef*>(dst);
-    stream.avail_out = static_cast<uInt>(bytes);
-    for (int status = Z_OK; stream.avail_out != 0 && status != Z_STREAM_END;) {
-      if (stream.avail_in == 0) {
+    stream_.next_out = reinterpret_cast<Bytef*>(dst);
+    stream_.avail_out = static_cast<uInt>(bytes);
+    for (int status = Z_OK; stream_.avail_out != 0 && status != Z_STREAM_END;) {
+      if (stream_.avail_in == 0) {
         // A reader of a header needs little, so the steps start small.
         const std::size_t step = std::clamp(4 * input_.size(), 4 * detail::kib, inflate_step_bytes);
         input_ = archive_.read_text(next_input_, std::min(step, entry_.stored.end - next_input_));
         next_input_ += input_.size();
-        stream.next_in = reinterpret_cast<Bytef*>(input_.data());
-        stream.avail_in = static_cast<uInt>(input_.size());
+        stream_.next_in = reinterpret_cast<Bytef*>(input_.data());
+        stream_.avail_in = static_cast<uInt>(input_.size());
       }
-      status = inflate(&stream, Z_NO_FLUSH);
+      status = inflate(&stream_, Z_NO_FLUSH);
       if (status == Z_MEM_ERROR) {
         throw std::bad_alloc();
       }
       if (status != Z_OK && status != Z_STREAM_END) {
         refuse(
-            fmt::format("is damaged: {}", stream.msg != nullptr ? stream.msg : "it stops short"));
+            fmt::format("is damaged: {}", stream_.msg != nullptr ? stream_.msg : "it stops short"));
       }
     }
-    return bytes - stream.avail_out;
+    return bytes - stream_.avail_out;
   }
 
   [[noreturn]] void refuse(std::string_view cause) const {
@@ -103,7 +96,7 @@ class Inflater {
 
   const Source& archive_;
   const Deflated& entry_;
-  std::unique_ptr<z_stream, End> stream_;
+  z_stream stream_{};
   std::string input_;
   std::uint64_t next_input_;
   std::uint64_t offset_ = 0;
@@ -118,12 +111,13 @@ class Spills {
   /// Null if the entry has no temporary file.
   Copy find(const Deflated& entry) {
     const std::lock_guard lock(mutex_);
-    return find_locked(entry);
+    const auto found = std::ranges::find(copies_, &entry, &Item::first);
+    return found != copies_.end() ? found->second : nullptr;
   }
 
   Copy find_or_make(const Source& archive, const Deflated& entry) {
     const std::lock_guard lock(mutex_);
-    if (Copy copy = find_locked(entry)) {
+    if (Copy copy = find(entry)) {
       return copy;
     }
     if (copies_.size() == most_copies) {
@@ -142,12 +136,7 @@ class Spills {
   static constexpr std::size_t most_copies = 4;
   using Item = std::pair<const Deflated*, Copy>;
 
-  Copy find_locked(const Deflated& entry) const {
-    const auto found = std::ranges::find(copies_, &entry, &Item::first);
-    return found != copies_.end() ? found->second : nullptr;
-  }
-
-  std::mutex mutex_;
+  std::recursive_mutex mutex_;
   std::deque<Item> copies_;
 };
 

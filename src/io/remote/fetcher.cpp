@@ -170,15 +170,12 @@ void Fetcher::add(const Fetch& file, ByteRange range) {
 }
 
 void Fetcher::read(const Fetch& file, std::span<std::byte> dst, std::uint64_t offset) {
-  Lock lock(buffers_.mutex);
-  if (!std::exchange(has_started_, true)) {
-    lock.unlock();
-    start();
+  if (!has_started_.exchange(true)) {
+    for (std::size_t thread = 0; thread < thread_count(); ++thread) {
+      crew_.start([this] { fetch_ahead(); });
+    }
   }
   while (!dst.empty()) {
-    if (lock.owns_lock()) {
-      lock.unlock();
-    }
     Piece* const piece = piece_from(file, offset);
     const bool is_listed = piece != nullptr && piece->range.begin <= offset;
     const std::size_t bytes =
@@ -186,8 +183,7 @@ void Fetcher::read(const Fetch& file, std::span<std::byte> dst, std::uint64_t of
             ? dst.size()
             : std::min(dst.size(), (is_listed ? piece->range.end : piece->range.begin) - offset);
     if (is_listed) {
-      lock.lock();
-      read_piece(*piece, dst.first(bytes), offset, lock);
+      read_piece(*piece, dst.first(bytes), offset);
     } else {
       file({offset, offset + bytes}, copying_to(dst.data()));
     }
@@ -200,12 +196,6 @@ void Fetcher::read(const Fetch& file, std::span<std::byte> dst, std::uint64_t of
 /// each must have several pieces to bring.
 std::size_t Fetcher::thread_count() const {
   return pieces_.size() < 2 ? 0 : std::min({connections_, pieces_.size(), 64 + pieces_.size() / 8});
-}
-
-void Fetcher::start() {
-  for (std::size_t thread = 0; thread < thread_count(); ++thread) {
-    crew_.start([this] { fetch_ahead(); });
-  }
 }
 
 void Fetcher::fetch_ahead() {
@@ -337,7 +327,8 @@ void Fetcher::wait_for_piece(Piece& piece, std::size_t wanted_bytes, Lock& lock)
   }
 }
 
-void Fetcher::read_piece(Piece& piece, std::span<std::byte> dst, std::uint64_t offset, Lock& lock) {
+void Fetcher::read_piece(Piece& piece, std::span<std::byte> dst, std::uint64_t offset) {
+  Lock lock(buffers_.mutex);
   wait_for_piece(piece, dst.size(), lock);
   if (error_) {
     std::rethrow_exception(error_);

@@ -15,6 +15,7 @@
 // The list is only advice: a read that it didn't foresee gets a request of its own.
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <deque>
 #include <functional>
@@ -73,19 +74,19 @@ class Fetcher : detail::Immovable {
   Piece* piece_from(const Fetch& file, std::uint64_t offset) const;
   std::size_t thread_count() const;
   void add(const Fetch& file, ByteRange range);
-  void start();
   void fetch_ahead();
   bool may_ask(const Piece& piece) const;
   void fetch(Run& run, Lock& lock);
   void receive(Run& run, std::string_view bytes);
   void wait_for_buffer(Run& run, Lock& lock);
   void wait_for_piece(Piece& piece, std::size_t wanted_bytes, Lock& lock);
-  void read_piece(Piece& piece, std::span<std::byte> dst, std::uint64_t offset, Lock& lock);
+  void read_piece(Piece& piece, std::span<std::byte> dst, std::uint64_t offset);
   void drop_old_pieces();
   void drop(Piece& piece);
 
   std::size_t connections_;
   double overread_;
+  std::atomic<bool> has_started_ = false;
   /// The process's. Its mutex guards all the members below.
   Buffers& buffers_;
   std::deque<Piece> pieces_;
@@ -93,7 +94,6 @@ class Fetcher : detail::Immovable {
   std::map<std::pair<const Fetch*, std::uint64_t>, Piece*> by_end_;
   /// The bytes of gaps that pieces may still take in.
   double allowance_ = 0;
-  bool has_started_ = false;
   bool is_ending_ = false;
   bool may_overdraw_ = true;
   /// No piece before this one is still only listed.

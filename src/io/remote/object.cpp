@@ -146,10 +146,7 @@ class Pass {
     object_.client().persist(
         [&] {
           std::unique_ptr<Exchange> reply = reply_ ? std::move(reply_) : catch_up();
-          for (std::string skipped; position_ < offset;) {
-            skipped.resize(std::min(stream_step_bytes, offset - position_));
-            advance(*reply, bytes_of(skipped));
-          }
+          skip_to(*reply, offset);
           while (position_ < offset + dst.size()) {
             const Bytes rest = dst.subspan(position_ - offset);
             advance(*reply, rest.first(std::min(stream_step_bytes, rest.size())));
@@ -162,26 +159,25 @@ class Pass {
   void close() { reply_.reset(); }
 
  private:
-  std::uint32_t take(Exchange& reply, Bytes dst, std::uint32_t crc) const {
+  void advance(Exchange& reply, Bytes dst) {
     object_.receive(reply, dst.size(), copying_to(dst.data()));
-    return libdeflate_crc32(crc, dst.data(), dst.size());
+    object_.check_start(dst, position_);
+    crc_ = libdeflate_crc32(crc_, dst.data(), dst.size());
+    position_ += dst.size();
   }
 
-  void advance(Exchange& reply, Bytes dst) {
-    crc_ = take(reply, dst, crc_);
-    object_.check_start(dst, position_);
-    position_ += dst.size();
+  void skip_to(Exchange& reply, std::uint64_t offset) {
+    for (std::string skipped; position_ < offset;) {
+      skipped.resize(std::min(stream_step_bytes, offset - position_));
+      advance(reply, bytes_of(skipped));
+    }
   }
 
   std::unique_ptr<Exchange> catch_up() const {
     std::unique_ptr<Exchange> reply = object_.send(object_.whole_request());
-    std::uint32_t crc = 0;
-    std::string skipped;
-    for (std::uint64_t done = 0; done < position_; done += skipped.size()) {
-      skipped.resize(std::min(stream_step_bytes, position_ - done));
-      crc = take(*reply, bytes_of(skipped), crc);
-    }
-    if (crc != crc_) {
+    Pass again(object_);
+    again.skip_to(*reply, position_);
+    if (again.crc_ != crc_) {
       object_.refuse_change();
     }
     return reply;
