@@ -61,14 +61,6 @@ class PairBatch {
     std::size_t offset;
   };
 
-  /// Some of an entry's elements, and what they were found to differ by.
-  struct Segment {
-    const Entry* entry;
-    std::size_t first;
-    std::size_t size;
-    Difference difference{};
-  };
-
   Span elements(const Entry& entry, std::size_t side) const {
     return {static_cast<std::byte*>(buffers_[side].span().writable_data()) + entry.offset,
             entry.piece.size, entry.pair->tensors[side]->dtype};
@@ -84,40 +76,39 @@ class PairBatch {
     }
     ReadOptions options;
     options.progress = [&](std::size_t, std::size_t) {  // Either side may wait for a network.
-      const std::scoped_lock lock(progress_mutex_);
+      const std::scoped_lock lock(mutex_);
       return progress_(done_bytes_, total_bytes_);
     };
     entries_.front().pair->sources[side]->read(requests, options);
   }
 
-  void measure() const {
-    std::vector<Segment> segments;
+  void measure() {
+    std::vector<std::pair<const Entry*, std::size_t>> segments;
     for (const Entry& entry : entries_) {
       for (std::size_t first = 0; first < entry.piece.size; first += segment_size) {
-        segments.push_back({&entry, first, std::min(segment_size, entry.piece.size - first)});
+        segments.emplace_back(&entry, first);
       }
     }
-    detail::parallel_for(segments.size(), detail::thread_count(),
-                         [&](std::size_t at) { measure(segments[at]); });
-    for (const Segment& segment : segments) {
-      segment.entry->pair->difference.merge(segment.difference);
-    }
+    detail::parallel_for(segments.size(), detail::thread_count(), [&](std::size_t at) {
+      measure_segment(*segments[at].first, segments[at].second);
+    });
   }
 
-  void measure(Segment& segment) const {
-    const Entry& entry = *segment.entry;
-    segment.difference = difference_of(elements(entry, 0).subspan(segment.first, segment.size),
-                                       elements(entry, 1).subspan(segment.first, segment.size),
-                                       entry.pair->is_encoded() ? Tolerance() : tolerance_);
-    if (auto& largest = segment.difference.largest) {
-      largest->index = entry.piece.index_in_tensor(entry.pair->tensors[0]->shape,
-                                                   segment.first + largest->index);
+  void measure_segment(const Entry& entry, std::size_t first) {
+    const std::size_t size = std::min(segment_size, entry.piece.size - first);
+    Difference found = difference_of(elements(entry, 0).subspan(first, size),
+                                     elements(entry, 1).subspan(first, size),
+                                     entry.pair->is_encoded() ? Tolerance() : tolerance_);
+    if (found.largest) {
+      found.largest->indices = entry.piece.indices_in_tensor(first + found.largest->indices[0]);
     }
+    const std::scoped_lock lock(mutex_);
+    entry.pair->difference.merge(found);
   }
 
   Tolerance tolerance_;
   const Progress& progress_;
-  std::mutex progress_mutex_;
+  std::mutex mutex_;  // For `progress_` and the pairs' differences.
   std::size_t total_bytes_;
   std::size_t done_bytes_ = 0;
   std::array<Storage, 2> buffers_{Storage(batch_bytes, DType::uint8),

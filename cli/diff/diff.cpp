@@ -33,98 +33,86 @@ bool matches_pattern(const std::string& name, const std::string& pattern) {
 }
 
 /// One side of the comparison.
-class OpenedSide {
- public:
-  OpenedSide(const DiffOptions& options, std::size_t side, const WarningHandler& on_warning)
-      : path_(options.sides[side].path),
-        opening_(opening_for(options, options.sides[side], on_warning)),
-        checkpoint_(open(options.opening)) {}
-
-  const Checkpoint& checkpoint() const { return checkpoint_; }
-
+struct OpenedSide {
   /// A decoded checkpoint refuses to read blocks that it can't decode, so their bytes come from
   /// the checkpoint as it is stored.
   const Checkpoint& source_of(const TensorInfo& tensor) {
-    if (!opening_.dequantize || !tensor.encoding().has_scales) {
-      return checkpoint_;
+    if (!opening.dequantize || !tensor.encoding().has_scales) {
+      return checkpoint;
     }
-    if (!stored_) {
-      stored_.emplace(
-          path_,
-          OpenOptions{.variant = opening_.variant, .key = opening_.key, .remote = opening_.remote});
+    if (!stored) {
+      stored.emplace(
+          path,
+          OpenOptions{.variant = opening.variant, .key = opening.key, .remote = opening.remote});
     }
-    return *stored_;
+    return *stored;
   }
 
   bool has_match_for(const std::string& pattern) const {
-    return !checkpoint_.select({pattern}, [](const std::string&) {}).tensors().empty();
+    return !checkpoint.select({pattern}, [](const std::string&) {}).tensors().empty();
   }
 
   /// Whether the file is one array with no name of its own, which is listed under the file's.
   bool is_bare_array() const {
-    const std::filesystem::path path = without_secrets(path_);
-    const std::string ending = path.extension();
-    return !opening_.only && checkpoint_.tensors().size() == 1 &&
-           checkpoint_.tensors()[0].name == path.stem().string() &&
+    const std::filesystem::path file = without_secrets(path);
+    const std::string ending = file.extension();
+    return !opening.only && checkpoint.tensors().size() == 1 &&
+           checkpoint.tensors()[0].name == file.stem().string() &&
            (ending == ".npy" || ending == ".pt" || ending == ".pth");
   }
 
   /// What this side has that can't be compared with `other`.
   Comparison::Side without_counterpart(const Checkpoint& other) const {
-    Comparison::Side side{.path = without_secrets(path_), .left_out = checkpoint_.left_out()};
-    for (const TensorInfo& tensor : checkpoint_.tensors()) {
+    Comparison::Side side{.path = without_secrets(path), .left_out = checkpoint.left_out()};
+    for (const TensorInfo& tensor : checkpoint.tensors()) {
       if (!other.contains(tensor.name)) {
         side.unpaired.push_back(&tensor);
       }
     }
     std::erase_if(side.left_out, [&](const auto& each) {
-      return opening_.only && std::ranges::none_of(*opening_.only, [&](const std::string& pattern) {
+      return opening.only && std::ranges::none_of(*opening.only, [&](const std::string& pattern) {
                return matches_pattern(each.first, pattern);
              });
     });
     return side;
   }
 
- private:
-  static OpenOptions opening_for(const DiffOptions& options, const DiffOptions::Side& side,
-                                 const WarningHandler& on_warning) {
-    OpenOptions opening = options.opening;
-    opening.key = side.key.value_or(opening.key);
-    opening.variant = side.variant.value_or(opening.variant);
-    opening.on_warning = on_warning;
-    if (!options.only.empty()) {
-      opening.only = options.only;
-    }
-    return opening;
-  }
-
-  Checkpoint open(const OpenOptions& of_both) const {
-    try {
-      return Checkpoint(path_, opening_);
-    } catch (const FormatError&) {
-      throw;
-    } catch (const ValueError& error) {
-      if (of_both.key.empty() && of_both.variant.empty()) {
-        throw;
-      }
-      throw ValueError(fmt::format("{0}; --{1}-a and --{1}-b apply to one side alone", error.what(),
-                                   of_both.key.empty() ? "variant" : "key"));
-    }
-  }
-
-  std::string path_;
-  OpenOptions opening_;
-  Checkpoint checkpoint_;
-  std::optional<Checkpoint> stored_;
+  std::string path;
+  OpenOptions opening;
+  Checkpoint checkpoint;
+  std::optional<Checkpoint> stored{};
 };
+
+OpenedSide open_side(const DiffOptions& options, const DiffOptions::Side& side,
+                     const WarningHandler& on_warning) {
+  const OpenOptions& of_both = options.opening;
+  OpenOptions opening = of_both;
+  opening.key = side.key.value_or(opening.key);
+  opening.variant = side.variant.value_or(opening.variant);
+  opening.on_warning = on_warning;
+  if (!options.only.empty()) {
+    opening.only = options.only;
+  }
+  try {
+    return {side.path, opening, Checkpoint(side.path, opening)};
+  } catch (const FormatError&) {
+    throw;
+  } catch (const ValueError& error) {
+    if (of_both.key.empty() && of_both.variant.empty()) {
+      throw;
+    }
+    throw ValueError(fmt::format("{0}; --{1}-a and --{1}-b apply to one side alone", error.what(),
+                                 of_both.key.empty() ? "variant" : "key"));
+  }
+}
 
 void pair_tensors(OpenedSide& a, OpenedSide& b, Comparison& comparison) {
   const auto add_pair = [&](const TensorInfo& of_a, const TensorInfo& of_b) {
     comparison.pairs.push_back({{&of_a, &of_b}, {&a.source_of(of_a), &b.source_of(of_b)}});
   };
-  for (const TensorInfo& tensor : a.checkpoint().tensors()) {
-    if (b.checkpoint().contains(tensor.name)) {
-      add_pair(tensor, b.checkpoint().tensor(tensor.name));
+  for (const TensorInfo& tensor : a.checkpoint.tensors()) {
+    if (b.checkpoint.contains(tensor.name)) {
+      add_pair(tensor, b.checkpoint.tensor(tensor.name));
     }
   }
   auto& only_in_a = comparison.sides[0].unpaired;
@@ -142,8 +130,8 @@ Report diff(const DiffOptions& options) {
   const std::optional<Tolerance> tolerance = tolerance_of(options);
   std::vector<std::string> warnings;  // They wait, so that a failure to start is one line.
   const auto keep_warning = [&](const std::string& text) { warnings.push_back(text); };
-  OpenedSide a(options, 0, keep_warning);
-  OpenedSide b(options, 1, keep_warning);
+  OpenedSide a = open_side(options, options.sides[0], keep_warning);
+  OpenedSide b = open_side(options, options.sides[1], keep_warning);
   for (const std::string& pattern : options.only) {
     if (!a.has_match_for(pattern) && !b.has_match_for(pattern)) {
       throw ValueError(fmt::format(
@@ -152,9 +140,9 @@ Report diff(const DiffOptions& options) {
           detail::quote(pattern)));
     }
   }
-  Comparison comparison{
-      {a.without_counterpart(b.checkpoint()), b.without_counterpart(a.checkpoint())}, tolerance};
-  if (a.checkpoint().tensors().empty() && b.checkpoint().tensors().empty() &&
+  Comparison comparison{{a.without_counterpart(b.checkpoint), b.without_counterpart(a.checkpoint)},
+                        tolerance};
+  if (a.checkpoint.tensors().empty() && b.checkpoint.tensors().empty() &&
       !(comparison.sides[0].left_out.empty() && comparison.sides[1].left_out.empty())) {
     throw ValueError("neither side has a tensor, and what else they hold can't be compared");
   }

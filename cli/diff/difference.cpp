@@ -113,9 +113,9 @@ void Difference::merge(const Difference& other) {
   is_identical = is_identical && other.is_identical;
   unequal += other.unequal;
   beyond_tolerance += other.beyond_tolerance;
-  if (other.largest &&
-      (!largest || other.largest->distance > largest->distance ||
-       (other.largest->distance == largest->distance && other.largest->index < largest->index))) {
+  if (other.largest && (!largest || other.largest->distance > largest->distance ||
+                        (other.largest->distance == largest->distance &&
+                         other.largest->indices < largest->indices))) {
     largest = other.largest;
   }
 }
@@ -139,7 +139,7 @@ Difference difference_of(const Span& a, const Span& b, Tolerance tolerance) {
       const auto at = static_cast<std::size_t>(
           std::find(distances.data(), distances.data() + x.size(), found.largest) -
           distances.data());
-      difference.largest = {found.largest, first + at, element_at(x, at), element_at(y, at)};
+      difference.largest = {found.largest, {first + at}, element_at(x, at), element_at(y, at)};
     }
   }
   return difference;

@@ -8,6 +8,7 @@
 #include <optional>
 #include <tonnage/scalar.hpp>
 #include <tonnage/span.hpp>
+#include <vector>
 
 namespace tonnage::cli {
 
@@ -21,8 +22,8 @@ struct Tolerance {
 struct Difference {
   struct Largest {
     double distance;
-    /// The position in row-major order. Of several elements at that distance, this is the first.
-    std::size_t index;
+    /// One for each axis. Of several elements at that distance, this is the first.
+    std::vector<std::size_t> indices;
     Scalar a;
     Scalar b;
   };
@@ -39,7 +40,8 @@ struct Difference {
   std::optional<Largest> largest{};
 };
 
-/// `a` and `b` are contiguous, on the host, and of one size. Runs on the calling thread.
+/// `a` and `b` are contiguous, on the host, and of one size, and count as one axis. Runs on the
+/// calling thread.
 Difference difference_of(const Span& a, const Span& b, Tolerance tolerance);
 
 }  // namespace tonnage::cli

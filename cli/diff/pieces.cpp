@@ -44,14 +44,12 @@ std::vector<Piece> cut_into_pieces(const Shape& shape, std::size_t capacity) {
   return pieces;
 }
 
-std::size_t Piece::index_in_tensor(const Shape& shape, std::size_t index) const {
-  std::size_t position = 0;
-  std::size_t stride = 1;
-  for (std::size_t axis = shape.size(); axis-- > 0; stride *= shape[axis]) {
-    position += (box[axis].begin + index % box[axis].count) * stride;
-    index /= box[axis].count;
+std::vector<std::size_t> Piece::indices_in_tensor(std::size_t position) const {
+  std::vector<std::size_t> indices(box.size());
+  for (std::size_t axis = box.size(); axis-- > 0; position /= box[axis].count) {
+    indices[axis] = box[axis].begin + position % box[axis].count;
   }
-  return position;
+  return indices;
 }
 
 }  // namespace tonnage::cli

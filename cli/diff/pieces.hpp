@@ -8,9 +8,8 @@
 namespace tonnage::cli {
 
 struct Piece {
-  /// The position in the whole tensor of this piece's element `index`. Both count in row-major
-  /// order.
-  std::size_t index_in_tensor(const Shape& shape, std::size_t index) const;
+  /// Where in the whole tensor the element lies that has this row-major position in the piece.
+  std::vector<std::size_t> indices_in_tensor(std::size_t position) const;
 
   /// The indices on each of the tensor's axes.
   std::vector<Steps> box{};

@@ -57,15 +57,6 @@ std::string text_of(const Scalar& value) {
                            : part(number.real());
 }
 
-/// An element's index on each axis, from its position in row-major order.
-std::vector<std::size_t> unravel(const Shape& shape, std::size_t index) {
-  std::vector<std::size_t> indices(shape.size());
-  for (std::size_t axis = shape.size(); axis-- > 0; index /= shape[axis]) {
-    indices[axis] = index % shape[axis];
-  }
-  return indices;
-}
-
 std::size_t element_count(const TensorPair& pair) {
   return pair.tensors[0]->nbytes / element_size(pair.tensors[0]->dtype);
 }
@@ -91,7 +82,7 @@ Json json_of(const TensorPair& pair, const Comparison& comparison) {
   }
   if (const auto& largest = pair.difference.largest; largest && !pair.is_encoded()) {
     json["largest"] = {{"difference", json_of(largest->distance)},
-                       {"index", unravel(a->shape, largest->index)},
+                       {"index", largest->indices},
                        {"values", Json::array({json_of(largest->a), json_of(largest->b)})}};
   }
   return json;
@@ -115,12 +106,12 @@ std::string describe_elements(const TensorPair& pair, const Comparison& comparis
                                 : "equal numbers";
   }
   const Difference::Largest& largest = *difference.largest;
-  return fmt::format(
-      "{} of {} unequal{}; largest difference {:.6g} at {}: {} and {}", difference.unequal,
-      element_count(pair),
-      comparison.tolerance ? fmt::format(", {} beyond the tolerance", difference.beyond_tolerance)
-                           : "",
-      largest.distance, unravel(a->shape, largest.index), text_of(largest.a), text_of(largest.b));
+  return fmt::format("{} of {} unequal{}; largest difference {:.6g} at {}: {} and {}",
+                     difference.unequal, element_count(pair),
+                     comparison.tolerance
+                         ? fmt::format(", {} beyond the tolerance", difference.beyond_tolerance)
+                         : "",
+                     largest.distance, largest.indices, text_of(largest.a), text_of(largest.b));
 }
 
 /// Empty if both sides have one encoding.

@@ -7,7 +7,6 @@
 #include <array>
 #include <cerrno>
 #include <fstream>
-#include <functional>
 #include <optional>
 #include <tonnage/error.hpp>
 #include <tonnage/interop/text.hpp>
@@ -41,34 +40,66 @@ void refuse_lone_returns(std::string_view line) {
   }
 }
 
-class TraceReader {
- public:
-  void read(const Fields& fields, std::size_t line) {
-    if (std::all_of(fields.begin(), fields.end(), std::mem_fn(&std::string::empty))) {
-      return;
+/// The next line that has any value, or no fields at the file's end. `line` counts up to it.
+Fields next_row(std::istream& file, std::size_t& line) {
+  std::array<char, max_line_bytes> buffer;
+  for (++line; file.getline(buffer.data(), buffer.size()); ++line) {
+    const std::string_view text(buffer.data(),
+                                static_cast<std::size_t>(file.gcount()) - (file.eof() ? 0 : 1));
+    refuse_lone_returns(text);
+    Fields fields = split(text.substr(text.starts_with("\xEF\xBB\xBF") ? 3 : 0));
+    if (!std::ranges::all_of(fields, &std::string::empty)) {
+      return fields;
     }
-    if (!columns_) {
-      read_header(fields);
-      return;
+  }
+  if (!file.eof()) {
+    refuse_lone_returns(buffer.data());
+    throw ValueError(fmt::format("longer than {} bytes; is this a trace?", max_line_bytes - 1));
+  }
+  return {};
+}
+
+std::size_t column_of(const Fields& header, const char* wanted) {
+  for (std::size_t column = 0; column < header.size(); ++column) {
+    if (strcasecmp(header[column].c_str(), wanted) == 0) {
+      return column;
     }
-    if (fields.size() != width_) {
-      throw ValueError(fmt::format("{} values stand under a header of {}", fields.size(), width_));
+  }
+  throw ValueError(
+      fmt::format("the header has no column \"{}\"; a trace is UTF-8 text, not "
+                  "compressed, that starts with op,id,bytes",
+                  wanted));
+}
+
+/// Throws ValueError, with `line` at the fault.
+Trace read_rows(std::istream& file, std::size_t& line) {
+  const Fields header = next_row(file, line);
+  if (header.empty()) {
+    throw ValueError("the header op,id,bytes is missing");
+  }
+  const std::array columns{column_of(header, "op"), column_of(header, "id"),
+                           column_of(header, "bytes")};
+  Trace trace;
+  std::unordered_map<std::string, Operation> live;
+  for (Fields row = next_row(file, line); !row.empty(); row = next_row(file, line)) {
+    if (row.size() != header.size()) {
+      throw ValueError(
+          fmt::format("{} values stand under a header of {}", row.size(), header.size()));
     }
-    const std::string& op = fields[(*columns_)[0]];
-    const std::string& id = fields[(*columns_)[1]];
-    const std::string& bytes = fields[(*columns_)[2]];
+    const std::string& op = row[columns[0]];
+    const std::string& id = row[columns[1]];
+    const std::string& bytes = row[columns[2]];
     if (op == "a") {
-      const Operation allocation{true, trace_.blocks++, parse_count(bytes, "bytes"), line};
-      if (!live_.emplace(id, allocation).second) {
+      trace.operations.push_back({true, trace.blocks++, parse_count(bytes, "bytes"), line});
+      if (!live.emplace(id, trace.operations.back()).second) {
         throw ValueError(fmt::format("block {} is allocated already", quote(id)));
       }
-      trace_.operations.push_back(allocation);
-      return;
+      continue;
     }
     if (op != "f") {
       throw ValueError(fmt::format("op is {}, but must be a or f", quote(op)));
     }
-    const auto block = live_.extract(id);
+    const auto block = live.extract(id);
     if (!block) {
       throw ValueError(fmt::format("block {} is freed, but not allocated", quote(id)));
     }
@@ -76,35 +107,10 @@ class TraceReader {
       throw ValueError(fmt::format("block {} is freed with {} bytes, but has {}", quote(id), bytes,
                                    block.mapped().bytes));
     }
-    trace_.operations.push_back({false, block.mapped().block, block.mapped().bytes, line});
+    trace.operations.push_back({false, block.mapped().block, block.mapped().bytes, line});
   }
-
-  bool has_header() const { return columns_.has_value(); }
-  Trace take() { return std::move(trace_); }
-
- private:
-  void read_header(const Fields& fields) {
-    const auto column = [&](const char* wanted) {
-      const auto found = std::find_if(fields.begin(), fields.end(), [&](const std::string& field) {
-        return strcasecmp(field.c_str(), wanted) == 0;
-      });
-      if (found == fields.end()) {
-        throw ValueError(
-            fmt::format("the header has no column \"{}\"; a trace is UTF-8 text, not compressed, "
-                        "that starts with op,id,bytes",
-                        wanted));
-      }
-      return static_cast<std::size_t>(found - fields.begin());
-    };
-    columns_ = {column("op"), column("id"), column("bytes")};
-    width_ = fields.size();
-  }
-
-  std::optional<std::array<std::size_t, 3>> columns_;
-  std::size_t width_ = 0;
-  std::unordered_map<std::string, Operation> live_;
-  Trace trace_;
-};
+  return trace;
+}
 
 }  // namespace
 
@@ -122,30 +128,15 @@ Trace read_trace(const std::string& path) {
   if (!file) {
     throw SystemError(path, errno);
   }
-  TraceReader reader;
-  std::array<char, max_line_bytes> buffer{};
-  std::size_t line = 1;
+  file.exceptions(std::ios::badbit);
+  std::size_t line = 0;
   try {
-    for (; file.getline(buffer.data(), buffer.size()); ++line) {
-      const std::string_view text(buffer.data(),
-                                  static_cast<std::size_t>(file.gcount()) - (file.eof() ? 0 : 1));
-      refuse_lone_returns(text);
-      reader.read(split(text.substr(text.starts_with("\xEF\xBB\xBF") ? 3 : 0)), line);
-    }
-    if (file.bad()) {
-      throw SystemError(path, errno);
-    }
-    if (!file.eof()) {
-      refuse_lone_returns(buffer.data());
-      throw ValueError(fmt::format("longer than {} bytes; is this a trace?", max_line_bytes - 1));
-    }
-    if (!reader.has_header()) {
-      throw ValueError("the header op,id,bytes is missing");
-    }
+    return read_rows(file, line);
+  } catch (const std::ios::failure& error) {
+    throw SystemError(path, error.code().value());
   } catch (const ValueError& error) {
     throw FormatError(fmt::format("{}: line {}: {}", path, line, error.what()));
   }
-  return reader.take();
 }
 
 }  // namespace tonnage::cli
