@@ -169,27 +169,26 @@ std::shared_ptr<const Contents> decoded(const std::shared_ptr<const Contents>& c
   const bool has_config = all.metadata_types.empty();
   const std::string config = has_config ? text_beside(all, formats::config_entry) : "";
   const Scheme scheme = has_config ? declared_scheme(all, config) : Scheme();
-  const formats::FoundWeights found = formats::naming(all.name, [&] {
-    return find_weights(all, scheme,
-                        [&](std::size_t tensor) { return read_small_tensor(all, tensor); });
-  });
+  const formats::ReadTensor read = std::bind_front(read_small_tensor, std::cref(all));
+  formats::WeightParts parts(all, read);
+  const auto weights = formats::naming(all.name, [&] { return find_weights(parts, scheme); });
   const Encoding& numbers = Encoding::of(formats::dtype_in_config(config).value_or(DType::float32));
 
   const std::shared_ptr<Contents> result = without_tensors(all);
   result->is_decoded = true;
-  remove_markers(*result, !found.weights.empty());
-  result->unread = found.weights.empty() ? all.unread : "its quantised weights";
+  remove_markers(*result, !weights.empty());
+  result->unread = weights.empty() ? all.unread : "its quantised weights";
   std::vector<bool> is_selected;
-  auto weight = found.weights.begin();
+  auto weight = weights.begin();
   for (std::size_t at = 0; at < all.tensors.size(); ++at) {
-    if (weight != found.weights.end() && weight->tensor == at) {
+    if (weight != weights.end() && weight->tensor == at) {
       result->add(formats::describe_tensor(weight->name, numbers, weight->layout.shape()),
                   {.layout = weight->layout,
                    .file = all.places[at].file,
                    .quantised = std::make_shared<detail::Quantised>(weight->quantised),
                    .packed_as = name_of_packed(all, *weight)});
       ++weight;
-    } else if (!found.is_part[at]) {
+    } else if (!parts.used()[at]) {
       result->add(all.tensors[at], all.places[at]);
     }
     is_selected.resize(result->tensors.size(), contents->numbers.contains(all.tensors[at].name));

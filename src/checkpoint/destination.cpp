@@ -39,28 +39,24 @@ io::Sink& Destination::create(const std::string& name, std::uint64_t size) {
       folder_->create({.name = name, .size = size, .like = old_data_, .overwrites = overwrites_}));
 }
 
-void Destination::commit(io::Sink& file, const Replacement& plan) {
-  const std::string entry = name_.file();
+void Destination::commit_file(const Replacement& plan) {
   if (plan.index_lists_file) {
     remove(plan.old_indexes);
   }
-  folder_->commit(file, entry);
+  folder_->commit(*files_.front(), name_.file());
   folder_->sync();
   remove(plan.old_indexes);
   remove(plan.old_shards);
 }
 
-void Destination::commit(const std::vector<Shard>& shards, std::size_t total_bytes,
-                         const Replacement& plan) {
+void Destination::commit_shards(std::span<const FilePlan> shards, const Replacement& plan) {
   const std::string index = name_.index();
   const std::vector<std::string>& first_names = plan.spare.empty() ? plan.shards : plan.spare;
-  io::Sink& last_index = write_index(shards, plan.shards, total_bytes);
-  io::Sink& first_index =
-      plan.spare.empty() ? last_index : write_index(shards, plan.spare, total_bytes);
+  io::Sink& last_index = write_index(shards, plan.shards);
+  io::Sink& first_index = plan.spare.empty() ? last_index : write_index(shards, plan.spare);
   bool may_have_switched = false;
   try {
-    for_each(shards.size(),
-             [&](std::size_t at) { folder_->commit(*shards[at].file, first_names[at]); });
+    for_each(shards.size(), [&](std::size_t at) { folder_->commit(*files_[at], first_names[at]); });
     folder_->sync();
     // A request may take effect though its reply is lost.
     may_have_switched = folder_->way() == io::FolderWriter::Way::uploads;
@@ -87,11 +83,14 @@ void Destination::commit(const std::vector<Shard>& shards, std::size_t total_byt
   remove(plan.spare);
 }
 
-io::Sink& Destination::write_index(const std::vector<Shard>& shards,
-                                   const std::vector<std::string>& names, std::size_t total_bytes) {
+io::Sink& Destination::write_index(std::span<const FilePlan> shards,
+                                   const std::vector<std::string>& names) {
   formats::Shards listed;
+  std::size_t total_bytes = 0;
   for (std::size_t at = 0; at < shards.size(); ++at) {
-    listed[names[at]] = shards[at].tensors;
+    std::ranges::transform(shards[at].layout.tensors, std::back_inserter(listed[names[at]]),
+                           &TensorInfo::name);
+    total_bytes += shards[at].data_bytes;
   }
   const std::string index = name_.index();
   const std::string text = formats::naming<ValueError>(

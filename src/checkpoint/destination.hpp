@@ -16,15 +16,11 @@
 #include <string>
 #include <vector>
 
+#include "checkpoint/file_plan.hpp"
 #include "checkpoint/replacement.hpp"
 #include "io/folder_writer.hpp"
 
 namespace tonnage::checkpoint {
-
-struct Shard {
-  io::Sink* file;
-  std::vector<std::string> tensors;
-};
 
 class Destination {
  public:
@@ -38,13 +34,13 @@ class Destination {
   /// A file for data, with the old data's permissions, that lives as long as this object.
   io::Sink& create(const std::string& name, std::uint64_t size);
 
-  // Both take finished files, and a plan that was made in the present turn at the folder.
-  void commit(io::Sink& file, const Replacement& plan);
-  void commit(const std::vector<Shard>& shards, std::size_t total_bytes, const Replacement& plan);
+  // Both need all the created files finished, and a plan that was made in the present turn at the
+  // folder. `shards` describes those files, in order.
+  void commit_file(const Replacement& plan);
+  void commit_shards(std::span<const FilePlan> shards, const Replacement& plan);
 
  private:
-  io::Sink& write_index(const std::vector<Shard>& shards, const std::vector<std::string>& names,
-                        std::size_t total_bytes);
+  io::Sink& write_index(std::span<const FilePlan> shards, const std::vector<std::string>& names);
   /// Runs steps that each change one name, and may each wait for a server.
   void for_each(std::size_t count, const std::function<void(std::size_t)>& step) const;
   void remove(const std::vector<std::string>& entries,
@@ -55,7 +51,7 @@ class Destination {
   std::unique_ptr<io::FolderWriter> folder_;
   std::string old_data_;  // The old single file, or an old shard.
   bool overwrites_ = false;
-  std::vector<std::unique_ptr<io::Sink>> files_;
+  std::vector<std::unique_ptr<io::Sink>> files_;  // The data, and then any indexes.
 };
 
 }  // namespace tonnage::checkpoint

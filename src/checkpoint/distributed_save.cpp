@@ -129,8 +129,8 @@ void detail::commit_rank_files(const std::filesystem::path& path, std::string_vi
   file.write(0, metadata);
   file.finish();
   const auto commit = [&] {
-    destination.commit(
-        file, in_place ? checkpoint::Replacement() : checkpoint::plan_metadata(target, metadata));
+    destination.commit_file(in_place ? checkpoint::Replacement()
+                                     : checkpoint::plan_metadata(target, metadata));
   };
   destination.folder().take_turn([] {}, commit);
 }

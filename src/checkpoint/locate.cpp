@@ -39,8 +39,10 @@ std::string warning_of_choice(const std::string& opened, const std::string& othe
 /// The checkpoint's single file and indexes that exist, the one that readers of a folder open
 /// first.
 std::vector<std::string> forms_of(const Name& name, const Entries& entries) {
-  std::vector<std::string> forms = name.indexes();
-  forms.insert(name.index_wins() ? forms.end() : forms.begin(), name.file());
+  std::vector<std::string> forms = name.forms();
+  if (name.index_wins()) {  // The single file goes last.
+    std::rotate(forms.begin(), forms.begin() + 1, forms.end());
+  }
   std::erase_if(forms, [&](const std::string& form) { return !entries.contains(form); });
   return forms;
 }
@@ -193,8 +195,7 @@ fs::path current_snapshot(const io::Store& store, const fs::path& folder) {
   const Entries commits = store.list(snapshots);
   if (store.has(folder / "refs/main")) {
     constexpr std::size_t longest = 256;
-    const io::SourcePtr file = store.open(folder / "refs/main");
-    const std::string text = file->read_text(0, std::min<std::uint64_t>(file->size(), longest));
+    const std::string text = formats::first_bytes(*store.open(folder / "refs/main"), longest);
     if (const std::string commit = text.substr(0, text.find_first_of(" \r\n"));
         commits.contains(commit)) {
       return snapshots / commit;
@@ -211,11 +212,9 @@ fs::path current_snapshot(const io::Store& store, const fs::path& folder) {
 Location locate_file(const io::Store& store, const fs::path& path, const std::string& variant) {
   const std::string entry = path.filename();
   Location location{path, Name::of(entry).with_variant(variant)};
-  std::vector<std::string> forms = location.name.indexes();
-  if (!is_index(entry)) {
-    forms.insert(forms.begin(), location.name.file());
-  } else if (location.name == Name::of(entry)) {
-    forms.insert(forms.begin(), entry);
+  std::vector<std::string> forms = location.name.forms();
+  if (is_index(entry)) {  // It never stands for the single file.
+    forms[0] = location.name == Name::of(entry) ? entry : location.name.index();
   }
   const auto found = std::find_if(forms.begin(), forms.end(), [&](const std::string& form) {
     return store.has(path.parent_path() / form);
@@ -229,9 +228,8 @@ std::vector<std::string> usual_entries(const std::string& variant) {
   std::vector<std::string> entries;
   for (const std::string_view base :
        {transformers_base, diffusers_base, adapter_base, lora_base, mistral_base, open_clip_base}) {
-    const Name name = Name{std::string(base)}.with_variant(variant);
-    entries.push_back(name.file());
-    std::ranges::copy(name.indexes(), std::back_inserter(entries));
+    std::ranges::copy(Name{std::string(base)}.with_variant(variant).forms(),
+                      std::back_inserter(entries));
   }
   for (const std::string_view stem :
        {"pytorch_model", "diffusion_pytorch_model", "adapter_model"}) {

@@ -138,8 +138,7 @@ std::optional<std::string> config_of_result(const Contents* source, const Target
       links_outside(folder, config_entry)) {
     return std::nullopt;
   }
-  const io::SourcePtr file = folder.open(config_entry);
-  return file->read_text(0, std::min<std::uint64_t>(file->size(), formats::max_header_bytes));
+  return formats::first_bytes(*folder.open(config_entry), formats::max_header_bytes);
 }
 
 void check_loadable(const Contents* source, const Target& target, const SaveOptions& options) {

@@ -77,11 +77,11 @@ std::string Name::index() const {
   return fmt::format("{}.index{}{}.json", base, variant.empty() ? "" : ".", variant);
 }
 
-std::vector<std::string> Name::indexes() const {
+std::vector<std::string> Name::forms() const {
   if (variant.empty()) {
-    return {index()};
+    return {file(), index()};
   }
-  return {index(), fmt::format("{}{}", file(), index_suffix),
+  return {file(), index(), fmt::format("{}{}", file(), index_suffix),
           fmt::format("{}.{}{}", base, variant, index_suffix)};
 }
 

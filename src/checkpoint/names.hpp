@@ -37,8 +37,8 @@ struct Name {
 
   std::string file() const;
   std::string index() const;
-  /// `index()`, then the other names that a variant's index is found under.
-  std::vector<std::string> indexes() const;
+  /// `file()`, `index()`, and then the other names that a variant's index is found under.
+  std::vector<std::string> forms() const;
   /// With `spare` above 0, these are names to write under while the usual ones are in use.
   std::vector<std::string> shards(std::size_t count, std::size_t spare = 0) const;
   /// Whether `shards` could give `entry`.

@@ -86,21 +86,6 @@ std::vector<bool> choose_weights(std::span<const TensorInfo> tensors,
   return is_chosen;
 }
 
-/// The matrices that are not quantised. Readers take every linear layer that the config doesn't
-/// name for a quantised one.
-std::vector<const TensorInfo*> matrices_left(std::span<const TensorInfo> tensors,
-                                             const std::vector<bool>& is_chosen) {
-  std::vector<const TensorInfo*> left;
-  for (std::size_t at = 0; at < tensors.size(); ++at) {
-    const std::string& name = tensors[at].name;
-    if (!is_chosen[at] && tensors[at].shape.size() >= 2 &&
-        (name.ends_with(".weight") || module_of(name).ends_with(".experts"))) {
-      left.push_back(&tensors[at]);
-    }
-  }
-  return left;
-}
-
 std::vector<std::string> names_of_modules(const std::vector<const TensorInfo*>& left) {
   std::set<std::string> modules{"lm_head"};
   for (const TensorInfo* const tensor : left) {
@@ -162,9 +147,16 @@ Quantisation::Quantisation(std::span<const TensorInfo> tensors,
   }
   is_chosen = choose_weights(tensors, architecture, block, options.keep);
   std::vector<std::string> chosen;
+  // The matrices that are not quantised. Readers take every linear layer that the config doesn't
+  // name for a quantised one.
+  std::vector<const TensorInfo*> left;
   for (std::size_t at = 0; at < tensors.size(); ++at) {
+    const std::string& name = tensors[at].name;
     if (is_chosen[at]) {
-      chosen.push_back(module_of(tensors[at].name));
+      chosen.push_back(module_of(name));
+    } else if (tensors[at].shape.size() >= 2 &&
+               (name.ends_with(".weight") || module_of(name).ends_with(".experts"))) {
+      left.push_back(&tensors[at]);
     }
   }
   if (chosen.empty()) {
@@ -173,7 +165,6 @@ Quantisation::Quantisation(std::span<const TensorInfo> tensors,
         "are, no tensor is the weight of a linear layer, such as \"layers.0.mlp.up_proj.weight\"{}",
         block == 0 ? "" : ", with sides that are multiples of 128; fp8-channel takes any shape"));
   }
-  const std::vector<const TensorInfo*> left = matrices_left(tensors, is_chosen);
   std::vector<std::string> patterns = architecture.unlisted_modules();
   // A tied head is in no file, and a new one neither.
   if (block == 0 || std::ranges::count(tensors, "lm_head.weight", &TensorInfo::name) == 0) {

@@ -18,11 +18,11 @@ using Entries = std::set<std::string>;
 constexpr std::string_view force_hint = "give force (--force in the command) to do it anyway";
 constexpr std::chrono::hours longest_commit(1);
 
-/// None where the index is malformed, so that a save may replace it.
-Entries shards_in_index(const io::Store& store, const std::filesystem::path& index) {
+/// None unless the file is an index. A malformed one has none too, so that a save may replace it.
+Entries shards_listed_by(const io::Store& store, const std::filesystem::path& index) {
   Entries shards;
   try {
-    if (store.is_file(index)) {
+    if (is_index(index.filename().native()) && store.is_file(index)) {
       for (const formats::ShardIndex contents = formats::read_index(*store.open(index));
            const auto& [shard, tensors] : contents.shards) {
         shards.insert(shard);
@@ -37,30 +37,6 @@ Entries shards_in_index(const io::Store& store, const std::filesystem::path& ind
   }
   return shards;
 }
-
-/// The folder's indexes, told apart by whether they are the target checkpoint's own.
-struct Listed {
-  Listed(const Survey& folder, const Name& name) {
-    const std::vector<std::string> own_names = name.indexes();
-    for (const auto& [index, shards] : folder.indexes) {
-      if (std::count(own_names.begin(), own_names.end(), index) != 0) {
-        own_indexes.push_back(index);
-        own_shards.insert(shards.begin(), shards.end());
-        continue;
-      }
-      for (const std::string& shard : shards) {
-        index_of_other.emplace(shard, index);
-      }
-    }
-  }
-
-  bool is_own(const std::string& entry) const { return own_shards.contains(entry); }
-  bool is_others(const std::string& entry) const { return index_of_other.contains(entry); }
-
-  std::vector<std::string> own_indexes;
-  Entries own_shards;
-  std::map<std::string, std::string> index_of_other;
-};
 
 /// Such as `"a"`, or `"a", "b", "c" and 5 more`.
 std::string some_of(std::vector<std::string> entries) {
@@ -95,18 +71,17 @@ void refuse_losses(const Survey& folder, const Entries& data, const Intent& inte
 
 Replacement replace_file(const Survey& folder, const Target& target, Intent intent) {
   const std::string file = target.name.file();
-  const Listed listed(folder, target.name);
-  if (!intent.is_drop_in && (listed.is_own(file) || listed.is_others(file))) {
+  if (!intent.is_drop_in && (folder.is_own(file) || folder.is_others(file))) {
     throw ValueError(fmt::format(
         "this is a shard that {} lists; to replace the whole checkpoint, save to that index",
-        quote(listed.is_own(file) ? listed.own_indexes.front() : listed.index_of_other.at(file))));
+        quote(folder.is_own(file) ? folder.own_indexes.front() : folder.index_of_other.at(file))));
   }
   Replacement plan{.has_old_file = folder.entries.contains(file)};
-  if (target.name.index_wins() && !listed.own_indexes.empty() && !listed.is_own(file)) {
+  if (target.name.index_wins() && !folder.own_indexes.empty() && !folder.is_own(file)) {
     const std::string message = fmt::format(
         "readers would open {} and not this file; to replace that checkpoint, save to its folder, "
         "{}",
-        quote(listed.own_indexes.front()),
+        quote(folder.own_indexes.front()),
         quote(target.folder.empty() ? "./" : (target.folder / "").native()));
     if (!intent.is_drop_in) {
       throw ValueError(message);
@@ -120,23 +95,22 @@ Replacement replace_file(const Survey& folder, const Target& target, Intent inte
   if (!intent.is_selection) {  // Readers would see all the tensors still, and the shards stay.
     intent.loss.clear();
   }
-  refuse_losses(folder, listed.own_shards, intent);  // One shard must not hide all of them.
+  refuse_losses(folder, folder.own_shards, intent);  // One shard must not hide all of them.
   return plan;
 }
 
 Replacement replace_checkpoint(const Survey& folder, const Target& target, const Intent& intent) {
   const std::string file = target.name.file();
-  const Listed listed(folder, target.name);
   Replacement plan{.shards = target.name.shards(intent.shard_count),
                    .has_old_file = folder.entries.contains(file),
-                   .old_indexes = listed.own_indexes,
-                   .index_lists_file = listed.is_own(file)};
+                   .old_indexes = folder.own_indexes,
+                   .index_lists_file = folder.is_own(file)};
   for (const std::vector<std::string>& needed : {plan.shards, {file}}) {
     for (const std::string& entry : needed) {
-      if (listed.is_others(entry)) {
+      if (folder.is_others(entry)) {
         throw ValueError(fmt::format(
             "this would replace {}, which {} lists too; remove that index, or save elsewhere",
-            quote(entry), quote(listed.index_of_other.at(entry))));
+            quote(entry), quote(folder.index_of_other.at(entry))));
       }
     }
   }
@@ -147,10 +121,10 @@ Replacement replace_checkpoint(const Survey& folder, const Target& target, const
   for (const std::string& entry : folder.entries) {
     if (io::is_unfinished(entry)) {
       plan.old_shards.push_back(entry);
-    } else if (!listed.is_others(entry) && is_shard(entry) &&
-               (listed.is_own(entry) || target.name.names_shard(entry))) {
+    } else if (!folder.is_others(entry) && is_shard(entry) &&
+               (folder.is_own(entry) || target.name.names_shard(entry))) {
       plan.old_shards.push_back(entry);
-      (listed.is_own(entry) ? data : unlisted).insert(entry);
+      (folder.is_own(entry) ? data : unlisted).insert(entry);
     }
   }
   // Beside a whole checkpoint, unlisted shards are what a kill left. Alone, they may be the data.
@@ -158,13 +132,13 @@ Replacement replace_checkpoint(const Survey& folder, const Target& target, const
   if (data.empty() || std::any_of(unlisted.begin(), unlisted.end(), is_source)) {
     data.merge(unlisted);
   }
-  std::copy_if(listed.own_shards.begin(), listed.own_shards.end(), std::inserter(data, data.end()),
+  std::copy_if(folder.own_shards.begin(), folder.own_shards.end(), std::inserter(data, data.end()),
                [&](const std::string& entry) { return !is_shard(entry); });
   refuse_losses(folder, data, intent);
 
   const auto is_taken = [&](const std::vector<std::string>& names) {
     return std::any_of(names.begin(), names.end(), [&](const std::string& entry) {
-      return listed.is_own(entry) || listed.is_others(entry);
+      return folder.is_own(entry) || folder.is_others(entry);
     });
   };
   for (std::size_t spare = 1; is_taken(plan.spare.empty() ? plan.shards : plan.spare); ++spare) {
@@ -179,9 +153,8 @@ Survey survey(const Target& target, const Contents* source, bool is_drop_in) {
   const io::Store& store = *target.store;
   Survey found;
   const std::string file = target.name.file();
-  std::vector<std::string> probed = target.name.indexes();
-  probed.push_back(file);
-  for (const std::string& entry : probed) {
+  const std::vector<std::string> own_forms = target.name.forms();
+  for (const std::string& entry : own_forms) {
     if (store.has(target.folder / entry)) {
       found.entries.insert(entry);
     }
@@ -196,9 +169,17 @@ Survey survey(const Target& target, const Contents* source, bool is_drop_in) {
   }
   Entries all = found.entries;
   for (const std::string& entry : found.entries) {
-    if (is_index(entry)) {
-      const Entries& shards = found.indexes[entry] = shards_in_index(store, target.folder / entry);
-      all.insert(shards.begin(), shards.end());
+    const bool is_own_index = entry != file && std::ranges::count(own_forms, entry) != 0;
+    if (is_own_index) {
+      found.own_indexes.push_back(entry);
+    }
+    for (const std::string& shard : shards_listed_by(store, target.folder / entry)) {
+      all.insert(shard);
+      if (is_own_index) {
+        found.own_shards.insert(shard);
+      } else {
+        found.index_of_other.emplace(shard, entry);
+      }
     }
   }
   if (source != nullptr) {
@@ -227,9 +208,8 @@ void fit_to_bucket(Replacement& plan, const Survey& folder, const Target& target
     throw ValueError("another save has written shards of the same names meanwhile; save again");
   }
   // A shard that no index lists may be one that another save is just committing.
-  const Listed listed(folder, target.name);
   std::erase_if(plan.old_shards, [&](const std::string& entry) {
-    return !listed.is_own(entry) && target.store->age_of(target.folder / entry) < longest_commit;
+    return !folder.is_own(entry) && target.store->age_of(target.folder / entry) < longest_commit;
   });
 }
 

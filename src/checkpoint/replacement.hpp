@@ -15,9 +15,15 @@ namespace tonnage::checkpoint {
 
 /// What a folder holds that a save could replace or disturb.
 struct Survey {
+  bool is_own(const std::string& entry) const { return own_shards.contains(entry); }
+  bool is_others(const std::string& entry) const { return index_of_other.contains(entry); }
+
   std::set<std::string> entries{};
-  /// The shards that each index lists, whether or not they exist.
-  std::map<std::string, std::set<std::string>> indexes{};
+  /// The target checkpoint's own indexes, and the shards that they list, whether or not they exist.
+  std::vector<std::string> own_indexes{};
+  std::set<std::string> own_shards{};
+  /// The shards that other indexes list, each with the first such index.
+  std::map<std::string, std::string> index_of_other{};
   /// The entries that are files of the checkpoint being saved, under whatever name.
   std::set<std::string> of_source{};
 };

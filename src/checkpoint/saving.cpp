@@ -24,15 +24,6 @@ namespace fs = std::filesystem;
 using formats::naming;
 using Way = io::FolderWriter::Way;
 
-template <class Tensor>
-std::size_t bytes_of(const std::vector<Tensor>& tensors) {
-  std::size_t bytes = 0;
-  for (const TensorInfo& tensor : tensors) {
-    bytes += tensor.nbytes;
-  }
-  return bytes;
-}
-
 /// What a checkpoint would lose for good if the result replaced it.
 std::string loss_of(const Contents* source, std::span<const DType> dtypes) {
   if (source == nullptr) {
@@ -128,28 +119,21 @@ Saving::Saving(const fs::path& path, std::vector<TensorInfo> tensors, const Cont
   if (!store.is_local()) {
     refuse_quantising_in_order(name_, options_);
   }
-  const Replacement plan = decide();
+  first_plan_ = decide();
   const std::string quantization = quantisation_ ? quantisation_->config : "";
-  side_files_.emplace(source, target_, plan, options_,
+  side_files_.emplace(source, target_, first_plan_, options_,
                       SideFiles::Weights{tensors_, dtypes_, quantization});
-  warnings_.insert(warnings_.end(), plan.warnings.begin(), plan.warnings.end());
+  std::ranges::copy(first_plan_.warnings, std::back_inserter(warnings_));
   warn(options_.on_warning);
-  replaces_any_ = plan.replaces_any();
-  destination_.emplace(target_, plan);
+  destination_.emplace(target_, first_plan_);
   const Way way = destination_->folder().way();
   if (way == Way::writes_in_place) {
     prepare_to_write_in_place();
   }
-  for (const FilePlan& file : files_) {
-    const bool has_own_name = way != Way::renames && !plan.shards.empty();
-    Shard& shard = shards_.emplace_back(
-        Shard{&destination_->create(
-                  has_own_name ? plan.shards[shards_.size()] : target_.name.file(), file.size()),
-              {}});
-    for (const TensorInfo* tensor : file.layout.tensors) {
-      shard.tensors.push_back(tensor->name);
-    }
-    begin_file(*shard.file);
+  const bool have_own_names = way != Way::renames && !first_plan_.shards.empty();
+  for (std::size_t at = 0; at < files_.size(); ++at) {
+    begin_file(destination_->create(have_own_names ? first_plan_.shards[at] : target_.name.file(),
+                                    files_[at].size()));
   }
 }
 
@@ -162,7 +146,13 @@ Saving::Saving(const Sink& sink, std::vector<TensorInfo> tensors, const Contents
   begin_file(*own_sinks_.emplace_back(io::callback_sink(sink)));
 }
 
-std::size_t Saving::source_bytes() const { return bytes_of(tensors_); }
+std::size_t Saving::source_bytes() const {
+  std::size_t bytes = 0;
+  for (const TensorInfo& tensor : tensors_) {
+    bytes += tensor.nbytes;
+  }
+  return bytes;
+}
 
 std::vector<std::size_t> Saving::required_order() const {
   std::vector<std::size_t> order;
@@ -245,8 +235,8 @@ detail::SaveResult Saving::commit(const transfer::Meter& meter) {
   const auto replace = [&](const Replacement& plan) {
     result.files = new_files(target_, plan);
     std::ranges::move(removed_files(target_, plan), std::back_inserter(result.removed));
-    intent_.shard_count != 0 ? destination_->commit(shards_, bytes_of(results_), plan)
-                             : destination_->commit(*shards_.front().file, plan);
+    plan.shards.empty() ? destination_->commit_file(plan)
+                        : destination_->commit_shards(files_, plan);
     side_files_->write();
   };
   if (fixed_plan_) {
@@ -306,8 +296,7 @@ Replacement Saving::decide() {
   return naming<ValueError>(name_, [&] {
     Replacement plan = plan_replacement(folder, target_, intent_);
     if (!target_.store->is_local()) {
-      fit_to_bucket(plan, folder, target_, upload_names_, follows_another);
-      upload_names_ = plan.shards;
+      fit_to_bucket(plan, folder, target_, first_plan_.shards, follows_another);
     }
     return plan;
   });

@@ -44,7 +44,7 @@ class Saving {
   void write(std::span<const std::optional<detail::Elements>> tensors, transfer::Context context);
 
   /// Whether the target held a checkpoint of this name when the save began.
-  bool replaces_any() const { return replaces_any_; }
+  bool replaces_any() const { return first_plan_.replaces_any(); }
   /// Repeats the warnings that the constructor gave to the request's handler.
   void warn(const WarningHandler& on_warning) const;
   /// Checks the conversions and completes the files, which is all that is likely to fail.
@@ -87,15 +87,13 @@ class Saving {
   std::optional<Destination> destination_;
   /// In a folder that writes in place, the plan is made once, before the files.
   std::optional<Replacement> fixed_plan_;
-  /// In a bucket, the first plan fixes the shards' names.
-  std::vector<std::string> upload_names_;
-  std::vector<Shard> shards_;
+  /// The plan from when the save began. In a bucket, it fixes the shards' names.
+  Replacement first_plan_;
   std::vector<std::unique_ptr<io::Sink>> own_sinks_;
   /// Where each file's bytes go, which may wrap the file's own sink.
   std::vector<io::Sink*> sinks_;
   std::vector<std::filesystem::path> removed_;
   LossWatch loss_watch_;
-  bool replaces_any_ = false;
   bool is_finished_ = false;
 };
 

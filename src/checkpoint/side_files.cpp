@@ -104,8 +104,7 @@ bool SideFiles::copies(std::string_view entry) const {
 void SideFiles::check_config(const Contents* source, const Target& target,
                              const SaveOptions& options, const Weights& weights) {
   const io::SourcePtr file = to_.open(config_entry);
-  const std::string text =
-      file->read_text(0, std::min<std::uint64_t>(file->size(), formats::max_header_bytes));
+  const std::string text = formats::first_bytes(*file, formats::max_header_bytes);
   const std::string_view declared = formats::quantization_in_config(text);
   const bool quantises = !weights.quantization.empty();
   if (quantises ? declared == weights.quantization

@@ -48,13 +48,10 @@ Snapshot::Snapshot(SavedElements sources, std::vector<Lifetime> lifetimes,
                    std::vector<std::size_t> order, SnapshotBudget budget, const Stream& stream)
     : elements_(std::move(sources)), lifetimes_(std::move(lifetimes)), order_(std::move(order)) {
   transfer::Batch batch;
-  for (bool is_allocated = false; !is_allocated;) {
+  places_ = plan(budget);
+  while (const std::optional<Device> full = allocate_on_gpus(batch)) {
+    budget.gpus[full->index()] = 0;
     places_ = plan(budget);
-    const std::optional<Device> full = allocate_on_gpus(batch);
-    is_allocated = !full;
-    if (full) {
-      budget.gpus[full->index()] = 0;
-    }
   }
   add_host_copies(Lifetime::of_the_call, batch);
   transfer::run(transfer::plan_here(std::move(batch), stream), {{stream}});

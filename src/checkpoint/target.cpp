@@ -37,11 +37,9 @@ bool names_folder(const io::Store& store, const fs::path& path, bool writes_seve
 }
 
 bool holds(const Target& target, const Name& name) {
-  const std::vector<std::string> indexes = name.indexes();
-  return target.store->has(target.folder / name.file()) ||
-         std::any_of(indexes.begin(), indexes.end(), [&](const std::string& index) {
-           return target.store->has(target.folder / index);
-         });
+  return std::ranges::any_of(name.forms(), [&](const std::string& form) {
+    return target.store->has(target.folder / form);
+  });
 }
 
 /// The checkpoint that a folder stands for: the one that its readers will look for.

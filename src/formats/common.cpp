@@ -12,8 +12,8 @@
 
 namespace tonnage::formats {
 
-std::string first_bytes(const io::Source& file) {
-  return file.read_text(0, std::min<std::uint64_t>(file.size(), 32));
+std::string first_bytes(const io::Source& file, std::size_t most) {
+  return file.read_text(0, std::min<std::uint64_t>(file.size(), most));
 }
 
 bool starts_as_safetensors(std::string_view start) {

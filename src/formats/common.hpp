@@ -16,8 +16,8 @@ namespace tonnage::formats {
 /// The limit of safetensors, which serves for an index too.
 inline constexpr std::size_t max_header_bytes = 100'000'000;
 
-/// Enough of a file to tell its format by.
-std::string first_bytes(const io::Source& file);
+/// Up to `most` bytes of a file's start. The default is enough to tell its format by.
+std::string first_bytes(const io::Source& file, std::size_t most = 32);
 
 /// Whether a file's first bytes are a header's length and its brace, as no text's are.
 bool starts_as_safetensors(std::string_view start);

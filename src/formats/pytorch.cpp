@@ -87,8 +87,7 @@ class Records {
   /// The start of a short entry's text, or `absent`.
   std::string text(const std::string& name, const std::string& absent) const {
     const ZipEntry* const entry = find(name);
-    return entry != nullptr ? zip_.open(*entry)->read_text(0, std::min(entry->range.size(), 64UL))
-                            : absent;
+    return entry != nullptr ? first_bytes(*zip_.open(*entry), 64) : absent;
   }
 
   /// Throws if there is such an entry, and it doesn't hold a number from 1 to `most`.

@@ -298,10 +298,9 @@ bool was_conv1d(const WeightParts& parts, const Scheme& scheme, const FoundWeigh
 
 }  // namespace
 
-FoundWeights find_weights(const Listing& listing, const Scheme& scheme, const ReadTensor& read) {
-  WeightParts parts(listing, read);
+std::vector<FoundWeight> find_weights(WeightParts& parts, const Scheme& scheme) {
   std::vector<FoundWeight> weights;
-  for (const TensorInfo& tensor : listing.tensors) {
+  for (const TensorInfo& tensor : parts.listing().tensors) {
     parts.current = &tensor;
     std::optional<FoundWeight> weight = find_weight(parts, scheme);
     if (!weight) {
@@ -318,7 +317,7 @@ FoundWeights find_weights(const Listing& listing, const Scheme& scheme, const Re
     weights.push_back(std::move(*weight));
   }
   judge_leftovers(parts, scheme, weights);
-  return {std::move(weights), parts.used()};
+  return weights;
 }
 
 }  // namespace tonnage::formats

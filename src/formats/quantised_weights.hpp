@@ -26,15 +26,9 @@ struct FoundWeight {
   void transpose() { std::swap(layout[layout.rank() - 2], layout[layout.rank() - 1]); }
 };
 
-struct FoundWeights {
-  /// In the order of their tensors.
-  std::vector<FoundWeight> weights;
-  /// For each tensor, whether it only serves the quantisation, as codes and scales do.
-  std::vector<bool> is_part;
-};
-
-/// Throws a FormatError, which doesn't name the file, if any weight can't be decoded. Tensors in an
-/// encoding of GGUF's that has no codec are passed over.
-FoundWeights find_weights(const Listing& listing, const Scheme& scheme, const ReadTensor& read);
+/// The weights in the order of their tensors. It marks as used what only serves the quantisation,
+/// as codes and scales do, and passes over tensors in an encoding of GGUF's that has no codec.
+/// Throws a FormatError, which doesn't name the file, if any weight can't be decoded.
+std::vector<FoundWeight> find_weights(WeightParts& parts, const Scheme& scheme);
 
 }  // namespace tonnage::formats

@@ -32,6 +32,12 @@ std::string word(const Json& object, const char* key) {
   return member(object, key).is_null() ? "" : detail::lower_case(object[key].get<std::string>());
 }
 
+void require_word(const Json& config, const char* key, const char* known) {
+  if (const std::string value = word(config, key); !has_form(value, known)) {
+    refuse_scheme(fmt::format("the {} {}", key, quote(value)));
+  }
+}
+
 /// 0 for null and for -1, which both stand for all.
 std::size_t size_in(const Json& value) {
   const std::int64_t size =
@@ -43,12 +49,6 @@ std::size_t size_in(const Json& value) {
 }
 
 Form refused_form(std::string obstacle) { return {.obstacle = std::move(obstacle)}; }
-Form nvfp4_form(std::size_t group) {
-  return {.bits = 4, .rows = 1, .columns = group, .has_second_scale = true};
-}
-Form mx_form(std::size_t bits, std::size_t group = 32) {
-  return {.bits = bits, .rows = 1, .columns = group, .bytes_are_exponents = true};
-}
 
 bool is_off(const Json& value) {
   if (value.is_string()) {
@@ -97,26 +97,19 @@ Scheme of_fp8(const Json& block) {
                 .columns = size_in(block.at(1)),
                 .bytes_are_exponents = true});
   }
-  scheme.add(mx_form(4));  // DeepSeek-V4's experts.
+  scheme.add(Form::mx(4));  // DeepSeek-V4's experts.
   return scheme;
 }
 
 Scheme of_transformers_fp8(const Json& config) {
-  if (const std::string format = word(config, "scale_fmt");
-      !has_form(format, "?(float|float32|ue8m0)")) {
-    refuse_scheme("the scale_fmt " + quote(format));
-  }
-  if (const std::string dtype = word(config, "expert_dtype"); !has_form(dtype, "?(fp8|fp4)")) {
-    refuse_scheme("the expert_dtype " + quote(dtype));
-  }
+  require_word(config, "scale_fmt", "?(float|float32|ue8m0)");
+  require_word(config, "expert_dtype", "?(fp8|fp4)");
   const Json& block = member(config, "weight_block_size");
   return of_fp8(block.is_null() && word(config, "quant_method") == "mxfp8" ? Json{1, 32} : block);
 }
 
 Scheme of_mistral(const Json& config) {
-  if (const std::string format = word(config, "qformat_weight"); format != "fp8_e4m3") {
-    refuse_scheme("the qformat_weight " + quote(format));
-  }
+  require_word(config, "qformat_weight", "fp8_e4m3");
   return of_fp8(word(config, "qscheme_weight") == "block"
                     ? Json{config.at("block_size_out"), config.at("block_size_in")}
                     : Json());
@@ -144,10 +137,10 @@ Form modelopt_form(const Json& layer) {
     return {.rows = group_or(128), .columns = group_or(128)};
   }
   if (has_form(algorithm, "@(nvfp4|nvfp4_awq|w4a16_nvfp4|w4a8_nvfp4_fp8)")) {
-    return nvfp4_form(group_or(16));
+    return Form::nvfp4(group_or(16));
   }
   if (has_form(algorithm, "@(mxfp8|mxfp4|w4a16_mxfp4|w4a8_mxfp4_fp8)")) {
-    return mx_form(algorithm == "mxfp8" ? 8 : 4, group_or(32));
+    return Form::mx(algorithm == "mxfp8" ? 8 : 4, group_or(32));
   }
   return refused_form("ModelOpt's " + quote(algorithm));
 }
@@ -248,9 +241,7 @@ std::size_t width_in(const Json& value) {
 
 /// GPTQModel's `dynamic` gives some modules other settings, which their tensors' shapes show.
 Scheme of_groups(Method method, const Json& config, const Json& bits, const Json& group) {
-  if (const std::string dtype = word(config, "pack_dtype"); !has_form(dtype, "?(torch.)?(int32)")) {
-    refuse_scheme("the pack_dtype " + quote(dtype));
-  }
+  require_word(config, "pack_dtype", "?(torch.)?(int32)");
   const Json& dynamic = member(config, "dynamic");
   if (bits != 4 && (bits != 8 || method == Method::awq) && dynamic.empty()) {
     refuse_scheme(fmt::format("{} of {} bits", method == Method::awq ? "AWQ" : "GPTQ",
@@ -359,7 +350,7 @@ Form comfy_form(const Json& marker) {
   const std::string format = word(marker, "format");
   Form form;
   if (format == "nvfp4" || format == "mxfp8") {
-    form = format == "nvfp4" ? nvfp4_form(16) : mx_form(8);
+    form = format == "nvfp4" ? Form::nvfp4() : Form::mx(8);
     form.is_tiled = true;
   } else if (format == "int8_tensorwise") {
     form.is_float = false;

@@ -51,6 +51,11 @@ bool scales_fit(const Form& form, const Shape& shape, const TensorInfo& scales) 
          (shape.size() == 2 && scales.shape == Shape{wanted[0], 1, wanted[1], 1});  // ModelOpt's.
 }
 
+bool fits_tiles(Form form, const Shape& shape, const TensorInfo& scales) {
+  form.is_tiled = true;
+  return scales_fit(form, shape, scales);
+}
+
 class ScaledFinder {
  public:
   ScaledFinder(WeightParts& parts, const Scheme& scheme)
@@ -170,19 +175,12 @@ class ScaledFinder {
           fmt::format("has integers of {} bits, which no config.json beside it declares", bits));
     }
     const bool is_nvfp4 = scales.dtype == DType::float8_e4m3fn;
-    Form form{.bits = 4,
-              .rows = 1,
-              .columns = is_nvfp4 ? 16U : 32U,
-              .has_second_scale = is_nvfp4,
-              .bytes_are_exponents = !is_nvfp4,
-              .is_tiled = true};
-    if (leaf_ == "weight" && is_nvfp4 && scales_fit(form, shape, scales)) {
+    if (leaf_ == "weight" && is_nvfp4 && fits_tiles(Form::nvfp4(), shape, scales)) {
       parts_.refuse(
           "is NVFP4, but neither a config nor a marker says whether in ModelOpt's layout or in "
           "ComfyUI's");
     }
-    form.is_tiled = false;
-    return {form};
+    return {is_nvfp4 ? Form::nvfp4() : Form::mx(4)};
   }
 
   /// The one of the module's declared `forms` that its tensors fit.
@@ -365,10 +363,9 @@ class ScaledFinder {
     return finish(weight, codes_.shape, form);
   }
 
-  void refuse_if_rearranged(const Shape& shape, const TensorInfo& scales, Form form) const {
+  void refuse_if_rearranged(const Shape& shape, const TensorInfo& scales, const Form& form) const {
     const TensorInfo* const bias = parts_.find(stem_ + "bias");
-    form.is_tiled = true;
-    if (scales_fit(form, shape, scales) || (bias != nullptr && count_in(*bias) != shape[0])) {
+    if (fits_tiles(form, shape, scales) || (bias != nullptr && count_in(*bias) != shape[0])) {
       parts_.refuse(
           "is NVFP4 that ModelOpt may have swizzled or padded, which it doesn't record; export the "
           "model without those options");
@@ -413,7 +410,7 @@ class ScaledFinder {
       parts_.refuse_part(scales, fmt::format("uint8 of the shape {}", shape));
     }
     shape.back() *= 32;
-    const Form form{.bits = 4, .rows = 1, .columns = 32, .bytes_are_exponents = true};
+    const Form form = Form::mx(4);
     Quantised weight = with_scales(Codec::e2m1, shape, scales, form);
     weight.codes = parts_.take(codes_, weight.columns / 8, 4, 1, 8);
     FoundWeight found = finish(weight, shape, form);

@@ -15,6 +15,13 @@
 namespace tonnage::formats {
 
 struct Form {
+  static Form nvfp4(std::size_t group = 16) {
+    return {.bits = 4, .rows = 1, .columns = group, .has_second_scale = true};
+  }
+  static Form mx(std::size_t bits, std::size_t group = 32) {
+    return {.bits = bits, .rows = 1, .columns = group, .bytes_are_exponents = true};
+  }
+
   bool is_float = true;
   std::size_t bits = 8;
   // The numbers that share a scale. 0 stands for all.
