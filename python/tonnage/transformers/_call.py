@@ -12,8 +12,9 @@ import torch
 from transformers import GgufConfig, PreTrainedConfig
 from transformers.integrations import is_deepspeed_zero3_enabled
 
-from .. import Checkpoint, Remote
+from .. import Remote
 from .._files import Dequantize
+from .._frameworks import open_checkpoint
 from .._remote import is_url
 from ..torch._head_start import HeadStart
 from ..torch._lazy import Lazy
@@ -75,10 +76,8 @@ class Call:
     _config: Any = None
     """The first model's, unless that is quantised or its class may leave weights unused."""
     _was_quantised: bool = False
-    _early: dict[str, Checkpoint] = dataclasses.field(default_factory=dict)
-    _opened: dict[str, Found] = dataclasses.field(default_factory=dict)
-    _file_counts: dict[str, int] = dataclasses.field(default_factory=dict)
-    """These are by the first file that a search has found. transformers may add files after it."""
+    _found: dict[str, Found] = dataclasses.field(default_factory=dict)
+    """By the first file that a search has found."""
     _attach_on: torch.device | None = None
     """Set from `load_weights` up to `finalize`, if the weights stay lazy for that long."""
     _converters: dict[Any, Any] = dataclasses.field(default_factory=dict)
@@ -127,7 +126,7 @@ class Call:
             raise ImportError(
                 f"{error}\nWith dequantize=True, Tonnage decodes it itself."
             ) from None
-        is_first = not self._file_counts and quantizer is None
+        is_first = not self._found and quantizer is None
         self._config = config if is_first and _takes_all_weights(self.cls, config) else None
         return result
 
@@ -137,46 +136,40 @@ class Call:
         if has_no_name or is_adapter or arguments["gguf_file"]:
             return original(**arguments)
         found = self._find(original, arguments)
-        files, metadata = found.as_found() if isinstance(found, Found) else found
-        is_packed = isinstance(found, Found) and self.dequantize == "on_use"
-        if isinstance(found, Found):
-            self._opened[files[0]] = found
-        self._file_counts[files[0]] = len(files)
+        self._found[found.files[0]] = found
+        is_packed = found.is_ours and self.dequantize == "on_use"
         if self._config is not None and self.only_device and self.budget is None and not is_packed:
-            opened = found.checkpoint if isinstance(found, Found) else _sources.open_found(*found)
             dtype = self._config.dtype if self.dtype in (None, "auto") else self.dtype
-            if opened is not None and isinstance(dtype, torch.dtype | None):
-                self._early[files[0]] = opened
+            if found.checkpoint is not None and isinstance(dtype, torch.dtype | None):
                 is_built_in = type(self._config).__module__.startswith("transformers.")
                 self._pause_gc()
-                self.head_start.start(opened, self.only_device, dtype, stacks=is_built_in)
-        return files, metadata
+                self.head_start.start(found.checkpoint, self.only_device, dtype, stacks=is_built_in)
+        return list(found.files), found.metadata  # transformers may add files to the list.
 
-    def _find(self, original: Original, arguments: dict[str, Any]) -> Any:
-        """A `Found`, or else what transformers finds."""
+    def _find(self, original: Original, arguments: dict[str, Any]) -> Found:
         name = str(arguments["pretrained_model_name_or_path"])
         downloads = arguments["download_kwargs"] or {}
+        open_other = functools.partial(open_checkpoint, dequantize=self.dequantize)
         if self.file is not None and name == self.name:
             variant = arguments["variant"] if is_url(self.file) else None
-            return _sources.open_other(self.file, variant, self.dequantize, self.remote)
+            return _sources.as_ours(open_other(self.file, variant=variant, remote=self.remote))
         try:
-            files, metadata = original(**arguments)
+            found = Found(*original(**arguments))
         except OSError as theirs:
             folder = pathlib.Path(name, downloads.get("subfolder") or "")
             if arguments["use_safetensors"] is not None or not folder.is_dir():
                 raise
             try:
-                other = _sources.open_other(str(folder), arguments["variant"], self.dequantize)
+                return _sources.as_ours(
+                    open_other(folder, variant=arguments["variant"]), str(theirs)
+                )
             except (OSError, ValueError) as ours:
                 raise OSError(f"{theirs} Nor can Tonnage open it: {ours}") from None
-            return other._replace(not_found=str(theirs))
         if self.dequantize:
             if not pathlib.Path(name).exists():
                 _sources.download_scheme(name, downloads, self._was_quantised)
-            found = _sources.open_decoded(files, metadata, self.dequantize, self._was_quantised)
-            if found is not None:
-                return found
-        return files, metadata
+            return _sources.decoded(found, self.dequantize, self._was_quantised)
+        return found
 
     def load_weights(self, original: Original, arguments: dict[str, Any]) -> Any:
         model, files, options = (arguments[x] for x in ("model", "checkpoint_files", "load_config"))
@@ -190,9 +183,9 @@ class Call:
         if device is None and self._stays_small:
             raise self._refusal("a model that isn't on one GPU or on the host")
         arguments["load_config"] = self._on_the_host_if_offloaded(options)
-        found, quantizer = self._opened.get(files[0]), options.hf_quantizer
-        is_gguf = self.gguf.has_opened(files[0])
-        if self.budget is not None or (self.dequantize == "on_use" and (found or is_gguf)):
+        found, quantizer = self._found.get(files[0]), options.hf_quantizer
+        is_ours, is_gguf = found is not None and found.is_ours, self.gguf.has_opened(files[0])
+        if self.budget is not None or (self.dequantize == "on_use" and (is_ours or is_gguf)):
             self._attach_on = device
 
         def load(state_dict: Mapping[str, Any]) -> Any:
@@ -205,30 +198,27 @@ class Call:
         if is_gguf:
             state_dict = arguments["state_dict"]
             return load(state_dict if device else _weights.read_now(state_dict))
-        if files[0] not in self._file_counts:
+        if found is None:
             return original(**arguments)
-        if found is not None and (is_distributed or (quantizer and quantizer.pre_quantized)):
+        if is_ours and (is_distributed or (quantizer and quantizer.pre_quantized)):
             flag = " --dequantize" if self.dequantize else ""
             raise ValueError(
-                f"{found.path}: transformers reads a distributed or quantised model itself,"
+                f"{files[0]}: transformers reads a distributed or quantised model itself,"
                 f" and can't read this one; run `tonnage convert{flag}` on it first"
             )
-        count, is_lazy = self._file_counts[files[0]], device is not None and quantizer is None
-        checkpoint = self._early.pop(files[0], None) if found is None else found.checkpoint
-        if checkpoint is None and is_lazy:
-            checkpoint = _sources.open_found(files[:count], options.sharded_metadata)
-        if checkpoint is None:
+        is_lazy = device is not None and quantizer is None
+        if (checkpoint := found.checkpoint if is_ours or is_lazy else None) is None:
             result = original(**arguments)
-            _checks.refuse_codes(_sources.open_each(files[:count]), model, result[0], quantizer)
+            _checks.refuse_codes(_sources.open_each(found.files), model, result[0], quantizer)
             return result
         if is_lazy:
             self._pause_gc()
         state_dict = {name: _weights.Placeholder(checkpoint, name, is_lazy) for name in checkpoint}
-        for file in files[count:]:
+        for file in files[len(found.files) :]:
             state_dict |= _private.load_state_dict(file)
         result = load(state_dict)
-        if found is not None:
-            _checks.refuse_other_model(found, model, result[0])
+        if is_ours:
+            _checks.refuse_other_model(checkpoint, found.not_found, model, result[0])
         _checks.refuse_codes([checkpoint], model, result[0], quantizer)
         return result
 

@@ -6,7 +6,6 @@ from typing import Any
 from .. import Checkpoint
 from ..torch._scales import find_unused_scales
 from . import _private
-from ._sources import Found
 
 
 def _left_random(names: Iterable[str], model: Any, report: Any) -> list[str]:
@@ -38,17 +37,19 @@ def _left_random(names: Iterable[str], model: Any, report: Any) -> list[str]:
     return [name for name in left if not is_new(name)]
 
 
-def refuse_other_model(found: Found, model: Any, report: Any) -> None:
+def refuse_other_model(
+    checkpoint: Checkpoint, not_found: str | None, model: Any, report: Any
+) -> None:
     """A file that only Tonnage reads may hold anything."""
-    if found.not_found and (left := _left_random(found.checkpoint, model, report)):
+    if not_found and (left := _left_random(checkpoint, model, report)):
         raise OSError(
-            f"{found.not_found} The other file of tensors there lacks {len(left)} of the"
+            f"{not_found} The other file of tensors there lacks {len(left)} of the"
             f" model's weights, such as {left[0]!r}; to load it anyway, give its own path"
         )
     if report.missing_keys >= model.state_dict().keys():
         raise ValueError(
-            f"{found.path} has no weight of {type(model).__name__}, but such as"
-            f" {list(found.checkpoint)[:3]}; give key_mapping=, or for GGUF gguf_file="
+            f"{checkpoint._path} has no weight of {type(model).__name__}, but such as"
+            f" {list(checkpoint)[:3]}; give key_mapping=, or for GGUF gguf_file="
         )
 
 

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from .. import Checkpoint
-from ..torch._framework import PyTorch, carried_dtype
+from ..torch._framework import carried_dtype
 from ..torch._lazy import Lazy, can_read_as, read_all
-from ..torch._tensors import DTYPES, as_device
+from ..torch._tensors import as_device
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,22 +31,14 @@ class Placeholder:
 
     def to(self, device: Any = "cpu", dtype: torch.dtype | None = None) -> torch.Tensor:
         info = self.checkpoint.tensors[self.name]
-        stored = getattr(torch, info.dtype)
-        device = as_device(device)
-        if info.encoding:
-            carried = carried_dtype(self.name, info.encoding)
-            return self._read(device, stored).view(carried).to(device, dtype)
-        if dtype is None or not can_read_as(stored, dtype, device):
-            return self._read(device, stored).to(device, dtype)
-        if self.is_lazy and not self.name.endswith("_extra_state"):  # That may be kept anywhere.
-            return Lazy.stored(self.checkpoint, info, dtype, device)
-        return self._read(device, dtype)
-
-    def _read(self, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
-        shape = self.checkpoint.tensors[self.name].shape
-        [tensor] = PyTorch(device).empty([shape], [DTYPES[dtype]])
-        self.checkpoint.read_into({self.name: tensor})
-        return tensor
+        stored, device = getattr(torch, info.dtype), as_device(device)
+        if info.encoding or dtype is None or not can_read_as(stored, dtype, device):
+            kind = carried_dtype(self.name, info.encoding) if info.encoding else stored
+            values = Lazy.stored(self.checkpoint, info, stored, device).read()
+            return values.view(kind).to(device, dtype)
+        lazy = Lazy.stored(self.checkpoint, info, dtype, device)
+        is_extra = self.name.endswith("_extra_state")  # That may be kept anywhere.
+        return lazy if self.is_lazy and not is_extra else lazy.read()
 
 
 def read_now(state_dict: Mapping[str, Any]) -> dict[str, Any]:
