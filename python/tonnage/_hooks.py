@@ -25,10 +25,8 @@ class Step(NamedTuple):
     """Those that the handler relies on."""
 
 
-# For each step of the innermost call, what gives the handler's attribute.
-_handlers: contextvars.ContextVar[Mapping[Step, Callable[[], Any]]] = contextvars.ContextVar(
-    "steps"
-)
+# The handler's attribute for each step of the innermost call.
+_handlers: contextvars.ContextVar[Mapping[Step, Any]] = contextvars.ContextVar("steps")
 _lock = threading.Lock()
 _running_calls = 0
 _originals: dict[Step, object] = {}
@@ -60,7 +58,7 @@ def _wrapped(step: Step, original: Callable[..., Any]) -> Callable[..., Any]:
         if (handler := _handlers.get({}).get(step)) is None:
             return original(*args, **kwargs)
         arguments = defaults | dict(zip(parameters, args, strict=False)) | kwargs
-        return handler()(original, arguments)
+        return handler(original, arguments)
 
     return wrapper
 
@@ -72,7 +70,7 @@ class _WrappedModule:
         self._step, self._original = step, original
 
     def __getattr__(self, name: str) -> Any:
-        replaced = _handlers.get({}).get(self._step, dict)()
+        replaced = _handlers.get({}).get(self._step, {})
         return replaced.get(name) or getattr(self._original, name)
 
 
@@ -94,10 +92,7 @@ def handled_by(handler: object, steps: Mapping[str, Step]) -> Iterator[None]:
     Within another such block, the outer one's steps are left to the library.
     """
     global _running_calls
-    getters = {
-        x: functools.partial(operator.attrgetter(name), handler) for name, x in steps.items()
-    }
-    token = _handlers.set(getters)
+    token = _handlers.set({x: operator.attrgetter(name)(handler) for name, x in steps.items()})
     try:
         with _lock:
             _running_calls += 1

@@ -72,14 +72,9 @@ class _Queue:
 
     def __init__(self) -> None:
         self._thread: ThreadPoolExecutor | None = None
-        self._pending: list[tuple[str, Future[None]]] = []
         self._error: BaseException | None = None
-
-    def __bool__(self) -> bool:
-        return bool(self._pending)
-
-    def paths(self) -> set[str]:
-        return {path for path, _ in self._pending}
+        self.pending: dict[str, Future[None]] = {}
+        """Each path's last action."""
 
     def add(self, path: str, action: Callable[[], object], even_after_error: bool = False) -> None:
         def run() -> None:
@@ -90,20 +85,15 @@ class _Queue:
                 self._error = self._error or error
 
         self._thread = self._thread or ThreadPoolExecutor(1, "tonnage lightning")
-        self._pending.append((path, self._thread.submit(run)))
-
-    def wait_for(self, path: str) -> None:
-        for each, future in list(self._pending):
-            if each == path:
-                future.result()
+        self.pending[path] = self._thread.submit(run)
 
     def finish(self) -> None:
         """Waits for all actions, and raises the first error, once."""
-        for _, future in list(self._pending):
+        for future in list(self.pending.values()):
             future.result()
         if self._thread:
             self._thread.shutdown()
-        error, self._error, self._thread, self._pending = self._error, None, None, []
+        error, self._error, self._thread, self.pending = self._error, None, None, {}
         if error:
             raise error
 
@@ -194,7 +184,7 @@ class CheckpointIO(TorchCheckpointIO):
     def wait(self) -> None:
         """Waits until this process's checkpoints are written, and raises a failed one's error."""
         self._release_removals()
-        paths = self._queue.paths()
+        paths = list(self._queue.pending)
         try:
             self._queue.finish()
         finally:
@@ -229,7 +219,7 @@ class CheckpointIO(TorchCheckpointIO):
         path = os.fspath(path)
         if self._expects_link:
             self._held_removals.append(path)
-        elif self._queue:
+        elif self._queue.pending:
             self._queue.add(path, functools.partial(super().remove_checkpoint, path))
         else:
             super().remove_checkpoint(path)
@@ -301,7 +291,8 @@ class CheckpointIO(TorchCheckpointIO):
     def _wait_for(self, path: str) -> None:
         if path in self._held_removals:
             self._release_removals()
-        self._queue.wait_for(path)
+        if future := self._queue.pending.get(path):
+            future.result()
 
     def _file_exists(self, callback: Any, filepath: Any, trainer: Any) -> Any:
         self._wait_for(os.fspath(filepath))
