@@ -54,14 +54,14 @@ detail::ArchiveOptions archive_options_of(nb::handle path, const nb::kwargs& giv
 }
 
 template <auto Save>
-Integers save_now(nb::handle path, const nb::list& archives, const nb::kwargs& given) {
-  return to_tuple(save_archives_with(Save, path, archives, archive_options_of(path, given)));
+auto save_now(nb::handle path, const nb::list& archives, const nb::kwargs& given) {
+  return save_archives_with(Save, path, archives, archive_options_of(path, given));
 }
 
 JobObject save_later(nb::handle path, const nb::list& archives, const nb::kwargs& given) {
   detail::ArchiveOptions options = archive_options_of(path, given);
   options.budget = unless_none(given["budget"], to_bytes, "budget");
-  options.gpu_budgets = gpu_budgets_of(given["gpu_budgets"]);
+  options.gpu_budgets = nb::cast<GpuBudgets>(given["gpu_budgets"]);
   options.on_copied = to_handler<>(given["on_copied"]);
   return {save_archives_with(detail::save_archives_async, path, archives, options)};
 }
@@ -72,12 +72,6 @@ Checkpoint open_with_index(nb::handle path, const nb::bytes& index, nb::handle g
   const Remote remote = to_remote(path, given);
   return interruptible(
       [&] { return detail::CheckpointAccess::open_with_index(file, bytes, remote); });
-}
-
-void check_path(nb::handle path, nb::handle given) {
-  const auto file = to_path(path);
-  const Remote remote = to_remote(path, given);
-  interruptible([&] { detail::check_archive_path(file, remote); });
 }
 
 void commit_rank_files(nb::handle path, const nb::bytes& metadata, nb::handle given) {
@@ -93,7 +87,8 @@ void bind_archives(nb::module_& module) {
   module.def("_save_archives", save_now<detail::save_archives>);
   module.def("_save_archives_async", save_later);
   module.def("_open_with_index", open_with_index, "path"_a, "index"_a, "remote"_a.none());
-  module.def("_check_archive_path", check_path, "path"_a, "remote"_a.none());
+  module.def("_check_archive_path", at_path<detail::check_archive_path>, "path"_a,
+             "remote"_a.none());
   module.def("_save_rank_file", save_now<detail::save_rank_file>);
   module.def("_commit_rank_files", commit_rank_files, "path"_a, "metadata"_a, "remote"_a.none());
 }

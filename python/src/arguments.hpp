@@ -1,6 +1,11 @@
 // Dtypes, devices, sizes and streams, in all the forms that users give them.
 #pragma once
 
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
 #include <optional>
 #include <tonnage/dtype.hpp>
 #include <tonnage/interop/lent_stream.hpp>
@@ -18,6 +23,7 @@ auto unless_none(nb::handle given, const auto& convert, auto... extra) {
 DType to_dtype(nb::handle dtype);
 Device to_device(nb::handle device);
 nb::str from_dtype(DType dtype);
+inline nb::str from_device(Device device) { return to_text(device.name()); }
 
 inline std::optional<DType> optional_dtype(nb::handle dtype) {
   return unless_none(dtype, to_dtype);
@@ -51,4 +57,34 @@ class StreamArgument {
   std::optional<detail::LentStream> lent_;
 };
 
+/// Lets a bound function return a `T` as a str, alone or in the standard containers. Arguments are
+/// converted by the functions above, because a caster can't say what is wrong with one.
+template <class T, auto ToText>
+struct AsText {
+  static constexpr auto Name = nb::detail::const_name("str");  // NOLINT(*-identifier-naming)
+  static nb::handle from_cpp(const T& value, auto... /*unused*/) noexcept {
+    try {
+      return ToText(value).release();
+    } catch (...) {
+      raise_in_python();
+      return {};
+    }
+  }
+};
+
 }  // namespace tonnage::python
+
+namespace nanobind::detail {
+
+namespace ours = tonnage::python;
+
+template <>
+struct type_caster<std::string> : ours::AsText<std::string, ours::to_text> {};
+template <>
+struct type_caster<std::filesystem::path> : ours::AsText<std::filesystem::path, ours::from_path> {};
+template <>
+struct type_caster<tonnage::DType> : ours::AsText<tonnage::DType, ours::from_dtype> {};
+template <>
+struct type_caster<tonnage::Device> : ours::AsText<tonnage::Device, ours::from_device> {};
+
+}  // namespace nanobind::detail

@@ -1,5 +1,4 @@
 // The methods of Array.
-#include "arguments.hpp"
 #include "bindings.hpp"
 #include "copies.hpp"
 
@@ -47,18 +46,15 @@ ArrayInstance make_array(nb::handle /*cls*/, const StorageObject& storage,
 }  // namespace
 
 void bind_array(nb::module_& module, nb::class_<ArrayObject>& type) {
-  module.def(
-      "_encodings",
-      [] {
-        nb::list rows;
-        for (const Encoding& row : Encoding::all()) {
-          rows.append(nb::make_tuple(to_text(row.name), row.is_plain, row.block_numbers,
-                                     to_text(row.safetensors_name), to_text(row.torch_name),
-                                     row.codec.has_value()));
-        }
-        return nb::typed<nb::list, nb::any>(rows);
-      },
-      "The rows of the library's table of encodings, as `tonnage._encodings` names their fields.");
+  nb::class_<Encoding>(module, "_Encoding", "A format's name is empty where it has no such type.")
+      .def_ro("name", &Encoding::name)
+      .def_ro("is_plain", &Encoding::is_plain)
+      .def_ro("block_numbers", &Encoding::block_numbers)
+      .def_ro("safetensors_name", &Encoding::safetensors_name)
+      .def_ro("torch_name", &Encoding::torch_name)
+      .def_prop_ro("has_codec", [](const Encoding& self) { return self.codec.has_value(); })
+      .def_static("all",
+                  [] { return std::vector(Encoding::all().begin(), Encoding::all().end()); });
   define_new(type, &make_array, "storage"_a, "shape"_a, "strides"_a = nb::none());
   type.def_static(
           "from_bytes",
@@ -91,11 +87,13 @@ void bind_array(nb::module_& module, nb::class_<ArrayObject>& type) {
           "size", [](const ArrayObject& self) { return self.get().size(); },
           "The number of elements.")
       .def_prop_ro(
-          "opaque",
-          [](const ArrayObject& self) { return from_encoding(*self.encoding, self.numbers); },
+          "opaque", [](const ArrayObject& self) { return opaque_of(*self.encoding, self.numbers); },
           "None, or `encoding` with the shape of the numbers that the bytes stand for.")
       .def_prop_ro(
-          "encoding", [](const ArrayObject& self) { return from_encoding(*self.encoding); },
+          "encoding",
+          [](const ArrayObject& self) {
+            return self.encoding->is_plain ? std::nullopt : std::optional(self.encoding->name);
+          },
           R"(None for plain numbers, or the encoding that the bytes hold, such as "q4_k".)")
       .def(
           "is_contiguous", [](const ArrayObject& self) { return self.layout.is_row_major(); },

@@ -3,6 +3,7 @@
 
 #include <tonnage/checkpoint.hpp>
 
+#include "arguments.hpp"
 #include "objects.hpp"
 
 namespace tonnage::python {
@@ -19,6 +20,7 @@ void bind_array(nb::module_& module, nb::class_<ArrayObject>& type);
 void bind_shared_methods(nb::class_<StorageObject>& storage, nb::class_<ArrayObject>& array);
 void bind_copies(nb::module_& module);
 void bind_jobs(nb::module_& module);
+void bind_file_objects(nb::module_& module);
 void bind_files(nb::module_& module);
 /// The fields of a tonnage.TensorInfo.
 nb::tuple row_of(const TensorInfo& tensor);

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "arguments.hpp"
-#include "dlpack.hpp"
+#include "protocols.hpp"
 
 namespace tonnage::python {
 namespace {
@@ -97,7 +97,7 @@ nb::object ask(nb::handle object, nb::handle method) {
 
 bool is_row_major(const dlpack::Tensor& tensor) {
   std::int64_t stride = 1;
-  for (int axis = tensor.axis_count; axis-- > 0; stride *= tensor.shape[axis]) {
+  for (int axis = tensor.ndim; axis-- > 0; stride *= tensor.shape[axis]) {
     if (tensor.shape[axis] != 1 && tensor.strides[axis] != stride) {
       return false;
     }
@@ -114,12 +114,12 @@ std::optional<Borrowed> from_tensor(nb::handle object, Access access, const Torc
     PyErr_Clear();
     return std::nullopt;
   }
-  const std::optional<DType> dtype = dlpack::dtype_of(tensor.dtype);
-  if (!dtype || tensor.device_type != dlpack::cpu || !is_row_major(tensor)) {
+  const std::optional<DType> dtype = dtype_of(tensor.dtype);
+  if (!dtype || tensor.device.device_type != dlpack::cpu || !is_row_major(tensor)) {
     return std::nullopt;
   }
   std::byte* const data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
-  auto result = borrowed(data, *dtype, {tensor.shape, static_cast<std::size_t>(tensor.axis_count)});
+  auto result = borrowed(data, *dtype, {tensor.shape, static_cast<std::size_t>(tensor.ndim)});
   // A freed storage lies at the address 0, so only a low address can be that of a view of one.
   const auto address = reinterpret_cast<std::uintptr_t>(data);
   const bool is_freed =

@@ -7,8 +7,7 @@
 
 #include "arguments.hpp"
 #include "copies.hpp"
-#include "dlpack.hpp"
-#include "formats.hpp"
+#include "protocols.hpp"
 
 namespace tonnage::python {
 namespace {
@@ -58,7 +57,7 @@ void check_buffer_request(nb::handle self, const Elements& elements, int flags) 
   if (asks(flags, PyBUF_WRITABLE) && storage.is_read_only()) {
     throw nb::buffer_error("this storage is read-only");
   }
-  if (asks(flags, PyBUF_FORMAT) && format_of(storage.dtype()) == nullptr) {
+  if (asks(flags, PyBUF_FORMAT) && format_of(storage.dtype()).buffer == nullptr) {
     throw nb::buffer_error(no_format(storage.dtype(), "the buffer protocol").c_str());
   }
   Layout axes = elements.view.layout();
@@ -90,7 +89,7 @@ int get_buffer(PyObject* self, Py_buffer* view, int flags) noexcept {
     view->readonly = storage.is_read_only() ? 1 : 0;
     view->ndim = asks(flags, PyBUF_ND) ? static_cast<int>(kept->shape.size()) : 1;
     view->format =
-        asks(flags, PyBUF_FORMAT) ? const_cast<char*>(format_of(storage.dtype())->buffer) : nullptr;
+        asks(flags, PyBUF_FORMAT) ? const_cast<char*>(format_of(storage.dtype()).buffer) : nullptr;
     view->shape = asks(flags, PyBUF_ND) ? kept->shape.data() : nullptr;
     view->strides = asks(flags, PyBUF_STRIDES) ? kept->strides.data() : nullptr;
     return 0;
@@ -105,9 +104,8 @@ void release_buffer(PyObject* /*self*/, Py_buffer* view) noexcept {
 }
 
 /// Pinned memory counts as the host's, because CuPy and PyTorch refuse DLPack's type for it.
-std::pair<int, int> dlpack_place(Device device) {
-  return device.is_cuda() ? std::pair<int, int>(dlpack::cuda, device.index())
-                          : std::pair<int, int>(dlpack::cpu, 0);
+nb::dlpack::device dlpack_place(Device device) {
+  return {device.is_cuda() ? dlpack::cuda : dlpack::cpu, device.is_cuda() ? device.index() : 0};
 }
 
 Device asked_device(nb::handle dl_device, Device own) {
@@ -142,12 +140,10 @@ nb::object to_capsule(const Elements& elements, Managed managed) {
   };
   auto whole = std::make_unique<Whole>(Export(elements, 1), managed);
   Export& kept = whole->kept;
-  const auto [type, index] = dlpack_place(kept.view.device());
   whole->managed.tensor = {kept.view.empty() ? nullptr : kept.view.data(),
-                           type,
-                           index,
+                           dlpack_place(kept.view.device()),
                            static_cast<std::int32_t>(kept.shape.size()),
-                           dlpack::data_type(kept.view.dtype()),
+                           format_of(kept.view.dtype()).in_dlpack(),
                            kept.shape.data(),
                            kept.strides.data(),
                            0};
@@ -222,20 +218,20 @@ nb::object export_dlpack(nb::handle self, nb::handle stream, nb::handle max_vers
   return to_capsule(elements, managed);
 }
 
-nb::tuple dlpack_device(nb::handle self) {
+std::pair<int, int> dlpack_device(nb::handle self) {
   const auto [type, index] = dlpack_place(elements_of(self).locate());
-  return nb::make_tuple(type, index);
+  return {type, index};
 }
 
 // Consumers differ in whether they heed the interface's stream, so this waits.
-nb::dict cuda_array_interface(nb::handle self) {
+nb::typed<nb::dict, nb::str, nb::any> cuda_array_interface(nb::handle self) {
   const Elements elements = elements_of(self);
   const Storage& storage = *elements.storage();
-  const Format* const format = format_of(storage.dtype());
+  const char* const type_string = format_of(storage.dtype()).type_string;
   if (!storage.device().is_cuda()) {
     throw nb::attribute_error("only GPU memory has __cuda_array_interface__");
   }
-  if (format == nullptr) {
+  if (type_string == nullptr) {
     throw nb::attribute_error(no_format(storage.dtype(), "__cuda_array_interface__").c_str());
   }
   unlocked([&] {
@@ -246,7 +242,7 @@ nb::dict cuda_array_interface(nb::handle self) {
   const Export described(elements, element_size(storage.dtype()));
   nb::dict interface;
   interface["version"] = 3;
-  interface["typestr"] = format->type_string;
+  interface["typestr"] = type_string;
   interface["shape"] = to_tuple(described.shape);
   interface["strides"] = elements.view.layout().is_row_major()
                              ? nb::object(nb::none())

@@ -10,7 +10,7 @@ const PyType_Slot* buffer_slots();
 
 nb::object export_dlpack(nb::handle self, nb::handle stream, nb::handle max_version,
                          nb::handle dl_device, nb::handle copy);
-nb::tuple dlpack_device(nb::handle self);
-nb::dict cuda_array_interface(nb::handle self);
+std::pair<int, int> dlpack_device(nb::handle self);
+nb::typed<nb::dict, nb::str, nb::any> cuda_array_interface(nb::handle self);
 
 }  // namespace tonnage::python

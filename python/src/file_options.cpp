@@ -31,12 +31,4 @@ Slice to_slice(nb::handle slice) {
           to_size(slice[2], "a slice's end")};
 }
 
-std::map<int, std::size_t> gpu_budgets_of(nb::handle given) {
-  std::map<int, std::size_t> budgets;
-  for (const auto [gpu, bytes] : nb::cast<nb::dict>(given)) {
-    budgets[nb::cast<int>(gpu)] = to_size(bytes, "gpu_budget");
-  }
-  return budgets;
-}
-
 }  // namespace tonnage::python

@@ -8,15 +8,14 @@
 
 namespace tonnage::python {
 
-using Names = nb::typed<nb::list, nb::str>;
-
 /// Empty for None.
 std::string optional_text(nb::handle text, const char* what);
 inline bool is_true(nb::handle value) { return static_cast<bool>(nb::bool_(value)); }
 /// One pattern, or an iterable of them.
 std::vector<std::string> patterns_of(nb::handle given);
 Slice to_slice(nb::handle slice);
-std::map<int, std::size_t> gpu_budgets_of(nb::handle given);
+/// What a snapshot may take of each GPU, by its index.
+using GpuBudgets = std::map<int, std::size_t>;
 
 /// Sets those of the options that `Options` has. Those of a job have the keyword "is_job".
 template <class Options>

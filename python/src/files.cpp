@@ -7,34 +7,17 @@
 #include "bindings.hpp"
 #include "borrowing.hpp"
 #include "copies.hpp"
-#include "file_objects.hpp"
 #include "file_options.hpp"
 #include "jobs.hpp"
+#include "remote.hpp"
 
 namespace tonnage::python {
 namespace {
 
 using detail::CheckpointAccess;
+using Paths = std::vector<std::filesystem::path>;
 
-Names names_of(const std::vector<std::filesystem::path>& paths) {
-  nb::list names;
-  for (const auto& path : paths) {
-    names.append(checked(PyUnicode_DecodeFSDefault(path.c_str())));
-  }
-  return names;
-}
-
-template <class Pairs>
-nb::typed<nb::dict, nb::str, nb::str> dict_of(const Pairs& pairs) {
-  nb::dict texts;
-  for (const auto& [key, value] : pairs) {
-    texts[to_text(key)] = to_text(value);
-  }
-  return texts;
-}
-
-/// The storages as a checkpoint, the pickle, its globals, its end, and a key, a location and a
-/// dtype for each storage.
+/// The fields of a PickledStorages.
 Parts open_storages(nb::handle path, nb::handle dtype, nb::handle keep, nb::handle given) {
   const std::optional<DType> wanted = optional_dtype(dtype);
   const std::vector<std::string> patterns = patterns_of(keep);
@@ -46,17 +29,9 @@ Parts open_storages(nb::handle path, nb::handle dtype, nb::handle keep, nb::hand
       return CheckpointAccess::open_storages(from, wanted, patterns, remote);
     }
   });
-  const auto as_bytes = [](const std::string& text) { return nb::bytes(text.data(), text.size()); };
-  nb::list globals;
-  for (const std::string& global : opened.globals) {
-    globals.append(as_bytes(global));
-  }
-  nb::list storages;
-  for (std::size_t at = 0; at < opened.keys.size(); ++at) {
-    storages.append(nb::make_tuple(as_bytes(opened.keys[at]), to_text(opened.locations[at]),
-                                   from_dtype(opened.dtypes[at])));
-  }
-  return nb::make_tuple(opened.storages, as_bytes(opened.pickle), globals, opened.end, storages);
+  return nb::make_tuple(opened.storages, nb::bytes(opened.pickle.data(), opened.pickle.size()),
+                        opened.globals, opened.end, opened.is_zip, opened.keys, opened.locations,
+                        opened.dtypes);
 }
 
 Instance<ArrayObject> read_tensor(const Checkpoint& checkpoint, nb::handle name, nb::handle device,
@@ -286,25 +261,25 @@ auto save_with(const Save& save, nb::handle target, const Target& to, const nb::
 }
 
 /// `target` is a path or a `_Sink`, here and below.
-Names save_arrays(nb::handle target, const nb::dict& sources, const nb::kwargs& given) {
+Paths save_arrays(nb::handle target, const nb::dict& sources, const nb::kwargs& given) {
   const auto save = [](const auto&... arguments) { return detail::save(arguments...); };
   if (nb::isinstance<Sink>(target)) {
     save_with(save, target, nb::cast<const Sink&>(target), sources, given);
-    return names_of({});
+    return {};
   }
-  return names_of(save_with(save, target, to_path(target), sources, given));
+  return save_with(save, target, to_path(target), sources, given);
 }
 
-Names save_checkpoint(const Checkpoint& checkpoint, nb::handle target, const nb::kwargs& given) {
+Paths save_checkpoint(const Checkpoint& checkpoint, nb::handle target, const nb::kwargs& given) {
   const StreamArgument order(given["stream"]);
   const SaveOptions options = save_options_of(target, given, order.get());
   if (nb::isinstance<Sink>(target)) {
     const auto& sink = nb::cast<const Sink&>(target);
     unlocked([&] { checkpoint.save(sink, options); });
-    return names_of({});
+    return {};
   }
   const auto file = to_path(target);
-  return names_of(unlocked([&] { return checkpoint.save(file, options); }));
+  return unlocked([&] { return checkpoint.save(file, options); });
 }
 
 void save_file(nb::handle path, const nb::dict& sources, const nb::kwargs& given) {
@@ -315,7 +290,7 @@ void save_file(nb::handle path, const nb::dict& sources, const nb::kwargs& given
 
 JobObject start_save_file(nb::handle path, const nb::dict& sources, const nb::kwargs& given) {
   const bool has_metadata = !given["metadata"].is_none();
-  const auto gpu_budgets = gpu_budgets_of(given["gpu_budgets"]);
+  const auto gpu_budgets = nb::cast<GpuBudgets>(given["gpu_budgets"]);
   const auto save = [&](const auto&... arguments) {
     return detail::save_file_async(arguments..., has_metadata, gpu_budgets);
   };
@@ -324,14 +299,14 @@ JobObject start_save_file(nb::handle path, const nb::dict& sources, const nb::kw
 
 JobObject start_save(nb::handle path, const nb::dict& sources, const nb::kwargs& given) {
   const SaveJob job = save_with(detail::save_async, path, to_path(path), sources, given);
-  return {job, [job] { return nb::object(names_of(job.result())); }};
+  return {job, [job] { return nb::cast(job.result()); }};
 }
 
 }  // namespace
 
 nb::tuple row_of(const TensorInfo& tensor) {
-  return nb::make_tuple(to_text(tensor.name), from_dtype(tensor.dtype), to_tuple(tensor.shape),
-                        tensor.nbytes, from_encoding(tensor.encoding(), tensor.shape_of_numbers()));
+  return nb::make_tuple(tensor.name, tensor.dtype, to_tuple(tensor.shape), tensor.nbytes,
+                        opaque_of(tensor.encoding(), tensor.shape_of_numbers()));
 }
 
 void bind_files(nb::module_& module) {
@@ -358,11 +333,11 @@ void bind_files(nb::module_& module) {
              }
              return nb::typed<nb::list, nb::any>(tensors);
            })
-      .def("metadata", [](const Checkpoint& self) { return dict_of(self.metadata()); })
-      .def("metadata_types", [](const Checkpoint& self) { return dict_of(self.metadata_types()); })
-      .def("left_out", [](const Checkpoint& self) { return dict_of(self.left_out()); })
+      .def("metadata", [](const Checkpoint& self) { return self.metadata(); })
+      .def("metadata_types", &Checkpoint::metadata_types)
+      .def("left_out", &Checkpoint::left_out)
       .def("has_metadata", &Checkpoint::has_metadata)
-      .def("stamp", [](const Checkpoint& self) { return to_text(self.version()); })
+      .def("stamp", &Checkpoint::version)
       .def("ties", [](const Checkpoint& self) { return to_tuple(self.ties()); })
       .def("rearrange", rearrange, "sources"_a)
       .def("read_boxes", read_boxes, "requests"_a)
@@ -372,14 +347,6 @@ void bind_files(nb::module_& module) {
       .def("read_into", read_into)
       .def("read_async", start_read)
       .def("save", save_checkpoint);
-  nb::class_<Sink>(module, "_Sink", nb::is_final())
-      .def(
-          "__init__",
-          [](Sink* self, nb::handle name, nb::handle write) {
-            new (self) Sink{from_text(name, "a file's name"),
-                            to_handler<std::span<const std::byte>>(write)};
-          },
-          "name"_a, "write"_a);
   nb::class_<Elements>(module, "_Source", nb::is_final())
       .def(
           "__init__",

@@ -6,8 +6,7 @@
 #include <tonnage/interop/process.hpp>
 
 #include "arguments.hpp"
-#include "dlpack.hpp"
-#include "formats.hpp"
+#include "protocols.hpp"
 
 namespace tonnage::python {
 namespace {
@@ -75,7 +74,7 @@ DType dtype_of_format(const Py_buffer& view) {
     code = view.itemsize == 4 ? (is_signed ? "i" : "I") : (is_signed ? "l" : "L");
   }
   for (const Format& format : formats) {
-    if ((code == "c" ? "B" : code) == format.buffer &&
+    if (format.buffer != nullptr && (code == "c" ? "B" : code) == format.buffer &&
         element_size(format.dtype) == static_cast<std::size_t>(view.itemsize)) {
       return format.dtype;
     }
@@ -117,7 +116,7 @@ struct HeldTensor final : Held {
 };
 
 DType dtype_of_tensor(dlpack::DataType type) {
-  if (const std::optional<DType> dtype = dlpack::dtype_of(type)) {
+  if (const std::optional<DType> dtype = dtype_of(type)) {
     return *dtype;
   }
   throw TypeError("this array's elements, of DLPack type " + std::to_string(type.code) + " with " +
@@ -126,18 +125,19 @@ DType dtype_of_tensor(dlpack::DataType type) {
 }
 
 Device device_of_tensor(const dlpack::Tensor& tensor) {
-  switch (tensor.device_type) {
+  switch (tensor.device.device_type) {
     case dlpack::cuda_host:
       detail::resolve(Device::pinned());  // Lets `locate` ask.
       [[fallthrough]];
     case dlpack::cpu:
       return Device::cpu();
     case dlpack::cuda:
-      return Device::cuda(tensor.device_index);
+      return Device::cuda(tensor.device.device_id);
     case dlpack::cuda_managed:
       return device_of(tensor.data).is_cuda() ? device_of(tensor.data) : Device::cuda();
     default:
-      throw ValueError("this array is on DLPack device type " + std::to_string(tensor.device_type) +
+      throw ValueError("this array is on DLPack device type " +
+                       std::to_string(tensor.device.device_type) +
                        ", which is neither the host nor a CUDA GPU");
   }
 }
@@ -160,7 +160,7 @@ Elements from_capsule(nb::handle capsule, nb::handle dtype, Access access) {
                                is_read_only,
                                dtype.is_none() ? dtype_of_tensor(tensor.dtype) : to_dtype(dtype),
                                device_of_tensor(tensor),
-                               {tensor.shape, static_cast<std::size_t>(tensor.axis_count)},
+                               {tensor.shape, static_cast<std::size_t>(tensor.ndim)},
                                tensor.strides,
                                false},
                               nullptr);

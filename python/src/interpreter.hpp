@@ -138,6 +138,9 @@ const Peers& peers();
 nb::str to_text(std::string_view text);
 std::string from_text(nb::handle text, const char* what);
 std::filesystem::path to_path(nb::handle path);
+inline nb::str from_path(const std::filesystem::path& path) {
+  return checked<nb::str>(PyUnicode_DecodeFSDefault(path.c_str()));
+}
 
 std::string type_of(nb::handle object);
 

@@ -12,28 +12,10 @@
 namespace tonnage::python {
 namespace {
 
-using Seconds = std::chrono::duration<double>;
-
-/// Lets Ctrl-C in, which ends the wait and not the job.
-bool wait_for_job(const JobObject& self, double seconds) {
-  static constexpr Seconds step(0.05);
-  const auto start = std::chrono::steady_clock::now();
-  for (Seconds left(seconds);;
-       left = Seconds(seconds) - (std::chrono::steady_clock::now() - start)) {
-    if (unlocked([&] { return self.job.wait_for(std::min(step, left)); })) {
-      return true;
-    }
-    checked(PyErr_CheckSignals());
-    if (left <= step) {
-      return false;
-    }
-  }
-}
-
 /// An exception that Python's own code has raised comes back as the value, for the caller to keep.
 nb::any outcome_of(const JobObject& self) {
   try {
-    unlocked([&] { self.job.result(); });
+    unlocked([&] { self.result(); });
   } catch (const RaisedInPython& error) {
     if (const nb::object raised = error.take(); raised.is_valid()) {
       return nb::borrow<nb::any>(raised);
@@ -75,14 +57,17 @@ void lose_save(nb::handle path, nb::handle cause) {
 
 void bind_jobs(nb::module_& module) {
   nb::class_<JobObject>(module, "_Job", nb::is_final())
-      .def("done", [](const JobObject& self) { return self.job.done(); })
-      .def("cancel", [](const JobObject& self) { self.job.cancel(); })
+      .def("done", &Job::done)
+      .def("cancel", &Job::cancel)
       .def("progress",
            [](const JobObject& self) {
-             const auto [done, total] = self.job.progress();
-             return nb::typed<nb::tuple, int, int>(nb::make_tuple(done, total));
+             const auto [done, total] = self.progress();
+             return std::pair(done, total);
            })
-      .def("wait", wait_for_job)
+      .def("wait",
+           [](const JobObject& self, double seconds) {
+             return unlocked([&] { return self.wait_for(std::chrono::duration<double>(seconds)); });
+           })
       .def("result", outcome_of);
   module.def("_copy_async", start_copies, "dsts"_a, "srcs"_a, "stream"_a.none(), "options"_a);
   module.def("_finish_jobs", [] { unlocked(detail::finish_jobs); });

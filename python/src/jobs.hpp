@@ -8,8 +8,7 @@
 namespace tonnage::python {
 
 /// What a tonnage.Job holds.
-struct JobObject {
-  Job job;
+struct JobObject : Job {
   /// Makes Python's form of the result of a job that has succeeded. Without one, that is None.
   std::function<nb::object()> value{};
 };

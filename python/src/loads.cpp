@@ -1,15 +1,13 @@
 // Loads checkpoints: into Arrays, and into memory that another library allocates.
-#include <nanobind/stl/vector.h>
-
 #include <tonnage/interop/checkpoint_access.hpp>
 #include <tonnage/interop/residency_access.hpp>
 #include <tonnage/loader.hpp>
 
 #include "bindings.hpp"
 #include "copies.hpp"
-#include "file_objects.hpp"
 #include "file_options.hpp"
 #include "jobs.hpp"
+#include "remote.hpp"
 
 namespace tonnage::python {
 namespace {
@@ -152,12 +150,8 @@ std::vector<DType> dtypes_of(const Checkpoint& checkpoint, const nb::list& names
   return dtypes;
 }
 
-Names plan_dtypes(const Checkpoint& checkpoint, nb::handle dtype, nb::handle keep) {
-  nb::list names;
-  for (const DType each : checkpoint.loaded_dtypes(optional_dtype(dtype), patterns_of(keep))) {
-    names.append(from_dtype(each));
-  }
-  return names;
+std::vector<DType> plan_dtypes(const Checkpoint& checkpoint, nb::handle dtype, nb::handle keep) {
+  return checkpoint.loaded_dtypes(optional_dtype(dtype), patterns_of(keep));
 }
 
 auto map_tensors(const Checkpoint& checkpoint, const nb::list& dtypes) {

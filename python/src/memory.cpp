@@ -4,8 +4,8 @@
 #include <tonnage/interop/tenant.hpp>
 #include <tonnage/region.hpp>
 
-#include "arguments.hpp"
 #include "bindings.hpp"
+#include "file_options.hpp"
 
 namespace tonnage::python {
 namespace {
@@ -16,33 +16,65 @@ auto with_pool(nb::handle device, const Work& work) {
   return unlocked([&] { return work(*default_pool(chosen)); });
 }
 
-Parts parts_of(const PoolUsage& usage) {
-  return nb::make_tuple(usage.live_bytes, usage.reserved_bytes, usage.peak_reserved_bytes,
-                        usage.maps, usage.unmaps);
+nb::object from_usage(const PoolUsage& usage) {
+  return helper("tonnage._memory", "MemoryUsage")(
+      usage.live_bytes, usage.reserved_bytes, usage.peak_reserved_bytes, usage.maps, usage.unmaps);
 }
 
 struct RegionObject {
   std::shared_ptr<Region> region;
 };
 
+void make_region(RegionObject* self, nb::handle device) {
+  const Device gpu = to_gpu(device);
+  new (self) RegionObject{unlocked([&] { return Region::create(gpu); })};
+}
+
 void bind_regions(nb::module_& module) {
   using Self = const RegionObject&;
-  nb::class_<RegionObject>(module, "_Region", nb::is_final())
+  nb::class_<RegionObject>(
+      module, "Region", nb::is_weak_referenceable(),
+      R"(GPU memory that can be given back for a while, and returns at the same addresses.
+
+Within `with region:`, the thread's new arrays on that GPU lie in it. While it sleeps, Tonnage's
+calls refuse them with a RuntimeError, or a resize or a share with a BufferError. Other code
+must not touch them.)")
+      .def("__init__", make_region, "device"_a.none() = "cuda")
+      .def("__enter__",
+           [](const Instance<RegionObject>& self) {
+             self.held().region->enter();
+             return self;
+           })
+      .def("__exit__", [](Self self, const nb::args& /*details*/) { self.region->leave(); })
+      .def_prop_ro(
+          "device", [](Self self) { return self.region->device(); }, R"(Such as "cuda:0".)")
+      .def_prop_ro(
+          "is_asleep", [](Self self) { return self.region->is_asleep(); },
+          "Whether it has slept, and not been woken since.")
       .def(
-          "__init__",
-          [](RegionObject* self, nb::handle device) {
-            const Device gpu = to_gpu(device);
-            new (self) RegionObject{unlocked([&] { return Region::create(gpu); })};
+          "memory_usage",
+          [](Self self) { return from_usage(unlocked([&] { return self.region->usage(); })); },
+          nb::sig("def memory_usage(self) -> tonnage._memory.MemoryUsage"),
+          "Its figures, which `tonnage.memory_usage` leaves out. Asleep, it reserves nothing.")
+      .def(
+          "sleep",
+          [](Self self, nb::handle keep) {
+            unlocked([&, keeps = is_true(keep)] { self.region->sleep(keeps); });
           },
-          "device"_a.none())
-      .def("device", [](Self self) { return to_text(self.region->device().name()); })
-      .def("usage",
-           [](Self self) { return parts_of(unlocked([&] { return self.region->usage(); })); })
-      .def("is_asleep", [](Self self) { return self.region->is_asleep(); })
-      .def("sleep", [](Self self, bool keep) { unlocked([&] { self.region->sleep(keep); }); })
-      .def("wake", [](Self self) { unlocked([&] { self.region->wake(); }); })
-      .def("enter", [](Self self) { self.region->enter(); })
-      .def("leave", [](Self self) { self.region->leave(); });
+          "keep"_a.none() = true, nb::sig("def sleep(self, keep: bool = True) -> None"),
+          R"(Waits for the GPU's work, and releases the region's memory.
+
+With `keep`, the contents go to the host. Without, they are arbitrary after `wake`. After an
+OutOfMemoryError nothing has changed, and the call can be tried again.)")
+      .def(
+          "wake", [](Self self) { unlocked([&] { self.region->wake(); }); },
+          R"(Brings the memory back, and frees the host's copy.
+
+After an OutOfMemoryError nothing has changed, and the call can be tried again.)")
+      .def("__repr__", [](Self self) {
+        return "<tonnage.Region on " + self.region->device().name() +
+               (self.region->is_asleep() ? ", asleep>" : ", awake>");
+      });
 }
 
 }  // namespace
@@ -50,11 +82,15 @@ void bind_regions(nb::module_& module) {
 void bind_memory(nb::module_& module) {
   bind_regions(module);
   module.def(
-      "device_count", [] { return unlocked(cuda_device_count); },
+      "device_count", cuda_device_count, nb::call_guard<Unlocked>(),
       "The number of GPUs that can be used: 0 without a driver, or in a build without CUDA.");
-  module.def("_pool_usage", [](nb::handle device) {
-    return parts_of(with_pool(device, [](Pool& pool) { return pool.usage(); }));
-  });
+  module.def(
+      "memory_usage",
+      [](nb::handle device) {
+        return from_usage(with_pool(device, [](Pool& pool) { return pool.usage(); }));
+      },
+      "device"_a, nb::sig("def memory_usage(device: object) -> tonnage._memory.MemoryUsage"),
+      "The figures of a device's pool. Shared, mapped and other libraries' memory isn't in it.");
   module.def(
       "set_memory_limit",
       [](nb::handle device, nb::handle nbytes) {

@@ -25,6 +25,7 @@ It is row-major, unless `strides`, in bytes, put its axes in another dense order
   bind_array(module, array);
   bind_copies(module);
   bind_jobs(module);
+  bind_file_objects(module);
   bind_files(module);
   bind_packed(module);
   bind_residency(module);

@@ -70,12 +70,8 @@ Instance<ArrayObject> wrap(const Array& array) {
   return instance;
 }
 
-std::optional<nb::str> from_encoding(const Encoding& encoding) {
-  return encoding.is_plain ? std::nullopt : std::optional(to_text(encoding.name));
-}
-
-std::optional<nb::typed<nb::tuple, nb::str, Integers>> from_encoding(const Encoding& encoding,
-                                                                     const Shape& numbers) {
+std::optional<nb::typed<nb::tuple, nb::str, Integers>> opaque_of(const Encoding& encoding,
+                                                                 const Shape& numbers) {
   if (encoding.is_plain) {
     return std::nullopt;
   }

@@ -84,11 +84,9 @@ Integers to_tuple(const std::vector<Integer>& values) {
   return tuple;
 }
 
-/// The name of an encoding, or nothing for a plain one.
-std::optional<nb::str> from_encoding(const Encoding& encoding);
-/// That name, with the shape of the numbers.
-std::optional<nb::typed<nb::tuple, nb::str, Integers>> from_encoding(const Encoding& encoding,
-                                                                     const Shape& numbers);
+/// The name of an encoding with the shape of the numbers, or nothing for a plain one.
+std::optional<nb::typed<nb::tuple, nb::str, Integers>> opaque_of(const Encoding& encoding,
+                                                                 const Shape& numbers);
 
 /// Lets `make` choose the class of a new object. It takes the class that was called, and then the
 /// arguments that `extra` names.

@@ -71,13 +71,13 @@ Packed move_weight(const Packed& weight, nb::handle device, nb::handle stream) {
   return unlocked([&] { return weight.to(place, order.get()); });
 }
 
-nb::list compress_arrays(const nb::iterable& arrays, nb::handle device, std::size_t scratch_bytes) {
+auto compress_arrays(const nb::iterable& arrays, nb::handle device, std::size_t scratch_bytes) {
   const Device place = to_device(device);
   std::vector<Elements> tensors;
   for (const nb::handle array : arrays) {
     tensors.push_back(elements_of(array));
   }
-  const std::vector<std::optional<Packed>> weights = unlocked([&] {
+  return unlocked([&] {
     const Stream none;
     Participants call(none);
     std::vector<View> views;
@@ -87,11 +87,6 @@ nb::list compress_arrays(const nb::iterable& arrays, nb::handle device, std::siz
     }
     return compress(views, place, scratch_bytes);
   });
-  nb::list results;
-  for (const std::optional<Packed>& weight : weights) {
-    results.append(weight ? nb::cast(*weight) : nb::none());
-  }
-  return results;
 }
 
 }  // namespace
@@ -104,15 +99,12 @@ A load with `dequantize="on_use"` gives these, and `tonnage.dequantize` gives th
       .def_prop_ro(
           "shape", [](const Packed& self) { return to_tuple(self.shape()); },
           "The shape of its numbers.")
-      .def_prop_ro(
-          "dtype", [](const Packed& self) { return from_dtype(self.dtype()); },
-          "The dtype that `dequantize=True` would have given it.")
-      .def_prop_ro(
-          "encoding", [](const Packed& self) { return to_text(self.encoding()); },
-          R"(Such as "q4_k", "fp8", "int4", "mxfp4" or "nf4".)")
+      .def_prop_ro("dtype", &Packed::dtype, "The dtype that `dequantize=True` would have given it.")
+      .def_prop_ro("encoding", &Packed::encoding,
+                   R"(Such as "q4_k", "fp8", "int4", "mxfp4" or "nf4".)")
       .def_prop_ro("nbytes", &Packed::nbytes, "The bytes of its codes, scales and zero points.")
       .def_prop_ro("_block_bytes", [](const Packed& self) { return self.bytes().size(); })
-      .def_prop_ro("device", [](const Packed& self) { return to_text(self.device().name()); })
+      .def_prop_ro("device", &Packed::device)
       .def("to", move_weight, "device"_a, nb::kw_only(), "stream"_a = nb::none(),
            "The same weight on another device, still packed.")
       .def("__array__", refuse_as_array,
@@ -123,8 +115,6 @@ A load with `dequantize="on_use"` gives these, and `tonnage.dequantize` gives th
       });
   module.def(
       "_compress", compress_arrays, "arrays"_a, "device"_a, "scratch_bytes"_a,
-      nb::sig("def _compress(arrays: Iterable[Any], device: object, scratch_bytes: int) -> "
-              "list[Packed | None]"),
       "Encodes bfloat16 arrays losslessly on `device`. None stands for one that stays plain.");
   module.def(
       "dequantize", decode_weight, "array"_a, "device"_a = nb::none(), "dtype"_a = nb::none(),

@@ -39,35 +39,11 @@ std::chrono::milliseconds to_timeout(nb::handle given) {
       std::chrono::duration<double>(std::min(seconds, longest)));
 }
 
-Names list_folder(nb::handle path, nb::handle given) {
-  const auto folder = to_path(path);
-  const Remote remote = to_remote(path, given);
-  nb::list names;
-  for (const auto& name : interruptible([&] { return detail::list_folder(folder, remote); })) {
-    names.append(to_text(name));
-  }
-  return names;
-}
-
-void open_file(Source* self, nb::handle path, nb::handle given) {
-  const auto file = to_path(path);
-  const Remote remote = to_remote(path, given);
-  new (self) Source(interruptible([&] { return detail::open_file(file, remote); }));
-}
-
-nb::bytes read_range(const Source& file, std::uint64_t offset, std::size_t size) {
-  auto bytes =
-      checked<nb::bytes>(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(size)));
-  auto* const data = reinterpret_cast<std::byte*>(PyBytes_AS_STRING(bytes.ptr()));
-  interruptible([&] { file.read(offset, {data, size}); });
-  return bytes;
-}
-
 }  // namespace
 
 Remote to_remote(nb::handle path, nb::handle given) {
   Remote remote;
-  if (nb::isinstance<nb::tuple>(path) || nb::isinstance<Sink>(path)) {
+  if (nb::isinstance<Source>(path) || nb::isinstance<Sink>(path)) {
     return remote;
   }
   const auto file = to_path(path);
@@ -103,15 +79,10 @@ void check_signals() {
 }
 
 void bind_remote(nb::module_& module) {
-  nb::class_<Source>(module, "_File", nb::is_final())
-      .def("__init__", open_file, "url"_a, "remote"_a.none())
-      .def_ro("size", &Source::size)
-      .def("read", read_range, "offset"_a, "size"_a);
-  module.def(
-      "_is_url", [](nb::handle path) { return detail::is_url(to_path(path)); }, "path"_a);
-  module.def(
-      "_shown", [](nb::handle path) { return to_text(detail::shown(to_path(path))); }, "path"_a);
-  module.def("_list_folder", list_folder, "url"_a, "remote"_a.none());
+  module.def("_is_url", [](nb::handle path) { return detail::is_url(to_path(path)); });
+  module.def("_shown", [](nb::handle path) { return detail::shown(to_path(path)); });
+  module.def("_open_file", at_path<detail::open_file>, "url"_a, "remote"_a.none());
+  module.def("_list_folder", at_path<detail::list_folder>, "url"_a, "remote"_a.none());
 }
 
 }  // namespace tonnage::python

@@ -1,12 +1,10 @@
 // A Residency, beneath tonnage.torch. It runs for every layer, so its calls take bare integers.
-#include <nanobind/stl/vector.h>
-
 #include <tonnage/interop/residency_access.hpp>
 
 #include "bindings.hpp"
 #include "elements.hpp"
-#include "file_objects.hpp"
 #include "file_options.hpp"
+#include "remote.hpp"
 
 namespace tonnage::python {
 namespace {

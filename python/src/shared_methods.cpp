@@ -43,10 +43,10 @@ DType dtype_for(const View& dst, nb::handle numbers) {
 template <class T>
 void bind_description(nb::class_<T>& type) {
   type.def_prop_ro(
-          "dtype", [](const T& self) { return from_dtype(self.get().dtype()); },
+          "dtype", [](const T& self) { return self.get().dtype(); },
           R"(The dtype's name, such as "float32".)")
       .def_prop_ro(
-          "device", [](const T& self) { return to_text(self.get().device().name()); },
+          "device", [](const T& self) { return self.get().device(); },
           R"(One of "cpu", "pinned" and "cuda:N".)")
       .def_prop_ro(
           "nbytes", [](const T& self) { return self.get().nbytes(); }, "The size in bytes.")
@@ -128,13 +128,9 @@ void bind_protocols(nb::class_<T>& type) {
           nb::kw_only(), "stream"_a = nb::none(), "max_version"_a = nb::none(),
           "dl_device"_a = nb::none(), "copy"_a = nb::none(),
           "Exports the memory, and makes `stream` wait for the work that is queued on it.")
-      .def("__dlpack_device__",
-           [](Self self) { return nb::typed<nb::tuple, int, int>(dlpack_device(self)); })
+      .def("__dlpack_device__", [](Self self) { return dlpack_device(self); })
       .def_prop_ro(
-          "__cuda_array_interface__",
-          [](Self self) {
-            return nb::typed<nb::dict, nb::str, nb::any>(cuda_array_interface(self));
-          },
+          "__cuda_array_interface__", [](Self self) { return cuda_array_interface(self); },
           "Reading it waits for queued work, and fixes the address for good.")
       .def(
           "__array__",
@@ -146,8 +142,7 @@ void bind_protocols(nb::class_<T>& type) {
            [](Self self) { return nb::str(helper("tonnage._display", "describe")(self)); })
       .def("__reduce_ex__",
            [](Self self, nb::handle protocol) {
-             return nb::typed<nb::tuple, nb::any, nb::ellipsis>(
-                 nb::borrow<nb::tuple>(helper("tonnage._pickling", "reduce")(self, protocol)));
+             return Parts(helper("tonnage._pickling", "reduce")(self, protocol));
            })
       .def("__copy__", [](Self self) { return nb::borrow<Instance<T>>(self.attr("clone")()); })
       .def("__deepcopy__", [](Self self, nb::handle /*memo*/) {

@@ -9,8 +9,8 @@ namespace tonnage::python {
 void bind_sharing(nb::module_& module) {
   module.def("_shared_range", [](const StorageObject& storage) {
     const detail::SharedRange range = unlocked([&] { return detail::shared_range(storage.get()); });
-    return Parts(nb::make_tuple(range.descriptor, range.name, to_text(range.gpu),
-                                range.mapped_offset, range.mapped_bytes, range.offset));
+    return Parts(nb::make_tuple(range.descriptor, range.name, range.gpu, range.mapped_offset,
+                                range.mapped_bytes, range.offset));
   });
   module.def("_open_shared", [](int descriptor, std::uint64_t name, nb::handle gpu,
                                 std::uint64_t mapped_offset, std::size_t mapped_bytes,

@@ -53,16 +53,12 @@ It lives while a storage remembers it, or you hold it.)")
                   "CUDA's default stream, which is PyTorch's and CuPy's too.")
       .def_static("per_thread", stream_maker(&Stream::per_thread), "device"_a = nb::none(),
                   "The calling thread's own default stream.")
-      .def_prop_ro(
-          "device", [](const Stream& self) { return to_text(self.device().name()); },
-          R"(Such as "cuda:0".)")
+      .def_prop_ro("device", &Stream::device, R"(Such as "cuda:0".)")
       .def_prop_ro(
           "handle", [](const Stream& self) { return from_pointer(self.handle()); },
           "The cudaStream_t, as torch.cuda.ExternalStream takes it.")
       .def("__cuda_stream__",
-           [](const Stream& self) {
-             return nb::typed<nb::tuple, int, int>(nb::make_tuple(0, from_pointer(self.handle())));
-           })
+           [](const Stream& self) { return std::pair(0, from_pointer(self.handle())); })
       .def("record", &Stream::record, "An Event behind the work that is queued so far.")
       .def("wait", wait, "event_or_stream"_a,
            "Makes later work wait for an Event, or for what any stream has queued so far.")
@@ -78,7 +74,7 @@ It lives while a storage remembers it, or you hold it.)")
            [](const Stream& self) { return nb::hash(from_pointer(detail::handle_of(self))); })
       .def("__repr__", [](const Stream& self) {
         return nb::str("<tonnage.Stream {:#x} on {}>")
-            .format(from_pointer(detail::handle_of(self)), to_text(self.device().name()));
+            .format(from_pointer(detail::handle_of(self)), self.device());
       });
 
   module.def("_kept_stream", [](nb::handle handle, nb::handle owner) {

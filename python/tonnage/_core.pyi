@@ -7,6 +7,8 @@ from _typeshed import StrOrBytesPath
 from typing_extensions import Self
 from typing import Any, SupportsIndex, overload
 
+import tonnage._memory
+
 
 class OutOfMemoryError(MemoryError):
     """Host, pinned or GPU memory ran out, or a limit was reached."""
@@ -805,10 +807,29 @@ class Array:
         A copy on a GPU, the current one by default, or this Array itself if it is there.
         """
 
-def _encodings() -> list[Any]:
-    """
-    The rows of the library's table of encodings, as `tonnage._encodings` names their fields.
-    """
+class _Encoding:
+    """A format's name is empty where it has no such type."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def is_plain(self) -> bool: ...
+
+    @property
+    def block_numbers(self) -> int: ...
+
+    @property
+    def safetensors_name(self) -> str: ...
+
+    @property
+    def torch_name(self) -> str: ...
+
+    @property
+    def has_codec(self) -> bool: ...
+
+    @staticmethod
+    def all() -> list[_Encoding]: ...
 
 def copy(dst: object, src: object, stream: object | None = None) -> None:
     """
@@ -883,6 +904,20 @@ def _lose_save(path: StrOrBytesPath, cause: object) -> None: ...
 
 def _has_lost_a_save() -> bool: ...
 
+class _File:
+    def __init__(self, name: object, contents: object) -> None: ...
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def read(self, offset: int, size: int) -> bytes: ...
+
+class _Sink:
+    def __init__(self, name: object, write: object) -> None: ...
+
 class _Checkpoint:
     def __init__(self, source: object | None, **options) -> None: ...
 
@@ -892,7 +927,7 @@ class _Checkpoint:
 
     def metadata_types(self) -> dict[str, str]: ...
 
-    def left_out(self) -> dict[str, str]: ...
+    def left_out(self) -> list[tuple[str, str]]: ...
 
     def has_metadata(self) -> bool: ...
 
@@ -935,9 +970,6 @@ class _Checkpoint:
     def check(self, tensors: Sequence[int]) -> None: ...
 
     def check_losses(self, dtypes: list, reads: list, on_overflow: object | None) -> None: ...
-
-class _Sink:
-    def __init__(self, name: object, write: object) -> None: ...
 
 class _Source:
     def __init__(self, array: object | None) -> None: ...
@@ -998,7 +1030,7 @@ class Packed:
 
     def __repr__(self) -> str: ...
 
-def _compress(arrays: Iterable[Any], device: object, scratch_bytes: int) -> list[Packed | None]:
+def _compress(arrays: Iterable, device: object, scratch_bytes: int) -> list[Packed | None]:
     """
     Encodes bfloat16 arrays losslessly on `device`. None stands for one that stays plain.
     """
@@ -1041,7 +1073,7 @@ def _cut_stack(stack: Packed) -> list[Packed]: ...
 
 def _is_worth_compressing(bytes: int, budget: int, least_budget: int) -> bool: ...
 
-def _save_archives(arg0: object, arg1: list, /, **kwargs) -> tuple[int, ...]: ...
+def _save_archives(arg0: object, arg1: list, /, **kwargs) -> list[int]: ...
 
 def _save_archives_async(arg0: object, arg1: list, /, **kwargs) -> _Job: ...
 
@@ -1049,47 +1081,72 @@ def _open_with_index(path: StrOrBytesPath, index: bytes, remote: object | None) 
 
 def _check_archive_path(path: StrOrBytesPath, remote: object | None) -> None: ...
 
-def _save_rank_file(arg0: object, arg1: list, /, **kwargs) -> tuple[int, ...]: ...
+def _save_rank_file(arg0: object, arg1: list, /, **kwargs) -> list[int]: ...
 
 def _commit_rank_files(path: StrOrBytesPath, metadata: bytes, remote: object | None) -> None: ...
 
-class _File:
-    def __init__(self, url: object, remote: object | None) -> None: ...
+def _is_url(arg: object, /) -> bool: ...
 
-    @property
-    def size(self) -> int: ...
+def _shown(arg: object, /) -> str: ...
 
-    def read(self, offset: int, size: int) -> bytes: ...
-
-def _is_url(path: StrOrBytesPath) -> bool: ...
-
-def _shown(path: StrOrBytesPath) -> str: ...
+def _open_file(url: object, remote: object | None) -> _File: ...
 
 def _list_folder(url: object, remote: object | None) -> list[str]: ...
 
-class _Region:
-    def __init__(self, device: object | None) -> None: ...
+class Region:
+    """
+    GPU memory that can be given back for a while, and returns at the same addresses.
 
-    def device(self) -> str: ...
+    Within `with region:`, the thread's new arrays on that GPU lie in it. While it sleeps, Tonnage's
+    calls refuse them with a RuntimeError, or a resize or a share with a BufferError. Other code
+    must not touch them.
+    """
 
-    def usage(self) -> tuple[Any, ...]: ...
+    def __init__(self, device: object | None = 'cuda') -> None: ...
 
-    def is_asleep(self) -> bool: ...
+    def __enter__(self) -> Region: ...
 
-    def sleep(self, arg: bool, /) -> None: ...
+    def __exit__(self, *args) -> None: ...
 
-    def wake(self) -> None: ...
+    @property
+    def device(self) -> str:
+        """Such as "cuda:0"."""
 
-    def enter(self) -> None: ...
+    @property
+    def is_asleep(self) -> bool:
+        """Whether it has slept, and not been woken since."""
 
-    def leave(self) -> None: ...
+    def memory_usage(self) -> tonnage._memory.MemoryUsage:
+        """
+        Its figures, which `tonnage.memory_usage` leaves out. Asleep, it reserves nothing.
+        """
+
+    def sleep(self, keep: bool = True) -> None:
+        """
+        Waits for the GPU's work, and releases the region's memory.
+
+        With `keep`, the contents go to the host. Without, they are arbitrary after `wake`. After an
+        OutOfMemoryError nothing has changed, and the call can be tried again.
+        """
+
+    def wake(self) -> None:
+        """
+        Brings the memory back, and frees the host's copy.
+
+        After an OutOfMemoryError nothing has changed, and the call can be tried again.
+        """
+
+    def __repr__(self) -> str: ...
 
 def device_count() -> int:
     """
     The number of GPUs that can be used: 0 without a driver, or in a build without CUDA.
     """
 
-def _pool_usage(arg: object, /) -> tuple[Any, ...]: ...
+def memory_usage(device: object) -> tonnage._memory.MemoryUsage:
+    """
+    The figures of a device's pool. Shared, mapped and other libraries' memory isn't in it.
+    """
 
 def set_memory_limit(device: object, nbytes: SupportsIndex | None) -> None:
     """

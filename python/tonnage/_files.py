@@ -130,7 +130,7 @@ class Checkpoint:
     def _take(self, files: _core._Checkpoint, packs: bool) -> None:
         self._files: _core._Checkpoint | None = files
         self._packs = packs
-        self._left_out = files.left_out()
+        self._left_out = dict(files.left_out())
 
     def _decoding(self, dequantize: object) -> dict[str, bool]:
         """A load's options for its own `dequantize`, which goes before that of the open."""

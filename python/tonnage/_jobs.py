@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -22,6 +23,15 @@ class JobProgress(NamedTuple):
 
     done: int
     total: int
+
+
+def wait(job: _core._Job, seconds: float = math.inf) -> bool:
+    """Tells whether the job has ended. It waits in steps, between which Ctrl-C can end the wait."""
+    deadline = time.monotonic() + seconds
+    while not job.wait(min(0.05, deadline - time.monotonic())):
+        if time.monotonic() >= deadline:
+            return False
+    return True
 
 
 class Job(Generic[T]):
@@ -62,7 +72,7 @@ class Job(Generic[T]):
         """
         if timeout is not None and math.isnan(timeout):
             raise ValueError("a timeout must be a number of seconds, not NaN")
-        if not self._job.wait(math.inf if timeout is None else float(timeout)):
+        if not wait(self._job, math.inf if timeout is None else float(timeout)):
             raise TimeoutError(f"the job is still running after {timeout} s")
         self._is_settled = True
         if isinstance(self._outcome, BaseException):
@@ -115,12 +125,12 @@ def start(call: Callable[..., _core._Job], *arguments: object, **options: object
     """Makes one of the core's calls that start a job."""
     job = call(*arguments, is_job=True, **options | {"on_warning": warn})
     if _is_exiting:
-        job.wait(math.inf)
+        wait(job)
     elif multiprocessing.parent_process() is not None:
         try:
             _watch_exit_of_child(os.getpid())
         except RuntimeError:  # No thread can start.
-            job.wait(math.inf)
+            wait(job)
     return Job(job)
 
 

@@ -132,7 +132,7 @@ class RemoteFile(io.RawIOBase):
 
     def __init__(self, url: Any, remote: Remote | None) -> None:
         self.name = shown(url)
-        self._file = _core._File(url, remote)
+        self._file = _core._open_file(url, remote)
         self._position = 0
 
     def readable(self) -> bool:

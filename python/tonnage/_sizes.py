@@ -1,5 +1,6 @@
 """Sizes as text, in the forms that the command takes."""
 
+import numbers
 import re
 
 _SIZE = re.compile(r"(0|[1-9][0-9]*) *(?:([kmgtpe])(i?))?b?", re.IGNORECASE | re.ASCII)
@@ -15,3 +16,14 @@ def parse_size(text: str, what: str) -> int:
     number, prefix, is_binary = found.groups()
     power = "kmgtpe".index(prefix.lower()) + 1 if prefix else 0
     return int(int(number) * (1024 if is_binary else 1000) ** power)
+
+
+def checked_budget(budget: object, what: str = "budget") -> int:
+    if isinstance(budget, str):
+        return parse_size(budget, what)
+    fault = f'{what} is a number of bytes, or text such as "8GiB", not {budget!r}'
+    if not isinstance(budget, numbers.Real) or isinstance(budget, bool):
+        raise TypeError(fault)
+    if not 0 <= float(budget) < float("inf"):
+        raise ValueError(fault)
+    return int(budget)  # type: ignore[call-overload,no-any-return,unused-ignore]

@@ -8,8 +8,9 @@ import stat
 import tempfile
 import threading
 import weakref
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
+from ._core import _File
 from ._remote import shown
 
 AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
@@ -22,14 +23,6 @@ class BinaryFile(Protocol):
 
 
 AnySource = AnyPath | bytearray | memoryview | mmap.mmap | BinaryFile
-
-
-class Source(NamedTuple):
-    """One checkpoint file with no path, as the core takes it."""
-
-    name: str
-    contents: "memoryview | int | FileReader"
-    """Its bytes, the descriptor of a local file, or what reads it."""
 
 
 class _Turns:
@@ -121,7 +114,7 @@ class FileReader:
         return bytes(data)
 
 
-def file_source(file: Any, whole_at_end: bool = True) -> Source:
+def file_source(file: Any, whole_at_end: bool = True) -> _File:
     """The file from its position on. With `whole_at_end`, a position at the end counts as 0."""
     name = getattr(file, "name", None) or getattr(file, "path", None)
     name = (
@@ -137,17 +130,17 @@ def file_source(file: Any, whole_at_end: bool = True) -> Source:
     if reader.start != 0:
         name = f"<{name.strip('<>')} from its position, byte {reader.start}>"
     if type(file) is io.BytesIO:  # It shares its bytes with the value until it is written.
-        return Source(name, memoryview(file.getvalue())[reader.start :])
+        return _File(name, memoryview(file.getvalue())[reader.start :])
     if type(file).__module__ == "tempfile":  # NamedTemporaryFile's class is private.
         file = getattr(file, "file", file)
     is_buffered = type(file) in (io.BufferedReader, io.BufferedRandom)
     if type(file.raw if is_buffered else file) is io.FileIO and reader.start == 0:
         file.flush()
-        return Source(name, file.fileno())
-    return Source(name, reader)
+        return _File(name, file.fileno())
+    return _File(name, reader)
 
 
-def source_of(given: AnySource) -> str | Source:
+def source_of(given: AnySource) -> str | _File:
     """A path as text, or else what the core reads."""
     if isinstance(given, str | os.PathLike):
         return os.fsdecode(given)
@@ -157,7 +150,7 @@ def source_of(given: AnySource) -> str | Source:
             "these bytes are no checkpoint; if they are a path, give os.fsdecode(path)"
         )
     if isinstance(given, bytes | bytearray | memoryview | mmap.mmap):
-        return Source("<bytes>", memoryview(given).cast("B"))
+        return _File("<bytes>", memoryview(given).cast("B"))
     if hasattr(given, "read"):
         return file_source(given)
     kinds = "a path, bytes or a binary file"

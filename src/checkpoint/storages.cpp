@@ -10,13 +10,6 @@
 namespace tonnage::detail {
 namespace {
 
-formats::TorchFile read_either_form(const io::Source& file) {
-  if (!formats::starts_as_zip(formats::first_bytes(file))) {
-    return formats::read_old_pytorch(file);
-  }
-  return read_pytorch(formats::Zip(file));
-}
-
 /// A storage is converted only if every tensor in it is, and messages call it by one of those.
 void plan_conversion(const formats::TorchFile& file, DType dtype,
                      const std::vector<std::string>& keep, std::vector<DType>& dtypes,
@@ -41,12 +34,14 @@ PickledStorages list_storages(const io::SourcePtr& source, std::optional<DType> 
   const io::Source& opened = *source;
   contents->name = opened.name();
   return formats::naming(opened.name(), [&] {
-    formats::TorchFile file = read_either_form(opened);
+    const bool is_zip = formats::starts_as_zip(formats::first_bytes(opened));
+    formats::TorchFile file =
+        is_zip ? read_pytorch(formats::Zip(opened)) : formats::read_old_pytorch(opened);
     opened.check_unchanged();
     PickledStorages result{
         CheckpointAccess::checkpoint_of(contents),
         std::string(file.pickle.parsed().substr(file.pickled.begin, file.pickled.size())),
-        file.pickle.globals(), file.end};
+        file.pickle.globals(), file.end, is_zip};
     std::vector<std::string> names;
     for (const formats::TorchStorage& storage : file.storages) {
       result.keys.push_back(storage.key);

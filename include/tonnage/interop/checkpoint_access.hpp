@@ -18,6 +18,8 @@ struct PickledStorages {
   std::vector<std::string> globals;
   /// The byte after the last that belongs to it.
   std::uint64_t end;
+  /// False for the format from before zip.
+  bool is_zip;
   // For each storage: its key in the pickle, the device that it was saved from, and what it
   // becomes.
   std::vector<std::string> keys{};

@@ -18,10 +18,10 @@ import torch
 from .. import _hooks
 from .._files import Dequantize, checked_dequantize
 from .._remote import is_url, shown
+from .._sizes import checked_budget
 from ..torch import to
 from ..torch._framework import checked_device
 from ..torch._lazy_models import attach_to_files, read_into_place
-from ..torch._offload.budget import checked_budget
 from ..torch._to import checked_dtype
 from . import _private
 from ._model import ModelFiles, Original

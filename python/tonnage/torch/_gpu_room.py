@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._sizes import parse_size
+from .._sizes import checked_budget
 
 _MARGIN_BYTES = 256 << 20  # For what CUDA's libraries take past PyTorch's allocator.
 
@@ -44,5 +44,5 @@ def gpu_budgets(gpus: Iterable[int], most: int | str | None, is_saving: bool) ->
     What a GPU has beyond PyTorch's peak is spare. A caller who gives `most` gets that much of it at
     once. By default a snapshot gets none until the peak is the same at two saves, and then half.
     """
-    most = parse_size(most, "gpu_budget") if isinstance(most, str) else most
+    most = None if most is None else checked_budget(most, "gpu_budget")
     return {gpu: _room_on(gpu, most, is_saving) for gpu in gpus}

@@ -11,7 +11,6 @@ import pickle
 import re
 from collections.abc import Iterator
 from mmap import MAP_SHARED
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,7 +20,7 @@ from .. import _core
 from .._errors import also, raising_also
 from .._files import OverflowHandler, Patterns, Progress
 from .._frameworks import Results
-from .._remote import Remote, RemoteFile, is_url, open_url, shown
+from .._remote import Remote, is_url, open_url, shown
 from .._sources import file_source
 from ._files import load_file
 from ._framework import PyTorch
@@ -34,18 +33,17 @@ _MAY_BE_SOUND = re.compile("limit of|unknown class|no known PyTorch writes")
 class _Storages:
     """Those of one file, on the devices that `map_location` gives them."""
 
-    def __init__(self, files: _core._Checkpoint, listed: list[Any], map_location: Any) -> None:
+    def __init__(self, files: _core._Checkpoint, columns: list[Any], map_location: Any) -> None:
         self._files, self._rows = files, files.tensors()
-        self._numbers = {key.decode(errors="replace"): n for n, (key, _, _) in enumerate(listed)}
-        self._locations = [location for _, location, _ in listed]
-        self._dtypes = [dtype for _, _, dtype in listed]
+        keys, self._locations, self._dtypes = columns
+        self._numbers = {key: number for number, key in enumerate(keys)}
         self._restore = serialization._get_restore_location(map_location)
         self._asks_function = callable(map_location)
         self._filled: dict[int, Any] = {}
         self._sizes: dict[int, int] = {}
 
     def converts(self) -> bool:
-        return self._dtypes != [row[1] for row in self._rows]
+        return bool(self._dtypes != [row[1] for row in self._rows])
 
     def fill(
         self, mmap: bool, progress: Progress | None, on_overflow: OverflowHandler | None
@@ -103,7 +101,8 @@ class _Storages:
 
     def persistent_load(self, saved: tuple[Any, ...]) -> Any:
         _, kind, key, _, _, *view = saved
-        number = self._numbers[key.decode(errors="replace") if isinstance(key, bytes) else key]
+        key = key.decode(errors="surrogateescape") if isinstance(key, bytes) else key
+        number = self._numbers[key]
         dtype = torch.uint8 if kind is torch.UntypedStorage else kind.dtype
         if self._dtypes[number] != self._rows[number][1]:
             dtype = getattr(torch, self._dtypes[number])
@@ -116,13 +115,6 @@ class _Storages:
 
 def _is_whole_file(f: Any) -> bool:
     return isinstance(getattr(f, "raw", f), io.FileIO) and f.tell() == 0
-
-
-def _is_zip(f: Any, remote: Remote | None) -> bool:
-    if hasattr(f, "read"):
-        return bool(serialization._is_zipfile(f))
-    with RemoteFile(f, remote) if is_url(f) else Path(os.fsdecode(f)).open("rb") as file:
-        return _is_zip(file, None)
 
 
 @contextlib.contextmanager
@@ -152,10 +144,10 @@ def _is_special_mode(weights_only: bool | None, maps: bool | None) -> bool:
     )
 
 
-def _allowed_globals() -> set[bytes]:
+def _are_allowed(names: list[str]) -> bool:
     unpickler: Any = _weights_only_unpickler
-    names = unpickler._get_allowed_globals() | unpickler._get_user_allowed_globals()
-    return {name.encode() for name in names}
+    allowed = unpickler._get_allowed_globals() | unpickler._get_user_allowed_globals()
+    return all(name in allowed for name in names)
 
 
 def load(
@@ -206,7 +198,9 @@ def load(
 
     try:
         source = os.fsdecode(f) if is_path else file_source(f, whole_at_end=False)
-        files, pickled, names, end, listed = _core._open_storages(source, dtype, keep, remote)
+        files, pickled, names, end, is_zip, *columns = _core._open_storages(
+            source, dtype, keep, remote
+        )
     except ValueError as error:
         # PyTorch may take the file. If not, it gives the error's class.
         try:
@@ -218,14 +212,13 @@ def load(
         if dtype is not None:
             raise
         return result
-    is_zip = _is_zip(f, remote)
-    if not _allowed_globals().issuperset(names):
+    if not _are_allowed(names):
         # PyTorch words the refusal, and knows the old names that some allowed globals have.
         result = by_pytorch()
         if dtype is None:
             return result
-    storages = _Storages(files, listed, map_location)
-    if b"torch._utils._rebuild_wrapper_subclass" in names and storages.converts():
+    storages = _Storages(files, columns, map_location)
+    if "torch._utils._rebuild_wrapper_subclass" in names and storages.converts():
         raise ValueError(
             "dtype can't convert a file that holds a wrapper subclass, such as a DTensor, which "
             "declares a dtype of its own; load it without dtype, and give it to tonnage.torch.to"

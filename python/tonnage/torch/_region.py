@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .. import _core, _memory
+from .. import _core
 from .._core import OutOfMemoryError
 from .._errors import raising_also
 from . import _allocator, _workspaces
@@ -92,7 +92,7 @@ def _refuse_capture(what: str) -> None:
         raise RuntimeError(f"a region can't {what} while a CUDA graph is being captured")
 
 
-class Region(_memory.Region):
+class Region(_core.Region):
     """Within `with`, the new tensors of the thread and its current stream lie in it.
 
     `tonnage.Region` describes the rest.

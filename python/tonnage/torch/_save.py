@@ -2,7 +2,6 @@
 
 import errno
 import io
-import math
 import os
 import pickle
 from collections.abc import Iterable, Mapping
@@ -15,9 +14,8 @@ from torch import serialization
 from .. import _core
 from .._errors import raising_also
 from .._files import AnyPath, Progress, options_of
-from .._jobs import Job, copy_async, start
+from .._jobs import Job, copy_async, start, wait
 from .._remote import Remote, is_url, shown
-from .._warnings import warn
 from ._files import sources_to_save
 from ._gpu_room import gpu_budgets
 from ._loan import Loan
@@ -32,7 +30,7 @@ def _take_turn(path: str, beside: int) -> None:
     """Waits until at most `beside` saves of the path are running."""
     same = [job for each, job in _running if each == path and not job.done()]
     for job in same[: max(len(same) - beside, 0)]:
-        job._job.wait(math.inf)
+        wait(job._job)
 
 
 def _mark_as_earlier(error: Exception, path: str) -> None:
@@ -117,6 +115,7 @@ def save(
     mount that can't rename, such as a bucket's, can't keep it either, so only `force` replaces a
     file there.
     """
+    options = options_of(locals(), alignment=alignment())
     forms = _use_new_zipfile_serialization, _disable_byteorder_record
     with raising_also(RuntimeError, OSError):  # PyTorch's class for a file that it can't write.
         if path := _file_to_replace(f, remote):
@@ -127,15 +126,7 @@ def save(
         elif is_url(path):
             entries = _pytorchs_file(obj, pickle_module, pickle_protocol, *forms)
         if entries:
-            _core._save_archives(
-                path,
-                [entries],
-                alignment=alignment(),
-                force=force,
-                progress=progress,
-                on_warning=warn,
-                remote=remote,
-            )
+            _core._save_archives(path, [entries], **options)
     if not entries:
         torch.save(obj, f, pickle_module, pickle_protocol, *forms)
     with raising_also(RuntimeError, OSError):
@@ -174,6 +165,7 @@ def save_async(
     save does, once its own file is written, or else the process exits with status 1. A file object
     is written before the call returns.
     """
+    options = options_of(locals(), alignment=alignment())
     if isinstance(f, dict):  # As `tonnage.save_async` would take it.
         raise TypeError("as with torch.save, the object comes first, and the path second")
     loan = Loan(optimizer, only_state=weights_may_change)
@@ -182,18 +174,9 @@ def save_async(
         return copy_async([], [])
     _take_turn(path, beside=1)  # Each holds a snapshot, so a slow disk must hold the loop up.
     entries = loan.lend(entries_of(obj, pickle_module, pickle_protocol))
-    job: Job[None] = start(
-        _core._save_archives_async,
-        path,
-        [entries],
-        alignment=alignment(),
-        force=force,
-        budget=budget,
-        gpu_budgets=_room_for((each.data for each in entries), gpu_budget),
-        on_copied=loan.end if any(each.is_lent for each in entries) else None,
-        progress=progress,
-        remote=remote,
-    )
+    options["gpu_budgets"] = _room_for((each.data for each in entries), gpu_budget)
+    options["on_copied"] = loan.end if any(each.is_lent for each in entries) else None
+    job: Job[None] = start(_core._save_archives_async, path, [entries], **options)
     loan.hold_steps(job)
     _running.append((path, job))
     _raise_earlier_error(job)

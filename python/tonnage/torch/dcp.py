@@ -167,7 +167,6 @@ class Writer(filesystem.FileSystemWriter):
         self._stager = Stager(keep_pinned or self.cache_staged_state_dict)
         self.fs = _CommittingFileSystem(remote)
         self.path = self.fs.init_path(path)
-        self._remote = remote
         self.sync_files = False  # The library always flushes, and PyTorch would flush every disk.
         if self.transforms.extensions or self.serialization_format.name != "TORCH_SAVE":
             raise ValueError("Tonnage writes only the default format, with no extensions")
@@ -201,7 +200,7 @@ class Writer(filesystem.FileSystemWriter):
             alignment=alignment(),
             progress=None,
             on_warning=warn,
-            remote=self._remote,
+            remote=self.fs.remote,
         )
         results, offset = [], 0
         for item, size in zip(plan.items, sizes, strict=True):
@@ -224,7 +223,6 @@ class Reader(filesystem.FileSystemReader):
         super().__init__(path)
         self.fs = _FileSystem(remote)
         self.path = self.fs.init_path(path)
-        self._remote = remote
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
@@ -264,7 +262,7 @@ class Reader(filesystem.FileSystemReader):
             stored = filesystem._StorageInfo(base, place.offset, place.length)
             index.storage_data[MetadataIndex(name, whole.offsets)] = stored
         path = self.fs.concat_path(self.path, f"{folder}{slash}.metadata")
-        return _core._open_with_index(path, pickle.dumps(index), self._remote)
+        return _core._open_with_index(path, pickle.dumps(index), self.fs.remote)
 
     def _read_file(self, filename: str, items: list[Any], planner: Any) -> list[Any]:
         """Returns the items that only PyTorch can read."""

@@ -18,7 +18,7 @@ _MOST_BYTES = 64 << 20
 
 
 def _fetch(url: str, remote: Remote | None, to: pathlib.Path) -> None:
-    file = _core._File(url, remote)
+    file = _core._open_file(url, remote)
     if file.size > _MOST_BYTES:
         raise ValueError(f"{shown(url)} has {file.size} bytes, over the limit of {_MOST_BYTES}")
     to.write_bytes(file.read(0, file.size))

@@ -10,8 +10,9 @@ import torch
 
 from ..._files import AnyPath, Checkpoint
 from ..._remote import Remote
+from ..._sizes import checked_budget
 from .._framework import checked_device
-from .budget import all_fit, checked_budget
+from .budget import all_fit
 from .placing import Offload, Pinning, place, placing
 from .placing import weights_of as weights_of
 from .weights import (

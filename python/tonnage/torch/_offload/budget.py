@@ -1,29 +1,16 @@
-"""Checks a budget, and chooses the weights that stay on the device as ordinary tensors."""
+"""Spends a budget: chooses the weights that stay on the device as ordinary tensors."""
 
-import numbers
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
 from ... import _core
-from ..._sizes import parse_size
 from .roles import mark_roles
 from .weights import Weight
 
 # The share of the budget in which chosen experts are stacked for a product.
 _STACKING_SHARE = 16
-
-
-def checked_budget(budget: object) -> int:
-    if isinstance(budget, str):
-        return parse_size(budget, "budget")
-    fault = f'budget is a number of bytes, or text such as "8GiB", not {budget!r}'
-    if not isinstance(budget, numbers.Real) or isinstance(budget, bool):
-        raise TypeError(fault)
-    if not 0 <= float(budget) < float("inf"):
-        raise ValueError(fault)
-    return int(budget)  # type: ignore[call-overload,no-any-return,unused-ignore]
 
 
 def has_forward(module: torch.nn.Module) -> bool:
