@@ -31,4 +31,20 @@ T& of_this_process() {
   return current.compare_exchange_strong(existing, made.get()) ? *made.release() : *existing;
 }
 
+/// The same, but a forked child inherits it. Its `mutex` is taken around a fork, so that the child
+/// finds it free. If it has a method `in_child`, that runs first. Only the first call can throw.
+template <class T>
+T& kept_across_forks() {
+  static auto* const instance = new T;
+  constexpr auto in_child = [] {
+    if constexpr (requires { instance->in_child(); }) {
+      instance->in_child();
+    }
+    instance->mutex.unlock();
+  };
+  static const ForkHandlers handlers([] { instance->mutex.lock(); },
+                                     [] { instance->mutex.unlock(); }, in_child);
+  return *instance;
+}
+
 }  // namespace tonnage::detail

@@ -110,13 +110,7 @@ struct Published {
   std::size_t alive = 0;  // When they were last counted.
 };
 
-/// Its lock is taken around a fork, so that the child finds it free.
-Published& published() {
-  static auto* const instance = new Published;
-  constexpr auto unlock = [] { instance->mutex.unlock(); };
-  static const detail::ForkHandlers handlers([] { instance->mutex.lock(); }, unlock, unlock);
-  return *instance;
-}
+Published& published() { return detail::kept_across_forks<Published>(); }
 
 }  // namespace
 

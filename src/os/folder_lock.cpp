@@ -19,13 +19,21 @@ namespace {
 constexpr const char* lock_entry = ".tonnage.lock";
 constexpr const char* cannot_lock = "can't lock the folder";
 
-/// Held while a lock's descriptors change, and during a fork, but for no call that could hang.
-std::mutex folder_locks_mutex;
+/// The descriptors of the locks that are alive, which a forked child closes.
+struct LockDescriptors {
+  void in_child() {
+    for (Descriptor* const descriptor : all) {
+      *descriptor = Descriptor();
+    }
+    all.clear();
+  }
 
-std::vector<FolderLock*>& live_folder_locks() {
-  static auto* const locks = new std::vector<FolderLock*>;  // Saves run during exit.
-  return *locks;
-}
+  /// Held while a lock's descriptors change, but for no call that could hang.
+  std::mutex mutex;
+  std::vector<Descriptor*> all;
+};
+
+LockDescriptors& lock_descriptors() { return detail::kept_across_forks<LockDescriptors>(); }
 
 std::time_t last_change_of(const Folder& folder) {
   struct stat status {};
@@ -65,30 +73,22 @@ FolderLock::~FolderLock() {
   }
   if (own_folder_.get() >= 0) {
     static_cast<void>(flock(own_folder_.get(), LOCK_UN));
-    const std::lock_guard lock(folder_locks_mutex);
-    std::erase(live_folder_locks(), this);
+    detail::attempt([&] {
+      auto& [mutex, all] = lock_descriptors();
+      const std::lock_guard lock(mutex);
+      std::erase_if(all, [&](Descriptor* each) { return each == &own_folder_ || each == &file_; });
+    });
   }
-}
-
-void FolderLock::close_all_in_child() {
-  for (FolderLock* const lock : live_folder_locks()) {
-    lock->own_folder_ = Descriptor();
-    lock->file_ = Descriptor();
-  }
-  live_folder_locks().clear();
-  folder_locks_mutex.unlock();
 }
 
 void FolderLock::open_folder() {
-  std::vector<FolderLock*>& locks = live_folder_locks();
-  static const detail::ForkHandlers handlers(
-      [] { folder_locks_mutex.lock(); }, [] { folder_locks_mutex.unlock(); }, close_all_in_child);
+  auto& [mutex, all] = lock_descriptors();
   Descriptor opened(openat(folder_.descriptor(), ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   if (opened.get() < 0) {
     folder_.fail(errno, "", cannot_lock);
   }
-  const std::lock_guard lock(folder_locks_mutex);
-  locks.push_back(this);
+  const std::lock_guard lock(mutex);
+  all.insert(all.end(), {&own_folder_, &file_});
   own_folder_ = std::move(opened);
 }
 
@@ -128,7 +128,7 @@ bool FolderLock::try_lock_file() {
   if (open_file(O_RDONLY, named).get() < 0 || named.st_ino != locked.st_ino) {
     return false;
   }
-  const std::lock_guard lock(folder_locks_mutex);
+  const std::lock_guard lock(lock_descriptors().mutex);
   file_ = std::move(file);
   return true;
 }

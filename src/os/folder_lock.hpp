@@ -24,7 +24,6 @@ class FolderLock : detail::Immovable {
 
  private:
   explicit FolderLock(const Folder& folder) : folder_(folder) {}
-  static void close_all_in_child();
   void open_folder();
   bool try_lock(int descriptor) const;
   bool try_lock_file();

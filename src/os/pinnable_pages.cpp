@@ -21,36 +21,26 @@ using detail::page_bytes;
 
 /// The private mapping that waits for a child, by the address of the range that it will replace.
 struct ChildViews {
+  void in_child() {
+    for (auto& [data, view] : by_range) {
+      if (!view) {  // This is a child's child, and the range is private already.
+        continue;
+      }
+      const std::size_t bytes = view.get_deleter().bytes;
+      if (commit_pages(view.get(), bytes) &&
+          mremap(view.get(), bytes, bytes, MREMAP_MAYMOVE | MREMAP_FIXED, data) == data) {
+        static_cast<void>(view.release());  // NOLINT(*-unused-return-value)
+      } else {  // A write then faults, which is better than changing the parent's data.
+        static_cast<void>(mprotect(data, bytes, PROT_READ));
+      }
+    }
+  }
+
   std::mutex mutex;
   detail::SureMap<std::byte*, OwnedPages> by_range;
 };
 
-void move_into_place(ChildViews& views) {
-  for (auto& [data, view] : views.by_range) {
-    if (!view) {  // This is a child's child, and the range is private already.
-      continue;
-    }
-    const std::size_t bytes = view.get_deleter().bytes;
-    if (commit_pages(view.get(), bytes) &&
-        mremap(view.get(), bytes, bytes, MREMAP_MAYMOVE | MREMAP_FIXED, data) == data) {
-      static_cast<void>(view.release());  // NOLINT(*-unused-return-value)
-    } else {  // A write then faults, which is better than changing the parent's data.
-      static_cast<void>(mprotect(data, bytes, PROT_READ));
-    }
-  }
-}
-
-/// Its lock is taken around a fork. Only the first call can throw.
-ChildViews& child_views() {
-  static auto* const views = new ChildViews;
-  constexpr auto in_child = [] {
-    move_into_place(*views);
-    views->mutex.unlock();
-  };
-  static const detail::ForkHandlers handlers([] { views->mutex.lock(); },
-                                             [] { views->mutex.unlock(); }, in_child);
-  return *views;
-}
+ChildViews& child_views() { return detail::kept_across_forks<ChildViews>(); }
 
 /// Puts a new file's pages behind reserved addresses. After a failure, those can only be unmapped.
 bool map_unnamed_file(std::byte* data, std::size_t bytes) {
