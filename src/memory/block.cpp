@@ -232,12 +232,10 @@ void Block::remember(Call& call, bool declared) {
     lock.lock();
   }
   if (!others_.empty() && others_.size() % many_streams == 0) {
-    std::vector<Use> kept;
-    std::copy_if(others_.begin(), others_.end(), std::back_inserter(kept), [](const Use& use) {
-      return (use.declared && !detail::state_of(use.stream).forgotten) ||
-             !Fence(use.stream).passed();
+    std::erase_if(others_, [](const Use& use) {
+      return (!use.declared || detail::state_of(use.stream).forgotten) &&
+             Fence(use.stream).passed();
     });
-    others_ = std::move(kept);
   }
   others_.push_back({stream, declared});
 }
@@ -267,17 +265,10 @@ void Block::wait_for_streams(Call& call) {
 }
 
 void Block::hand_over(const Stream& consumer) {
-  if (!home_) {
-    return;
-  }
   Call call(consumer);
-  std::unique_lock lock(mutex_);
-  std::vector<Use> uses = others_;
-  lock.unlock();
-  uses.push_back({home_, false});
-  for (const Use& use : uses) {
-    if (use.stream != consumer) {
-      call.follow(use.stream);
+  for (const Stream& stream : streams()) {
+    if (stream != consumer) {
+      call.follow(stream);
     }
   }
   remember(call, true);

@@ -40,7 +40,18 @@ void* GraphPool::allocate(std::size_t bytes, const Stream& stream) {
 }
 
 void GraphPool::allocate_at(std::byte* data, std::size_t bytes) {
-  awake().allocate_at(memory_, data, bytes);
+  PagePool& pool = awake();
+  const Range block{data, pool.rounded(bytes)};
+  const Lock lock(pool.mutex_);
+  for (auto& [id, freed] : memory_->by_stream) {
+    if (FreeRanges& ranges = pool.freed_by(*memory_, freed.stream, block.size);
+        ranges.containing(data).contains(block)) {
+      ranges.remove(block);
+      pool.make_special(data).graph_memory = memory_;
+      return;
+    }
+  }
+  throw StateError("a block of the graphs' pool is still in use, so it can't be restored");
 }
 
 std::shared_ptr<Pool> new_graph_pool(const std::shared_ptr<PagePool>& pool,
@@ -90,21 +101,6 @@ std::byte* PagePool::allocate_for(const std::shared_ptr<GraphMemory>& memory, st
     return std::size_t{0};
   });
   return data;
-}
-
-void PagePool::allocate_at(const std::shared_ptr<GraphMemory>& memory, std::byte* data,
-                           std::size_t bytes) {
-  const Range block{data, rounded(bytes)};
-  const Lock lock(mutex_);
-  for (auto& [id, freed] : memory->by_stream) {
-    if (FreeRanges& ranges = freed_by(*memory, freed.stream, block.size);
-        ranges.containing(data).contains(block)) {
-      ranges.remove(block);
-      make_special(data).graph_memory = memory;
-      return;
-    }
-  }
-  throw StateError("a block of the graphs' pool is still in use, so it can't be restored");
 }
 
 FreeRanges& PagePool::freed_by(GraphMemory& memory, const Stream& stream, std::size_t size) {

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <tonnage/error.hpp>
+#include <tonnage/interop/cleanup.hpp>
 #include <tonnage/interop/sizes.hpp>
 #include <tonnage/interop/text.hpp>
 #include <tonnage/wrappers.hpp>
@@ -47,14 +48,10 @@ class Limit final : public AllocatorWrapper {
                                            format_bytes(limit_)));
       }
     } while (!live_.compare_exchange_weak(live, live + bytes));
-    try {
-      const auto result = request();
-      live_ -= result ? 0 : bytes;
-      return result;
-    } catch (...) {
-      live_ -= bytes;
-      throw;
-    }
+    std::invoke_result_t<Request> result{};
+    const detail::OnExit refund([&] { live_ -= result ? 0 : bytes; });
+    result = request();
+    return result;
   }
 
   const std::size_t limit_;

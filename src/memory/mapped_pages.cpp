@@ -146,27 +146,15 @@ class MappedPages final : public Pages {
     const detail::Profiled scope("map pages", range.size);
     std::vector<Range> mapped;
     mapped.reserve(detail::divide_up(range.size, unit));
-    const auto undo = [&] {
-      for (const Range each : mapped) {
-        space_.unmap(each);
-      }
-    };
+    const detail::OnExit undo([&] { std::ranges::for_each(mapped, std::cref(space_.unmap)); });
     for (std::size_t done = 0; done < range.size; done += unit) {
       const Range next{range.begin + done, std::min(unit, range.size - done)};
-      bool fits = false;
-      try {
-        fits = space_.map(next);
-      } catch (...) {
-        detail::attempt(undo);
-        throw;
-      }
-      if (!fits) {
-        undo();
+      if (!space_.map(next)) {
         return false;
       }
       mapped.push_back(next);
     }
-    for (const Range each : mapped) {
+    for (const Range each : std::exchange(mapped, {})) {
       add_unit({each, each.size});
     }
     return true;
@@ -201,8 +189,8 @@ class MappedPages final : public Pages {
 
 }  // namespace
 
-std::unique_ptr<Pages> mapped_pages(Ledger& ledger, AddressSpace space) {
-  return std::make_unique<MappedPages>(ledger, std::move(space));
+PageSource mapped_pages(const AddressSpace& space) {
+  return [=](Ledger& ledger) { return std::make_unique<MappedPages>(ledger, space); };
 }
 
 }  // namespace tonnage::memory

@@ -10,21 +10,9 @@
 #include "os/pinnable_pages.hpp"
 
 namespace tonnage::memory {
-namespace {
 
 using detail::backend;
 using detail::mib;
-
-PageSource pinned_segments(int device) {
-  return [=](Ledger& ledger) {
-    return segments(
-        ledger, {os::memory_bytes(),
-                 [=](std::size_t bytes) { return map_pinned(bytes, device, InChildren::present); },
-                 [=](Range range) { unmap_pinned(range.begin, range.size, device); }});
-  };
-}
-
-}  // namespace
 
 AddressSpace gpu_addresses(Device gpu) {
   const int device = gpu.index();
@@ -39,39 +27,19 @@ AddressSpace gpu_addresses(Device gpu) {
 }
 
 PageSource host_pages(std::size_t capacity) {
-  return [=](Ledger& ledger) {
-    return mapped_pages(
-        ledger, {capacity, os::addresses_are_limited() ? 32 * mib : 64 * 1024 * mib,
-                 os::reserve_pages, [](Range range) { os::unmap_pages(range.begin, range.size); },
-                 [](Range range) { return os::commit_pages(range.begin, range.size); },
-                 [](Range range) { os::decommit_pages(range.begin, range.size); }});
-  };
-}
-
-PageSource gpu_segments(int device) {
-  constexpr auto heap = detail::Heap::plain;
-  const detail::StreamRef legacy{device, detail::legacy_handle};
-  return [=](Ledger& ledger) {
-    return segments(ledger,
-                    {backend().info(device).memory_bytes,
-                     [=](std::size_t bytes) {
-                       return static_cast<std::byte*>(backend().allocate(heap, bytes, legacy));
-                     },
-                     [=](Range range) { backend().deallocate(heap, range.begin, legacy); }});
-  };
+  return mapped_pages({capacity, os::addresses_are_limited() ? 32 * mib : 64 * 1024 * mib,
+                       os::reserve_pages,
+                       [](Range range) { os::unmap_pages(range.begin, range.size); },
+                       [](Range range) { return os::commit_pages(range.begin, range.size); },
+                       [](Range range) { os::decommit_pages(range.begin, range.size); }});
 }
 
 PageSource pages_for(Device device) {
   if (device == Device::cpu()) {
     return host_pages(os::memory_bytes());
   }
-  if (device == Device::pinned()) {
-    return pinned_segments(backend().current_device());
-  }
-  if (!backend().maps_pages(device.index())) {
-    return gpu_segments(device.index());
-  }
-  return [space = gpu_addresses(device)](Ledger& ledger) { return mapped_pages(ledger, space); };
+  const bool maps_pages = device.is_cuda() && backend().maps_pages(device.index());
+  return maps_pages ? mapped_pages(gpu_addresses(device)) : segments(device);
 }
 
 std::byte* map_pinned(std::size_t bytes, int device, InChildren in_children) {

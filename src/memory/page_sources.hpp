@@ -13,9 +13,6 @@ PageSource pages_for(Device device);
 
 PageSource host_pages(std::size_t capacity);
 
-/// For a GPU that can't map pages.
-PageSource gpu_segments(int device);
-
 /// For a GPU that has its index, and that maps pages.
 AddressSpace gpu_addresses(Device gpu);
 

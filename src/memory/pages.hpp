@@ -7,6 +7,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <tonnage/device.hpp>
 #include <tonnage/interop/sizes.hpp>
 
 #include "memory/free_ranges.hpp"
@@ -128,16 +129,10 @@ struct AddressSpace {
   std::size_t unit_bytes = 4 * detail::page_bytes;
 };
 
-std::unique_ptr<Pages> mapped_pages(Ledger& ledger, AddressSpace space);
+PageSource mapped_pages(const AddressSpace& space);
 
-/// Memory that comes with its own addresses. A block must lie within one segment.
-struct SegmentSource {
-  std::size_t capacity;
-  std::function<std::byte*(std::size_t)> allocate;
-  /// May wait for the GPU.
-  std::function<void(Range)> free;
-};
-
-std::unique_ptr<Pages> segments(Ledger& ledger, SegmentSource source);
+/// Memory that comes with its own addresses: pinned memory, or that of a GPU that can't map pages.
+/// A block must lie within one segment.
+PageSource segments(Device device);
 
 }  // namespace tonnage::memory

@@ -106,7 +106,6 @@ class PagePool final : public Pool, public std::enable_shared_from_this<PagePool
   std::shared_ptr<GraphMemory> memory_of_capture(const Stream& stream);
   std::byte* allocate_for(const std::shared_ptr<GraphMemory>& memory, std::size_t bytes,
                           const Stream& given);
-  void allocate_at(const std::shared_ptr<GraphMemory>& memory, std::byte* data, std::size_t bytes);
   FreeRanges& freed_by(GraphMemory& memory, const Stream& stream, std::size_t size);
   /// If no capture could reuse the block, it sets the fences that the block must wait for instead.
   bool keep_for_graphs(GraphMemory& memory, Range range, const Stream& stream,

@@ -2,10 +2,15 @@
 #include <tonnage/interop/cleanup.hpp>
 #include <tonnage/interop/sizes.hpp>
 
-#include "memory/pages.hpp"
+#include "core/backend.hpp"
+#include "memory/page_sources.hpp"
+#include "os/pages.hpp"
 
 namespace tonnage::memory {
 namespace {
+
+using detail::backend;
+using detail::Heap;
 
 /// A segment's last bytes stay unused, so that no block runs on into a neighbouring segment.
 constexpr std::size_t seam_bytes = 512;
@@ -13,8 +18,11 @@ constexpr std::size_t max_shared_bytes = 64 * detail::mib;
 
 class Segments final : public Pages {
  public:
-  Segments(Ledger& ledger, SegmentSource source)
-      : Pages(ledger, source.capacity), source_(std::move(source)) {}
+  Segments(Ledger& ledger, Device device)
+      : Pages(ledger,
+              device.is_cuda() ? backend().info(device.index()).memory_bytes : os::memory_bytes()),
+        is_pinned_(!device.is_cuda()),
+        legacy_{is_pinned_ ? backend().current_device() : device.index(), detail::legacy_handle} {}
 
   /// Segments grow with their total, so that their unusable ends stay a small part of it.
   std::size_t extend(std::size_t size, FreeRanges& own, FreeRanges& /*common*/) override {
@@ -35,8 +43,13 @@ class Segments final : public Pages {
   }
 
  private:
+  std::byte* allocate(std::size_t bytes) const {
+    return is_pinned_ ? map_pinned(bytes, legacy_.device, InChildren::present)
+                      : static_cast<std::byte*>(backend().allocate(Heap::plain, bytes, legacy_));
+  }
+
   bool add(std::size_t bytes, FreeRanges& own) {
-    std::byte* const data = excess(bytes) == 0 ? source_.allocate(bytes) : nullptr;
+    std::byte* const data = excess(bytes) == 0 ? allocate(bytes) : nullptr;
     if (data != nullptr) {
       const Range usable{data, bytes - seam_bytes};
       add_unit({usable, bytes});
@@ -53,21 +66,26 @@ class Segments final : public Pages {
     for (const Unit& unit : units) {
       total_bytes_ -= unit.reserved;
     }
-    lock.unlock();
+    lock.unlock();  // Freeing waits for the GPU.
     for (const Unit& unit : units) {
-      detail::attempt([&] { source_.free({unit.usable.begin, unit.reserved}); });
+      if (is_pinned_) {
+        unmap_pinned(unit.usable.begin, unit.reserved, legacy_.device);
+      } else {
+        detail::attempt([&] { backend().deallocate(Heap::plain, unit.usable.begin, legacy_); });
+      }
     }
     lock.lock();
   }
 
-  const SegmentSource source_;
+  const bool is_pinned_;
+  const detail::StreamRef legacy_;
   std::size_t total_bytes_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<Pages> segments(Ledger& ledger, SegmentSource source) {
-  return std::make_unique<Segments>(ledger, std::move(source));
+PageSource segments(Device device) {
+  return [=](Ledger& ledger) { return std::make_unique<Segments>(ledger, device); };
 }
 
 }  // namespace tonnage::memory

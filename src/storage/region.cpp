@@ -28,17 +28,6 @@ constexpr std::size_t region_unit_bytes = 64 * detail::mib;
 /// A program may have many regions, so each takes addresses in modest steps.
 constexpr std::size_t region_address_bytes = 16 * 1024 * detail::mib;
 
-/// Host memory that goes straight back to the system.
-struct GiveBackPages {
-  void operator()(std::byte* data) const noexcept {
-    // Unlike unmapping, this lets threads free their pages side by side.
-    detail::attempt([&] { os::decommit_pages(data, bytes); });
-    os::unmap_pages(data, bytes);
-  }
-
-  std::size_t bytes = 0;
-};
-
 class RegionPages : public std::enable_shared_from_this<RegionPages> {
  public:
   explicit RegionPages(Device device) : device_(device), gpu_(memory::gpu_addresses(device)) {}
@@ -59,11 +48,11 @@ class RegionPages : public std::enable_shared_from_this<RegionPages> {
             region_unit_bytes};
   }
 
-  /// The sleeper has fallen asleep. After a lack of memory, all is as it was.
-  void save() {
+  /// The sleeper has fallen asleep, holding `bytes`. After a lack of memory, all is as it was.
+  void save(std::size_t bytes) {
     const std::size_t spare = memory::free_host_bytes();
     const std::lock_guard lock(mutex_);
-    bool fits = bytes() <= spare;
+    bool fits = bytes <= spare;
     for (auto& [data, unit] : units_) {
       unit.copy = {fits ? os::reserve_pages(unit.size) : nullptr, {unit.size}};
       fits = unit.copy && os::commit_pages(unit.copy.get(), unit.size);
@@ -72,7 +61,7 @@ class RegionPages : public std::enable_shared_from_this<RegionPages> {
       throw OutOfMemoryError(fmt::format(
           "cpu: can't keep a region's {} while it sleeps: the host has {} to spare or won't give "
           "it; free some memory, or sleep without keeping the contents",
-          format_bytes(bytes()), format_bytes(spare)));
+          format_bytes(bytes), format_bytes(spare)));
     }
     move_contents(detail::Role::src);
   }
@@ -85,12 +74,15 @@ class RegionPages : public std::enable_shared_from_this<RegionPages> {
   void drop_copies() noexcept {
     const std::lock_guard lock(mutex_);
     detail::attempt([&] {
-      std::vector<Unit*> kept;
+      std::vector<Range> kept;
       for (auto& [data, unit] : units_) {
-        kept.push_back(&unit);
+        if (unit.copy) {
+          kept.push_back({unit.copy.get(), unit.size});
+        }
       }
+      // Unlike unmapping, this lets threads free their pages side by side.
       os::parallel_for(kept.size(), os::thread_count(),
-                       [&](std::size_t at) { kept[at]->copy.reset(); });
+                       [&](std::size_t at) { os::decommit_pages(kept[at].begin, kept[at].size); });
     });
     for (auto& [data, unit] : units_) {
       unit.copy.reset();
@@ -119,16 +111,8 @@ class RegionPages : public std::enable_shared_from_this<RegionPages> {
   struct Unit {
     std::size_t size;
     bool is_mapped = false;
-    std::unique_ptr<std::byte, GiveBackPages> copy{};
+    os::OwnedPages copy{};
   };
-
-  std::size_t bytes() const {
-    std::size_t total = 0;
-    for (const auto& [data, unit] : units_) {
-      total += unit.size;
-    }
-    return total;
-  }
 
   std::byte* reserve(std::size_t bytes) {
     std::byte* const data = gpu_.reserve(bytes);
@@ -181,10 +165,7 @@ class RegionPages : public std::enable_shared_from_this<RegionPages> {
 class PagedRegion final : public memory::PoolFacade<Region> {
  public:
   PagedRegion(Device device, const std::shared_ptr<RegionPages>& pages)
-      : PoolFacade(memory::PagePool::create(device, {},
-                                            [pages](memory::Ledger& ledger) {
-                                              return memory::mapped_pages(ledger, pages->space());
-                                            }),
+      : PoolFacade(memory::PagePool::create(device, {}, memory::mapped_pages(pages->space())),
                    pages->sleeper().shared_from_this()),
         pages_(pages) {}
 
@@ -200,7 +181,7 @@ class PagedRegion final : public memory::PoolFacade<Region> {
       try {
         detail::backend().synchronize_all(device().index());
         if (keep) {
-          pages_->save();
+          pages_->save(*inner().reserved_bytes());
         }
       } catch (...) {
         pages_->drop_copies();

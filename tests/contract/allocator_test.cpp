@@ -17,7 +17,7 @@ std::shared_ptr<Allocator> gpu_pool() { return Pool::create(Device::cuda(0)); }
 std::shared_ptr<Allocator> host_pool() { return Pool::create(Device::cpu()); }
 std::shared_ptr<Allocator> pinned_pool() { return Pool::create(Device::pinned()); }
 std::shared_ptr<Allocator> segment_pool() {
-  return memory::PagePool::create(Device::cuda(0), {}, memory::gpu_segments(0));
+  return memory::PagePool::create(Device::cuda(0), {}, memory::segments(Device::cuda(0)));
 }
 
 std::shared_ptr<Allocator> guarded(std::shared_ptr<Allocator> upstream) {
