@@ -79,10 +79,8 @@ class Compressor : detail::Immovable {
       sizes.push_back(Layout::row_major(shape).size());
     }
     batches_ = plan_compression(sizes, scratch_bytes);
-    std::size_t bytes = scratch_alignment;
-    for (const CompressionBatch& batch : batches_) {
-      bytes = std::max(bytes, batch.end);
-    }
+    const std::size_t bytes =
+        std::max(scratch_alignment, std::ranges::max(batches_, {}, &CompressionBatch::end).end);
     const bool is_on_gpu = device.is_cuda();
     scratch_ = Storage(
         bytes, DType::uint8,
@@ -111,11 +109,30 @@ class Compressor : detail::Immovable {
     attempt([&] { transfer::wait_for(storing_); });
   }
 
-  std::span<const CompressionBatch> batches() const { return batches_; }
-  std::span<const Span> numbers_of(const CompressionBatch& batch) const {
-    return std::span(numbers_).subspan(batch.first, batch.count);
+  std::vector<std::optional<Packed>> run(const FillBatch& fill,
+                                         const std::shared_ptr<Allocator>& homes) {
+    os::Crew side;
+    CompressionBatch stored;
+    for (const CompressionBatch& batch : batches_) {
+      const Profiled scope("compress", batch.end - batch.begin);
+      WaitHook::poll();
+      if (batch.overlaps(stored)) {
+        side.wait_for_at_most(0);
+      }
+      fill(batch.first, std::span(numbers_).subspan(batch.first, batch.count));
+      measure(batch);
+      side.wait_for_at_most(0);
+      const auto store_it = [this, &homes, batch] { store(batch, homes); };
+      if (!device_.is_cuda() || &batch == &batches_.back() ||
+          !attempt([&] { side.start(store_it); })) {
+        store_it();
+      }
+      stored = batch;
+    }
+    return std::move(results_);
   }
 
+ private:
   void measure(const CompressionBatch& batch) {
     for (std::size_t at = batch.first; at < batch.first + batch.count; ++at) {
       escape_words(at) = 0;
@@ -159,9 +176,6 @@ class Compressor : detail::Immovable {
     transfer::wait_for(storing_);
   }
 
-  std::vector<std::optional<Packed>> take_results() { return std::move(results_); }
-
- private:
   std::uint64_t& escape_words(std::size_t tensor) {
     return static_cast<std::uint64_t*>(escape_words_.data())[tensor];
   }
@@ -181,10 +195,9 @@ class Compressor : detail::Immovable {
 
 }  // namespace
 
-std::vector<std::optional<Packed>> compress(
-    std::span<const Shape> shapes,
-    const std::function<void(std::size_t first, std::span<const Span> dsts)>& fill, Device device,
-    std::size_t scratch_bytes, const std::shared_ptr<Allocator>& homes) {
+std::vector<std::optional<Packed>> compress(std::span<const Shape> shapes, const FillBatch& fill,
+                                            Device device, std::size_t scratch_bytes,
+                                            const std::shared_ptr<Allocator>& homes) {
   device = device.is_cuda() ? resolve(device) : Device::cpu();
   if (device.is_cuda() ? homes->device() != Device::pinned() : homes->device().is_cuda()) {
     throw ValueError(fmt::format("{} can't write compressed weights to memory on {}", device.name(),
@@ -193,26 +206,7 @@ std::vector<std::optional<Packed>> compress(
   if (shapes.empty()) {
     return {};
   }
-  Compressor compressor(shapes, device, scratch_bytes);
-  os::Crew side;
-  CompressionBatch stored;
-  for (const CompressionBatch& batch : compressor.batches()) {
-    const Profiled scope("compress", batch.end - batch.begin);
-    WaitHook::poll();
-    if (batch.overlaps(stored)) {
-      side.wait_for_at_most(0);
-    }
-    fill(batch.first, compressor.numbers_of(batch));
-    compressor.measure(batch);
-    side.wait_for_at_most(0);
-    const auto store = [&compressor, &homes, batch] { compressor.store(batch, homes); };
-    if (!device.is_cuda() || &batch == &compressor.batches().back() ||
-        !attempt([&] { side.start(store); })) {
-      store();
-    }
-    stored = batch;
-  }
-  return compressor.take_results();
+  return Compressor(shapes, device, scratch_bytes).run(fill, homes);
 }
 
 }  // namespace detail

@@ -15,6 +15,8 @@
 
 namespace tonnage::detail {
 
+using FillBatch = std::function<void(std::size_t first, std::span<const Span> dsts)>;
+
 /// Encodes bfloat16 tensors of these shapes on `device`, which is a GPU or the host.
 ///
 /// `fill` writes the numbers of the tensors from `first` on to contiguous memory on `device`, and
@@ -24,9 +26,8 @@ namespace tonnage::detail {
 ///
 /// The call takes at most `scratch_bytes` of `device`, or room for the largest tensor, and gives
 /// that back to the system. It throws OutOfMemoryError if the device doesn't have that much.
-std::vector<std::optional<Packed>> compress(
-    std::span<const Shape> shapes,
-    const std::function<void(std::size_t first, std::span<const Span> dsts)>& fill, Device device,
-    std::size_t scratch_bytes, const std::shared_ptr<Allocator>& homes);
+std::vector<std::optional<Packed>> compress(std::span<const Shape> shapes, const FillBatch& fill,
+                                            Device device, std::size_t scratch_bytes,
+                                            const std::shared_ptr<Allocator>& homes);
 
 }  // namespace tonnage::detail

@@ -47,73 +47,44 @@ bool has_parts_in_rows(const Packing& packing) {
   });
 }
 
-/// Gives the engine the parts of a weight as the sources of moves.
-class PartsBatch {
- public:
-  explicit PartsBatch(const PackedBlock& block) : block_(block) {}
-
-  /// All of a row-major weight.
-  Elements whole(DType dtype) {
-    return {source(block_.packing.parts[0], dtype), Encoding::of(dtype),
-            Layout::row_major(block_.packing.shape), false};
-  }
-
-  /// `numbers` is where the weight's first number would go.
-  void add(const Decoding& part, const Side& numbers) {
-    Side from = source(part, numbers.dtype);
-    from.start = part.first_column * element_size(from.dtype);
-    const Encoding& encoding = Encoding::of(numbers.dtype);
-    batch.add({placed(part, 0, numbers).dst,
-               encoding,
-               {{part.rows(), part.row_stride}, {part.columns, part.column_stride}},
-               true},
-              {from,
-               encoding,
-               {{part.rows(), static_cast<std::ptrdiff_t>(part.weight.columns)}, {part.columns, 1}},
-               false});
-  }
-
-  void run(const Stream& stream) {
-    transfer::run(transfer::plan_here(std::move(batch), stream), {{stream}});
-  }
-
+/// A copy of the numbers that lie at `src`, or a gather if there are `rows`. Making it checks them.
+transfer::Batch copy_of_numbers(const Elements& dst, const Side& src, Layout layout,
+                                const Indices* rows) {
+  const Elements numbers(src, Encoding::of(src.dtype), std::move(layout), false);
   transfer::Batch batch;
-
- private:
-  Side source(const Decoding& part, DType dtype) {
-    return side_of(weights_.emplace_back(placed(part, block_.start, {}).weight), dtype,
-                   block_.device);
-  }
-
-  const PackedBlock& block_;
-  std::deque<Quantised> weights_;
-};
-
-/// Decodes the parts as they are, without the packing's turn, to contiguous memory.
-void decode_parts(const PackedBlock& block, const Side& dst, const Stream& stream) {
-  PartsBatch parts(block);
-  for (const Decoding& part : block.packing.parts) {
-    parts.add(part, dst);
-  }
-  parts.run(stream);
+  rows != nullptr ? batch.add_rows(dst, numbers, Role::src, *rows) : batch.add(dst, numbers);
+  return batch;
 }
 
-void decode_rows_of_parts(const PackedBlock& block, const Side& dst, const Indices& rows,
-                          const Stream& stream) {
-  const std::size_t row_size = row_size_of(block.packing);
-  const auto row_bytes = static_cast<std::ptrdiff_t>(row_size) * dst.element_bytes();
-  PartsBatch parts(block);
-  for (std::size_t at = 0; at < rows.size(); ++at) {
-    const auto row = static_cast<std::size_t>(rows[at]);
-    Side numbers = dst;
-    numbers.start = stepped(dst.start, at - row, row_bytes);
+void run_decoding(transfer::Batch batch, const Stream& stream) {
+  transfer::run(transfer::plan_here(std::move(batch), stream), {{stream}});
+}
+
+/// Decodes the parts as they are, without the packing's turn, to contiguous memory. If there are
+/// `rows`, the packing `has_parts_in_rows`. Otherwise the whole weight counts as one row.
+void decode_parts(const PackedBlock& block, const Side& dst, const Indices* rows,
+                  const Stream& stream) {
+  const std::size_t row_size = rows != nullptr ? row_size_of(block.packing) : block.packing.size();
+  const Encoding& encoding = Encoding::of(dst.dtype);
+  std::deque<Decoding> sources;  // The moves point to their weights.
+  transfer::Batch batch;
+  for (std::size_t at = 0; at < (rows != nullptr ? rows->size() : 1); ++at) {
+    const std::size_t row = rows != nullptr ? static_cast<std::size_t>((*rows)[at]) : 0;
+    Side numbers = dst;  // Where the weight's first number would go.
+    numbers.start = stepped(dst.start, (at - row) * row_size, dst.element_bytes());
     for (const Decoding& part : block.packing.parts) {
       if (first_row_of(part, row_size) == row) {
-        parts.add(part, numbers);
+        const Decoding& source = sources.emplace_back(placed(part, block.start, numbers));
+        Side from = side_of(source.weight, dst.dtype, block.device);
+        from.start = part.first_column * element_size(dst.dtype);
+        const auto width = static_cast<std::ptrdiff_t>(part.weight.columns);
+        const Layout to{{part.rows(), part.row_stride}, {part.columns, part.column_stride}};
+        batch.add({source.dst, encoding, to, true},
+                  {from, encoding, {{part.rows(), width}, {part.columns, 1}}, false});
       }
     }
   }
-  parts.run(stream);
+  run_decoding(std::move(batch), stream);
 }
 
 /// For what no kernel does at once: decodes all numbers beside the block, and copies from there.
@@ -128,21 +99,16 @@ void decode_through_buffer(const PackedBlock& block, const Elements& dst, const 
   transfer::wait_for(own ? Stream() : stream);
   const Storage buffer(packing.size(), dtype, device, own);
   const Side numbers = side_of(buffer.data(), dtype, device);
-  decode_parts(block, numbers, own);
-  const Elements src(numbers, Encoding::of(dtype),
-                     packing.turn.value_or(Layout::row_major(packing.shape)), false);
-  transfer::Batch batch;
-  rows != nullptr ? batch.add_rows(dst, src, Role::src, *rows) : batch.add(dst, src);
-  transfer::run(transfer::plan_here(std::move(batch), own), {{own}});
+  decode_parts(block, numbers, nullptr, own);
+  const Layout layout = packing.turn.value_or(Layout::row_major(packing.shape));
+  run_decoding(copy_of_numbers(dst, numbers, layout, rows), own);
 }
 
 /// Makes the checks of a copy or a gather from the weight's numbers to `dst`.
 void check_destination(const Packing& packing, const Elements& dst, const Indices* rows) {
   require_float(dst.side.dtype);
-  const Elements src({.file = Side::in_tensor, .dtype = dst.side.dtype},
-                     Encoding::of(dst.side.dtype), Layout::row_major(packing.shape), false);
-  transfer::Batch batch;
-  rows != nullptr ? batch.add_rows(dst, src, Role::src, *rows) : batch.add(dst, src);
+  const Side nowhere{.file = Side::in_tensor, .dtype = dst.side.dtype};
+  copy_of_numbers(dst, nowhere, Layout::row_major(packing.shape), rows);
 }
 
 }  // namespace
@@ -163,14 +129,11 @@ void decode_packed(const PackedBlock& block, const Elements& dst, const Indices*
       !packing.turn && (!block.device.is_cuda() ||
                         (block.device == dst.side.device && gpu_decodes_to(dst.side.dtype)));
   if (has_kernel && packing.is_row_major()) {
-    PartsBatch parts(block);
-    const Elements src = parts.whole(dst.side.dtype);
-    rows != nullptr ? parts.batch.add_rows(dst, src, Role::src, *rows) : parts.batch.add(dst, src);
-    parts.run(stream);
-  } else if (has_kernel && dst.is_contiguous() && rows == nullptr) {
-    decode_parts(block, dst.side, stream);
-  } else if (has_kernel && dst.is_contiguous() && has_parts_in_rows(packing)) {
-    decode_rows_of_parts(block, dst.side, *rows, stream);
+    const Quantised weight = placed(packing.parts[0], block.start, {}).weight;
+    const Side src = side_of(weight, dst.side.dtype, block.device);
+    run_decoding(copy_of_numbers(dst, src, Layout::row_major(packing.shape), rows), stream);
+  } else if (has_kernel && dst.is_contiguous() && (rows == nullptr || has_parts_in_rows(packing))) {
+    decode_parts(block, dst.side, rows, stream);
   } else {
     decode_through_buffer(block, dst, rows, stream);
   }

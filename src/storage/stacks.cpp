@@ -1,5 +1,4 @@
 // Cuts a packed stack of matrices, such as a layer's experts, into weights of their own.
-#include <algorithm>
 #include <tonnage/interop/residency_access.hpp>
 
 #include "encodings/packing.hpp"
@@ -25,15 +24,18 @@ Matrices cut_blocks(const Packing& stack, const Encoding& encoding, const Shape&
 Matrices cut_parts(const Packing& stack, const Shape& shape) {
   const std::size_t size = stack.size() / stack.shape[0];
   Matrices matrices;
+  std::size_t done =
+      0;  // The numbers in the parts so far, which must fill one matrix after another.
   for (std::size_t at = 0; at < stack.parts.size(); ++at) {
     const Decoding& part = stack.parts[at];
-    const std::size_t number = part.dst.start / size;
+    const std::size_t number = done / size;
+    if (part.dst.start / size != number || done % size + part.size() > size) {
+      return {};
+    }
     if (number == matrices.size()) {
       matrices.emplace_back(start_of_planes(part), Packing{shape, stack.dtype, stack.encoding});
     }
-    if (number + 1 != matrices.size() || part.size() > size) {
-      return {};
-    }
+    done += part.size();
     auto& [start, matrix] = matrices.back();
     // Unsigned offsets wrap around, so placing the part before 0 moves it to the front.
     matrix.parts.push_back(
@@ -42,14 +44,7 @@ Matrices cut_parts(const Packing& stack, const Shape& shape) {
     matrix.bytes =
         (at + 1 < stack.parts.size() ? start_of_planes(stack.parts[at + 1]) : stack.bytes) - start;
   }
-  const auto is_whole = [&](const auto& matrix) {
-    std::size_t numbers = 0;
-    for (const Decoding& part : matrix.second.parts) {
-      numbers += part.size();
-    }
-    return numbers == size;
-  };
-  return std::ranges::all_of(matrices, is_whole) ? matrices : Matrices();
+  return done % size == 0 ? matrices : Matrices();
 }
 
 }  // namespace
