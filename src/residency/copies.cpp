@@ -38,7 +38,7 @@ void Copies::fetch(std::size_t weight) {
   if (home.is_queued(pool_->device())) {
     uploads_.wait(allocated);
     try {
-      home.fetch(copy.memory, {uploads_}, nullptr);
+      home.fetch(detail::bytes_of(copy.memory), {uploads_}, nullptr);
       copy.arrived = uploads_.record();
     } catch (...) {
       // A part of the copy may be queued.
@@ -50,7 +50,7 @@ void Copies::fetch(std::size_t weight) {
   } else {
     copy.staged = lanes_.add([&home, memory = copy.memory, allocated](transfer::Meter& meter) {
       allocated.synchronize();
-      home.fetch(memory, {.is_detached = true}, &meter);
+      home.fetch(detail::bytes_of(memory), {.is_detached = true}, &meter);
     });
   }
   copies_[weight] = std::move(copy);

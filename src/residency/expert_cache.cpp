@@ -13,15 +13,16 @@ constexpr std::size_t horizon_layers = 2;
 
 }  // namespace
 
-ExpertCache::ExpertCache(std::span<const std::size_t> sizes,
-                         std::vector<std::vector<std::size_t>> layers, Schedule::Memory& memory)
-    : sizes_(sizes), layers_(std::move(layers)), memory_(memory), entries_(sizes.size()) {
-  for (std::size_t layer = 0; layer < layers_.size(); ++layer) {
+ExpertCache::ExpertCache(std::span<const std::size_t> sizes, const Layers& layers,
+                         Schedule::Memory& memory)
+    : sizes_(sizes), memory_(memory), entries_(sizes.size()) {
+  for (const auto& [number, weights] : layers) {
     std::size_t bytes = 0;
-    for (const std::size_t weight : layers_[layer]) {
-      entries_[weight].layer = layer;
+    for (const std::size_t weight : weights) {
+      entries_[weight].layer = layers_.size();
       bytes += sizes[weight];
     }
+    layers_.push_back(weights);
     horizon_bytes_ = std::max(horizon_bytes_, horizon_layers * bytes);
   }
 }

@@ -8,6 +8,7 @@
 
 #include <deque>
 #include <list>
+#include <map>
 #include <span>
 #include <vector>
 
@@ -17,10 +18,11 @@ namespace tonnage::residency {
 
 class ExpertCache {
  public:
-  /// `layers` lists each layer's weights, in the order of a pass. `sizes` and `memory` must outlive
-  /// the cache.
-  ExpertCache(std::span<const std::size_t> sizes, std::vector<std::vector<std::size_t>> layers,
-              Schedule::Memory& memory);
+  /// Each layer's weights, by a number that rises in the order of a pass.
+  using Layers = std::map<std::size_t, std::vector<std::size_t>>;
+
+  /// `sizes` and `memory` must outlive the cache.
+  ExpertCache(std::span<const std::size_t> sizes, const Layers& layers, Schedule::Memory& memory);
 
   bool has(std::size_t weight) const { return entries_[weight].layer != no_layer; }
   /// Sets the bytes that it may take, and drops what it must and can.

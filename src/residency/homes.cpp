@@ -20,8 +20,6 @@ namespace {
 /// Allocators round a block's size up to a multiple of this.
 constexpr std::size_t allocation_unit = 512;
 
-using detail::bytes_of;
-
 }  // namespace
 
 Home::Home(Weight weight)
@@ -101,17 +99,17 @@ void Home::settle_in(const Storage& stored) {
   link_bytes = packing ? packing->stored_bytes : bytes;
 }
 
-void Home::fetch(const Storage& dst, const transfer::Ordering& ordering,
+void Home::fetch(const Span& dst, const transfer::Ordering& ordering,
                  transfer::Meter* meter) const {
   if (!memory_) {
     checkpoint::ReadBatch batch(contents_, 1, false);
-    add_read(batch, bytes_of(dst));
+    add_read(batch, dst);
     batch.ranges().refuse_removed_files();
     batch.run(ordering, meter, false);
     return;
   }
   transfer::Batch batch;
-  batch.add(elements_in(bytes_of(dst)),
+  batch.add(elements_in(dst),
             {detail::side_of(memory_->data(), memory_->dtype(), memory_->device()),
              memory_->encoding(), memory_->layout(), false});
   transfer::run(transfer::plan_here(std::move(batch), ordering.stream), {ordering, meter});
@@ -120,27 +118,18 @@ void Home::fetch(const Storage& dst, const transfer::Ordering& ordering,
 void Home::move(std::span<Home* const> homes, const std::shared_ptr<Allocator>& allocator,
                 bool may_lack) {
   std::vector<Storage> places;
+  std::vector<Span> dsts;
   try {
     for (const Home* const home : homes) {
       detail::WaitHook::poll();
-      places.emplace_back(home->bytes, DType::uint8, allocator);
+      dsts.push_back(detail::bytes_of(places.emplace_back(home->bytes, DType::uint8, allocator)));
     }
   } catch (const OutOfMemoryError&) {
     if (!may_lack) {
       throw;
     }
   }
-  std::vector<Home*> in_files;
-  std::vector<Span> dsts;
-  for (std::size_t at = 0; at < places.size(); ++at) {
-    if (homes[at]->is_in_files()) {
-      in_files.push_back(homes[at]);
-      dsts.push_back(bytes_of(places[at]));
-    } else {
-      homes[at]->fetch(places[at], {}, nullptr);
-    }
-  }
-  fill(in_files, dsts);
+  fill(homes, dsts);
   for (std::size_t at = 0; at < places.size(); ++at) {
     homes[at]->settle_in(places[at]);
   }
@@ -165,15 +154,17 @@ void Home::compress(std::span<Home* const> homes, Device device, std::size_t scr
   }
 }
 
-/// Reads the stored forms of the first homes, which are in files, with one job for each checkpoint.
+/// Writes the stored forms of the first homes, with one job for those of each checkpoint.
 void Home::fill(std::span<Home* const> homes, std::span<const Span> dsts) {
   // The homes of one model may be views of one checkpoint, each with a list of its own.
   std::map<const checkpoint::OpenedFiles*, checkpoint::ReadBatch> reads;
   for (std::size_t at = 0; at < dsts.size(); ++at) {
-    const auto& contents = homes[at]->contents_;
-    homes[at]->add_read(
-        reads.try_emplace(contents->opened.get(), contents, dsts.size(), false).first->second,
-        dsts[at]);
+    if (const auto& contents = homes[at]->contents_) {
+      const auto batch = reads.try_emplace(contents->opened.get(), contents, dsts.size(), false);
+      homes[at]->add_read(batch.first->second, dsts[at]);
+    } else {
+      homes[at]->fetch(dsts[at], {}, nullptr);
+    }
   }
   transfer::Meter meter("moving the weights", transfer::polling_hooks(), SIZE_MAX);
   for (auto& [files, batch] : reads) {

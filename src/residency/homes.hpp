@@ -29,7 +29,7 @@ class Home {
   const Storage* storage_on(Device device) const;
 
   /// Writes the stored form to `dst`. An error names the weight's file. `meter` may be null.
-  void fetch(const Storage& dst, const transfer::Ordering& ordering, transfer::Meter* meter) const;
+  void fetch(const Span& dst, const transfer::Ordering& ordering, transfer::Meter* meter) const;
 
   /// Writes some rows of the numbers to `dst`, as `Residency::read` does.
   void read_rows(const Operand& dst, const Operand& rows, const Stream& stream) const;

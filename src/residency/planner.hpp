@@ -25,6 +25,8 @@ struct Need {
 /// The least budget with which each weight can be used, one at a time. Tables need no room.
 std::size_t least_budget(std::span<const Need> needs);
 
+struct Survey;
+
 class Planner final : private Schedule::Memory {
  public:
   /// The budget is at least `least_budget`. `memory` must outlive the planner.
@@ -47,6 +49,8 @@ class Planner final : private Schedule::Memory {
   const ExpertCache& experts() const { return experts_; }
 
  private:
+  Planner(const Survey& weights, std::size_t budget, Schedule::Memory& memory);
+
   // The schedule's own fetches pass through here, and first take their room from the experts.
   void fetch(std::size_t weight) override;
   void drop(std::size_t weight) override { memory_.drop(weight); }

@@ -179,8 +179,7 @@ bool State::was_written(std::size_t weight) {
   if (!planner_) {
     return false;
   }
-  refuse_forked_child();
-  const std::lock_guard lock(mutex_);
+  const std::unique_lock lock = enter({});
   drop_decoded();
   return watches_.was_written(weight);
 }
@@ -188,8 +187,7 @@ bool State::was_written(std::size_t weight) {
 void State::discard(std::size_t weight) {
   home(weight);
   if (planner_) {
-    refuse_forked_child();
-    const std::lock_guard lock(mutex_);
+    const std::unique_lock lock = enter({});
     drop_decoded(weight);
     planner_->forget(weight);
   }
@@ -225,15 +223,11 @@ ResidencyUsage State::usage() {
   return usage;
 }
 
-void State::refuse_forked_child() const {
-  if (process_ != getpid()) {
-    throw StateError("these weights are streamed by the process that this one was forked from");
-  }
-}
-
 std::unique_lock<std::mutex> State::enter(const Stream& order) {
   if (planner_) {
-    refuse_forked_child();
+    if (process_ != getpid()) {
+      throw StateError("these weights are streamed by the process that this one was forked from");
+    }
     detail::refuse_capture(order, "the fetch of a weight that doesn't fit the budget");
   }
   std::unique_lock lock(mutex_);

@@ -56,7 +56,6 @@ class State : detail::Immovable {
   };
 
   std::unique_lock<std::mutex> enter(const Stream& order);
-  void refuse_forked_child() const;
   Storage fetch(std::size_t weight, const Stream& order, std::unique_lock<std::mutex>& lock);
   void fetch_ahead(const Stream& order);
   void drop_decoded(std::optional<std::size_t> even_if_viewed = {});
