@@ -10,10 +10,9 @@
 #include <tonnage/interop/sizes.hpp>
 
 #include "core/scratch.hpp"
-#include "cuda/capture.hpp"
 #include "cuda/driver.hpp"
+#include "cuda/driver_backend.hpp"
 #include "cuda/kernels.hpp"
-#include "cuda/pages.hpp"
 #include "cuda/probe.hpp"
 #include "encodings/lossless.hpp"
 
@@ -33,7 +32,13 @@ cudaStream_t for_ordered_heap(StreamRef stream) {
   return stream.handle == detail::per_thread_handle ? cudaStreamLegacy : handle(stream);
 }
 
-class CudaBackend final : public PagedBackend {
+/// Calls a function whose last parameter is a stream.
+template <class Function, class... Arguments>
+void call_on(StreamRef stream, const char* name, Function function, const Arguments&... arguments) {
+  call(stream.device, name, [&] { return function(arguments..., handle(stream)); });
+}
+
+class CudaBackend final : public DriverBackend {
  public:
   int device_count() override { return driver().device_count; }
 
@@ -153,7 +158,7 @@ class CudaBackend final : public PagedBackend {
   }
 
   void destroy(StreamRef stream) override {
-    call(stream.device, "cudaStreamDestroy", [&] { return cudaStreamDestroy(handle(stream)); });
+    call_on(stream, "cudaStreamDestroy", cudaStreamDestroy);
   }
 
   bool idle(StreamRef stream) override {
@@ -163,21 +168,7 @@ class CudaBackend final : public PagedBackend {
   }
 
   void synchronize(StreamRef stream) override {
-    call(stream.device, "cudaStreamSynchronize",
-         [&] { return cudaStreamSynchronize(handle(stream)); });
-  }
-
-  void synchronize_all(int device) override {
-    std::vector<int> gpus = peers_of(device);
-    gpus.push_back(device);
-    for (const int gpu : gpus) {
-      call(gpu, "cudaDeviceSynchronize", cudaDeviceSynchronize);
-    }
-  }
-
-  bool capturing(StreamRef stream) override { return cuda::capturing(stream); }
-  std::weak_ptr<const void> graph_token(StreamRef stream) override {
-    return cuda::graph_token(stream);
+    call_on(stream, "cudaStreamSynchronize", cudaStreamSynchronize);
   }
 
   EventRef create_event(int device) override {
@@ -192,8 +183,7 @@ class CudaBackend final : public PagedBackend {
   }
 
   void record(EventRef event, StreamRef stream) override {
-    call(stream.device, "cudaEventRecord",
-         [&] { return cudaEventRecord(handle(event), handle(stream)); });
+    call_on(stream, "cudaEventRecord", cudaEventRecord, handle(event));
   }
 
   void wait(StreamRef stream, EventRef event) override {
@@ -222,10 +212,8 @@ class CudaBackend final : public PagedBackend {
     if (up && down && dst.device != src.device) {
       open_to_peer(dst.device.index(), src.device.index());
       open_to_peer(src.device.index(), dst.device.index());
-      call(stream.device, "cudaMemcpyPeerAsync", [&] {
-        return cudaMemcpyPeerAsync(to, dst.device.index(), from, src.device.index(), bytes,
-                                   handle(stream));
-      });
+      call_on(stream, "cudaMemcpyPeerAsync", cudaMemcpyPeerAsync, to, dst.device.index(), from,
+              src.device.index(), bytes);
       return;
     }
     const cudaMemcpyKind across = up ? cudaMemcpyHostToDevice : cudaMemcpyDeviceToHost;
@@ -243,10 +231,8 @@ class CudaBackend final : public PagedBackend {
       if (up) {
         std::memcpy(buffer.get(), from, bytes);
       }
-      call(stream.device, "cudaMemcpyAsync", [&] {
-        return cudaMemcpyAsync(up ? to : buffer.get(), up ? buffer.get() : from, bytes, across,
-                               handle(stream));
-      });
+      call_on(stream, "cudaMemcpyAsync", cudaMemcpyAsync, up ? to : buffer.get(),
+              up ? buffer.get() : from, bytes, across);
       if (!up) {
         std::memcpy(to, buffer.get(), bytes);
       }
@@ -259,49 +245,44 @@ class CudaBackend final : public PagedBackend {
       return;
     }
     const auto launch = move.is_flat() ? launch_convert : launch_permute;
-    call(stream.device, "the convert kernel", [&] { return launch(move, handle(stream)); });
+    call_on(stream, "the convert kernel", launch, move);
   }
 
   void run_list(std::span<const detail::Move> moves, StreamRef stream) override {
     const auto launch = is_plain_upload(moves) ? launch_plain_upload : launch_list;
-    call(stream.device, "the list kernel", [&] { return launch(moves, handle(stream)); });
+    call_on(stream, "the list kernel", launch, moves);
   }
 
   void decode(const detail::Decoding& decoding, StreamRef stream) override {
-    call(stream.device, "the decode kernel",
-         [&] { return launch_decode(decoding, handle(stream)); });
+    call_on(stream, "the decode kernel", launch_decode, decoding);
   }
 
   void look_up(const detail::Decoding& weight, const detail::Lookup& rows,
                StreamRef stream) override {
-    call(stream.device, "the decode kernel",
-         [&] { return launch_look_up(weight, rows, handle(stream)); });
+    call_on(stream, "the decode kernel", launch_look_up, weight, rows);
   }
 
   void measure_lossless(const detail::lossless::Source& source, std::uint64_t* escape_words,
                         StreamRef stream) override {
-    call(stream.device, "the lossless encoder",
-         [&] { return launch_measure_lossless(source, escape_words, handle(stream)); });
+    call_on(stream, "the lossless encoder", launch_measure_lossless, source, escape_words);
   }
 
   void encode_lossless(const detail::lossless::Source& source, std::span<std::uint8_t> dst,
                        StreamRef stream) override {
-    call(stream.device, "the lossless encoder",
-         [&] { return launch_encode_lossless(source, dst.data(), handle(stream)); });
+    call_on(stream, "the lossless encoder", launch_encode_lossless, source, dst.data());
   }
 
   void decode_lossless(const detail::lossless::Expansion& expansion, StreamRef stream) override {
-    call(stream.device, "the lossless decoder",
-         [&] { return launch_decode_lossless(expansion, handle(stream)); });
+    call_on(stream, "the lossless decoder", launch_decode_lossless, expansion);
   }
 
   void fill(const Span& dst, const Scalar& value, StreamRef stream) override {
     const auto launch = dst.is_contiguous() ? launch_fill : launch_pitched_fill;
-    call(stream.device, "the fill kernel", [&] { return launch(dst, value, handle(stream)); });
+    call_on(stream, "the fill kernel", launch, dst, value);
   }
 
   void compute_crcs(std::span<detail::CrcTile> tiles, StreamRef stream) override {
-    call(stream.device, "the CRC kernel", [&] { return launch_crc(tiles, handle(stream)); });
+    call_on(stream, "the CRC kernel", launch_crc, tiles);
   }
 
  private:

@@ -1,10 +1,9 @@
-#include "cuda/capture.hpp"
-
 #include <map>
 #include <mutex>
 #include <optional>
 
 #include "cuda/driver.hpp"
+#include "cuda/driver_backend.hpp"
 
 namespace tonnage::cuda {
 namespace {
@@ -30,7 +29,7 @@ void hand_to_graph(const Token& token, cudaGraph_t graph, int device) {
 
 }  // namespace
 
-bool capturing(detail::StreamRef stream) {
+bool DriverBackend::capturing(detail::StreamRef stream) {
   std::optional<OnDevice> scope;  // Other streams know their own context.
   if ((stream.handle == detail::legacy_handle || stream.handle == detail::per_thread_handle) &&
       !is_current(stream.device)) {
@@ -45,7 +44,7 @@ bool capturing(detail::StreamRef stream) {
   return state != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
-std::weak_ptr<const void> graph_token(detail::StreamRef stream) {
+std::weak_ptr<const void> DriverBackend::graph_token(detail::StreamRef stream) {
   if (stream.handle == detail::legacy_handle) {
     return {};
   }

@@ -1,5 +1,3 @@
-#include "cuda/pages.hpp"
-
 #include <fmt/format.h>
 
 #include <map>
@@ -8,6 +6,7 @@
 #include <vector>
 
 #include "cuda/driver.hpp"
+#include "cuda/driver_backend.hpp"
 #include "os/descriptor.hpp"
 
 namespace tonnage::cuda {
@@ -88,7 +87,7 @@ bool map_handle(void* data, std::size_t bytes, CUmemGenericAllocationHandle hand
 
 }  // namespace
 
-bool PagedBackend::maps_pages(int device) {
+bool DriverBackend::maps_pages(int device) {
   if (!has(CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, device)) {
     return false;
   }
@@ -100,7 +99,7 @@ bool PagedBackend::maps_pages(int device) {
   return detail::page_bytes % granularity == 0;
 }
 
-void* PagedBackend::reserve(std::size_t bytes, int device) {
+void* DriverBackend::reserve(std::size_t bytes, int device) {
   const OnDevice scope(device);
   CUdeviceptr data = 0;
   const CUresult status = driver().reserve(&data, bytes, detail::page_bytes, 0, 0);
@@ -110,22 +109,20 @@ void* PagedBackend::reserve(std::size_t bytes, int device) {
   return reserved ? reinterpret_cast<void*>(data) : nullptr;  // NOLINT(*-int-to-ptr)
 }
 
-void PagedBackend::unreserve(void* data, std::size_t bytes, int device) {
+void DriverBackend::unreserve(void* data, std::size_t bytes, int device) {
   const OnDevice scope(device);
   check(driver().unreserve(address(data), bytes), "cuMemAddressFree", device);
 }
 
-bool PagedBackend::map(void* data, std::size_t bytes, int device) {
+bool DriverBackend::map(void* data, std::size_t bytes, int device) {
   const OnDevice scope(device);
   const CUmemAllocationProp wanted = properties(device);
   CUmemGenericAllocationHandle handle = 0;
-  if (!fits(driver().create(&handle, bytes, &wanted, 0), "cuMemCreate", device)) {
-    return false;
-  }
-  return map_handle(data, bytes, handle, device);
+  return fits(driver().create(&handle, bytes, &wanted, 0), "cuMemCreate", device) &&
+         map_handle(data, bytes, handle, device);
 }
 
-int PagedBackend::map_shareable(void* data, std::size_t bytes, int device) {
+int DriverBackend::map_shareable(void* data, std::size_t bytes, int device) {
   if (!has(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED, device)) {
     throw DeviceError(fmt::format("cuda:{}: this GPU can't share memory among processes", device));
   }
@@ -148,7 +145,7 @@ int PagedBackend::map_shareable(void* data, std::size_t bytes, int device) {
   return map_handle(data, bytes, handle, device) ? descriptor.release() : -1;
 }
 
-bool PagedBackend::map_shared(void* data, std::size_t bytes, int descriptor, int device) {
+bool DriverBackend::map_shared(void* data, std::size_t bytes, int descriptor, int device) {
   const OnDevice scope(device);
   // NOLINTNEXTLINE(*-int-to-ptr)
   auto* const number = reinterpret_cast<void*>(static_cast<std::intptr_t>(descriptor));
@@ -158,7 +155,7 @@ bool PagedBackend::map_shared(void* data, std::size_t bytes, int descriptor, int
          map_handle(data, bytes, handle, device);
 }
 
-void PagedBackend::unmap(void* data, std::size_t bytes, int device) {
+void DriverBackend::unmap(void* data, std::size_t bytes, int device) {
   const OnDevice scope(device);
   {
     const std::lock_guard lock(mappings(device).mutex);
@@ -167,18 +164,17 @@ void PagedBackend::unmap(void* data, std::size_t bytes, int device) {
   check(driver().unmap(address(data), bytes), "cuMemUnmap", device);
 }
 
-std::vector<int> peers_of(int device) {
-  Mappings& known = mappings(device);
-  const std::lock_guard lock(known.mutex);
-  std::vector<int> peers;
-  peers.reserve(known.peers.size() + 1);
-  for (const auto& [peer, admitted] : known.peers) {
-    peers.push_back(peer);
+void DriverBackend::synchronize_all(int device) {
+  std::unique_lock lock(mappings(device).mutex);
+  const std::map<int, bool> peers = mappings(device).peers;
+  lock.unlock();
+  for (const auto& [peer, admitted] : peers) {
+    call(peer, "cudaDeviceSynchronize", cudaDeviceSynchronize);
   }
-  return peers;
+  call(device, "cudaDeviceSynchronize", cudaDeviceSynchronize);
 }
 
-void PagedBackend::open_to_peer(int device, int peer) {
+void DriverBackend::open_to_peer(int device, int peer) {
   Mappings& known = mappings(device);
   const std::lock_guard lock(known.mutex);
   if (known.peers.contains(peer)) {

@@ -1,15 +1,13 @@
-// CUDA's virtual memory management. `Backend` describes each call.
+// The calls of `Backend` that need CUDA's driver API, and not only its runtime.
 #pragma once
-
-#include <cstddef>
-#include <vector>
 
 #include "core/backend.hpp"
 
 namespace tonnage::cuda {
 
-class PagedBackend : public detail::Backend {
+class DriverBackend : public detail::Backend {
  public:
+  // Virtual memory management, in pages.cpp.
   bool maps_pages(int device) final;
   void* reserve(std::size_t bytes, int device) final;
   void unreserve(void* data, std::size_t bytes, int device) final;
@@ -19,9 +17,11 @@ class PagedBackend : public detail::Backend {
   void unmap(void* data, std::size_t bytes, int device) final;
   /// Mapped pages need it said for each mapping.
   void open_to_peer(int device, int peer) final;
-};
+  void synchronize_all(int device) final;
 
-/// The GPUs that `open_to_peer` has been called for.
-std::vector<int> peers_of(int device);
+  // Graph capture, in capture.cpp.
+  bool capturing(detail::StreamRef stream) final;
+  std::weak_ptr<const void> graph_token(detail::StreamRef stream) final;
+};
 
 }  // namespace tonnage::cuda
