@@ -4,11 +4,11 @@
 #include <cstdint>
 #include <filesystem>
 #include <optional>
-#include <string>
 #include <tonnage/interop/cleanup.hpp>
 #include <tonnage/span.hpp>
 
 #include "os/file.hpp"
+#include "os/pages.hpp"
 
 namespace tonnage::os {
 
@@ -38,11 +38,11 @@ class Mapping : detail::Immovable {
 
   void keep_file() { undo_ = {}; }
 
-  Span span() const { return {pages_ + lead_, size_, dtype_}; }
-  std::uint64_t offset() const { return offset_; }
+  Span span() const { return {pages_.get() + lead_, *range_.size, range_.dtype}; }
+  std::uint64_t offset() const { return range_.offset; }
   /// A shared mapping keeps its file open, so that it can be sent to another process.
   int descriptor() const { return file_.value().descriptor(); }
-  /// Returns when the changes are on the disk.
+  /// Returns when the changes to a shared mapping are on the disk.
   void flush() const;
 
  private:
@@ -53,21 +53,16 @@ class Mapping : detail::Immovable {
   };
 
   // Delegating to this makes the destructor run if the others throw.
-  Mapping(std::string name, const FileRange& range);
-  [[noreturn]] void fail(int error, std::string_view doing) const;
+  explicit Mapping(const FileRange& range) : range_(range) {}
+  void open_to_grow(std::filesystem::path path);
   void map(const File& file, bool shared);
   void reserve_space();
-  void map_growing(std::filesystem::path path);
-  std::size_t mapped_bytes() const { return lead_ + size_ * element_size(dtype_); }
+  std::size_t bytes() const { return detail::byte_size(*range_.size, range_.dtype); }
 
-  std::filesystem::path path_;  // Empty for shared memory.
-  std::string name_;
-  DType dtype_;
-  std::uint64_t offset_ = 0;
+  FileRange range_;  // It has its size once the file is open.
   std::optional<File> file_;
   Undo undo_{};
-  std::size_t size_ = 0;
-  std::byte* pages_ = nullptr;
+  OwnedPages pages_;
   std::size_t lead_ = 0;  // From the start of the first page to the first element.
 };
 
