@@ -110,9 +110,10 @@ const Struct* item_at(const Struct* items, std::size_t index, const char* what) 
   return reinterpret_cast<const Struct*>(reinterpret_cast<const char*>(items) + offset);
 }
 
+/// Null gives the defaults, which are all zero.
 template <class Struct>
-Struct read_options(const Struct* given) {
-  return given != nullptr ? read(given, "options") : Struct{};
+Struct read_options(const Struct* given, const char* what = "options") {
+  return given != nullptr ? read(given, what) : Struct{};
 }
 
 /// Fills in a caller's struct, keeps its size, and zeroes any fields that we don't know.

@@ -14,12 +14,8 @@ void add_once(std::map<std::string, Value>& entries, const std::string& key, Val
   }
 }
 
-tn_observer observer_or_none(const tn_observer* observer) {
-  return observer != nullptr ? read(observer, "observer") : tn_observer{};
-}
-
 WarningHandler warning_handler(const tn_observer* given) {
-  const tn_observer observer = observer_or_none(given);
+  const tn_observer observer = read_options(given, "observer");
   if (observer.on_warning == nullptr) {
     return {};
   }
@@ -32,7 +28,7 @@ WarningHandler warning_handler(const tn_observer* given) {
 template <class Options, class Given>
 Options with_observer(const Given& given) {
   Options options{.stream = stream_or_none(given.stream)};
-  const tn_observer observer = observer_or_none(given.observer);
+  const tn_observer observer = read_options(given.observer, "observer");
   if (observer.progress != nullptr) {
     options.progress = [observer](std::size_t done, std::size_t total) {
       return observer.progress(observer.context, from_size(done), from_size(total)) != 0;
@@ -94,11 +90,8 @@ Credentials ask_for_credentials(const tn_remote& remote) {
 }
 
 Remote to_remote(const tn_remote* remote) {
+  const tn_remote given = read_options(remote, "remote");
   Remote result;
-  if (remote == nullptr) {
-    return result;
-  }
-  const tn_remote given = read(remote, "remote");
   result.endpoint = text_or_empty(given.endpoint);
   result.region = text_or_empty(given.region);
   if (given.credentials != nullptr) {

@@ -35,7 +35,8 @@ class BoxCutter {
   BoxCutter(const Shape& shape, const Side& dst, const std::function<void(const Box&)>& visit)
       : tensor_(Layout::row_major(shape)), dst_(dst), visit_(visit) {}
 
-  void cut(const Walks& walks) const {
+  void cut(Walks walks) const {
+    std::ranges::sort(walks.axes, std::greater(), &Walk::positions);
     Box box{{}, dst_};
     box.dst.start = walks.dst;
     box.dst.rows = nullptr;
@@ -64,12 +65,6 @@ class BoxCutter {
       previous = at;
     }
     visit_(box);
-  }
-
-  /// Sorts the axes as `cut` needs them.
-  static Walks sorted(Walks walks) {
-    std::ranges::sort(walks.axes, std::greater(), &Walk::positions);
-    return walks;
   }
 
  private:
@@ -107,7 +102,7 @@ class BoxCutter {
             {laps, lap * walk.positions, static_cast<std::ptrdiff_t>(lap) * walk.dst_stride});
         count *= laps;
       }
-      cut(sorted(std::move(part)));
+      cut(std::move(part));
     }
   }
 
@@ -135,7 +130,7 @@ void for_each_box(const Move& move, const Shape& shape,
                             axis.dst_stride});
     }
     walks.position = src / element_size(move.src.dtype);
-    cutter.cut(BoxCutter::sorted(std::move(walks)));
+    cutter.cut(std::move(walks));
   });
 }
 

@@ -1,10 +1,10 @@
 #include <fmt/format.h>
 
 #include <atomic>
-#include <charconv>
 #include <tonnage/device.hpp>
 #include <tonnage/error.hpp>
 #include <tonnage/interop/text.hpp>
+#include <utility>
 
 #include "core/backend.hpp"
 
@@ -30,13 +30,10 @@ Device Device::parse(std::string_view text) {
     return text == "cpu" ? cpu() : pinned();
   }
   constexpr std::string_view prefix = "cuda:";
-  if (text.starts_with(prefix)) {
-    int index = 0;
-    const char* const last = text.data() + text.size();
-    const auto [end, error] = std::from_chars(text.data() + prefix.size(), last, index);
-    if (error == std::errc{} && end == last) {
-      return cuda(index);
-    }
+  const auto index =
+      text.starts_with(prefix) ? detail::to_number(text.substr(prefix.size())) : std::nullopt;
+  if (index && std::in_range<int>(*index)) {
+    return cuda(static_cast<int>(*index));
   }
   throw ValueError(fmt::format("unknown device {}; the devices are cpu, pinned, cuda and cuda:N",
                                detail::quote(text)));

@@ -25,6 +25,7 @@ struct Cursor {
   Cursor inside() const {
     return {stepped(start, first / step(), axes[0].stride), axes.subspan(1), first % step()};
   }
+  std::uintptr_t address() const { return axes.empty() ? start : inside().address(); }
   /// From an element to the one `count` later, where that is a multiple of the step.
   std::ptrdiff_t stride_over(std::size_t count) const {
     return static_cast<std::ptrdiff_t>(count / step()) * axes[0].stride;
@@ -36,15 +37,9 @@ struct Cursor {
 void pair_ranges(Cursor dst, Cursor src, std::size_t size, const Move& outer,
                  std::vector<Move>& moves) {
   if (size == 1) {
-    while (!dst.axes.empty()) {
-      dst = dst.inside();
-    }
-    while (!src.axes.empty()) {
-      src = src.inside();
-    }
     Move& move = moves.emplace_back(outer);
-    move.dst.start = dst.start;
-    move.src.start = src.start;
+    move.dst.start = dst.address();
+    move.src.start = src.address();
     move.normalise();
     return;
   }

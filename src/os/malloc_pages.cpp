@@ -10,31 +10,26 @@
 #include <utility>
 #include <vector>
 
+#include "core/byte_range.hpp"
+#include "core/move.hpp"
 #include "os/pages.hpp"
 
 namespace tonnage::detail {
 namespace {
 
-/// The address of a block, and the one after it.
-using BlockRange = std::pair<std::uintptr_t, std::uintptr_t>;
-
-void advise_on_run(std::span<const BlockRange> run, std::size_t small_page) {
-  const auto advise = [](std::uintptr_t begin, std::size_t bytes, int advice) {
-    // NOLINTNEXTLINE(*-int-to-ptr)
-    static_cast<void>(madvise(reinterpret_cast<void*>(begin), bytes, advice));
-  };
-  const std::uintptr_t first = run.front().first / small_page * small_page;
-  const std::uintptr_t last = run.back().second;
+void advise_on_run(std::span<const ByteRange> run, std::size_t small_page) {
+  const std::uintptr_t first = run.front().begin / small_page * small_page;
+  const std::uintptr_t last = run.back().end;
   if (last - first < page_bytes) {
     return;
   }
-  advise(first, last - first, MADV_HUGEPAGE);
+  static_cast<void>(madvise(pointer_to(first), last - first, MADV_HUGEPAGE));
   // malloc has written a header before each block, which left a small page there.
   std::uintptr_t collapsed = 0;
   for (const auto& [begin, end] : run) {
     const std::uintptr_t page = begin / page_bytes * page_bytes;
     if (page >= first && page + page_bytes <= last && std::exchange(collapsed, page) != page) {
-      advise(page, page_bytes, os::collapse_to_huge);
+      static_cast<void>(madvise(pointer_to(page), page_bytes, os::collapse_to_huge));
     }
   }
 }
@@ -42,17 +37,17 @@ void advise_on_run(std::span<const BlockRange> run, std::size_t small_page) {
 }  // namespace
 
 void use_huge_pages(std::span<const Span> blocks) {
-  std::vector<BlockRange> ranges;
+  std::vector<ByteRange> ranges;
   for (const Span& block : blocks) {
     if (block.device() == Device::cpu() && block.is_contiguous() && block.size() != 0) {
-      ranges.emplace_back(address(block.data()), address(block.data()) + block.nbytes());
+      ranges.push_back({address(block.data()), address(block.data()) + block.nbytes()});
     }
   }
-  std::ranges::sort(ranges);
+  std::ranges::sort(ranges, {}, &ByteRange::begin);
   // A run's blocks have at most a small page between them.
   const auto small_page = static_cast<std::size_t>(getpagesize());
   for (std::size_t first = 0, end = 1; first < ranges.size(); ++end) {
-    if (end == ranges.size() || ranges[end].first > ranges[end - 1].second + small_page) {
+    if (end == ranges.size() || ranges[end].begin > ranges[end - 1].end + small_page) {
       advise_on_run(std::span(ranges).subspan(first, end - first), small_page);
       first = end;
     }
