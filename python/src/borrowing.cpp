@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "arguments.hpp"
-#include "protocols.hpp"
 
 namespace tonnage::python {
 namespace {
@@ -75,9 +74,14 @@ std::optional<Borrowed> from_numpy(const NumPyArray& array, Access access) {
 struct TorchParts {
   static nb::object name(const char* text) { return checked(PyUnicode_InternFromString(text)); }
 
-  nb::object tensor, parameter, storage, exchange, has_cuda;
+  bool is_tensor(nb::handle object) const {
+    return object.type().is(tensor) || object.type().is(parameter);
+  }
+
+  nb::object tensor, parameter, storage, exchange, has_cuda, current_stream;
   nb::object is_neg = name("is_neg"), is_conj = name("is_conj"), is_pinned = name("is_pinned"),
-             offset = name("storage_offset"), grad_fn = name("grad_fn");
+             offset = name("storage_offset"), grad_fn = name("grad_fn"),
+             get_storage = name("untyped_storage");
 };
 
 /// Null until the program has imported PyTorch.
@@ -85,7 +89,7 @@ const TorchParts* torch_parts() {
   static const TorchParts* parts = nullptr;  // The GIL guards it.
   if (parts == nullptr) {
     if (const nb::object given = helper("tonnage._peers", "torch_parts")(); !given.is_none()) {
-      parts = new TorchParts{given[0], given[1], given[2], given[3], given[4]};
+      parts = new TorchParts{given[0], given[1], given[2], given[3], given[4], given[5]};
     }
   }
   return parts;
@@ -105,7 +109,8 @@ bool is_row_major(const dlpack::Tensor& tensor) {
   return true;
 }
 
-std::optional<Borrowed> from_tensor(nb::handle object, Access access, const TorchParts& torch) {
+/// Nothing unless the tensor's memory holds its values, and may be used so.
+std::optional<dlpack::Tensor> describe(nb::handle object, Access access, const TorchParts& torch) {
   const auto* const exchange = static_cast<const dlpack::Exchange*>(
       PyCapsule_GetPointer(torch.exchange.ptr(), dlpack::Exchange::name));
   dlpack::Tensor tensor{};
@@ -115,34 +120,66 @@ std::optional<Borrowed> from_tensor(nb::handle object, Access access, const Torc
     return std::nullopt;
   }
   const std::optional<DType> dtype = dtype_of(tensor.dtype);
-  if (!dtype || tensor.device.device_type != dlpack::cpu || !is_row_major(tensor)) {
+  if (!dtype || (tensor.device.device_type != dlpack::cpu && tensor.device.device_type != dlpack::cuda)) {
     return std::nullopt;
   }
-  std::byte* const data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
-  auto result = borrowed(data, *dtype, {tensor.shape, static_cast<std::size_t>(tensor.ndim)});
+  tensor.data = static_cast<std::byte*>(tensor.data) + std::exchange(tensor.byte_offset, 0);
   // A freed storage lies at the address 0, so only a low address can be that of a view of one.
-  const auto address = reinterpret_cast<std::uintptr_t>(data);
+  const auto address = reinterpret_cast<std::uintptr_t>(tensor.data);
   const bool is_freed =
-      address >> 44 == 0 &&
-      to_size(ask(object, torch.offset), "an offset") * element_size(*dtype) == address;
+      address == 0 ||
+      (address >> 44 == 0 &&
+       to_size(ask(object, torch.offset), "an offset") * element_size(*dtype) == address);
   const bool is_lazy =
       ask(object, torch.is_neg).is(Py_True) ||
       (detail::traits(*dtype).is_complex && ask(object, torch.is_conj).is(Py_True));
   const bool is_unusual =
       is_freed || is_lazy || (access != Access::read && !object.attr(torch.grad_fn).is_none());
-  return is_unusual ? std::nullopt : std::move(result);
+  return is_unusual ? std::nullopt : std::optional(tensor);
+}
+
+std::optional<Borrowed> from_tensor(nb::handle object, Access access, const TorchParts& torch) {
+  const std::optional<dlpack::Tensor> tensor = describe(object, access, torch);
+  if (!tensor || tensor->device.device_type != dlpack::cpu || !is_row_major(*tensor)) {
+    return std::nullopt;
+  }
+  return borrowed(tensor->data, dtype_of(tensor->dtype).value(),
+                  {tensor->shape, static_cast<std::size_t>(tensor->ndim)});
+}
+
+bool is_pinned(nb::handle array, const TorchParts& torch) {
+  // Without the None, an older storage names a device, and PyTorch then warns.
+  return array.attr(torch.is_pinned)(nb::none()).is(Py_True);
+}
+
+/// Tells by the name alone, since looking for PyTorch runs Python code.
+bool may_be_from_torch(nb::handle array) {
+  const std::string_view type = Py_TYPE(array.ptr())->tp_name;
+  return type == "Tensor" || type == "Parameter" || type.ends_with("UntypedStorage");
 }
 
 }  // namespace
 
+std::optional<PlainTensor> hold_tensor(nb::handle object, Access access) {
+  const TorchParts* const torch = may_be_from_torch(object) ? torch_parts() : nullptr;
+  const auto tensor = torch != nullptr && torch->is_tensor(object)
+                          ? describe(object, access, *torch)
+                          : std::nullopt;
+  if (!tensor) {
+    return std::nullopt;
+  }
+  const bool is_on_gpu = tensor->device.device_type == dlpack::cuda;
+  const bool has_stream = is_on_gpu || (torch->has_cuda().is(Py_True) && is_pinned(object, *torch));
+  return PlainTensor{
+      *tensor, ask(object, torch->get_storage),
+      has_stream ? torch->current_stream(is_on_gpu ? tensor->device.device_id : -1) : nb::none()};
+}
+
 std::optional<Borrowed> Borrower::borrow(nb::handle array, Access access) {
-  const std::string_view type = Py_TYPE(array.ptr())->tp_name;
-  if (type == "numpy.ndarray") {
+  if (std::string_view(Py_TYPE(array.ptr())->tp_name) == "numpy.ndarray") {
     return from_numpy(*reinterpret_cast<const NumPyArray*>(array.ptr()), access);
   }
-  return type == "Tensor" || type == "Parameter" || type.ends_with("UntypedStorage")
-             ? from_torch(array, access)
-             : std::nullopt;
+  return may_be_from_torch(array) ? from_torch(array, access) : std::nullopt;
 }
 
 std::optional<std::pair<Span, Span>> Borrower::borrow_pair(nb::handle dst, nb::handle src) {
@@ -158,7 +195,7 @@ std::optional<Borrowed> Borrower::from_torch(nb::handle array, Access access) {
     return std::nullopt;
   }
   std::optional<Borrowed> result;
-  if (array.type().is(torch->tensor) || array.type().is(torch->parameter)) {
+  if (torch->is_tensor(array)) {
     result = from_tensor(array, access, *torch);
   } else if (array.type().is(torch->storage) &&
              array.attr("device").attr("type").equal(nb::str("cpu"))) {
@@ -168,10 +205,8 @@ std::optional<Borrowed> Borrower::from_torch(nb::handle array, Access access) {
   if (result && !torch_may_pin_) {
     torch_may_pin_ = torch->has_cuda().is(Py_True);
   }
-  // Without the None, an older storage names a device, and PyTorch then warns.
-  return result && torch_may_pin_ == true && array.attr(torch->is_pinned)(nb::none()).is(Py_True)
-             ? std::nullopt
-             : std::move(result);
+  return result && torch_may_pin_ == true && is_pinned(array, *torch) ? std::nullopt
+                                                                      : std::move(result);
 }
 
 }  // namespace tonnage::python

@@ -2,7 +2,7 @@
 //
 // Such an array has no stream to follow, so a call that is complete on return needs only its
 // address, and `elements_of` would cost more than a small copy. Whatever is unusual in any way,
-// errors included, is left to `elements_of`.
+// errors included, is left to `elements_of`. That has a short way of its own, `hold_tensor`.
 #pragma once
 
 #include <cstdint>
@@ -10,6 +10,7 @@
 #include <tonnage/small_vector.hpp>
 
 #include "elements.hpp"
+#include "protocols.hpp"
 
 namespace tonnage::python {
 
@@ -32,5 +33,18 @@ class Borrower {
 
   std::optional<bool> torch_may_pin_;
 };
+
+/// A tensor of PyTorch's with any strides, on the host or a GPU.
+struct PlainTensor {
+  /// Its shape and strides are the object's own.
+  dlpack::Tensor tensor;
+  /// Keeps the memory, even if the tensor is given other memory.
+  nb::object storage;
+  /// The handle of the stream on which it is ready, or None.
+  nb::object stream;
+};
+
+/// Runs no Python code for the tensor, and so gives nothing for an unusual one.
+std::optional<PlainTensor> hold_tensor(nb::handle object, Access access);
 
 }  // namespace tonnage::python

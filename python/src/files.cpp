@@ -155,7 +155,7 @@ bool add_steps(std::vector<Steps>& box, nb::handle index, std::size_t axis_lengt
   return count != 0;
 }
 
-/// Indexes a tensor with integers and slices, into the host array that `make` gives for a shape.
+/// Indexes a tensor with integers and slices, into the array that `make` gives for a shape.
 /// None for any other index, and for a large part, beside which Python's time doesn't count.
 nb::object read_small_part(const Checkpoint& checkpoint, std::size_t number, nb::handle index,
                            nb::handle make) {
@@ -184,12 +184,16 @@ nb::object read_small_part(const Checkpoint& checkpoint, std::size_t number, nb:
     return nb::none();
   }
   nb::object array = make(to_tuple(shape));
-  const std::optional<Borrowed> dst = Borrower().borrow(array, Access::write);
-  if (!dst) {
-    return nb::none();
+  const auto read = [&](const Operand& dst) {
+    const ReadRequest request{.name = tensor.name, .dst = dst, .box = std::move(box)};
+    checkpoint.read({&request, 1});
+  };
+  if (const std::optional<Borrowed> borrowed = Borrower().borrow(array, Access::write)) {
+    interruptible([&] { read(borrowed->span); });
+  } else {
+    Elements dst = elements_of(array, Access::write);
+    interruptible([&] { read(Participants(Stream()).add(dst)); });
   }
-  const ReadRequest request{.name = tensor.name, .dst = dst->span, .box = std::move(box)};
-  interruptible([&] { checkpoint.read({&request, 1}); });
   return array;
 }
 

@@ -6,6 +6,7 @@
 #include <tonnage/interop/process.hpp>
 
 #include "arguments.hpp"
+#include "borrowing.hpp"
 #include "protocols.hpp"
 
 namespace tonnage::python {
@@ -142,6 +143,16 @@ Device device_of_tensor(const dlpack::Tensor& tensor) {
   }
 }
 
+Description description_of(const dlpack::Tensor& tensor, nb::handle dtype, bool is_read_only) {
+  return {static_cast<std::byte*>(tensor.data) + tensor.byte_offset,
+          is_read_only,
+          dtype.is_none() ? dtype_of_tensor(tensor.dtype) : to_dtype(dtype),
+          device_of_tensor(tensor),
+          {tensor.shape, static_cast<std::size_t>(tensor.ndim)},
+          tensor.strides,
+          false};
+}
+
 template <class Managed>
 Elements from_capsule(nb::handle capsule, nb::handle dtype, Access access) {
   auto* const managed = static_cast<Managed*>(PyCapsule_GetPointer(capsule.ptr(), Managed::name));
@@ -155,15 +166,7 @@ Elements from_capsule(nb::handle capsule, nb::handle dtype, Access access) {
     }
     is_read_only = (managed->flags & dlpack::read_only) != 0;
   }
-  const dlpack::Tensor& tensor = managed->tensor;
-  Elements elements = foreign({static_cast<std::byte*>(tensor.data) + tensor.byte_offset,
-                               is_read_only,
-                               dtype.is_none() ? dtype_of_tensor(tensor.dtype) : to_dtype(dtype),
-                               device_of_tensor(tensor),
-                               {tensor.shape, static_cast<std::size_t>(tensor.ndim)},
-                               tensor.strides,
-                               false},
-                              nullptr);
+  Elements elements = foreign(description_of(managed->tensor, dtype, is_read_only), nullptr);
   auto held = std::make_unique<HeldTensor<Managed>>();
   held->managed = managed;
   static_cast<void>(PyCapsule_SetName(capsule.ptr(), Managed::used_name));  // It is valid.
@@ -205,10 +208,22 @@ bool may_be_written(nb::handle object, nb::handle verdict, bool is_old_dlpack) {
   return !is_old_dlpack || nb::cast<bool>(peers().says_writable(object));
 }
 
+Elements ready_on(nb::handle stream, Elements elements) {
+  if (!stream.is_none()) {
+    detail::resolve(Device::cuda());  // Lets `locate` ask.
+    elements.stream = to_pointer(stream);
+  }
+  return elements;
+}
+
 }  // namespace
 
 Elements import_array(nb::handle object, Access access) {
-  // The commonest case needs no Python code.
+  // The commonest cases need no Python code.
+  if (const std::optional<PlainTensor> held = hold_tensor(object, access)) {
+    return ready_on(held->stream,
+                    foreign(description_of(held->tensor, nb::none(), false), own(held->storage)));
+  }
   if (std::string_view(Py_TYPE(object.ptr())->tp_name) == "numpy.ndarray") {
     if (auto held = buffer_of(object, PyBUF_RECORDS_RO)) {
       return from_buffer(std::move(held), nb::none());
@@ -244,11 +259,7 @@ Elements import_array(nb::handle object, Access access) {
   if (View& view = elements.view; is_read_only) {
     view = View(view.data(), view.dtype(), view.layout(), view.device());
   }
-  if (!stream.is_none()) {
-    detail::resolve(Device::cuda());  // Lets `locate` ask.
-    elements.stream = to_pointer(stream);
-  }
-  return elements;
+  return ready_on(stream, std::move(elements));
 }
 
 Elements bytes_of(nb::handle object) {

@@ -50,7 +50,7 @@ class Framework(abc.ABC):
 
     @abc.abstractmethod
     def maker(self, dtype: str) -> Callable[[tuple[int, ...]], Any] | None:
-        """The quickest function from a shape to a small, finished array. None off the host."""
+        """The quickest function from a shape to a small, finished array. None if it has none."""
 
     @abc.abstractmethod
     def address(self, array: Any) -> int: ...

@@ -248,7 +248,8 @@ def torch_parts() -> tuple[object, ...] | None:
         return None
     classes = torch.Tensor, torch.nn.Parameter, torch.UntypedStorage
     exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)  # From PyTorch 2.10 on.
-    return *classes, exchange, torch.cuda.is_initialized
+    current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # -1: the current GPU.
+    return *classes, exchange, torch.cuda.is_initialized, current_stream
 
 
 def is_array(x: object) -> bool:

@@ -11,7 +11,7 @@ import tonnage as tn
 from hypothesis import given
 from hypothesis import strategies as st
 from support import host, random_array
-from torch_support import assert_same, ours, torch
+from torch_support import DEVICES, assert_same, ours, torch
 
 ml_dtypes = pytest.importorskip("ml_dtypes")
 
@@ -43,6 +43,23 @@ def test_plain_arrays_are_taken_without_running_python_for_each():
         sys.setprofile(None)
     assert "describe_array" not in calls
     assert np.array_equal(dsts, np.ones((len(srcs), 4)))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_tensor_of_any_strides_is_held_without_running_python(device):
+    if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
+        pytest.skip("this PyTorch has no table of C functions for DLPack")
+    tensor, calls = torch.arange(1 << 18, device=device).view(2, -1).T, []
+    expected = tensor.tolist()
+    sys.setprofile(lambda frame, *_: calls.append(frame.f_code.co_name))
+    try:
+        shared = tn.from_dlpack(tensor)
+    finally:
+        sys.setprofile(None)
+    assert "describe_array" not in calls
+    tensor.set_(torch.zeros(1, dtype=tensor.dtype, device=device))
+    torch.zeros(1 << 18, dtype=tensor.dtype, device=device)  # It would get the freed memory.
+    assert np.asarray(shared.cpu()).tolist() == expected
 
 
 def freed():

@@ -92,7 +92,7 @@ class PyTorch(Framework):
         return made
 
     def maker(self, dtype: str) -> Callable[[tuple[int, ...]], Any] | None:
-        if self._asked.type != "cpu":
+        if self._moves_on:
             return None
         return functools.partial(torch.empty, dtype=_BY_NAME[dtype], device=self.device)
 
