@@ -27,7 +27,9 @@ void copy_one(nb::handle dst, nb::handle src, nb::handle stream) {
   written.write([&] { copy_elements(std::move(to), std::move(from), order.get()); });
 }
 
-template <bool Holds>
+/// With `AreNew`, the destinations are PyTorch's new tensors, and `stream` is its current one. So
+/// autograd needn't hear of the writes, and PyTorch itself keeps the memory for the work.
+template <bool AreNew>
 void copy_many(const nb::iterable& dsts, const nb::iterable& srcs, nb::handle stream) {
   const StreamArgument order(stream);
   const auto [to, from] = both_sides("copy_many", dsts, srcs);
@@ -39,18 +41,20 @@ void copy_many(const nb::iterable& dsts, const nb::iterable& srcs, nb::handle st
   for (std::size_t index = 0; index < to.size(); ++index) {
     const nb::handle dst = to[index];
     if (const auto spans = borrower.borrow_pair(dst, from[index])) {
-      written.note(dst);
       copies.emplace_back(spans->first, spans->second);
     } else {
-      const View* const view = &held.emplace_back(written.add(dst)).view;
+      const View* const view = &held.emplace_back(elements_of(dst, Access::write)).view;
       copies.emplace_back(view, &held.emplace_back(elements_of(from[index])).view);
+    }
+    if (!AreNew) {
+      written.note(dst);
     }
   }
   written.write([&] {
     const Unlocked scope;
     Participants call(order.get());
     for (Elements& elements : held) {
-      elements.outlives_the_work = !Holds;
+      elements.outlives_the_work = AreNew;
       call.add(elements);
     }
     detail::copy_many(copies, order.get());
@@ -219,8 +223,8 @@ and the arrays are kept alive until it has ended.)");
     const std::optional<Borrowed> borrowed = Borrower().borrow(array, Access::read);
     return from_pointer(borrowed ? borrowed->span.data() : elements_of(array).view.data());
   });
-  module.def("_copy_many_unheld", copy_many<false>);
-  module.def("copy_many", copy_many<true>, "dsts"_a, "srcs"_a, "stream"_a = nb::none(),
+  module.def("_fill_new", copy_many<true>, "dsts"_a, "srcs"_a, "stream"_a.none());
+  module.def("copy_many", copy_many<false>, "dsts"_a, "srcs"_a, "stream"_a = nb::none(),
              R"(Does many copies as one, so that small ones share transfers and launches.
 
 All are checked before any is done. A destination may not overlap another pair.)");

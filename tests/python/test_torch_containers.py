@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch_support import FLOATS, Tied, assert_ordinary, assert_same, describe, ours, tensors, torch
 
-device = torch_support.device
+device, way_of_moving = torch_support.device, torch_support.way_of_moving
 
 Pair = collections.namedtuple("Pair", "b a")
 

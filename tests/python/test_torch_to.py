@@ -22,7 +22,7 @@ from torch_support import (
     torch,
 )
 
-device = torch_support.device
+device, way_of_moving = torch_support.device, torch_support.way_of_moving
 pytestmark = pytest.mark.filterwarnings("ignore:Casting complex", "ignore:Complex modules")
 
 FORMATS = [
@@ -96,6 +96,13 @@ def test_a_tensor_becomes_what_its_own_to_gives(device, data, x, requires_grad):
 def test_values_are_pytorchs_where_tonnages_rules_differ(value, src, dst):
     x = torch.full([64], value, dtype=src)
     assert_same(ours.to(x, dst), x.to(dst))
+
+
+def test_a_float_that_is_too_large_for_fp8_saturates_in_a_tensor_of_any_size(device):
+    for size in 1, 3 << 20:
+        x = torch.full([size], -1e6, device=device)
+        for moved in ours.to(x, torch.float8_e4m3fn), ours.to([x], torch.float8_e4m3fn)[0]:
+            assert moved.float().eq(-448).all()
 
 
 def test_losing_an_imaginary_part_is_left_to_pytorch_which_warns():

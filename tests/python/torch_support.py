@@ -22,6 +22,16 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(params=["as chosen", "always in a batch"], scope="module", autouse=True)
+def way_of_moving(request):
+    """`to` leaves small tensors to PyTorch, so without this they would test no batch."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param != "as chosen":
+            patch.setattr("tonnage.torch._move._FEW_TENSORS", 0)
+            patch.setattr("tonnage.torch._move._gains", lambda *_: True)
+        yield
+
+
 class Tied(torch.nn.Module):
     def __init__(self):
         super().__init__()

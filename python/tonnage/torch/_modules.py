@@ -38,8 +38,9 @@ def _visited(module: torch.nn.Module) -> Iterator[torch.Tensor]:
                 yield parameter.grad
     # Autograd follows the move of a buffer, which a batch under no_grad would hide from it.
     yield from (x for x in module._buffers.values() if x is not None and not x.requires_grad)
-    for child in module.children():
-        yield from _visited(child)
+    for child in dict.fromkeys(module._modules.values()):  # `children`, but quicker.
+        if child is not None:
+            yield from _visited(child)
 
 
 def _apply_in_a_batch(module: torch.nn.Module, convert: Convert, *args: Any, **kwargs: Any) -> Any:

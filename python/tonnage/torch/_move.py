@@ -1,7 +1,8 @@
 """Moves and converts many tensors as one batch, into what `Tensor.to` would give for each."""
 
 import collections
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from .. import _core
 from ._tensors import (
     DTYPES,
+    PLAIN,
     as_device,
     converts_alike,
     is_dense,
@@ -18,7 +20,12 @@ from ._tensors import (
 )
 
 Pair = tuple[torch.Tensor, torch.Tensor]
+Jobs = Mapping[int, tuple[torch.Tensor, "Target"]]
 
+# Up to so many tensors and bytes in all, PyTorch has moved them before a batch would have begun.
+_FEW_TENSORS = 8
+_FEW_BYTES = 4 << 20
+# Among more tensors, the same holds for one of this size that stays on the host.
 _SMALL_HOST_BYTES = 128 << 10
 _HOST = torch.device("cpu")
 
@@ -68,25 +75,57 @@ def is_eager() -> bool:
     )
 
 
-def is_quick_in_pytorch(tensor: torch.Tensor, target: Target) -> bool:
-    """Whether it is converted on the host in less time than it would take to join a batch."""
-    return bool(
-        tensor.is_cpu
-        and (target.device is None or target.device == _HOST)
-        and tensor.numel() * tensor.itemsize <= _SMALL_HOST_BYTES
+def are_few(tensors: Collection[torch.Tensor]) -> bool:
+    return (
+        len(tensors) <= _FEW_TENSORS and sum(x.numel() * x.itemsize for x in tensors) <= _FEW_BYTES
     )
 
 
-def _in_full(tensor: torch.Tensor, target: Target) -> Target | None:
-    """The target without its Nones, or None if the plain tensor has no part in a batch."""
-    device = tensor.device if target.device is None else as_device(target.device)
-    dtype = target.dtype or tensor.dtype
-    if device.type not in ("cpu", "cuda", "meta") or dtype not in DTYPES:
+def may_differ(tensor: torch.Tensor, target: Target) -> bool:
+    """Whether PyTorch may give NaN where we saturate, or return before a download has ended."""
+    return target.dtype is torch.float8_e4m3fn or (target.non_blocking and tensor.is_cuda)
+
+
+def _in_full(target: Target, device: torch.device, dtype: torch.dtype) -> Target | None:
+    """The target without its Nones, or None if such a tensor has no part in a batch."""
+    new_device = device if target.device is None else as_device(target.device)
+    new_dtype = target.dtype or dtype
+    if new_device.type not in ("cpu", "cuda", "meta") or new_dtype not in DTYPES:
         return None
-    if (device, dtype) == (tensor.device, tensor.dtype) and not target.copy:
+    if (new_device, new_dtype) == (device, dtype) and not target.copy:
         return None
     layout = torch.preserve_format if target.memory_format is None else target.memory_format
-    return Target(device, dtype, target.non_blocking, layout, target.copy)
+    return Target(new_device, new_dtype, target.non_blocking, layout, target.copy)
+
+
+def _gains(tensor: torch.Tensor, target: Target) -> bool:
+    """Whether a batch of many moves it faster than PyTorch. The target is in full."""
+    if target.device != tensor.device:
+        return True
+    if tensor.is_cuda:  # PyTorch's plain casts are bound by the GPU's memory too.
+        return target.memory_format is not torch.preserve_format
+    return bool(tensor.nbytes > _SMALL_HOST_BYTES)
+
+
+def _choose_batch(jobs: Jobs) -> tuple[Jobs, set[int]]:
+    """The jobs that a batch does, with their targets in full, and those that share a storage."""
+    stored = {
+        key: x for key, (x, _) in jobs.items() if type(x) in PLAIN and torch._C._has_storage(x)
+    }
+    storages = list(map(torch._C._storage_address, stored.values()))
+    sharing = set()
+    if len(set(storages)) < len(storages):
+        users = collections.Counter(storages)
+        sharing = {key for key, storage in zip(stored, storages, strict=True) if users[storage] > 1}
+    needed = sharing.union(key for key in stored if may_differ(*jobs[key]))
+    if not needed and are_few(stored.values()):
+        return {}, sharing
+    batch, in_full = {}, functools.cache(_in_full)
+    for key, x in stored.items():
+        target = in_full(jobs[key][1], x.device, x.dtype)
+        if target and (key in needed or _gains(x, target)) and is_plain(x) and x.numel():
+            batch[key] = x, target
+    return batch, sharing
 
 
 def _keeps_strides(tensor: torch.Tensor, target: Target) -> bool:
@@ -95,9 +134,7 @@ def _keeps_strides(tensor: torch.Tensor, target: Target) -> bool:
     return bool(tensor.is_contiguous(memory_format=target.memory_format))
 
 
-def _tied_groups(
-    jobs: Mapping[int, tuple[torch.Tensor, Target]], sharing: set[int]
-) -> Iterator[list[int]]:
+def _tied_groups(jobs: Jobs, sharing: set[int]) -> Iterator[list[int]]:
     """The tensors of a group share memory, and can go on doing so with the strides they have."""
     dense = {key: job[0] for key, job in jobs.items() if key in sharing and _keeps_strides(*job)}
     yield from ([key] for key in jobs if key not in dense)
@@ -113,8 +150,8 @@ def _tied_groups(
 def _allocate(tensors: list[torch.Tensor], target: Target) -> tuple[Pair, list[torch.Tensor]]:
     """For a tied group: a destination and a source to copy, and the results in that destination."""
     src = first = tensors[0]
-    offsets = [each.storage_offset() - first.storage_offset() for each in tensors]
     if len(tensors) > 1:
+        offsets = [each.storage_offset() - first.storage_offset() for each in tensors]
         size = max(at + each.numel() for at, each in zip(offsets, tensors, strict=True))
         src = first.detach().as_strided([size], [1])
     dst = torch.empty_like(
@@ -124,13 +161,12 @@ def _allocate(tensors: list[torch.Tensor], target: Target) -> tuple[Pair, list[t
         memory_format=target.memory_format if src is first else torch.contiguous_format,
         pin_memory=target.non_blocking and src.is_cuda and target.device == _HOST,
     )
-    results = [dst]
-    if len(tensors) > 1:
-        results = [
-            dst.as_strided(each.shape, each.stride(), at).detach()
-            for at, each in zip(offsets, tensors, strict=True)
-        ]
-    return (dst.data, src), results  # A write through `data` leaves the version counter at 0.
+    if src is first:
+        return (dst, src), [dst]
+    return (dst, src), [
+        dst.as_strided(each.shape, each.stride(), at).detach()
+        for at, each in zip(offsets, tensors, strict=True)
+    ]
 
 
 def _copy(pairs: list[Pair], non_blocking: bool) -> None:
@@ -141,15 +177,16 @@ def _copy(pairs: list[Pair], non_blocking: bool) -> None:
         # Only PyTorch can tell its pinned allocator how long a queued upload needs the source.
         is_queued = non_blocking and dst.is_cuda and src.is_cpu and src.is_pinned()
         if is_queued or not converts_alike(src.dtype, dst.dtype):
-            dst.copy_(src.detach(), non_blocking=is_queued)
+            # A write through `data` leaves the version counter at 0.
+            dst.data.copy_(src.detach(), non_blocking=is_queued)
         else:
             dsts.append(dst)
             srcs.append(src)
-    if len({each.device for each in dsts + srcs}) == 1 and dsts[0].is_cuda:
+    if dsts:
+        gpu = dsts[0].get_device()
         # Queued as PyTorch's own work is, so that its allocator gets the sources back at once.
-        _core._copy_many_unheld(dsts, srcs, torch.cuda.current_stream(dsts[0].device))
-    elif dsts:
-        _core.copy_many(dsts, srcs)
+        is_queued = gpu >= 0 and all(each.get_device() == gpu for each in srcs + dsts)
+        _core._fill_new(dsts, srcs, torch.cuda.current_stream(gpu) if is_queued else None)
 
 
 def move_all(
@@ -157,22 +194,11 @@ def move_all(
     otherwise: Callable[[Target, torch.Tensor], torch.Tensor] = Target.left_to,
 ) -> dict[int, torch.Tensor]:
     """By `id`, each tensor on its target. `otherwise` moves those that have no part in a batch."""
-    moved: dict[int, torch.Tensor] = {}
-    batch: dict[int, tuple[torch.Tensor, Target]] = {}
     by_id = {id(job[0]): job for job in jobs}
-    storages = {
-        key: x.untyped_storage()._cdata
-        for key, (x, _) in (by_id.items() if is_eager() else ())
-        if is_plain(x) and x.numel()
-    }
-    users = collections.Counter(storages.values())
-    sharing = {key for key, storage in storages.items() if users[storage] > 1}
-    for key, (tensor, target) in by_id.items():
-        gains = key in sharing or (key in storages and not is_quick_in_pytorch(tensor, target))
-        if gains and (in_full := _in_full(tensor, target)):
-            batch[key] = tensor, in_full
-        else:
-            moved[key] = otherwise(target, tensor)
+    batch, sharing = _choose_batch(by_id if is_eager() else {})
+    moved = {key: otherwise(target, x) for key, (x, target) in by_id.items() if key not in batch}
+    if not batch:
+        return moved
     pairs = []
     for keys in _tied_groups(batch, sharing):
         pair, results = _allocate([batch[key][0] for key in keys], batch[keys[0]][1])

@@ -13,6 +13,9 @@ Key = TypeVar("Key")
 
 DTYPES = {getattr(torch, name): name for name, row in ENCODINGS.items() if row.is_plain}
 
+PLAIN = torch.Tensor, torch.nn.Parameter
+"""The classes that add nothing to their elements."""
+
 _WIDER_THAN_FLOAT32 = {
     *(torch.int32, torch.uint32, torch.int64, torch.uint64, torch.float64, torch.complex128)
 }
@@ -54,7 +57,7 @@ def is_strided(tensor: object) -> bool:
 def is_plain(tensor: Any) -> bool:
     """Whether it is elements in memory that Tonnage can reach and convert, and nothing more."""
     return (
-        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        type(tensor) in PLAIN
         and _has_strides(tensor)
         and tensor.dtype in DTYPES
         and (tensor.is_cuda or tensor.is_cpu)

@@ -7,13 +7,12 @@ import torch
 from .._core import Storage
 from ._containers import leaves, moves_itself, parts_of, rebuilt
 from ._modules import move_module
-from ._move import Target, is_eager, is_quick_in_pytorch, move, move_all
+from ._move import Target, are_few, is_eager, may_differ, move, move_all
+from ._tensors import PLAIN
 
 Movable = TypeVar("Movable")
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
-
-_SMALL_BYTES = 4 << 20  # Up to here, PyTorch makes a plain move as fast as we do.
 
 
 def _torch_dtype(given: Any) -> Any:
@@ -46,14 +45,11 @@ def _parsed(args: Args, kwargs: Kwargs) -> Target:
 
 
 def _move_tensor(x: torch.Tensor, args: Args, kwargs: Kwargs) -> torch.Tensor:
-    if type(x) not in (torch.Tensor, torch.nn.Parameter) or not is_eager():
+    if type(x) not in PLAIN or not is_eager():
         return x.to(*args, **kwargs)
     target = _parsed(args, kwargs)
-    is_small = is_quick_in_pytorch(x, target) or (
-        target.dtype in (None, x.dtype) and x.numel() * x.itemsize <= _SMALL_BYTES
-    )
-    may_queue_download = target.non_blocking and x.is_cuda
-    return x.to(*args, **kwargs) if is_small and not may_queue_download else move(x, target)
+    is_quick = are_few([x]) and not may_differ(x, target)
+    return x.to(*args, **kwargs) if is_quick else move(x, target)
 
 
 def _move_object(x: Any, args: Args, kwargs: Kwargs) -> Any:
