@@ -181,6 +181,14 @@ def test_save_model_rounds_a_16_bit_models_float32_tensors_only_with_force(tmp_p
     assert tn.open(path).tensors["bias"].dtype == "bfloat16"
 
 
+def test_a_file_that_fits_exactly_skips_pytorchs_quadratic_check(tmp_path, monkeypatch):
+    ours.save_model(source := Tied(), path := tmp_path / "a.safetensors")
+    monkeypatch.delattr(ours._models, "_load_state")
+    model = Tied()
+    assert ours.load_model(model, path) == (set(), [])
+    assert_same(model.state_dict(), source.state_dict())
+
+
 def test_a_weight_that_the_file_ties_is_read_once(tmp_path, monkeypatch):
     torch.save((source := torch_support.Tied()).state_dict(), path := tmp_path / "tied.pt")
     names, read_into = [], tn.Checkpoint.read_into

@@ -165,6 +165,11 @@ def _rehearse(
         fits = name in state and state[name].shape in (shape, () if shape == (1,) else shape)
         return state[name] if fits else torch.empty(shape, device="meta")
 
+    # PyTorch's check takes the time of all names for each of a module's children.
+    tied = aliases(ties or state, stored)
+    own_shapes = {name: x.shape for name, x in state.items() if name not in tied}
+    if own_shapes == {name: info.shape for name, info in stored.items()}:
+        return set(), []
     stand_ins = {name: stand_in(name, info.shape) for name, info in stored.items()}
     counted = tuple(each for each in state.values() if not each.is_inference())
     with torch.autograd._unsafe_preserve_version_counter(counted), warnings.catch_warnings():
