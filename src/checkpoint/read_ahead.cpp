@@ -173,7 +173,7 @@ bool ReadAhead::launch_part(std::size_t bytes, Driver::Use use) {
   }
   // The little that is left takes less time to read than a job's thread does to start.
   if (parts_.empty() && launched_ + numbers.size() == order_->requests.size() &&
-      weight <= transfer::lone_host_bytes && !driver_.options().device.is_cuda()) {
+      weight <= transfer::lone_host_bytes) {
     use = Driver::Use::blocking;
   }
   parts_.push_back({driver_.launch(numbers, use), launched_ + numbers.size()});

@@ -45,6 +45,10 @@ constexpr ChunkRule upload_chunks{slot_bytes / 4, slot_bytes / 2, link_dtype, Ro
 constexpr std::size_t long_read_bytes = 16 * mib;
 constexpr ChunkRule long_read_chunks{slot_bytes / 2, slot_bytes / 2, link_dtype, Role::src,
                                      host_weight};
+/// A read of columns also reads the gaps between them, so a short one needs more threads.
+constexpr std::size_t short_read_bytes = 4 * mib;
+constexpr ChunkRule short_column_chunks{slot_bytes / 16, slot_bytes / 16, link_dtype, Role::src,
+                                        host_weight};
 /// With smaller chunks, the calls to the driver cost more than the bytes.
 constexpr ChunkRule download_chunks{slot_bytes / 2, slot_bytes, link_dtype, Role::dst, host_weight};
 /// Up to here, a download would have too few of those to share out, and takes smaller ones.
@@ -70,12 +74,24 @@ Route route_across_link(const Move& move, const Machine& machine, bool is_alone)
                               run_bytes(move, up ? Role::src : Role::dst) < link_run_bytes;
     return !machine.has_stream && (host_is_faster || is_scattered) ? staged : Route::queued;
   }
-  if (!is_alone || host.file != 0 || !move.is_flat() ||
+  const bool needs_buffer = move.converts() || host.file != 0;
+  if (!is_alone || !move.is_flat() ||
       std::max(move.dst_bytes(), move.src_bytes()) >
-          (up && !move.converts() ? driver_upload_bytes : small_bytes)) {
+          (up && !needs_buffer ? driver_upload_bytes : small_bytes)) {
     return staged;
   }
-  return move.converts() ? Route::small : Route::driver;
+  return needs_buffer ? Route::small : Route::driver;
+}
+
+const ChunkRule& rule_for_upload(const Stage& stage) {
+  const Move& first = stage.moves[0];
+  if (first.src.file == 0) {
+    return upload_chunks;
+  }
+  const std::size_t bytes = stage.bytes_written();
+  return bytes >= long_read_bytes                        ? long_read_chunks
+         : bytes <= short_read_bytes && !first.is_flat() ? short_column_chunks
+                                                         : upload_chunks;
 }
 
 }  // namespace
@@ -141,9 +157,7 @@ Stage make_stage(Route route, std::vector<Move> moves) {
   if (route == Route::host) {
     stage.chunks = Chunks(stage.moves, host_chunks);
   } else if (route == Route::upload) {
-    const bool is_long_read =
-        stage.moves[0].src.file != 0 && stage.bytes_written() >= long_read_bytes;
-    stage.chunks = Chunks(stage.moves, is_long_read ? long_read_chunks : upload_chunks);
+    stage.chunks = Chunks(stage.moves, rule_for_upload(stage));
   } else if (route == Route::download) {
     stage.chunks =
         Chunks(stage.moves, stage.bytes_written() <= short_download_bytes ? short_download_chunks

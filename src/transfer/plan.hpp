@@ -21,7 +21,7 @@ enum class Route {
   interleaved,  // They read a source in bands, from which several moves take their elements.
   relay,        // From one GPU down to the host, and up to another, tile by tile.
   driver,       // The driver copies a little pageable memory.
-  small,        // The same, and the calling thread converts through a temporary.
+  small,        // The same, through a temporary that the calling thread reads or converts.
   peer,         // Queued between two GPUs, run by run.
   queued,  // Queued on one GPU: for its copy engine if the bytes move as they lie, else a kernel.
 };

@@ -33,7 +33,7 @@ using detail::backend;
 
 bool uses_a_stream(Route route) { return route >= Route::driver; }
 
-void copy_small(const Move& move, const Stream& stream) {
+void copy_small(const Move& move, const Stream& stream, const Context& context) {
   const bool up = move.dst.device.is_cuda();
   const DType dtype = up ? move.dst.dtype : move.src.dtype;
   const auto buffer = detail::scratch(move.size() * element_size(dtype));
@@ -41,7 +41,7 @@ void copy_small(const Move& move, const Stream& stream) {
       through_buffer(move, detail::side_of(buffer.get(), dtype, Device::cpu()), Role::dst);
   if (up) {
     stream.synchronize();  // Earlier work, such as a host callback, may write the source.
-    cpu::run(in);
+    move_to_host(in, context, cpu::Stores::cached);
   }
   backend().copy(up ? out : in, detail::native(stream));
   stream.synchronize();
@@ -50,10 +50,12 @@ void copy_small(const Move& move, const Stream& stream) {
   }
 }
 
-/// For the routes that use a stream. `order` is the caller's if the call `is_queued`.
-void run_on_stream(Route route, std::span<const Move> moves, const Stream& order, bool is_queued) {
+/// For the routes that use a stream. `order` is the caller's, if it has given one.
+void run_on_stream(Route route, std::span<const Move> moves, const Stream& order,
+                   const Context& context) {
+  const bool is_queued = static_cast<bool>(context.ordering.stream);
   if (route == Route::small) {
-    copy_small(moves[0], order);
+    copy_small(moves[0], order, context);
     return;
   }
   if (route == Route::driver) {
@@ -148,7 +150,7 @@ void run_stage(Stage& stage, const Stream& order, const Context& context) {
   }
   if (uses_a_stream(stage.route)) {
     in_counted_pieces(stage, context, [&](std::span<const Move> moves) {
-      run_on_stream(stage.route, moves, order, static_cast<bool>(ordering.stream));
+      run_on_stream(stage.route, moves, order, context);
     });
     return;
   }
@@ -241,7 +243,7 @@ void copy(const Span& dst, const Span& src, const Stream& stream) {
     if (uses_a_stream(route)) {
       const Stream order = stream_for(dst.device(), src.device(), stream);
       wait_for_other_gpu(dst.device(), src.device(), stream);
-      run_on_stream(route, {&move, 1}, order, static_cast<bool>(stream));
+      run_on_stream(route, {&move, 1}, order, {{stream}});
       return;
     }
     if (route == Route::host && std::max(dst.nbytes(), src.nbytes()) <= lone_host_bytes) {

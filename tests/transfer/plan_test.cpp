@@ -50,6 +50,17 @@ TEST(Plan, SmallPageableCopiesSkipThePipeline) {
   EXPECT_EQ(route(host, gpu, 10 * mib), Route::download);
 }
 
+TEST(Plan, SmallReadsSkipThePipelineAndShortOnesOfColumnsAreShared) {
+  const auto read = [](std::size_t rows, std::size_t columns, std::ptrdiff_t pitch) {
+    Elements src = at(0, host, {{rows, pitch}, {columns, 1}});
+    src.side.file = 1;
+    return plan_of(at(dst_address, gpu, Layout::row_major({rows, columns})), src).stages.at(0);
+  };
+  EXPECT_EQ(read(10, 10, 10).route, Route::small);
+  EXPECT_EQ(read(1024, 256, 256).route, Route::upload);
+  EXPECT_GT(read(1024, 256, 1024).chunks.size(), 2 * read(1024, 256, 256).chunks.size());
+}
+
 TEST(Plan, PinnedMemoryWithAStreamStaysOnTheGpu) {
   EXPECT_EQ(route(gpu, pinned, 100 * mib, DType::bfloat16, with_stream), Route::queued);
   EXPECT_EQ(route(pinned, pinned, 100, DType::float32, with_stream), Route::queued);
