@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <cerrno>
+#include <memory_resource>
 #include <tonnage/interop/text.hpp>
 #include <unordered_map>
 
@@ -105,7 +106,8 @@ void add_tensors(Contents& contents, const formats::Shards& shards,
     std::size_t taken_from = none;
   };
   std::vector<const std::string*> shard_names;
-  std::unordered_map<std::string_view, Holders> by_name;
+  std::pmr::monotonic_buffer_resource nodes;
+  std::pmr::unordered_map<std::string_view, Holders> by_name(&nodes);
   std::size_t total = 0;
   for (const formats::Listing& listing : listings) {
     total += listing.tensors.size();

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <climits>
+#include <memory_resource>
 #include <tonnage/interop/text.hpp>
 #include <unordered_set>
 
@@ -53,7 +54,7 @@ class IndexReader final : public JsonReader {
     if (!is_in("weight_map")) {
       return scalar(std::move(text));
     }
-    if (!names_.insert(key_).second) {
+    if (!names_.emplace(key_).second) {
       throw FormatError(fmt::format("the index has the name {} twice", quote(key_)));
     }
     if (shard_ == nullptr || text != shard_text_) {
@@ -89,7 +90,8 @@ class IndexReader final : public JsonReader {
 
   ShardIndex index_;
   bool has_map_ = false;
-  std::unordered_set<std::string> names_;
+  std::pmr::monotonic_buffer_resource name_memory_;
+  std::pmr::unordered_set<std::pmr::string> names_{&name_memory_};
   std::vector<std::string>* shard_ = nullptr;  // The latest, and how the index spells it.
   std::string shard_text_;
   std::string section_;  // The latest key of the outer object.
