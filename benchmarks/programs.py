@@ -112,6 +112,10 @@ class Programs:
         if has("torch", "safetensors"):
             self.run("host_calls.py")
 
+    def interfaces(self) -> None:
+        if has("torch", "safetensors"):
+            self.run("interfaces.py")
+
     def stores(self) -> None:
         if has("torch", "safetensors"):
             self.run("stores.py", "--mib", self.mib)
@@ -205,6 +209,7 @@ HOST_PARTS = (
     Programs.layouts,
     Programs.decoding,
     Programs.host_calls,
+    Programs.interfaces,
     Programs.stores,
 )
 GPU_PARTS = (
