@@ -75,9 +75,6 @@ class HeadStart:
         if nbytes < LEAST_BYTES or not _fits_twice(nbytes, device):
             return
         weights = _with_experts_stacked(weights) if stacks else weights
-        if device.type == "cuda":
-            # PyTorch cuts the tensors from this block, and spares a cudaMalloc for each.
-            torch.empty(nbytes + 512 * len(weights), dtype=torch.uint8, device=device)
         listing, dsts = prepare_read(checkpoint, device, weights)
         self._tensors = {weights[name].source: dst for name, dst in dsts.items()}
         self._reading = listing.read_async(dsts)
