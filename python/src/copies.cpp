@@ -30,7 +30,7 @@ void copy_one(nb::handle dst, nb::handle src, nb::handle stream) {
 /// With `AreNew`, the destinations are PyTorch's new tensors, and `stream` is its current one. So
 /// autograd needn't hear of the writes, and PyTorch itself keeps the memory for the work.
 template <bool AreNew>
-void copy_many(const nb::iterable& dsts, const nb::iterable& srcs, nb::handle stream) {
+void copy_many(nb::handle dsts, nb::handle srcs, nb::handle stream) {
   const StreamArgument order(stream);
   const auto [to, from] = both_sides("copy_many", dsts, srcs);
   Destinations written;
@@ -158,8 +158,10 @@ void Destinations::count_writes() const {
   }
 }
 
-std::pair<nb::tuple, nb::tuple> both_sides(const char* call, const nb::iterable& dsts,
-                                           const nb::iterable& srcs) {
+std::pair<nb::tuple, nb::tuple> both_sides(const char* call, nb::handle dsts, nb::handle srcs) {
+  if (is_array(dsts) && is_array(srcs)) {  // Iterating would make a copy of each row or element.
+    return {nb::make_tuple(dsts), nb::make_tuple(srcs)};
+  }
   std::pair<nb::tuple, nb::tuple> sides(dsts, srcs);
   if (sides.first.size() != sides.second.size()) {
     throw ValueError(std::string(call) + " has " + std::to_string(sides.first.size()) +

@@ -56,9 +56,8 @@ class Destinations {
   nb::list foreign_;
 };
 
-/// Throws ValueError unless they have one length. `call` names the caller.
-std::pair<nb::tuple, nb::tuple> both_sides(const char* call, const nb::iterable& dsts,
-                                           const nb::iterable& srcs);
+/// Takes two iterables of one length, or two arrays as one pair. `call` names the caller.
+std::pair<nb::tuple, nb::tuple> both_sides(const char* call, nb::handle dsts, nb::handle srcs);
 
 // These release the GIL.
 

@@ -25,7 +25,7 @@ nb::any outcome_of(const JobObject& self) {
   return nb::borrow<nb::any>(self.value ? self.value() : nb::none());
 }
 
-JobObject start_copies(const nb::iterable& dsts, const nb::iterable& srcs, nb::handle stream,
+JobObject start_copies(nb::handle dsts, nb::handle srcs, nb::handle stream,
                        const nb::kwargs& given) {
   const StreamArgument order(stream);
   std::vector<Copy> copies;

@@ -9,7 +9,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from . import _core
@@ -134,8 +134,8 @@ def start(call: Callable[..., _core._Job], *arguments: object, **options: object
     return Job(job)
 
 
-def copy_async(dsts: Iterable[object], srcs: Iterable[object], stream: object = None) -> Job[None]:
-    """Does `copy_many` in the background, once it has checked the copies.
+def copy_async(dsts: object, srcs: object, stream: object = None) -> Job[None]:
+    """Does `copy` or `copy_many` in the background, once it has checked the copies.
 
     It follows the work that is queued on `stream` and on the arrays' own streams. Later work
     doesn't wait for it.

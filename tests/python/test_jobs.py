@@ -34,6 +34,14 @@ def test_a_copy_keeps_its_arrays_alive_until_it_ends(device):
     assert gone() is None
 
 
+def test_two_arrays_are_one_pair(device):
+    dst = tn.Array(tn.Storage(6, "float32", device), (2, 3))
+    tn.copy_async(dst, np.arange(6)).result()
+    assert host(dst).tolist() == [[0, 1, 2], [3, 4, 5]]
+    with pytest.raises(TypeError, match="not iterable"):
+        tn.copy_async(1, 2)
+
+
 def test_a_copy_is_checked_at_once():
     with pytest.raises(ValueError, match="1 destinations, but 0 sources"):
         tn.copy_async([np.zeros(2)], [])
