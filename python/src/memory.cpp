@@ -33,7 +33,7 @@ void make_region(RegionObject* self, nb::handle device) {
 void bind_regions(nb::module_& module) {
   using Self = const RegionObject&;
   nb::class_<RegionObject>(
-      module, "Region", nb::is_weak_referenceable(),
+      module, "Region", nb::is_weak_referenceable(), nb::dynamic_attr(),
       R"(GPU memory that can be given back for a while, and returns at the same addresses.
 
 Within `with region:`, the thread's new arrays on that GPU lie in it. While it sleeps, Tonnage's
@@ -85,12 +85,11 @@ void bind_memory(nb::module_& module) {
       "device_count", cuda_device_count, nb::call_guard<Unlocked>(),
       "The number of GPUs that can be used: 0 without a driver, or in a build without CUDA.");
   module.def(
-      "memory_usage",
+      "_pool_usage",
       [](nb::handle device) {
         return from_usage(with_pool(device, [](Pool& pool) { return pool.usage(); }));
       },
-      "device"_a, nb::sig("def memory_usage(device: object) -> tonnage._memory.MemoryUsage"),
-      "The figures of a device's pool. Shared, mapped and other libraries' memory isn't in it.");
+      nb::sig("def _pool_usage(device: object, /) -> tonnage._memory.MemoryUsage"));
   module.def(
       "set_memory_limit",
       [](nb::handle device, nb::handle nbytes) {

@@ -34,7 +34,6 @@ from ._core import (
     dequantize,
     from_dlpack,
     gather,
-    memory_usage,
     scatter,
     set_memory_limit,
     to,
@@ -43,7 +42,7 @@ from ._core import (
 from ._files import Checkpoint, Slice, TensorInfo, load, load_async, save, save_async
 from ._files import open as open
 from ._jobs import Job, JobProgress, copy_async
-from ._memory import MemoryUsage
+from ._memory import MemoryUsage, memory_usage
 from ._paths import get_include, get_library
 from ._remote import Remote
 from ._safe_open import safe_open

@@ -1143,10 +1143,7 @@ def device_count() -> int:
     The number of GPUs that can be used: 0 without a driver, or in a build without CUDA.
     """
 
-def memory_usage(device: object) -> tonnage._memory.MemoryUsage:
-    """
-    The figures of a device's pool. Shared, mapped and other libraries' memory isn't in it.
-    """
+def _pool_usage(device: object, /) -> tonnage._memory.MemoryUsage: ...
 
 def set_memory_limit(device: object, nbytes: SupportsIndex | None) -> None:
     """

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+from . import _core
+
 
 @dataclasses.dataclass(frozen=True)
 class MemoryUsage:
@@ -16,3 +18,9 @@ class MemoryUsage:
     """The times that it took memory from the system."""
     unmaps: int
     """The times that it gave some back."""
+
+
+# Unlike the core's functions, this can be pickled, so a pool of processes can be asked to call it.
+def memory_usage(device: object) -> MemoryUsage:
+    """The figures of a device's pool. Shared, mapped and other libraries' memory isn't in it."""
+    return _core._pool_usage(device)

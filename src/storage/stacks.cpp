@@ -24,8 +24,7 @@ Matrices cut_blocks(const Packing& stack, const Encoding& encoding, const Shape&
 Matrices cut_parts(const Packing& stack, const Shape& shape) {
   const std::size_t size = stack.size() / stack.shape[0];
   Matrices matrices;
-  std::size_t done =
-      0;  // The numbers in the parts so far, which must fill one matrix after another.
+  std::size_t done = 0;  // The numbers so far. The parts must fill one matrix after another.
   for (std::size_t at = 0; at < stack.parts.size(); ++at) {
     const Decoding& part = stack.parts[at];
     const std::size_t number = done / size;

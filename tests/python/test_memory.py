@@ -1,5 +1,7 @@
 """What the process holds once its arrays are gone."""
 
+import pickle
+
 import pytest
 import tonnage as tn
 from support import run
@@ -45,6 +47,19 @@ def test_a_region_sleeps_and_wakes():
     assert outside.tolist() == [1, 2]
     region.wake()
     assert inside.tolist() == [1, 2]
+
+
+@pytest.mark.gpu
+def test_a_region_takes_a_program_s_own_attributes():
+    region = tn.Region()
+    region.name = "cache"
+    assert vars(region) == {"name": "cache"}
+
+
+def test_memory_usage_can_be_sent_to_another_process():
+    call = pickle.loads(pickle.dumps(tn.memory_usage))
+    held = tn.Storage(1 << 20, "uint8")
+    assert call(device="cpu").live_bytes >= held.nbytes
 
 
 def test_a_region_lies_on_a_gpu():
