@@ -92,6 +92,12 @@ bool JsonReader::descend() {
   return true;
 }
 
+void JsonReader::require_new_name(const std::string& name) {
+  if (!names_.emplace(name).second) {
+    throw FormatError(fmt::format("{} has the name {} twice", what_, detail::quote(name)));
+  }
+}
+
 bool JsonReader::ascend() {
   --depth_;
   return true;

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <cstddef>
+#include <memory_resource>
 #include <nlohmann/json.hpp>
 #include <string>
 #include <string_view>
+#include <unordered_set>
 
 #include "io/source.hpp"
 
@@ -31,6 +33,8 @@ class JsonReader : public nlohmann::json_sax<nlohmann::json> {
  protected:
   std::size_t depth() const { return depth_; }
   bool descend();
+  /// Throws FormatError if an earlier call had this tensor's name.
+  void require_new_name(const std::string& name);
 
  private:
   bool ascend();
@@ -38,6 +42,8 @@ class JsonReader : public nlohmann::json_sax<nlohmann::json> {
   std::string_view what_;
   std::size_t size_ = 0;
   std::size_t depth_ = 0;
+  std::pmr::monotonic_buffer_resource name_memory_;
+  std::pmr::unordered_set<std::pmr::string> names_{&name_memory_};
 };
 
 /// Throws FormatError for any other value. `what` names it.

@@ -71,68 +71,34 @@ TensorInfo describe(const HeaderEntry& entry) {
   return tensor;
 }
 
-/// Puts the tensors in file order, and checks that each byte of data belongs to exactly one. It
-/// checks what it can as each tensor comes, so that a long header is refused at its first fault.
-class DataSection {
- public:
-  DataSection(std::uint64_t start, std::uint64_t file_size)
-      : start_(start), file_size_(file_size) {}
+/// In file order, by the offsets at which they begin and end.
+using TensorsByRange = std::pmr::multimap<std::pair<std::uint64_t, std::uint64_t>, TensorInfo>;
 
-  void add(const HeaderEntry& entry) {
-    TensorInfo tensor = describe(entry);
-    const std::uint64_t begin = start_ + entry.data_offsets.front();
-    const Range range{begin, begin + tensor.nbytes};
-    if (range.second > file_size_) {
-      refuse_truncated("tensor " + quote(tensor.name), range.second, file_size_);
-    }
-    const auto added = tensors_.emplace_hint(tensors_.end(), range, std::move(tensor));
-    if (added != tensors_.begin()) {
-      refuse_overlap(*std::prev(added), *added);
-    }
-    if (std::next(added) != tensors_.end()) {
-      refuse_overlap(*added, *std::next(added));
-    }
+void refuse_overlap(const TensorsByRange::value_type& first,
+                    const TensorsByRange::value_type& second) {
+  if (second.first.first < first.first.second) {
+    throw FormatError(fmt::format("tensors {} and {} overlap at byte {}", quote(first.second.name),
+                                  quote(second.second.name), second.first.first));
   }
+}
 
-  Listing finish(std::optional<Metadata> metadata) {
-    Listing listing{.has_metadata = metadata.has_value()};
-    listing.metadata = std::move(metadata).value_or(Metadata());
-    listing.tensors.reserve(tensors_.size());
-    listing.places.reserve(tensors_.size());
-    std::uint64_t covered = start_;
-    for (auto& [range, tensor] : tensors_) {
-      if (range.first > covered) {
-        throw FormatError(fmt::format("bytes {} to {}, before tensor {}, belong to no tensor",
-                                      covered, range.first, quote(tensor.name)));
-      }
-      covered = range.second;
-      listing.tensors.push_back(std::move(tensor));
-      listing.places.push_back({.offset = range.first});
-    }
-    if (covered != file_size_) {
-      throw FormatError(fmt::format("the tensors end at byte {}, but the file goes on to {}",
-                                    covered, file_size_));
-    }
-    return listing;
+/// Checks what it can as each tensor comes, so that a long header is refused at its first fault.
+void add_entry(TensorsByRange& tensors, const HeaderEntry& entry, std::uint64_t data_start,
+               std::uint64_t file_size) {
+  TensorInfo tensor = describe(entry);
+  const std::uint64_t begin = data_start + entry.data_offsets.front();
+  const std::uint64_t end = begin + tensor.nbytes;
+  if (end > file_size) {
+    refuse_truncated("tensor " + quote(tensor.name), end, file_size);
   }
-
- private:
-  using Range = std::pair<std::uint64_t, std::uint64_t>;
-  using Tensors = std::pmr::multimap<Range, TensorInfo>;
-
-  static void refuse_overlap(const Tensors::value_type& first, const Tensors::value_type& second) {
-    if (second.first.first < first.first.second) {
-      throw FormatError(fmt::format("tensors {} and {} overlap at byte {}",
-                                    quote(first.second.name), quote(second.second.name),
-                                    second.first.first));
-    }
+  const auto added = tensors.emplace_hint(tensors.end(), std::pair(begin, end), std::move(tensor));
+  if (added != tensors.begin()) {
+    refuse_overlap(*std::prev(added), *added);
   }
-
-  std::uint64_t start_;
-  std::uint64_t file_size_;
-  std::pmr::monotonic_buffer_resource nodes_;
-  Tensors tensors_{&nodes_};
-};
+  if (std::next(added) != tensors.end()) {
+    refuse_overlap(*added, *std::next(added));
+  }
+}
 
 std::string entry_text(const TensorInfo& tensor, std::size_t offset) {
   const Shape& shape = tensor.shape_of_numbers();
@@ -153,10 +119,30 @@ std::string entry_text(const TensorInfo& tensor, std::size_t offset) {
 }  // namespace
 
 Listing read_safetensors(const io::Source& file) {
-  const std::size_t length = header_length(first_bytes(file), file.size());
-  DataSection data(length_bytes + length, file.size());
-  return data.finish(
-      parse_header(file, length_bytes, length, [&](const HeaderEntry& entry) { data.add(entry); }));
+  const std::uint64_t file_size = file.size();
+  const std::size_t length = header_length(first_bytes(file), file_size);
+  std::pmr::monotonic_buffer_resource nodes;
+  TensorsByRange tensors(&nodes);
+  Listing listing = parse_header(file, length_bytes, length, [&](const HeaderEntry& entry) {
+    add_entry(tensors, entry, length_bytes + length, file_size);
+  });
+  listing.tensors.reserve(tensors.size());
+  listing.places.reserve(tensors.size());
+  std::uint64_t covered = length_bytes + length;
+  for (auto& [range, tensor] : tensors) {
+    if (range.first > covered) {
+      throw FormatError(fmt::format("bytes {} to {}, before tensor {}, belong to no tensor",
+                                    covered, range.first, quote(tensor.name)));
+    }
+    covered = range.second;
+    listing.tensors.push_back(std::move(tensor));
+    listing.places.push_back({.offset = range.first});
+  }
+  if (covered != file_size) {
+    throw FormatError(
+        fmt::format("the tensors end at byte {}, but the file goes on to {}", covered, file_size));
+  }
+  return listing;
 }
 
 // Wider dtypes come first, which keeps each tensor aligned in a format that allows no padding.

@@ -2,11 +2,9 @@
 
 #include <fmt/format.h>
 
-#include <memory_resource>
 #include <optional>
 #include <tonnage/error.hpp>
 #include <tonnage/interop/text.hpp>
-#include <unordered_set>
 #include <utility>
 
 #include "formats/common.hpp"
@@ -22,16 +20,14 @@ class HeaderReader final : public JsonReader {
   explicit HeaderReader(const std::function<void(HeaderEntry)>& take)
       : JsonReader("the header"), take_(take) {}
 
-  std::optional<std::map<std::string, std::string>> finish() {
+  Listing finish() {
     finish_entry();
-    return has_metadata_ ? std::optional(std::move(metadata_)) : std::nullopt;
+    return std::move(listing_);
   }
 
   bool key(std::string& text) override {
     if (depth() == 1) {
-      if (!names_.emplace(text).second) {
-        throw FormatError(fmt::format("the header has the name {} twice", quote(text)));
-      }
+      require_new_name(text);
       finish_entry();
       name_ = text;  // A move would make the parser allocate anew.
       is_metadata_ = name_ == metadata_key;
@@ -48,7 +44,7 @@ class HeaderReader final : public JsonReader {
     if (place() == Place::tensor) {
       in_entry_ = true;
     } else if (place() == Place::metadata) {
-      has_metadata_ = true;
+      listing_.has_metadata = true;
     } else if (place() != Place::root) {
       other_value();
     }
@@ -69,7 +65,7 @@ class HeaderReader final : public JsonReader {
       set_once(dtype_, std::move(text));
     } else if (place() != Place::metadata_value) {
       other_value();
-    } else if (!metadata_.try_emplace(field_, std::move(text)).second) {
+    } else if (!listing_.metadata.try_emplace(field_, std::move(text)).second) {
       throw FormatError(fmt::format("the metadata has the key {} twice", quote(field_)));
     }
     return true;
@@ -165,14 +161,11 @@ class HeaderReader final : public JsonReader {
   }
 
   const std::function<void(HeaderEntry)>& take_;
-  std::map<std::string, std::string> metadata_;
-  std::pmr::monotonic_buffer_resource name_memory_;
-  std::pmr::unordered_set<std::pmr::string> names_{&name_memory_};
+  Listing listing_;
   std::string name_;   // The latest key of the outer object.
   std::string field_;  // The latest key one level in.
   Place field_place_ = Place::ignored;
   bool is_metadata_ = false;
-  bool has_metadata_ = false;
   bool in_entry_ = false;
   std::optional<std::string> dtype_;
   std::optional<std::vector<std::size_t>> shape_;
@@ -181,9 +174,8 @@ class HeaderReader final : public JsonReader {
 
 }  // namespace
 
-std::optional<std::map<std::string, std::string>> parse_header(
-    const io::Source& file, std::uint64_t offset, std::size_t bytes,
-    const std::function<void(HeaderEntry)>& take) {
+Listing parse_header(const io::Source& file, std::uint64_t offset, std::size_t bytes,
+                     const std::function<void(HeaderEntry)>& take) {
   HeaderReader reader(take);
   // The parser would skip a byte order mark, which the format doesn't allow.
   if (bytes != 0 && file.read_text(offset, 1) == "\xEF") {

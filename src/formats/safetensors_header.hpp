@@ -3,12 +3,11 @@
 
 #include <cstdint>
 #include <functional>
-#include <map>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "formats/listing.hpp"
 #include "io/source.hpp"
 
 namespace tonnage::formats {
@@ -23,10 +22,9 @@ struct HeaderEntry {
   std::vector<std::size_t> data_offsets;
 };
 
-/// Parses a range of a file, gives each entry to `take` as soon as it is whole, and returns the
-/// metadata, if it has any. Throws FormatError. The messages don't name the file.
-std::optional<std::map<std::string, std::string>> parse_header(
-    const io::Source& file, std::uint64_t offset, std::size_t bytes,
-    const std::function<void(HeaderEntry)>& take);
+/// Parses a range of a file, gives each entry to `take` as soon as it is whole, and returns a
+/// listing of the metadata alone. Throws FormatError. The messages don't name the file.
+Listing parse_header(const io::Source& file, std::uint64_t offset, std::size_t bytes,
+                     const std::function<void(HeaderEntry)>& take);
 
 }  // namespace tonnage::formats

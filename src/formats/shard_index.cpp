@@ -5,9 +5,7 @@
 
 #include <algorithm>
 #include <climits>
-#include <memory_resource>
 #include <tonnage/interop/text.hpp>
-#include <unordered_set>
 
 #include "formats/common.hpp"
 #include "formats/json.hpp"
@@ -54,9 +52,7 @@ class IndexReader final : public JsonReader {
     if (!is_in("weight_map")) {
       return scalar(std::move(text));
     }
-    if (!names_.emplace(key_).second) {
-      throw FormatError(fmt::format("the index has the name {} twice", quote(key_)));
-    }
+    require_new_name(key_);
     if (shard_ == nullptr || text != shard_text_) {
       shard_ = &index_.shards[path_within_folder(text)];
       shard_text_ = text;
@@ -90,8 +86,6 @@ class IndexReader final : public JsonReader {
 
   ShardIndex index_;
   bool has_map_ = false;
-  std::pmr::monotonic_buffer_resource name_memory_;
-  std::pmr::unordered_set<std::pmr::string> names_{&name_memory_};
   std::vector<std::string>* shard_ = nullptr;  // The latest, and how the index spells it.
   std::string shard_text_;
   std::string section_;  // The latest key of the outer object.
