@@ -84,8 +84,13 @@ struct TorchParts {
              get_storage = name("untyped_storage");
 };
 
-/// Null until the program has imported PyTorch.
-const TorchParts* torch_parts() {
+/// Null unless the array may be PyTorch's. Its type's name is asked first, since looking for
+/// PyTorch runs Python code.
+const TorchParts* torch_parts_for(nb::handle array) {
+  const std::string_view type = Py_TYPE(array.ptr())->tp_name;
+  if (type != "Tensor" && type != "Parameter" && !type.ends_with("UntypedStorage")) {
+    return nullptr;
+  }
   static const TorchParts* parts = nullptr;  // The GIL guards it.
   if (parts == nullptr) {
     if (const nb::object given = helper("tonnage._peers", "torch_parts")(); !given.is_none()) {
@@ -120,7 +125,8 @@ std::optional<dlpack::Tensor> describe(nb::handle object, Access access, const T
     return std::nullopt;
   }
   const std::optional<DType> dtype = dtype_of(tensor.dtype);
-  if (!dtype || (tensor.device.device_type != dlpack::cpu && tensor.device.device_type != dlpack::cuda)) {
+  if (!dtype ||
+      (tensor.device.device_type != dlpack::cpu && tensor.device.device_type != dlpack::cuda)) {
     return std::nullopt;
   }
   tensor.data = static_cast<std::byte*>(tensor.data) + std::exchange(tensor.byte_offset, 0);
@@ -152,16 +158,10 @@ bool is_pinned(nb::handle array, const TorchParts& torch) {
   return array.attr(torch.is_pinned)(nb::none()).is(Py_True);
 }
 
-/// Tells by the name alone, since looking for PyTorch runs Python code.
-bool may_be_from_torch(nb::handle array) {
-  const std::string_view type = Py_TYPE(array.ptr())->tp_name;
-  return type == "Tensor" || type == "Parameter" || type.ends_with("UntypedStorage");
-}
-
 }  // namespace
 
 std::optional<PlainTensor> hold_tensor(nb::handle object, Access access) {
-  const TorchParts* const torch = may_be_from_torch(object) ? torch_parts() : nullptr;
+  const TorchParts* const torch = torch_parts_for(object);
   const auto tensor = torch != nullptr && torch->is_tensor(object)
                           ? describe(object, access, *torch)
                           : std::nullopt;
@@ -179,18 +179,7 @@ std::optional<Borrowed> Borrower::borrow(nb::handle array, Access access) {
   if (std::string_view(Py_TYPE(array.ptr())->tp_name) == "numpy.ndarray") {
     return from_numpy(*reinterpret_cast<const NumPyArray*>(array.ptr()), access);
   }
-  return may_be_from_torch(array) ? from_torch(array, access) : std::nullopt;
-}
-
-std::optional<std::pair<Span, Span>> Borrower::borrow_pair(nb::handle dst, nb::handle src) {
-  const std::optional<Borrowed> to = borrow(dst, Access::write);
-  const std::optional<Borrowed> from = to ? borrow(src, Access::read) : std::nullopt;
-  return to && from && to->shape == from->shape ? std::optional(std::pair(to->span, from->span))
-                                                : std::nullopt;
-}
-
-std::optional<Borrowed> Borrower::from_torch(nb::handle array, Access access) {
-  const TorchParts* const torch = torch_parts();
+  const TorchParts* const torch = torch_parts_for(array);
   if (torch == nullptr) {
     return std::nullopt;
   }
@@ -207,6 +196,13 @@ std::optional<Borrowed> Borrower::from_torch(nb::handle array, Access access) {
   }
   return result && torch_may_pin_ == true && is_pinned(array, *torch) ? std::nullopt
                                                                       : std::move(result);
+}
+
+std::optional<std::pair<Span, Span>> Borrower::borrow_pair(nb::handle dst, nb::handle src) {
+  const std::optional<Borrowed> to = borrow(dst, Access::write);
+  const std::optional<Borrowed> from = to ? borrow(src, Access::read) : std::nullopt;
+  return to && from && to->shape == from->shape ? std::optional(std::pair(to->span, from->span))
+                                                : std::nullopt;
 }
 
 }  // namespace tonnage::python

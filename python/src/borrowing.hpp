@@ -29,8 +29,6 @@ class Borrower {
   std::optional<std::pair<Span, Span>> borrow_pair(nb::handle dst, nb::handle src);
 
  private:
-  std::optional<Borrowed> from_torch(nb::handle array, Access access);
-
   std::optional<bool> torch_may_pin_;
 };
 

@@ -57,9 +57,7 @@ Checkpoint listed_for(const Checkpoint& checkpoint, const LoadOptions& options,
 auto in_order(const std::map<std::string, Array>& arrays, std::span<const TensorInfo> tensors) {
   nb::dict loaded;
   for (const TensorInfo& tensor : tensors) {
-    if (const auto found = arrays.find(tensor.name); found != arrays.end()) {
-      loaded[to_text(tensor.name)] = loaded_as(tensor, found->second);
-    }
+    loaded[to_text(tensor.name)] = loaded_as(tensor, arrays.at(tensor.name));
   }
   return nb::typed<nb::dict, nb::str, nb::any>(loaded);
 }
@@ -217,7 +215,8 @@ Streaming<Loader>* make_loader(const Checkpoint& checkpoint, const Numbers& tens
 }
 
 /// Reads to contiguous memory that the caller has made, and returns the losses for `check_losses`.
-/// Each part is a tensor's number, an address, and None or a slice's three numbers.
+/// Each part is a tensor's number, an address, a count of elements, and None or a slice's three
+/// numbers.
 nb::bytes read_share(const Checkpoint& checkpoint, const nb::list& parts, const nb::list& dtypes,
                      nb::handle device, nb::handle stream) {
   const StreamArgument order(stream);
@@ -225,14 +224,9 @@ nb::bytes read_share(const Checkpoint& checkpoint, const nb::list& parts, const 
   std::vector<ReadRequest> requests;
   for (const nb::handle part : parts) {
     const std::size_t number = to_size(part[0], "a tensor's number");
-    const TensorInfo& tensor = checkpoint.tensors().at(number);
-    const std::optional<Slice> slice = unless_none(part[2], to_slice);
-    std::size_t size = tensor.nbytes / element_size(tensor.dtype);
-    if (slice && size != 0) {
-      size = size / tensor.shape.at(slice->axis) * (slice->end - slice->begin);
-    }
-    requests.push_back(
-        {tensor.name, Span(to_pointer(part[1]), size, to_dtype(dtypes[number]), place), slice});
+    const Span dst(to_pointer(part[1]), to_size(part[2], "a count"), to_dtype(dtypes[number]),
+                   place);
+    requests.push_back({checkpoint.tensors().at(number).name, dst, unless_none(part[3], to_slice)});
   }
   const ReadOptions options{.stream = order.get(), .progress = to_progress(nb::none())};
   const auto losses =

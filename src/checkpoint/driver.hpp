@@ -62,6 +62,7 @@ class Driver {
 
   // The steps from which ReadAhead makes its schedule.
 
+  std::vector<std::size_t> all_numbers() const;
   /// The bytes that a request counts for in the size of a part.
   std::size_t weight_of(std::size_t request) const;
   /// The first requests that fit in `bytes`, and at least one. Views that interleave with those in
@@ -77,7 +78,6 @@ class Driver {
  private:
   using Parts = std::vector<std::unique_ptr<Part>>;
 
-  std::vector<std::size_t> all_numbers() const;
   std::unique_ptr<Part> prepare(RequestNumbers numbers, Use use);
   void add_allocated(Part& part, std::size_t at) const;
   void add_given(Part& part, std::size_t at) const;

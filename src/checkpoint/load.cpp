@@ -280,10 +280,12 @@ std::pair<Checkpoint, std::vector<Array>> load_in_order(const Checkpoint& checkp
   return {loading.source, std::move(arrays)};
 }
 
-template <class PathOrSource>
-static LoadJob open_and_start(const PathOrSource& path, const std::string& name,
-                              const LoadOptions& options, bool packs,
-                              std::vector<TensorInfo>& tensors) {
+LoadJob load_async(const std::variant<std::filesystem::path, Source>& from,
+                   const LoadOptions& options, bool packs, std::vector<TensorInfo>& tensors) {
+  const Source* const source = std::get_if<Source>(&from);
+  const std::string name = source != nullptr
+                               ? printable(source->name)
+                               : os::checked_name(std::get<std::filesystem::path>(from));
   const auto failed = [&] {
     const LoadJob job(failed_job(name + ": the load"), nullptr);
     job.report_to(options.on_warning);
@@ -291,7 +293,8 @@ static LoadJob open_and_start(const PathOrSource& path, const std::string& name,
   };
   try {
     LoadOptions rest = options;
-    const Checkpoint opened = open_for(path, rest);
+    const Checkpoint opened =
+        std::visit([&](const auto& each) { return open_for(each, rest); }, from);
     const Checkpoint checkpoint = packs ? list_packed(opened, rest.dtype, rest.keep) : opened;
     tensors = checkpoint.tensors();
     return checkpoint.load_async(rest);
@@ -300,16 +303,6 @@ static LoadJob open_and_start(const PathOrSource& path, const std::string& name,
   } catch (const FormatError&) {
     return failed();
   }
-}
-
-LoadJob load_async(const std::filesystem::path& path, const LoadOptions& options, bool packs,
-                   std::vector<TensorInfo>& tensors) {
-  return open_and_start(path, os::checked_name(path), options, packs, tensors);
-}
-
-LoadJob load_async(const Source& source, const LoadOptions& options, bool packs,
-                   std::vector<TensorInfo>& tensors) {
-  return open_and_start(source, printable(source.name), options, packs, tensors);
 }
 
 }  // namespace detail

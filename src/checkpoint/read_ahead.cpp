@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <numeric>
 #include <tonnage/interop/process.hpp>
 #include <tonnage/interop/sizes.hpp>
 
@@ -42,8 +41,7 @@ ReadAhead::ReadAhead(Driver& driver, Orders orders)
       use_(driver.options().device.is_cuda() && detail::thread_count() <= 2
                ? Driver::Use::blocking
                : Driver::Use::background) {
-  std::vector<std::size_t> numbers(driver.requests().size());
-  std::iota(numbers.begin(), numbers.end(), std::size_t{0});
+  std::vector<std::size_t> numbers = driver.all_numbers();
   orders_.emplace_back(numbers);
   const auto name_of = [&](std::size_t number) -> const std::string& {
     return driver.contents().tensors[driver.requests()[number].tensor].name;

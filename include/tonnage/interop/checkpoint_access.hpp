@@ -5,6 +5,7 @@
 #include <tonnage/checkpoint.hpp>
 #include <tonnage/interop/conversion_losses.hpp>
 #include <tonnage/loader.hpp>
+#include <variant>
 #include <vector>
 
 namespace tonnage::detail {
@@ -74,9 +75,8 @@ TONNAGE_API std::pair<Checkpoint, std::vector<Array>> load_in_order(const Checkp
 
 /// As the public call. It also lists the tensors, if the checkpoint opens. If it `packs`, they are
 /// those of `list_packed`.
-TONNAGE_API LoadJob load_async(const std::filesystem::path& path, const LoadOptions& options,
-                               bool packs, std::vector<TensorInfo>& tensors);
-TONNAGE_API LoadJob load_async(const Source& source, const LoadOptions& options, bool packs,
+TONNAGE_API LoadJob load_async(const std::variant<std::filesystem::path, Source>& from,
+                               const LoadOptions& options, bool packs,
                                std::vector<TensorInfo>& tensors);
 
 /// Whether `path` has that variant.

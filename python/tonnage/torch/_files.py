@@ -68,10 +68,9 @@ def _read_together(
 ) -> None:
     """The tensors are new and plain, so their addresses say all."""
     files, device, losses = checkpoint._open(), framework.device, []
-    numbers = {name: number for number, name in enumerate(dsts)}
 
     def read_share(share: list[_ranks.Request]) -> None:
-        parts = [(numbers[name], x.data_ptr(), rows) for name, x, rows in share]
+        parts = [(checkpoint._numbers[name], x.data_ptr(), len(x), rows) for name, x, rows in share]
         losses.append(files.read_share(parts, dtypes, device, framework.stream()))
 
     _ranks.read(checkpoint, dsts, group, device, read_share)
