@@ -68,11 +68,6 @@ void ReadBatch::run(const transfer::Ordering& ordering, transfer::Meter* meter, 
 }
 
 bool read_without_plan(const Contents& contents, const ReadRequest& request) {
-  const auto is_one_run = [](const detail::Elements& elements) {
-    const Layout axes = elements.layout.collapsed();
-    return axes.rank() == 0 ||
-           (axes.rank() == 1 && axes[0].stride == elements.side.element_bytes());
-  };
   const std::size_t tensor = contents.number_of(request.name);
   const formats::Place& place = contents.places[tensor];
   const auto device_of = [](const auto& dst) { return dst.device(); };
@@ -86,8 +81,9 @@ bool read_without_plan(const Contents& contents, const ReadRequest& request) {
   detail::Operands operands{Stream()};
   const detail::Elements dst = operands.elements_of(detail::refer_to(request.dst));
   const std::size_t bytes = src.size * element_size(src.side.dtype);
+  const bool is_one_run = src.size == 1 || (src.is_contiguous() && dst.is_contiguous());
   if (bytes == 0 || bytes > transfer::lone_host_bytes || dst.size != src.size || !dst.is_writable ||
-      dst.encoding != src.encoding || !is_one_run(src) || !is_one_run(dst) ||
+      dst.encoding != src.encoding || !is_one_run ||
       (dst.has_shape &&
        !std::ranges::equal(dst.layout, src.layout, {}, &Axis::length, &Axis::length))) {
     return false;
@@ -113,7 +109,7 @@ bool would_overflow(const Contents& contents, std::size_t tensor, DType dtype) {
   ReadRanges ranges(contents);
   ranges.add(all);
   const OpenSources sources(ranges, false);
-  const transfer::Context context({}, nullptr, sources.all());
+  const transfer::Context context{.sources = sources.all()};
   const Storage buffer(std::min(all.size, 4 * detail::mib), dtype);
   detail::ConversionLosses losses;
   for (std::size_t first = 0; first < all.size; first += buffer.size()) {

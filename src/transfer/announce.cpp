@@ -45,8 +45,7 @@ void announce(Move move, const Context& context) {
 }  // namespace
 
 void announce_reads(const Plan& plan, const Context& context) {
-  if (std::ranges::none_of(context.sources,
-                           [](const auto& each) { return each.second->pace().is_remote; })) {
+  if (!context.any_source(&io::Pace::is_remote)) {
     return;
   }
   for (const Stage& stage : plan.stages) {

@@ -50,10 +50,6 @@ void shift_through(const Shift& shift, const Span& buffer, Meter* meter, const R
   }
 }
 
-bool is_one_run(const Elements& elements) {
-  return elements.layout.rank() == 1 && elements.layout[0].stride == elements.side.element_bytes();
-}
-
 /// Calls `run` with the two steps that take each tile through the buffer.
 template <class Run>
 void for_each_bounce(const Move& move, const Span& buffer, Role order, const Run& run) {
@@ -82,7 +78,7 @@ void run_shift(const Shift& shift, const Stream& stream, Meter* meter) {
                     enqueue(moves, detail::native(stream));
                     wait_for(meter != nullptr ? stream : Stream());
                   });
-  } else if (meter == nullptr && is_one_run(shift.dst) && is_one_run(shift.src)) {
+  } else if (meter == nullptr && shift.dst.is_contiguous() && shift.src.is_contiguous()) {
     std::memmove(detail::pointer_to(shift.dst.address_of(0)),
                  detail::pointer_to(shift.src.address_of(0)), shift.dst.size * element);
   } else {

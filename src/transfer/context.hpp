@@ -19,39 +19,34 @@ namespace tonnage::transfer {
 using Sources = std::map<std::uint32_t, io::SourcePtr>;
 
 struct Context {
-  // NOLINTNEXTLINE(google-explicit-constructor)
-  Context(Ordering order = {}, Meter* counter = nullptr, Sources files = {})
-      : ordering(std::move(order)), meter(counter), sources(std::move(files)) {}
-
-  Ordering ordering;
-  Meter* meter;
-  Sources sources;
+  Ordering ordering{};
+  Meter* meter = nullptr;
+  Sources sources{};
   /// The sinks that the moves' destinations name by number. All take any order, or none does.
-  std::vector<io::Sink*> destinations;
+  std::vector<io::Sink*> destinations{};
   /// The most threads for each step.
   std::size_t max_threads = SIZE_MAX;
 
-  /// Tells the meter, if there is one, of a chunk that is done.
-  void count(const Stage& stage, std::size_t chunk) const {
+  /// Tells the meter, if there is one, of the sources' bytes that are done.
+  void count(std::size_t bytes) const {
     if (meter != nullptr) {
-      meter->add(stage.source_bytes(chunk, chunk + 1));
+      meter->add(bytes);
     }
   }
-
-  bool waits_for_disk() const {
-    return std::ranges::any_of(sources, [](const auto& each) { return each.second->pace().waits; });
+  void count(const Stage& stage, std::size_t chunk) const {
+    count(stage.source_bytes(chunk, chunk + 1));
   }
 
-  bool is_sequential() const {
+  bool any_source(bool io::Pace::*is_so) const {
     return std::ranges::any_of(sources,
-                               [](const auto& each) { return each.second->pace().is_sequential; });
+                               [&](const auto& each) { return each.second->pace().*is_so; });
   }
 
   /// Runs tasks that may read the sources, on at most `width` threads.
   void share_out(std::size_t count, std::size_t width,
                  const std::function<void(std::size_t)>& task) const {
-    (waits_for_disk() ? os::parallel_for_disk : os::parallel_for)(
-        count, is_sequential() ? 1 : std::min(width, max_threads), task);
+    (any_source(&io::Pace::waits) ? os::parallel_for_disk : os::parallel_for)(
+        count, any_source(&io::Pace::is_sequential) ? 1 : std::min(width, max_threads), task);
   }
 };
 

@@ -17,22 +17,23 @@ using detail::CrcTile;
 
 constexpr std::size_t crc_tile_bytes = detail::mib;
 
-void compute_crcs_on_gpu(int gpu, std::span<CrcTile* const> tiles) {
+/// Fills in the CRCs of the tiles that have those numbers.
+void compute_crcs_on_gpu(int gpu, std::span<CrcTile> tiles, std::span<const std::size_t> numbers) {
   StagedWork work(gpu);
-  while (!tiles.empty()) {
+  while (!numbers.empty()) {
     Slot slot = Slot::acquire(gpu);
     const std::span staged(reinterpret_cast<CrcTile*>(slot.data()),
-                           std::min(tiles.size(), slot_bytes / sizeof(CrcTile)));
+                           std::min(numbers.size(), slot_bytes / sizeof(CrcTile)));
     for (std::size_t at = 0; at < staged.size(); ++at) {
-      std::construct_at(&staged[at], *tiles[at]);
+      std::construct_at(&staged[at], tiles[numbers[at]]);
     }
     detail::backend().compute_crcs(staged, slot.choose_stream(Carrier::kernel));
     slot.submit(work);
     slot.wait();
     for (std::size_t at = 0; at < staged.size(); ++at) {
-      tiles[at]->crc = staged[at].crc;
+      tiles[numbers[at]].crc = staged[at].crc;
     }
-    tiles = tiles.subspan(staged.size());
+    numbers = numbers.subspan(staged.size());
   }
 }
 
@@ -48,13 +49,8 @@ std::vector<CrcTile> cut_into_crc_tiles(const Span& span) {
 }
 
 std::vector<CrcTile> crcs_of_tiles(std::span<const Span> spans) {
-  std::size_t count = 0;
-  for (const Span& span : spans) {
-    count += detail::divide_up(span.nbytes(), crc_tile_bytes);
-  }
   std::vector<CrcTile> tiles;
-  tiles.reserve(count);  // `by_gpu` points into it.
-  std::map<int, std::vector<CrcTile*>> by_gpu;
+  std::map<int, std::vector<std::size_t>> by_gpu;
   memory::Awake awake;
   for (const Span& span : spans) {
     const Device device = detail::usable_as(span.device());
@@ -62,18 +58,18 @@ std::vector<CrcTile> crcs_of_tiles(std::span<const Span> spans) {
     if (!device.is_cuda()) {
       follow(device, {});
     }
-    for (const CrcTile& cut : cut_into_crc_tiles(span)) {
-      CrcTile& tile = tiles.emplace_back(cut);
+    for (CrcTile tile : cut_into_crc_tiles(span)) {
       if (device.is_cuda()) {
-        by_gpu[device.index()].push_back(&tile);
+        by_gpu[device.index()].push_back(tiles.size());
       } else {
         tile.crc = libdeflate_crc32(0, tile.data, tile.size);
       }
+      tiles.push_back(tile);
     }
   }
-  for (const auto& [gpu, on_gpu] : by_gpu) {
+  for (const auto& [gpu, numbers] : by_gpu) {
     follow(Device::cuda(gpu), {});
-    compute_crcs_on_gpu(gpu, on_gpu);
+    compute_crcs_on_gpu(gpu, tiles, numbers);
   }
   return tiles;
 }

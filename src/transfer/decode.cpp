@@ -73,9 +73,7 @@ void decode_to_gpu(const Stage& stage, const Context& context) {
       }
       slot.submit(work);
     }
-    if (context.meter != nullptr) {
-      context.meter->add(chunk.source_bytes);
-    }
+    context.count(chunk.source_bytes);
   });
   work.finish();
 }

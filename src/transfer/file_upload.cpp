@@ -160,8 +160,8 @@ class FileUpload {
         staged_.send_beside(end, [&] { was_refused_ = !windows.send(std::move(window), source); });
     if (was_refused_) {
       staged_.send(first, end);
-    } else if (context_.meter != nullptr) {
-      context_.meter->add(stage_.source_bytes(first, end));
+    } else {
+      context_.count(stage_.source_bytes(first, end));
     }
     return true;
   }
@@ -177,9 +177,10 @@ class FileUpload {
 
 }  // namespace
 
-void upload_from_files(const Stage& stage, const Context& context) {
-  if (context.ordering.is_detached || context.waits_for_disk() || context.is_sequential() ||
-      stage.chunks.size() < least_pinned_chunks) {
+void upload_or_pin(const Stage& stage, const Context& context) {
+  if (context.sources.empty() || stage.chunks.size() < least_pinned_chunks ||
+      context.ordering.is_detached || context.any_source(&io::Pace::waits) ||
+      context.any_source(&io::Pace::is_sequential)) {
     upload(stage, context);
   } else {
     FileUpload(stage, context).run();

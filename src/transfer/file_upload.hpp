@@ -13,7 +13,7 @@
 
 namespace tonnage::transfer {
 
-/// As `upload`, for a stage whose sources are all files.
-void upload_from_files(const Stage& stage, const Context& context);
+/// As `upload`, but it may pin if the stage reads files.
+void upload_or_pin(const Stage& stage, const Context& context);
 
 }  // namespace tonnage::transfer

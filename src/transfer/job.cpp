@@ -49,6 +49,7 @@ namespace {
 
 /// Further jobs wait their turn, rather than take a thread each.
 constexpr std::size_t max_running_jobs = 128;
+constexpr std::chrono::duration<double> longest_wait = std::chrono::years(100);
 
 thread_local const JobState* running_here = nullptr;
 
@@ -70,7 +71,7 @@ class Jobs {
   void start(const std::shared_ptr<JobState>& job) {
     const std::lock_guard lock(mutex_);
     watch_exit();
-    std::list<Entry> entry{{job}};
+    std::list<std::shared_ptr<JobState>> entry{job};
     if (threads_ < max_running_jobs) {
       if (const int error = os::start_thread("tonnage job", [this] { serve(); }); error == 0) {
         ++threads_;
@@ -91,7 +92,7 @@ class Jobs {
 
   bool has_earlier_save(const std::string& checkpoint) {
     const std::lock_guard lock(mutex_);
-    for (const auto& [job] : entries_) {
+    for (const auto& job : entries_) {
       if (job.get() == running_here) {
         break;
       }
@@ -105,7 +106,7 @@ class Jobs {
 
   void finish() {
     std::unique_lock lock(mutex_);
-    for (const auto& [job] : entries_) {
+    for (const auto& job : entries_) {
       if (job != nullptr && job->request.saves_to.empty() && !job->request.is_part) {
         job->is_cancelled = true;
       }
@@ -122,10 +123,6 @@ class Jobs {
   }
 
  private:
-  struct Entry {
-    std::shared_ptr<JobState> job;  // Null while its thread lets go of it.
-  };
-
   /// Handlers run in reverse, so ours is registered again once CUDA has registered its own.
   void watch_exit() {
     bool& is_watched = detail::has_used_a_gpu() ? watches_with_gpu_ : watches_;
@@ -139,14 +136,14 @@ class Jobs {
     std::unique_lock lock(mutex_);
     while (waiting_ != 0) {
       const auto entry = std::prev(entries_.end(), static_cast<std::ptrdiff_t>(waiting_--));
-      std::shared_ptr<JobState> job = entry->job;
+      std::shared_ptr<JobState> job = *entry;
       lock.unlock();
       run_job(*job);
       if (job->error) {
         detail::attempt([&] { remember_failure(job); });
       }
       lock.lock();
-      entry->job.reset();
+      entry->reset();
       lock.unlock();
       job.reset();  // This may report an error, which runs the user's code.
       lock.lock();
@@ -187,8 +184,9 @@ class Jobs {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::list<Entry>
-      entries_;  // In the order of their start. The last `waiting_` have no thread yet.
+  /// In the order of their start. The last `waiting_` have no thread yet. An entry is null while
+  /// its thread lets go of the job.
+  std::list<std::shared_ptr<JobState>> entries_;
   std::size_t waiting_ = 0;
   std::size_t threads_ = 0;
   std::list<std::weak_ptr<JobState>> failed_;
@@ -284,16 +282,13 @@ bool Job::wait_for(std::chrono::duration<double> timeout) const {
   if (transfer::check_ended(*state_)) {
     return true;
   }
-  const std::chrono::duration<double> longest = std::chrono::years(100);
   std::unique_lock lock(state_->mutex);
-  return state_->ended.wait_for(lock, std::min(longest, timeout), [&] { return done(); });
+  return state_->ended.wait_for(lock, std::min(transfer::longest_wait, timeout),
+                                [&] { return done(); });
 }
 
 void Job::result() const {
-  if (!transfer::check_ended(*state_)) {
-    std::unique_lock lock(state_->mutex);
-    state_->ended.wait(lock, [&] { return done(); });
-  }
+  wait_for(transfer::longest_wait);
   state_->is_collected = true;
   if (state_->error) {
     std::rethrow_exception(state_->error);

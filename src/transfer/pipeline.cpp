@@ -72,19 +72,20 @@ void send_slot(Slot& slot, std::span<const Move> staged, StagedWork& work) {
 /// Keeps a few chunks on their way down, so that the link works while the threads empty slots.
 class Download {
  public:
-  Download(const Stage& stage, StagedWork& work, Threads threads)
+  Download(const Stage& stage, const Context& context)
       : stage_(stage),
-        work_(work),
+        context_(context),
+        work_(stage.src.index()),
         bytes_(stage.bytes_written()),
-        width_(threads == Threads::caller || bytes_ <= lone_download_bytes
+        width_(context.max_threads == 1 || bytes_ <= lone_download_bytes
                    ? 1
                    : std::min(max_width, os::thread_count())) {}
 
-  void run(const Context& context) {
-    os::parallel_for(stage_.chunks.size(), std::min(width_, context.max_threads),
+  void run() {
+    os::parallel_for(stage_.chunks.size(), std::min(width_, context_.max_threads),
                      [&](std::size_t turn) {
                        prefault(turn + 2 * width_);
-                       context.count(stage_, complete_next());
+                       context_.count(stage_, complete_next());
                      });
   }
 
@@ -145,7 +146,8 @@ class Download {
   }
 
   const Stage& stage_;
-  StagedWork& work_;
+  const Context& context_;
+  StagedWork work_;
   std::size_t bytes_;
   std::size_t width_;
   std::mutex mutex_;
@@ -229,9 +231,7 @@ std::size_t StagedUpload::send_beside(std::size_t first, const std::function<voi
     send_slot(slots[at / chunks_in_a_slot], staged[at], work_);
   }
   in_flight_ = std::move(slots);
-  if (context_.meter != nullptr) {
-    context_.meter->add(stage_.source_bytes(first, first + staged.size()));
-  }
+  context_.count(stage_.source_bytes(first, first + staged.size()));
   return first + staged.size();
 }
 
@@ -246,10 +246,6 @@ void upload(const Stage& stage, const Context& context) {
   staged.finish();
 }
 
-void download(const Stage& stage, const Context& context, Threads threads) {
-  StagedWork work(stage.src.index());
-  Download(stage, work, threads).run(context);
-  work.forget();  // Each chunk was waited for.
-}
+void download(const Stage& stage, const Context& context) { Download(stage, context).run(); }
 
 }  // namespace tonnage::transfer

@@ -41,10 +41,6 @@ class StagedUpload : detail::Immovable {
 };
 
 void upload(const Stage& stage, const Context& context);
-
-/// `caller` suits one of many downloads that already run side by side.
-enum class Threads { all, caller };
-
-void download(const Stage& stage, const Context& context, Threads threads = Threads::all);
+void download(const Stage& stage, const Context& context);
 
 }  // namespace tonnage::transfer

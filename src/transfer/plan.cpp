@@ -56,7 +56,8 @@ constexpr std::size_t short_download_bytes = 4 * mib;
 constexpr ChunkRule short_download_chunks{slot_bytes / 4, slot_bytes / 4, link_dtype, Role::dst,
                                           host_weight};
 
-auto place_in_files(const detail::Side& side) {
+auto place_in_files(const Move& move) {
+  const detail::Side& side = move.src;
   return side.quantised != nullptr
              ? std::tuple(side.quantised->codes.file, side.quantised->codes.start, side.start)
              : std::tuple(side.file, side.start, side.start);
@@ -172,12 +173,9 @@ Stage make_stage(Route route, std::vector<Move> moves) {
 
 Plan plan(Batch batch, const Machine& machine) {
   batch.finish();
-  const auto is_earlier_in_files = [](const Move& a, const Move& b) {
-    return place_in_files(a.src) < place_in_files(b.src);
-  };
   if (!batch.moves.empty() && batch.moves[0].src.file != 0 && batch.moves[0].dst.file == 0 &&
-      !std::is_sorted(batch.moves.begin(), batch.moves.end(), is_earlier_in_files)) {
-    std::sort(batch.moves.begin(), batch.moves.end(), is_earlier_in_files);
+      !std::ranges::is_sorted(batch.moves, {}, place_in_files)) {
+    std::ranges::sort(batch.moves, {}, place_in_files);
   }
   Plan plan{{}, std::move(batch.shifts), std::move(batch.indices)};
   for (const Shift& shift : plan.shifts) {
@@ -214,8 +212,7 @@ Plan plan(Batch batch, const Machine& machine) {
     stage = make_stage(stage.route, std::move(stage.moves));
   }
   std::ranges::move(interleaved, std::back_inserter(stages));
-  std::sort(stages.begin(), stages.end(),
-            [](const Stage& a, const Stage& b) { return a.route < b.route; });
+  std::ranges::sort(stages, {}, &Stage::route);
   return plan;
 }
 

@@ -16,63 +16,50 @@ namespace {
 using detail::Move;
 using detail::pointer_to;
 
-/// Reads runs of one length, and takes those that follow each other closely in one call.
-class RunReader {
- public:
-  RunReader(const io::Source& source, std::size_t largest_gap)
-      : source_(source), step_bytes_(source.pace().step_bytes), largest_gap_(largest_gap) {}
-
-  void add(std::byte* dst, std::uint64_t offset, std::size_t bytes) {
-    const std::uint64_t last = runs_.empty() ? 0 : runs_.back().offset;
-    if (!runs_.empty() && (offset < last || offset - last > bytes + largest_gap_ ||
-                           offset + bytes - runs_.front().offset > step_bytes_)) {
-      finish();
-    }
-    run_bytes_ = bytes;
-    runs_.push_back({dst, offset});
-  }
-
-  void finish() {
-    const auto [first_dst, start] = runs_.front();
-    if (runs_.size() == 1) {
-      source_.read(first_dst, run_bytes_, start);
-    } else {
-      if (!with_gaps_) {
-        with_gaps_ = detail::scratch(step_bytes_);
-      }
-      source_.read(with_gaps_.get(), runs_.back().offset + run_bytes_ - start, start);
-      for (const auto& [dst, offset] : runs_) {
-        std::memcpy(dst, with_gaps_.get() + (offset - start), run_bytes_);
-      }
-    }
-    runs_.clear();
-  }
-
- private:
-  struct Run {
-    std::byte* dst;
-    std::uint64_t offset;
-  };
-
-  const io::Source& source_;
-  std::size_t step_bytes_;
-  std::size_t largest_gap_;
-  std::size_t run_bytes_ = 0;
-  std::vector<Run> runs_;
-  detail::Scratch with_gaps_;
+struct FileRun {
+  std::byte* dst;
+  std::uint64_t offset;
 };
 
-/// For a move that neither converts nor permutes.
+/// Reads runs of `bytes` each in one call. Several go through `with_gaps`, made on first need.
+void read_together(const io::Source& source, std::span<const FileRun> runs, std::size_t bytes,
+                   detail::Scratch& with_gaps) {
+  const auto [first_dst, start] = runs.front();
+  if (runs.size() == 1) {
+    source.read(first_dst, bytes, start);
+    return;
+  }
+  if (!with_gaps) {
+    with_gaps = detail::scratch(source.pace().step_bytes);
+  }
+  source.read(with_gaps.get(), runs.back().offset + bytes - start, start);
+  for (const auto& [dst, offset] : runs) {
+    std::memcpy(dst, with_gaps.get() + (offset - start), bytes);
+  }
+}
+
+/// For a move that neither converts nor permutes. Runs that follow each other closely share a call.
 void fetch(const io::Source& source, const Move& move) {
   if (move.is_flat()) {
     source.read(pointer_to(move.dst.start), move.src_bytes(), move.src.start);
     return;
   }
-  RunReader runs(source, move.src.shares_gaps ? 0 : source.pace().gap_bytes);
-  for_each_run(move, [&](std::uintptr_t dst, std::uintptr_t src, std::size_t count) {
-    runs.add(pointer_to(dst), src, count * element_size(move.src.dtype));
+  const io::Pace pace = source.pace();
+  const std::size_t largest_gap = move.src.shares_gaps ? 0 : pace.gap_bytes;
+  std::size_t bytes = 0;  // All runs have one length.
+  std::vector<FileRun> runs;
+  detail::Scratch with_gaps;
+  for_each_run(move, [&](std::uintptr_t dst, std::uint64_t offset, std::size_t count) {
+    bytes = count * element_size(move.src.dtype);
+    if (!runs.empty() &&
+        (offset < runs.back().offset || offset - runs.back().offset > bytes + largest_gap ||
+         offset + bytes - runs.front().offset > pace.step_bytes)) {
+      read_together(source, runs, bytes, with_gaps);
+      runs.clear();
+    }
+    runs.push_back({pointer_to(dst), offset});
   });
-  runs.finish();
+  read_together(source, runs, bytes, with_gaps);
 }
 
 template <std::size_t Size>

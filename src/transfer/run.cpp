@@ -1,6 +1,7 @@
 #include "transfer/run.hpp"
 
 #include <algorithm>
+#include <array>
 #include <list>
 #include <tonnage/interop/sizes.hpp>
 #include <tonnage/interop/wait_hook.hpp>
@@ -142,6 +143,16 @@ void in_counted_pieces(const Stage& stage, const Context& context, const Run& ru
   }
 }
 
+void relay_moves(const Stage& stage, const Context& context) {
+  in_counted_pieces(stage, context,
+                    [](std::span<const Move> moves) { std::ranges::for_each(moves, relay); });
+}
+
+/// What runs a stage, for each route that uses no stream, in the order of `Route`.
+constexpr std::array stage_runners{run_on_host, upload_or_pin, download,         write,
+                                   quantise,    decode_to_gpu, read_interleaved, relay_moves};
+static_assert(stage_runners.size() == static_cast<std::size_t>(Route::driver));
+
 void run_stage(Stage& stage, const Stream& order, const Context& context) {
   const Ordering& ordering = context.ordering;
   if (!ordering.is_detached) {
@@ -155,24 +166,7 @@ void run_stage(Stage& stage, const Stream& order, const Context& context) {
     return;
   }
   wait_for(order);
-  if (stage.route == Route::host) {
-    run_on_host(stage, context);
-  } else if (stage.route == Route::upload) {
-    (context.sources.empty() ? upload : upload_from_files)(stage, context);
-  } else if (stage.route == Route::download) {
-    download(stage, context);
-  } else if (stage.route == Route::write) {
-    write(stage, context);
-  } else if (stage.route == Route::quantise) {
-    quantise(stage, context);
-  } else if (stage.route == Route::decode) {
-    decode_to_gpu(stage, context);
-  } else if (stage.route == Route::interleaved) {
-    read_interleaved(stage, context);
-  } else {
-    in_counted_pieces(stage, context,
-                      [](std::span<const Move> moves) { std::ranges::for_each(moves, relay); });
-  }
+  stage_runners.at(static_cast<std::size_t>(stage.route))(stage, context);
 }
 
 void keep_awake(const Plan& plan, memory::Awake& awake) {

@@ -31,8 +31,6 @@ class StagedWork : detail::Immovable {
   int device() const { return device_; }
   /// Waits for all of it. No thread is still queueing any.
   void finish();
-  /// Says that it is known to have ended.
-  void forget() { latest_ = {}; }
 
  private:
   friend class Slot;

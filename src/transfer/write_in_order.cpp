@@ -102,9 +102,7 @@ void write_windows(const Stage& stage, const Context& context) {
       io::Sink& sink = *context.destinations[window.file - 1];
       const std::string_view bytes(reinterpret_cast<const char*>(window.data), window.range.size());
       window.is_lent ? sink.lend(window.range.begin, bytes) : sink.write(window.range.begin, bytes);
-      if (context.meter != nullptr) {
-        context.meter->add(window.source_bytes);
-      }
+      context.count(window.source_bytes);
     }
   };
   FileWindows windows(stage.moves);
