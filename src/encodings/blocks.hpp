@@ -44,11 +44,6 @@ struct BlockOf {
   static constexpr bool has_offset = HasOffset;
   static constexpr Code code = Code::integer;
 
-  /// By default, a block starts with its one scale, as a float16.
-  TONNAGE_SHARED static Factors factors(const Byte* at, unsigned /*group*/) {
-    return {half_at(at)};
-  }
-
   /// What an index from 0 to 15 stands for, if `code` is `Code::table`. The default is twice the
   /// value of E2M1.
   TONNAGE_SHARED static float entry(unsigned index) {
@@ -63,6 +58,9 @@ struct TableBlockOf : BlockOf<Numbers, Group, 0> {
 };
 
 struct Q4Type0 : BlockOf<32, 32, 8> {
+  TONNAGE_SHARED static Factors factors(const Byte* at, unsigned /*group*/) {
+    return {half_at(at)};
+  }
   TONNAGE_SHARED static std::uint64_t codes(const Byte* at, unsigned unit) {
     return nibbles_of_32(at + 2, unit);
   }
@@ -78,6 +76,9 @@ struct Q4Type1 : BlockOf<32, 32, 0, true> {
 };
 
 struct Q5Type0 : BlockOf<32, 32, 16> {
+  TONNAGE_SHARED static Factors factors(const Byte* at, unsigned /*group*/) {
+    return {half_at(at)};
+  }
   TONNAGE_SHARED static std::uint64_t codes(const Byte* at, unsigned unit) {
     return nibbles_of_32(at + 6, unit) | spread(at[2 + unit]) << 4;
   }
@@ -90,6 +91,9 @@ struct Q5Type1 : Q4Type1 {
 };
 
 struct Q8Type0 : BlockOf<32, 32, 128> {
+  TONNAGE_SHARED static Factors factors(const Byte* at, unsigned /*group*/) {
+    return {half_at(at)};
+  }
   TONNAGE_SHARED static std::uint64_t codes(const Byte* at, unsigned unit) {
     return load64(at + 2 + 8 * unit) ^ in_each_byte(128);
   }
@@ -159,6 +163,9 @@ struct Iq4Nl : TableBlockOf<32, 32> {
     // From -127 to 113, a byte each.
     const std::uint64_t bytes = index < 8 ? 0xF6EADDCFBFAD9881 : 0x7159453526190D01;
     return static_cast<std::int8_t>(bytes >> (index % 8 * 8));
+  }
+  TONNAGE_SHARED static Factors factors(const Byte* at, unsigned /*group*/) {
+    return {half_at(at)};
   }
   TONNAGE_SHARED static std::uint64_t codes(const Byte* at, unsigned unit) {
     return nibbles_of_32(at + 2, unit);

@@ -181,6 +181,9 @@ struct Tq2Type0 : BlockOf<256, 256, 1> {
 
 /// A bit for each number: the scale if it is set, and otherwise the scale's negative.
 struct Q1Type0 : BlockOf<128, 128, 1> {
+  TONNAGE_SHARED static Factors factors(const Byte* at, unsigned /*group*/) {
+    return {half_at(at)};
+  }
   TONNAGE_SHARED static std::uint64_t codes(const Byte* at, unsigned unit) {
     return spread(at[2 + unit]) << 1;
   }
