@@ -59,6 +59,7 @@ void ArchiveFile::add(const View& bytes, Lifetime lifetime) {
       pieces_.push_back({bytes, lifetime, {start, start}});
     }
     pieces_.back().run.end = end_;
+    run_bytes_ += bytes.size();
   }
 }
 

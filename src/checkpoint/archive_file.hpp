@@ -15,6 +15,7 @@
 #include <optional>
 #include <span>
 #include <tonnage/interop/archives.hpp>
+#include <tonnage/interop/sizes.hpp>
 #include <vector>
 
 #include "checkpoint/snapshot.hpp"
@@ -43,6 +44,11 @@ class ArchiveFile {
   std::vector<Piece> take_pieces() { return std::move(pieces_); }
   /// The bytes of the runs, at their offsets in the file. This object must outlive the result.
   io::SourcePtr runs() const;
+  /// The most threads that are worth their buffers. A run's many members took far longer to pickle
+  /// than they take to write, so it needs few.
+  std::size_t useful_threads() const {
+    return 1 + (end_ - run_bytes_ + run_bytes_ / 16) / detail::page_bytes;
+  }
   const std::vector<std::size_t>& archive_sizes() const { return sizes_; }
 
   /// Returns the sink that the pieces go to, which wraps `file`. Call it while they are all alive.
@@ -78,6 +84,7 @@ class ArchiveFile {
   bool joins_runs_;
   /// The members of the runs, each with the offset after its last byte.
   std::vector<std::pair<std::uint64_t, std::span<const std::byte>>> joined_;
+  std::uint64_t run_bytes_ = 0;
   std::vector<Piece> pieces_;
   std::deque<Text> texts_;
   std::vector<Entry> entries_;

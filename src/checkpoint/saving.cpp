@@ -182,6 +182,7 @@ void Saving::write(std::span<const std::optional<detail::Elements>> tensors,
   context.destinations = sinks_;
   if (archives_) {
     context.sources.emplace(1, archives_->runs());
+    context.max_threads = std::min(context.max_threads, archives_->useful_threads());
   }
   transfer::Batch batch;
   batch.writes_in_order = !sinks_.front()->takes_any_order();
