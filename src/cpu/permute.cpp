@@ -139,7 +139,10 @@ void run_block(Move rest, std::byte* buffer, std::byte* other, Stores stores) {
 
 void run(const Move& move, Stores stores) {
   if (move.is_flat()) {
-    Converter(move, stores)(pointer_to(move.dst.start), pointer_to(move.src.start), move.size());
+    // The fence after streaming stores takes longer than they save on a short run.
+    constexpr std::size_t least_streamed_bytes = 4096;
+    Converter(move, move.dst_bytes() < least_streamed_bytes ? Stores::cached : stores)(
+        pointer_to(move.dst.start), pointer_to(move.src.start), move.size());
     return;
   }
   if (!move.permutes() && can_go_straight(move)) {
