@@ -109,7 +109,7 @@ bool would_overflow(const Contents& contents, std::size_t tensor, DType dtype) {
   ReadRanges ranges(contents);
   ranges.add(all);
   const OpenSources sources(ranges, false);
-  const transfer::Context context{.sources = sources.all()};
+  const transfer::Context context({}, nullptr, sources.all());
   const Storage buffer(std::min(all.size, 4 * detail::mib), dtype);
   detail::ConversionLosses losses;
   for (std::size_t first = 0; first < all.size; first += buffer.size()) {

@@ -104,7 +104,7 @@ SaveJob start_save(const fs::path& path, SavedArrays& saved, const SaveRequest& 
                          on_copied = more.on_copied](const transfer::Report& to_job) mutable {
     const transfer::Report report = transfer::report_to_both(to_job, saving->options().progress);
     transfer::Meter rest(saving->what(), report, so_far.total, so_far.done);
-    transfer::Context context{{.is_detached = true}};
+    transfer::Context context({.is_detached = true});
     // The program goes on meanwhile, and a thread that launches kernels must not wait for a core.
     context.max_threads = os::thread_count() - os::thread_count() / 4;
     snapshot->copy_lent(context);

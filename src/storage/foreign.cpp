@@ -52,9 +52,8 @@ Storage load_range(const std::filesystem::path& path, const os::FileRange& range
   demand.add(src, storage.nbytes());
   transfer::Batch batch;
   batch.add(detail::Elements(storage.span()), src);
-  transfer::Context context{{options.stream}};
-  context.sources.emplace(src.side.file, file->will_need(demand, {}));
-  transfer::run(transfer::plan_here(std::move(batch)), context);
+  transfer::run(transfer::plan_here(std::move(batch)),
+                {{options.stream}, nullptr, {{src.side.file, file->will_need(demand, {})}}});
   file->check_unchanged();
   return storage;
 }

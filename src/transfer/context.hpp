@@ -19,11 +19,15 @@ namespace tonnage::transfer {
 using Sources = std::map<std::uint32_t, io::SourcePtr>;
 
 struct Context {
-  Ordering ordering{};
-  Meter* meter = nullptr;
-  Sources sources{};
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  Context(Ordering order = {}, Meter* counter = nullptr, Sources files = {})
+      : ordering(std::move(order)), meter(counter), sources(std::move(files)) {}
+
+  Ordering ordering;
+  Meter* meter;
+  Sources sources;
   /// The sinks that the moves' destinations name by number. All take any order, or none does.
-  std::vector<io::Sink*> destinations{};
+  std::vector<io::Sink*> destinations;
   /// The most threads for each step.
   std::size_t max_threads = SIZE_MAX;
 

@@ -91,7 +91,7 @@ void read_interleaved(const Stage& stage, const Context& context) {
       std::clamp(stage.moves.size() * 16 * detail::kib, 8 * detail::mib, 64 * detail::mib);
   const detail::Scratch buffer = detail::scratch(std::min(band_bytes, range.size()));
   const detail::Side in_buffer = detail::side_of(buffer.get(), DType::uint8, Device::cpu());
-  const Context uncounted{.ordering = context.ordering, .sources = context.sources};
+  const Context uncounted(context.ordering, nullptr, context.sources);
   Context from_memory = context;
   from_memory.sources.clear();
 

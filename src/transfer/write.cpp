@@ -44,8 +44,10 @@ void fill_buffer(std::vector<Move> moves, const Context& context) {
     move.src.device.is_cuda() ? by_gpu[move.src.device.index()].push_back(std::move(move))
                               : move_to_host(move, context, cpu::Stores::cached);
   }
-  for (auto& [gpu, from_gpu] : by_gpu) {  // Other threads run downloads of their own beside these.
-    download(make_stage(Route::download, std::move(from_gpu)), {.max_threads = 1});
+  Context alone;
+  alone.max_threads = 1;  // Other threads run downloads of their own beside these.
+  for (auto& [gpu, from_gpu] : by_gpu) {
+    download(make_stage(Route::download, std::move(from_gpu)), alone);
   }
 }
 
