@@ -11,6 +11,7 @@
 // headers and the small entries in pageable memory into **runs**, which it reads from a source.
 #pragma once
 
+#include <algorithm>
 #include <deque>
 #include <optional>
 #include <span>
@@ -47,7 +48,7 @@ class ArchiveFile {
   /// The most threads that are worth their buffers. A run's many members took far longer to pickle
   /// than they take to write, so it needs few.
   std::size_t useful_threads() const {
-    return 1 + (end_ - run_bytes_ + run_bytes_ / 16) / detail::page_bytes;
+    return std::max<std::size_t>((end_ - run_bytes_ + run_bytes_ / 32) / detail::page_bytes, 1);
   }
   const std::vector<std::size_t>& archive_sizes() const { return sizes_; }
 
