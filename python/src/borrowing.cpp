@@ -1,6 +1,8 @@
 #include "borrowing.hpp"
 
 #include <algorithm>
+#include <array>
+#include <cstring>
 #include <string_view>
 #include <tonnage/interop/exchange.hpp>
 #include <vector>
@@ -196,6 +198,22 @@ std::optional<Borrowed> Borrower::borrow(nb::handle array, Access access) {
   }
   return result && torch_may_pin_ == true && is_pinned(array, *torch) ? std::nullopt
                                                                       : std::move(result);
+}
+
+// Among its first words, NumPy's array points to its shape, and a tensor to its body. It does no
+// harm to prefetch from the others, which may be no addresses.
+void Borrower::expect(nb::handle array) {
+  constexpr std::size_t line_bytes = 64;
+  std::array<std::uintptr_t, 3> words{};
+  if (std::cmp_less(Py_TYPE(array.ptr())->tp_basicsize, sizeof(PyObject) + sizeof(words))) {
+    return;
+  }
+  std::memcpy(words.data(), array.ptr() + 1, sizeof(words));
+  for (const std::uintptr_t word : words) {
+    for (const std::uintptr_t line : {word, word + line_bytes, word + 2 * line_bytes}) {
+      __builtin_prefetch(reinterpret_cast<const void*>(line));  // NOLINT(*-int-to-ptr)
+    }
+  }
 }
 
 std::optional<std::pair<Span, Span>> Borrower::borrow_pair(nb::handle dst, nb::handle src) {

@@ -27,6 +27,9 @@ class Borrower {
   std::optional<Borrowed> borrow(nb::handle array, Access access);
   /// A copy's destination and source, if both can be borrowed and have one shape.
   std::optional<std::pair<Span, Span>> borrow_pair(nb::handle dst, nb::handle src);
+  /// Has the processor fetch the description of an array that will soon be borrowed. In a long
+  /// list, the waits for those take more time than tiny copies do.
+  static void expect(nb::handle array);
 
  private:
   std::optional<bool> torch_may_pin_;

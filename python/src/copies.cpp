@@ -39,6 +39,10 @@ void copy_many(nb::handle dsts, nb::handle srcs, nb::handle stream) {
   std::vector<std::pair<detail::OperandRef, detail::OperandRef>> copies;
   copies.reserve(to.size());
   for (std::size_t index = 0; index < to.size(); ++index) {
+    if (const std::size_t later = index + 8; later < to.size()) {
+      Borrower::expect(to[later]);
+      Borrower::expect(from[later]);
+    }
     const nb::handle dst = to[index];
     if (const auto spans = borrower.borrow_pair(dst, from[index])) {
       copies.emplace_back(spans->first, spans->second);
