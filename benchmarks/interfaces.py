@@ -69,17 +69,17 @@ def module_of(state: State) -> torch.nn.Module:
     return root
 
 
-def sample(result: Any) -> list[torch.Tensor]:
-    """Copies of at most 20 of a result's tensors."""
+def sample(result: Any) -> State:
+    """Copies of at most 20 of a result's tensors, by their names or places."""
     if isinstance(result, torch.nn.Module):
         result = result.state_dict()
-    if isinstance(result, Mapping):
-        result = [result[name] for name in sorted(result)]
-    arrays = result[:: len(result) // 20 + 1] if isinstance(result, list) else [result]
-    return [torch.from_dlpack(x).to("cpu", copy=True) for x in arrays]
+    if not isinstance(result, Mapping):
+        result = dict(enumerate(result if isinstance(result, list) else [result]))
+    names = sorted(result)[:: len(result) // 20 + 1]
+    return {name: torch.from_dlpack(result[name]).clone() for name in names}
 
 
-def taken(tensors: Any, _: object) -> list[torch.Tensor]:
+def taken(tensors: Any, _: object) -> State:
     """The outcome of a call that fills tensors. It clears them for the next call."""
     filled = sample(tensors)
     torch._foreach_zero_(list(tensors.values()) if isinstance(tensors, Mapping) else tensors)
@@ -131,7 +131,10 @@ def loads(state: State, folder: Path) -> Iterator[Work]:
         with safe_open(path, "pt", DEVICE) as file:
             return {name: get(file, name) for name in names}
 
-    whole, shuffled = lambda file, name: file.get_tensor(name), sorted(state, key=hash)
+    whole, shuffled = (
+        lambda file, name: file.get_tensor(name),
+        random.Random(0).sample(list(state), len(state)),
+    )
     for name, read in (
         ("safe_open", partial(each, whole, sorted(state))),
         ("safe_open in a random order", partial(each, whole, shuffled)),
@@ -201,7 +204,14 @@ def moves(state: State, _: Path) -> Iterator[Work]:
 
     def there_and_back(to: Any, there: Any, back: Any) -> Callable[[], Any]:
         model = module_of(state)
-        return lambda: to(to(model, there), back)
+
+        def trip() -> Any:
+            first = next(to(model, there).parameters())
+            if there not in (first.dtype, first.device.type):
+                raise RuntimeError("a module didn't move")
+            return to(model, back)
+
+        return trip
 
     trips = [("down and up", "cpu", DEVICE)] * (DEVICE == "cuda")
     for way, there, back in *trips, ("to float16 and back", HALF, torch.float32):
