@@ -233,7 +233,8 @@ and the arrays are kept alive until it has ended.)");
   module.def("copy_many", copy_many<false>, "dsts"_a, "srcs"_a, "stream"_a = nb::none(),
              R"(Does many copies as one, so that small ones share transfers and launches.
 
-All are checked before any is done. A destination may not overlap another pair.)");
+Each side is an iterable of arrays, or both are one array. All copies are checked before any is
+done. A destination may not overlap another pair.)");
   module.def("gather", move_rows<true>, "dst"_a, "src"_a, "rows"_a, "stream"_a = nb::none(),
              R"(Does `dst[i] = src[rows[i]]` for each i, between any two arrays, as `copy` would.
 

@@ -852,7 +852,8 @@ def copy_many(dsts: object, srcs: object, stream: object | None = None) -> None:
     """
     Does many copies as one, so that small ones share transfers and launches.
 
-    All are checked before any is done. A destination may not overlap another pair.
+    Each side is an iterable of arrays, or both are one array. All copies are checked before any is
+    done. A destination may not overlap another pair.
     """
 
 def gather(dst: object, src: object, rows: object, stream: object | None = None) -> None:
