@@ -106,9 +106,10 @@ std::optional<io::StoredPath> folder_taken_along(const Contents* source, const T
   }
   const Location& from = source->location;
   const bool replaces_itself = lies_in(*source, target) && from.name.file() == target.name.file();
-  return from.by_folder || replaces_itself
-             ? std::optional(io::StoredPath{from.store, from.found.parent_path()})
-             : std::nullopt;
+  if (!from.by_folder && !replaces_itself) {
+    return std::nullopt;
+  }
+  return io::StoredPath{from.store, from.found.parent_path()};
 }
 
 bool links_outside(const io::StoredPath& folder, const fs::path& entry) {
