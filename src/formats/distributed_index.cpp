@@ -48,9 +48,11 @@ class DistributedIndexReader {
     });
     for_each_entry("state_dict_metadata", [&](PickleValue key, PickleValue value) {
       name_ = text_from(key);
-      index_.values.push_back(class_of(value) == "BytesStorageMetadata"
-                                  ? SavedValue{.name = std::string(name_), .chunks = {chunk_at({})}}
-                                  : tensor_from(value));
+      if (class_of(value) == "BytesStorageMetadata") {
+        index_.values.push_back({.name = std::string(name_), .chunks = {chunk_at({})}});
+      } else {
+        index_.values.push_back(tensor_from(value));
+      }
     });
     return std::move(index_);
   }

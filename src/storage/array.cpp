@@ -28,9 +28,11 @@ Array::Array(const Storage& storage, Shape shape) : storage_(storage.view(storag
 
 Array::Array(const Storage& bytes, const Shape& numbers, const Encoding& encoding)
     : storage_(bytes.view(encoding.dtype)) {
-  describe({&encoding, encoding.shape_in_memory(numbers),
-            encoding.is_plain ? std::nullopt
-                              : std::optional(Opaque{std::string(encoding.name), numbers})});
+  std::optional<Opaque> opaque;
+  if (!encoding.is_plain) {
+    opaque = Opaque{std::string(encoding.name), numbers};
+  }
+  describe({&encoding, encoding.shape_in_memory(numbers), std::move(opaque)});
 }
 
 Array Array::to(Device device, DType dtype, const Stream& stream) const {
