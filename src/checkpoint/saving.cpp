@@ -230,9 +230,10 @@ void Saving::finish(const transfer::Meter& meter) {
 }
 
 detail::SaveResult Saving::commit(const transfer::Meter& meter) {
+  // This may run out of memory, so it comes before a caller's sink gets its last byte.
+  detail::SaveResult result{.removed = removed_, .dtypes = dtypes_};
   finish(meter);
   const detail::WaitHook hook([&] { meter.finish(); });
-  detail::SaveResult result{.removed = removed_, .dtypes = dtypes_};
   const auto replace = [&](const Replacement& plan) {
     result.files = new_files(target_, plan);
     std::ranges::move(removed_files(target_, plan), std::back_inserter(result.removed));
