@@ -48,16 +48,17 @@ struct CountedFile {
 
 TEST(Fetcher, JoinsNeighboursAndSkipsWideGaps) {
   const CountedFile file;
-  Fetcher fetcher({});
+  auto fetcher = std::make_unique<Fetcher>(Remote{});
   std::vector<ByteRange> ranges;
   for (const std::uint64_t start : {0UL, mib, 2 * mib}) {
     for (std::uint64_t at = start; at < start + 64 * kib; at += kib) {
-      fetcher.expect(file.fetch, ranges.emplace_back(ByteRange{at, at + kib}));
+      fetcher->expect(file.fetch, ranges.emplace_back(ByteRange{at, at + kib}));
     }
   }
   for (const ByteRange range : ranges) {
-    EXPECT_TRUE(file.reads_right(fetcher, range));
+    EXPECT_TRUE(file.reads_right(*fetcher, range));
   }
+  fetcher.reset();  // Its threads count their bytes after the reader has got them.
   EXPECT_EQ(file.requests, 3);
   EXPECT_EQ(file.bytes, ranges.size() * kib);
 }
