@@ -61,7 +61,7 @@ std::vector<std::size_t> Order::cycle() const {
     if (const auto [place, is_new] = places.emplace(pair, uses.size()); !is_new) {
       uses.erase(uses.begin(), uses.begin() + static_cast<std::ptrdiff_t>(place->second));
       std::erase(uses, start);
-      std::ranges::rotate(uses, std::ranges::min_element(uses));
+      std::rotate(uses.begin(), std::ranges::min_element(uses), uses.end());
       return uses;
     }
     uses.push_back(pair.second);
