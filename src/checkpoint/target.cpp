@@ -157,7 +157,8 @@ Target choose_target(const fs::path& path, const SaveRequest& request, const Con
     refuse_hub_cache(path, target.folder);
   }
   // Readers of the source's folder would open the result instead.
-  if (source != nullptr && formats::is_distributed_index(*source->files().front()) &&
+  if (source != nullptr && !source->files().empty() &&
+      formats::is_distributed_index(*source->files().front()) &&
       ((target.form == Form::folder && lies_in(*source, target)) ||
        file.ends_with(formats::distributed_data_suffix) ||
        file.ends_with(formats::distributed_index_entry))) {

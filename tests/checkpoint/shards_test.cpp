@@ -121,6 +121,12 @@ TEST_F(Shards, AnIndexThatDisagreesWithItsShardsOpensWithWarnings) {
                           HasSubstr(R"("gone\x0a" is in no shard)")));
 }
 
+TEST_F(Shards, AnIndexOfNoShardsConvertsToAnEmptyFile) {
+  const fs::path result = folder.path() / "result.safetensors";
+  Checkpoint(index(R"({"weight_map":{}})")).save(result);
+  EXPECT_TRUE(load(result).empty());
+}
+
 TEST_F(Shards, ABadIndexIsRefusedWithItsCause) {
   folder.write("1", holding("a"));
   folder.write("2", holding("a"));
